@@ -1,0 +1,3 @@
+"""Gated recurrent units from their equations."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,48 @@
+"""The `grukit` command. Commands import what they need when they run, so that `--help` is quick and needs no torch."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from grukit.cli import training
+
+app = typer.Typer(
+    help="Gated recurrent units: train them on your files, compare them, convert and deploy them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+for command in (
+    training.demo,
+    training.train,
+    training.predict,
+    training.evaluate,
+    training.compare,
+):
+    app.command()(command)
+
+
+class _Notes(logging.Handler):
+    """Looks `sys.stderr` up for each note, because a progress bar redirects it while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"note: {record.getMessage()}", file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Bad input ends it with one message; GRUKIT_TRACEBACK=1 shows where that came from."""
+    log, notes = logging.getLogger("grukit"), _Notes()
+    log.addHandler(notes)
+    try:
+        app(arguments, prog_name="grukit")
+    except (ValueError, TypeError, OSError, ImportError, FloatingPointError, MemoryError) as error:
+        if os.environ.get("GRUKIT_TRACEBACK"):
+            raise
+        message = str(error) or type(error).__name__
+        print(f"error: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        sys.exit(1)
+    finally:
+        log.removeHandler(notes)

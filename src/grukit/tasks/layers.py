@@ -1,0 +1,35 @@
+"""The layers that the tasks build their models from."""
+
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from grukit import nn
+
+TORCH_GRU = "torch-gru"  # as a cell's name: the same model on torch.nn.GRU, to measure against
+
+
+class TorchGRU(torch.nn.GRU):
+    """torch.nn.GRU with the call shape of grukit's layers."""
+
+    backend = "torch.nn.GRU"
+
+    def forward(self, x: torch.Tensor, hx: Any = None, lengths: Any = None) -> Any:  # type: ignore[override]
+        if lengths is None:
+            return super().forward(x, hx)
+        packed = pack_padded_sequence(x, torch.as_tensor(lengths).cpu(), self.batch_first, enforce_sorted=False)
+        output, state = super().forward(packed, hx)
+        return pad_packed_sequence(output, self.batch_first, total_length=x.shape[int(self.batch_first)])[0], state
+
+    def step(self, x: torch.Tensor, state: Any = None) -> Any:
+        output, state = super().forward(x.unsqueeze(int(self.batch_first)), state)
+        return output.squeeze(int(self.batch_first)), state
+
+
+def recurrent(cell: str, input_size: int, hidden: int, layers: int = 1, dropout: float = 0.0, **options: Any) -> Any:
+    """A stack of the cell with this name. `dropout` acts between its layers."""
+    classes = {**nn.LAYERS, TORCH_GRU: TorchGRU}
+    if cell not in classes:
+        raise ValueError(f"there is no cell {cell!r}: choose from {', '.join(classes)}")
+    return classes[cell](input_size, hidden, layers, dropout=dropout if layers > 1 else 0.0, **options)

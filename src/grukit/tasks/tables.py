@@ -1,0 +1,287 @@
+"""Tables as people save them (CSV, TSV, gzip, spreadsheets), read with their line numbers; and CSV output."""
+
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date, time
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from grukit.extras import needs
+from grukit.tasks.task import note
+
+SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
+SEPARATORS = "\t;,|"  # the first wins a tie: commas also occur inside numbers and sentences
+MAX_BYTES = 2**29
+MAX_CELL = 2**24
+SAMPLE_ROWS = 200  # rows that decide the separator and the header
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+NUMBER_OR_DATE = re.compile(r"[+-]?[.,]?\d[\d\s.,:/+TZeE-]*|NA|NaN|nan")
+FILE_NAME = re.compile(r".+(\.[A-Za-z]\w{2,3})")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        """The number of cells, without the empty ones at the end."""
+        width = len(self.cells)
+        while width and not self.cells[width - 1]:
+            width -= 1
+        return width
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of stripped text, and the line of the file on which each row starts."""
+
+    path: Path
+    columns: dict[str, Sequence[str]]
+    lines: Sequence[int]
+    separator: str = ""  # empty for a spreadsheet
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, line {self.lines[row]}"
+
+    def named(self, names: Collection[str]) -> list[str]:
+        """The columns that have one of these lower-case names, in any letter case."""
+        return [name for name in self.columns if name.casefold() in names]
+
+    def find(self, name: str) -> str:
+        """The header's spelling of a column that a user named."""
+        found = [name] if name in self.columns else self.named([name.strip().casefold()])
+        if len(found) != 1:
+            raise ValueError(f"{self.path} has no column {name!r}. Its columns are {listed(self.columns)}.")
+        return found[0]
+
+    def without(self, rows: Collection[int], reason: str) -> "Table":
+        """The table without these rows. The user is told which, and why."""
+        if not rows:
+            return self
+        lines = listed(self.lines[row] for row in sorted(rows))
+        note(f"{self.path}: left out {len(rows)} row(s) {reason} (line {lines}).")
+        kept = sorted(set(range(len(self))) - set(rows))
+        if not kept:
+            raise ValueError(f"{self.path} has only rows {reason}.")
+        columns: dict[str, Sequence[str]] = {name: [cells[row] for row in kept] for name, cells in self.columns.items()}
+        return Table(self.path, columns, [self.lines[row] for row in kept], self.separator)
+
+
+def listed(items: Iterable[object], most: int = 12) -> str:
+    """The first few items, for a message."""
+    shown = [repr(item[:40] if isinstance(item, str) else item) for item in islice(items, most + 1)]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+
+
+def read_text(path: Path) -> str:
+    """A UTF-8 file, gzipped or not, with every line end as a line feed."""
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged, or is not a gzip file: {error}.") from error
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"{path} holds more than {MAX_BYTES:,} bytes of text, which is the limit. Use a part of it.")
+    try:
+        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def read_rows(path: Path) -> tuple[list[Row], str]:
+    """Every row that is not empty, header and titles included, and the separator."""
+    if path.suffix.lower() in SPREADSHEETS:
+        rows, separator = _sheet_rows(path), ""
+    else:
+        text = read_text(path)
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+        if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to state the separator
+            text, separator = text[hint.end() - 1 :], hint[1]
+        else:
+            separator = _separator(text)
+        rows = _text_rows(path, text, separator)
+    if not rows:
+        raise ValueError(f"{path} is empty.")
+    return rows, separator
+
+
+def read_table(path: Path, expect: Collection[str] = ()) -> Table:
+    """A table, without the titles above it. A row with two of the lower-case names in `expect` is its header."""
+    rows, separator = read_rows(path)
+    expected = (n for n, row in enumerate(rows[:10]) if len({cell.casefold() for cell in row.cells} & {*expect}) > 1)
+    first = next(expected, None)
+    has_header = first is not None
+    if first is None:
+        first = _first_full_row(rows)
+        has_header = not _is_data(rows[first].cells, rows[first + 1 : first + SAMPLE_ROWS])
+    if first:
+        note(f"{path}: took what is above line {rows[first].line} for a title, and left it out.")
+    top, body = rows[first], rows[first + has_header :]
+    if not has_header:
+        note(f"{path}: line {top.line} is data and no header, so the columns are called 1, 2 and so on.")
+    if not body:
+        raise ValueError(f"{path} has a header and no rows.")
+    needed, allowed = top.width, len(top.cells)
+    for row in body:
+        if len(row.cells) < needed or any(row.cells[allowed:]):
+            raise ValueError(
+                f"{path}, line {row.line}: {len(row.cells)} cell(s), but line {top.line} has {needed}. Complete or "
+                "remove the row, and put quotes around a cell that contains the separator."
+            )
+        row.cells.extend([""] * (allowed - len(row.cells)))
+    columns: dict[str, Sequence[str]] = {}
+    for number, (name, *cells) in enumerate(zip(top.cells, *(row.cells for row in body), strict=False), 1):
+        name = name if has_header else ""
+        if name in columns:
+            raise ValueError(f"{path}, line {top.line}: two columns are called {name!r}. Rename one.")
+        if name or any(cells):
+            columns[name or str(number)] = cells
+    table = Table(path, columns, [row.line for row in body], separator)
+    if has_header:
+        repeats = [n for n, row in enumerate(body) if row.cells == top.cells and needed > 1]
+        table = table.without(repeats, "that repeat the header")
+    return table.without([len(table) - 1] if _is_total(body[-1]) else [], "of totals")
+
+
+def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write CSV in which a spreadsheet takes no text for a formula: such text gets an apostrophe before it."""
+
+    def inert(cell: object) -> object:
+        if not isinstance(cell, str) or NUMBER.fullmatch(cell):
+            return cell
+        # A spreadsheet that is set to semicolons or tabs starts a new cell after each, whatever the quotes say.
+        return re.sub(r"""(^|[;\t\r\n])(?=[\s"]*[=+@-])""", r"\1'", cell)
+
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(inert, header))
+    writer.writerows(map(inert, row) for row in rows)
+
+
+def _sheet_rows(path: Path) -> list[Row]:
+    with needs("tasks", "Reading spreadsheets"):
+        from python_calamine import CalamineError, CalamineWorkbook
+
+    def as_text(value: object) -> str:
+        if isinstance(value, date | time):
+            return value.isoformat()
+        return str(value).removesuffix(".0") if isinstance(value, float) else str(value).strip()
+
+    try:
+        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            for name in book.sheet_names:
+                values = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                rows = [Row(line, [as_text(value) for value in row]) for line, row in enumerate(values, 1)]
+                if rows := [row for row in rows if row.width]:
+                    if len(book.sheet_names) > 1:
+                        note(f"{path}: read the sheet {name!r} only.")
+                    return rows
+    except CalamineError as error:
+        raise ValueError(f"{path} is damaged, or is not a spreadsheet: {error}.") from error
+    return []
+
+
+def _split(lines: Iterable[str], separator: str, quoted: bool, strict: bool = False) -> Iterable[Row]:
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)  # type: ignore[arg-type]
+    line = 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        cause = f"a cell has more than {MAX_CELL:,} characters" if "limit" in str(error) else None
+        cause = cause or 'a quote (") opens a cell and does not close it. Inside a quoted cell, write a quote twice'
+        raise csv.Error(f"line {line}: {cause}") from error
+
+
+def _separator(text: str) -> str:
+    """The separator that cuts most rows into the same number of cells; a tab for a file of one column."""
+    sample = text[: MAX_CELL // 16].splitlines(keepends=True)[:SAMPLE_ROWS]
+
+    def agreement(separator: str, quoted: bool) -> float:
+        rows = list(_split(sample, separator, quoted))
+        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+        if not widths:
+            return 0
+        width, count = widths.most_common(1)[0]
+        first = next(row for row in rows if len(row.cells) == width)
+        if first is not rows[0] and separator == "," and all(cell.lstrip("+-").isdigit() for cell in first.cells):
+            return 0  # one column of numbers with decimal commas, under its name
+        return count / len(rows)
+
+    scores = {separator: max(agreement(separator, True), agreement(separator, False)) for separator in SEPARATORS}
+    best = max(scores, key=scores.__getitem__)
+    return best if scores[best] >= 0.5 else "\t"
+
+
+def _text_rows(path: Path, text: str, separator: str) -> list[Row]:
+    """Quotes enclose cells, as CSV has it, unless the file only makes sense with quotes as plain characters."""
+
+    def split(quoted: bool) -> list[Row]:
+        return list(_split(io.StringIO(text), separator, quoted, strict=True))
+
+    def even(rows: list[Row]) -> bool:
+        return len({len(row.cells) for row in rows[_first_full_row(rows) :]}) == 1
+
+    try:
+        try:
+            rows = split(quoted=True)
+        except csv.Error:
+            bare = split(quoted=False)
+            always_quoted = len(bare) > 2 and all(row.cells[0].startswith('"') for row in bare)
+            if always_quoted or not (separator == "\t" or even(bare)):
+                raise
+            return bare
+        gaps = (row for row, below in pairwise([*rows, Row(0, [])]) if below.line != row.line + 1)
+        spanning = next((row for row in gaps if any("\n" in cell for cell in row.cells)), None)
+        if spanning is None or not even(bare := split(quoted=False)) or len(bare[-1].cells) == 1:
+            return rows
+    except csv.Error as error:
+        raise ValueError(f"{path}, {error}.") from error
+    if separator == "\t":
+        return bare  # two stray quotes would otherwise swallow the rows between them
+    raise ValueError(
+        f"{path}, line {spanning.line}: a quote opens here and closes on a later line, so this is either one row or "
+        "several. Save the table as a spreadsheet or with every cell in quotes, or remove the stray quote."
+    )
+
+
+def _first_full_row(rows: list[Row]) -> int:
+    """Titles, above the table, are narrower than its usual row."""
+    widths = Counter(row.width for row in rows[:SAMPLE_ROWS])
+    usual = max(widths, key=lambda width: (widths[width], width))
+    return next(n for n, row in enumerate(rows) if row.width >= usual)
+
+
+def _is_data(cells: list[str], below: list[Row]) -> bool:
+    """Whether a first row is like those below it: all numbers, or with a label or a file type that recurs."""
+    names = [cell for cell in cells if cell]
+    if len(names) > 1 and names == [str(number) for number in range(len(names))]:
+        return False  # the header that pandas writes by default
+    if all(NUMBER_OR_DATE.fullmatch(name) for name in names):
+        return True
+    for index, cell in enumerate(cells):
+        column = [row.cells[index] for row in below if index < len(row.cells) and row.cells != cells]
+        if cell and column.count(cell) > 1 and not any(name.isidentifier() for name in names if name != cell):
+            return True
+        if column and (file := FILE_NAME.fullmatch(cell)) and column[0].endswith(file[1]):
+            return True
+    return False
+
+
+def _is_total(row: Row) -> bool:
+    words = [cell.casefold().rstrip(":") for cell in row.cells if cell and not NUMBER_OR_DATE.fullmatch(cell)]
+    return words in (["total"], ["totals"], ["grand total"])

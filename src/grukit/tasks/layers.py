@@ -27,6 +27,21 @@ class TorchGRU(torch.nn.GRU):
         return output.squeeze(int(self.batch_first)), state
 
 
+class Dropout(torch.nn.Dropout):
+    """On a CPU, torch's dropout draws a double for each value, which can take as long as the recurrent layer itself.
+
+    This one draws 64 bits for four values.
+    """
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not (self.training and self.p) or x.device.type != "cpu":
+            return super().forward(x)
+        bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        draws = bits.view(torch.int16)[: x.numel()].view(x.shape)
+        dropped = round(self.p * 2**16)
+        return x * draws.to(x.dtype).ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
+
+
 def recurrent(cell: str, input_size: int, hidden: int, layers: int = 1, dropout: float = 0.0, **options: Any) -> Any:
     """A stack of the cell with this name. `dropout` acts between its layers."""
     classes = {**nn.LAYERS, TORCH_GRU: TorchGRU}

@@ -103,6 +103,8 @@ class Request:
     temperature: float | None = None
     seed: int | None = None
     beam: int | None = None
+    run: Path = Path()  # the run's folder, for files that a task writes without `out`
+    overwrite: bool = False  # whether files beside `out` may be replaced; the caller has checked `out` itself
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "input", None if self.input is None else str(self.input))

@@ -88,9 +88,19 @@ class Task(ABC, Generic[Data]):
 
     writes_out: ClassVar[bool] = False  # instead, `predict` writes `request.out` itself and its text is only shown
 
+    def calibrate(self, model: Any, valid: Data) -> None:
+        """Adjust the chosen weights on the validation split, before they are scored and saved."""
+
     def streamable(self, model: Any) -> torch.nn.Module | None:
         """The model as `grukit.save` takes it, where it has such a form."""
         return None
+
+
+def sampler(request: Request, temperature: float = 1.0) -> tuple[torch.Generator, float]:
+    """The source of a sample's randomness, fresh unless the request has a seed, and its temperature."""
+    generator = torch.Generator()
+    generator.manual_seed(generator.seed() if request.seed is None else request.seed)
+    return generator, temperature if request.temperature is None else request.temperature
 
 
 def higher_is_better(metric: str) -> bool:

@@ -1,0 +1,74 @@
+"""Progress bars and tables of scores."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from grukit.tasks.trainer import Progress
+
+LOG_LINES = 10  # how often progress is printed where there is no terminal to draw a bar on
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[..., None]]:
+    """Gives the function to call with a run's `Progress`, and optionally the name of that run."""
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = (
+        progress.BarColumn(bar_width=24),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    drawn = console.is_terminal and is_first_process()
+    with progress.Progress(*columns, console=console, transient=True, refresh_per_second=4, disable=not drawn) as bar:
+        line, printed = bar.add_task("reading the data", total=None), ("", 0)
+
+        def show(state: "Progress", name: str = "") -> None:
+            nonlocal printed
+            text = f"{name}  epoch {state.epoch + (state.batch > 0)}  loss {state.loss:.4g}".strip()
+            if state.history:
+                text += f"  validation {state.history[-1]['valid']:.4g}"
+            if drawn:  # never quite complete: that would stop the clock while the test split is scored
+                bar.update(line, description=text, completed=min(state.done, 0.9999), total=1)
+            elif (mark := (name, int(state.done * LOG_LINES))) != printed:
+                printed = mark
+                console.print(f"{state.done:4.0%} {state.seconds:4.0f} s  {text}")
+
+        yield show
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(title, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)
+
+
+def print_scores(baseline_name: str, parts: Mapping[str, tuple[Mapping[str, float], Mapping[str, float]]]) -> None:
+    """`parts` maps the name of a split to the scores of the model and of the baseline."""
+    rows = [
+        (f"{part} {metric}".strip(), f"{value:.4f}", f"{baseline[metric]:.4f}" if metric in baseline else "")
+        for part, (model, baseline) in parts.items()
+        for metric, value in model.items()
+    ]
+    print_table(("", "model", f"baseline: {baseline_name}"), rows)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2))

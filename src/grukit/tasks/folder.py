@@ -1,0 +1,107 @@
+"""The files of a run. Each is replaced whole or not at all, and none can carry code."""
+
+import hashlib
+import io
+import json
+import os
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from filelock import FileLock, Timeout
+
+SETTINGS = "settings.json"
+CHECKPOINT = "checkpoint.pt"
+WEIGHTS = "weights.safetensors"  # the task's whole model, as a state dict
+MODEL = "model.safetensors"  # for grukit.load, where the task has such a form
+CURVES, CURVES_PLOT = "curves.csv", "curves.png"
+METRICS = "metrics.json"  # written last: it marks the run as finished
+FILES = (METRICS, CURVES, CURVES_PLOT, MODEL, WEIGHTS, CHECKPOINT, SETTINGS)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` once it is complete and on the disk."""
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"could not write {path}: {error.strerror or error}.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(path: Path, content: str | bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write(path, json.dumps(content, indent=2) + "\n")
+
+
+def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
+    buffer = io.BytesIO()  # writing to a file, torch would report a full disk as a fault of its own
+    torch.save(state, buffer)
+    write(path, buffer.getvalue())
+
+
+def write_weights(path: Path, model: torch.nn.Module) -> None:
+    tensors = {name: tensor.cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
+    write(path, safetensors.torch.save(tensors))
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch itself ignores the checksums
+            raise ValueError("a checksum is wrong")
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+@contextmanager
+def reading(path: Path, remedy: str) -> Iterator[Path]:
+    """Whatever is wrong with the content of one of a run's files becomes a message that names the file."""
+    damage = (ValueError, TypeError, KeyError, AttributeError, RuntimeError, EOFError)
+    try:
+        yield path
+    except (*damage, pickle.UnpicklingError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise ValueError(f"{path} is damaged or belongs to something else ({cause}). {remedy}") from error
+
+
+def lock(folder: Path) -> Callable[[], None]:
+    """Create the folder and keep other trainers out of it. Returns the function that lets them in again."""
+    folder.mkdir(parents=True, exist_ok=True)
+    held = FileLock(folder / ".lock")
+    try:
+        held.acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"another process is training in {folder}. Wait for it, or choose another --out.") from None
+    return held.release
+
+
+def fingerprint(path: str) -> str:
+    """A hash of a file's content, or of the names and sizes of a folder's files."""
+    root = Path(path)
+    if not root.exists():
+        raise FileNotFoundError(f"there is no file or folder {path}")
+    if root.is_dir():
+        files = (file for file in root.rglob("[!.]*") if file.is_file() and file.name not in FILES)
+        listing = sorted((file.relative_to(root).as_posix(), file.stat().st_size) for file in files)
+        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
+    if not root.is_file():
+        raise ValueError(f"{path} is a pipe or a device, which cannot be read again to resume. Save it as a file.")
+    with root.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,174 @@
+"""Polyphonic music: from the chords so far, the probability of each piano key in the next one."""
+
+import math
+from collections.abc import Iterator
+from itertools import count, pairwise
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.utils.rnn import pad_sequence
+
+from grukit import nn
+from grukit.tasks import batching, folder, rolls
+from grukit.tasks.layers import Dropout, recurrent
+from grukit.tasks.rolls import KEYS, UNSPLIT, Piece
+from grukit.tasks.settings import Request
+from grukit.tasks.task import Scores, Splits, Task, note, sampler
+
+Rolls = list[torch.Tensor]  # each (steps, 88), bool
+
+WINDOW = 256  # training cuts longer pieces into stretches of at most this many steps
+SCORED_STEPS = 16_384  # in one batch, when scoring
+DEFAULT_GRID = 2  # steps per beat for rolls, which do not say how long a step is
+INPUT_DROPOUT = 0.1
+TRANSPOSE = (0.0, 0)
+
+
+class NextChord(torch.nn.Module):
+    def __init__(self, layer: torch.nn.Module, hidden: int, dropout: float, frequencies: list[float]) -> None:
+        super().__init__()
+        self.drop_keys, self.recurrent, self.drop = Dropout(INPUT_DROPOUT * (dropout > 0)), layer, Dropout(dropout)
+        self.keys = torch.nn.Linear(hidden, KEYS)
+        self.keys.bias.data = torch.logit(torch.tensor(frequencies))  # training starts from the baseline
+
+    def forward(self, chords: torch.Tensor, state: Any = None, lengths: Any = None) -> tuple[torch.Tensor, Any]:
+        output, state = self.recurrent(self.drop_keys(chords), state, lengths)
+        return self.keys(self.drop(output)), state
+
+
+class Music(Task[Rolls]):
+    defaults: ClassVar = {
+        "hidden": 256,
+        "layers": 1,
+        "dropout": 0.3,
+        "batch": 8,
+        "learning_rate": 5e-3,
+        "weight_decay": 0.1,
+    }
+    request_options = ("length", "temperature", "seed")
+    metric = chosen_by = "nll"
+    baseline_name = "key frequencies"
+    writes_out = True
+
+    def prepare(self) -> Splits[Rolls]:
+        settings = self.settings
+        parts = rolls.read_pieces(Path(settings.data))
+        if settings.split or "train" not in parts:
+            parts = self._divide([piece for pieces in parts.values() for piece in pieces])
+        elif UNSPLIT in parts:
+            raise ValueError(f"{settings.data} has pieces in none of train, valid and test. Move them, or use --split.")
+        for name in ("valid", "test"):
+            if path := getattr(settings, name):
+                parts[name] = _part_or_all(Path(path), name)
+            elif name not in parts:
+                parts["train"], parts[name] = self._hold_out(parts["train"])
+        self.fitted["steps_per_beat"] = rolls.fitting_grid(parts["train"]) or DEFAULT_GRID
+        train, valid, test = (self._rolls(parts[name], f"the {name} part") for name in ("train", "valid", "test"))
+        down = sum(roll.sum(0) for roll in train)
+        self.fitted["frequencies"] = ((down + 0.5) / (sum(map(len, train)) + 1)).tolist()
+        return Splits([window for roll in train for window in _windows(roll)], valid, test)
+
+    def read(self, path: str) -> Rolls:
+        return self._rolls(_part_or_all(Path(path), "test"), path)
+
+    def build(self) -> NextChord:
+        settings = self.settings
+        layer = recurrent(settings.cell, KEYS, settings.hidden, settings.layers, settings.dropout)
+        return NextChord(layer, settings.hidden, settings.dropout, self.fitted["frequencies"])
+
+    def batches(self, data: Rolls, rng: np.random.Generator) -> list[np.ndarray]:
+        return batching.by_length(np.array([len(roll) for roll in data]), self.settings.batch, rng)
+
+    def default_epochs(self, batches: int) -> int:
+        return math.ceil(3000 / batches)
+
+    def loss(self, model: NextChord, data: Rolls, rows: np.ndarray) -> tuple[torch.Tensor, float]:
+        """Binary cross-entropy, summed over the keys, for every step but the first of each piece."""
+        pieces = [data[row] for row in rows]
+        chords = pad_sequence(pieces).to(self.device, torch.float32)  # (time, batch, keys)
+        lengths = torch.tensor([len(piece) - 1 for piece in pieces])
+        valid = (torch.arange(len(chords) - 1)[:, None] < lengths).to(self.device)
+        logits, _ = model(chords[:-1], lengths=lengths)
+        return binary_cross_entropy_with_logits(logits[valid], chords[1:][valid], reduction="sum"), int(lengths.sum())
+
+    def score(self, model: NextChord, data: Rolls, final: bool) -> Scores:
+        lengths = np.array([len(roll) for roll in data])
+        batches = batching.by_length(lengths, max(1, min(32, SCORED_STEPS // int(lengths.mean()))))
+        total = sum(float(self.loss(model, data, rows)[0]) for rows in batches)
+        return {"nll": total / (lengths - 1).sum()}
+
+    def baseline(self, data: Rolls) -> Scores:
+        down = sum(roll[1:].sum(0) for roll in data) / sum(len(roll) - 1 for roll in data)
+        logits = torch.logit(torch.tensor(self.fitted["frequencies"]))
+        return {"nll": float(binary_cross_entropy_with_logits(logits, torch.as_tensor(down), reduction="sum"))}
+
+    def predict(self, model: NextChord, request: Request) -> Iterator[str]:
+        """Continue the first piece of the input, or start from silence, and write the whole as MIDI."""
+        chords = [torch.zeros(KEYS)]
+        if request.input is not None:
+            pieces = _part_or_all(Path(request.input), "test")
+            if len(pieces) > 1:
+                note(f"{request.input} has {len(pieces):,} pieces: the first is continued.")
+            chords = list(self._roll(pieces[0]).float()) or chords
+        generator, temperature = sampler(request)
+        length, unheard, state = request.length or 128, torch.stack(chords), None
+        for _ in range(length):
+            logits, state = model(unheard[:, None].to(self.device), state)
+            noise = torch.logit(torch.rand(KEYS, generator=generator), eps=1e-7)
+            chords.append((logits[-1, 0].cpu() > temperature * noise).float())
+            unheard = chords[-1][None]
+        names = (request.run / f"sample-{number}.mid" for number in count(1))
+        out = request.out or next(name for name in names if not name.exists())
+        roll = torch.stack(chords if request.input else chords[1:]).numpy()
+        folder.write(out, rolls.midi_bytes(roll, self.fitted["steps_per_beat"]))
+        yield f"Wrote {out}, with {length:,} new steps.\n"
+
+    def streamable(self, model: NextChord) -> torch.nn.Module:
+        return nn.Sequential(model.recurrent, model.keys, torch.nn.Sigmoid())
+
+    def _divide(self, pieces: list[Piece]) -> dict[str, list[Piece]]:
+        """Whole pieces go to the parts at random, always in the same way. Copies of a piece count once."""
+        arrays = (piece.notes if isinstance(piece, rolls.Score) else piece for piece in pieces)
+        distinct = list({array.tobytes(): piece for array, piece in zip(arrays, pieces, strict=True)}.values())
+        if len(distinct) < len(pieces):
+            note(f"{self.settings.data}: left out {len(pieces) - len(distinct):,} exact copies of other pieces.")
+        order = iter(np.random.default_rng(0).permutation(len(distinct)))
+        sizes = self.settings.split_sizes(len(distinct), "piece(s)")
+        return {
+            part: [distinct[next(order)] for _ in range(size)] for part, size in zip(rolls.PARTS, sizes, strict=True)
+        }
+
+    def _hold_out(self, pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
+        if len(pieces) < 2:
+            raise ValueError(f"{self.settings.data} has too few pieces to train, validate and test on.")
+        held = set(np.random.default_rng(0).permutation(len(pieces))[: max(1, len(pieces) // 10)].tolist())
+        return [piece for n, piece in enumerate(pieces) if n not in held], [pieces[n] for n in sorted(held)]
+
+    def _roll(self, piece: Piece) -> torch.Tensor:
+        return torch.from_numpy(piece.roll(self.fitted["steps_per_beat"]) if isinstance(piece, rolls.Score) else piece)
+
+    def _rolls(self, pieces: list[Piece], where: str) -> Rolls:
+        kept = [roll for roll in map(self._roll, pieces) if len(roll) > 1]
+        if not kept:
+            raise ValueError(f"{where} has no piece of two steps or more, so there is nothing to predict.")
+        if len(kept) < len(pieces):
+            note(f"{where}: left out {len(pieces) - len(kept):,} piece(s) of fewer than two steps.")
+        return kept
+
+
+def _part_or_all(path: Path, part: str) -> list[Piece]:
+    parts = rolls.read_pieces(path)
+    if part in parts and len(parts) > 1:
+        note(f"{path} is divided into parts: its {part} part is used.")
+        return parts[part]
+    return [piece for pieces in parts.values() for piece in pieces]
+
+
+def _windows(roll: torch.Tensor) -> Rolls:
+    """Nearly equal stretches, each starting on the last step of the one before, so that every step is predicted."""
+    predicted = len(roll) - 1
+    edges = np.linspace(0, predicted, math.ceil(predicted / WINDOW) + 1).astype(int)
+    return [roll[start : end + 1] for start, end in pairwise(edges)]

@@ -1,0 +1,68 @@
+"""From gradients to weights: clipping, AdamW, the learning rate's course, and the average that gets scored."""
+
+import copy
+from typing import Any
+
+import torch
+
+from grukit.tasks.task import Task
+
+WARM_UP_STEPS = 50
+DECAY_SHARE = 0.6  # the rate is flat at first, so that a time limit that is far off leaves the result alone
+FINAL_RATE = 0.02
+
+
+def rate_factor(step: int, planned_steps: float, done: float) -> float:
+    """Up over the first steps, flat, then straight down as `done` nears 1."""
+    warm_up = min(WARM_UP_STEPS, planned_steps / 10)
+    return min(1.0, (step + 1) / warm_up) * max(FINAL_RATE, min(1.0, (1 - done) / DECAY_SHARE))
+
+
+class Optimiser:
+    def __init__(self, task: Task, model: torch.nn.Module) -> None:
+        self.task, self.model = task, model
+        self.averaged = copy.deepcopy(model).eval().requires_grad_(False)
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.adam = torch.optim.AdamW(
+            [
+                {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": task.settings.weight_decay},
+                {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+            ],
+            betas=(0.9, 0.99),
+            fused=True,
+        )
+
+    def gradients(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return [gradient.contiguous() for gradient in found]
+
+    @torch.no_grad()
+    def step(self, gradients: list[torch.Tensor], count: float, rate: float, step: int) -> bool:
+        """Follow the gradients of a loss summed over `count` items. False, and no change, if they are not finite."""
+        norm = torch.nn.utils.get_total_norm(gradients) / count
+        if not torch.isfinite(norm):
+            return False
+        scale = min(1.0, self.task.max_gradient_norm / (float(norm) + 1e-12)) / count
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient * scale
+        for group in self.adam.param_groups:
+            group["lr"] = self.task.settings.learning_rate * rate
+        self.adam.step()
+        weight = 1 / (1 + self.task.averaging * step)
+        for mean, current in zip(_tensors(self.averaged), _tensors(self.model), strict=True):
+            if mean.is_floating_point():
+                mean.lerp_(current, weight)
+            else:
+                mean.copy_(current)
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name).state_dict() for name in ("model", "averaged", "adam")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in state.items():
+            getattr(self, name).load_state_dict(part)
+
+
+def _tensors(model: torch.nn.Module) -> list[torch.Tensor]:
+    return [*model.parameters(), *model.buffers()]

@@ -1,3 +1,24 @@
-"""Gated recurrent units from their equations."""
+"""Gated recurrent units from their equations. Names load on first use, so that importing this needs no torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+__all__ = ["Model", "Stream", "fuse", "load", "load_layers", "save"]
+
+if TYPE_CHECKING:
+    from grukit.formats import load, load_layers, save
+    from grukit.nn import fuse
+    from grukit.runtime import Model, Stream
+
+_HOMES = {"Model": "runtime", "Stream": "runtime", "fuse": "nn"} | dict.fromkeys(
+    ("load", "load_layers", "save"), "formats"
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("cells", "equations", "nn"):
+        return importlib.import_module(f"grukit.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"grukit.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'grukit' has no attribute {name!r}")

@@ -1,0 +1,201 @@
+"""The family. These cells use nothing that a user's own cannot."""
+
+from grukit.equations import (
+    Cell,
+    Node,
+    Parameters,
+    as_gate,
+    at_start,
+    batch_norm,
+    cell,
+    identity,
+    layer_norm,
+    log,
+    relu,
+    sigmoid,
+    tanh,
+)
+from grukit.equations.functions import Activation
+
+
+@cell
+def gru(
+    p: Parameters,
+    x: Node,
+    h: Node,
+    *,
+    gate_activation: Activation = sigmoid,
+    activation: Activation = tanh,
+    reset_after: bool = True,
+) -> Node:
+    """The GRU of PyTorch, cuDNN and Keras (after Cho et al., 2014), whose reset acts after the product by default."""
+    r = gate_activation(p.W_r @ x + p.b_ir + p.U_r @ h + p.b_hr)
+    z = gate_activation(p.W_z @ x + p.b_iz + p.U_z @ h + p.b_hz)
+    recalled = r * (p.U_h @ h + p.b_hh) if reset_after else p.U_h @ (r * h) + p.b_hh
+    c = activation(p.W_h @ x + p.b_ih + recalled)
+    return z * h + (1 - z) * c
+
+
+@cell
+def gru0(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> Node:
+    """The fully gated unit (Cho et al., 2014): the reset acts before the product."""
+    z = gate_activation(p.W_z @ x + p.U_z @ h + p.b_z)
+    r = gate_activation(p.W_r @ x + p.U_r @ h + p.b_r)
+    c = activation(p.W_h @ x + p.U_h @ (r * h) + p.b_h)
+    return (1 - z) * h + z * c
+
+
+@cell
+def gru1(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> Node:
+    """Gates of the state and a bias (Dey and Salem, 2017, arXiv:1701.05923)."""
+    z = gate_activation(p.U_z @ h + p.b_z)
+    r = gate_activation(p.U_r @ h + p.b_r)
+    c = activation(p.W_h @ x + p.U_h @ (r * h) + p.b_h)
+    return (1 - z) * h + z * c
+
+
+@cell
+def gru2(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> Node:
+    """Gates of the state alone (Dey and Salem, 2017, arXiv:1701.05923)."""
+    z = gate_activation(p.U_z @ h)
+    r = gate_activation(p.U_r @ h)
+    c = activation(p.W_h @ x + p.U_h @ (r * h) + p.b_h)
+    return (1 - z) * h + z * c
+
+
+@cell
+def gru3(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> Node:
+    """Gates of a bias alone (Dey and Salem, 2017, arXiv:1701.05923)."""
+    z = gate_activation(p.b_z)
+    r = gate_activation(p.b_r)
+    c = activation(p.W_h @ x + p.U_h @ (r * h) + p.b_h)
+    return (1 - z) * h + z * c
+
+
+@cell
+def mgu(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> Node:
+    """Minimal gated unit (Zhou et al., 2016): one gate both resets and updates."""
+    f = gate_activation(p.W_f @ x + p.U_f @ h + p.b_f)
+    c = activation(p.W_h @ x + p.U_h @ (f * h) + p.b_h)
+    return (1 - f) * h + f * c
+
+
+@cell
+def mgu1(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> Node:
+    """One gate, of the state and a bias (Heck and Salem, 2017, arXiv:1701.03452)."""
+    f = gate_activation(p.U_f @ h + p.b_f)
+    c = activation(p.W_h @ x + p.U_h @ (f * h) + p.b_h)
+    return (1 - f) * h + f * c
+
+
+@cell
+def mgu2(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> Node:
+    """One gate, of the state alone (Heck and Salem, 2017, arXiv:1701.03452)."""
+    f = gate_activation(p.U_f @ h)
+    c = activation(p.W_h @ x + p.U_h @ (f * h) + p.b_h)
+    return (1 - f) * h + f * c
+
+
+@cell
+def mgu3(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> Node:
+    """One gate, of a bias alone (Heck and Salem, 2017, arXiv:1701.03452)."""
+    f = gate_activation(p.b_f)
+    c = activation(p.W_h @ x + p.U_h @ (f * h) + p.b_h)
+    return (1 - f) * h + f * c
+
+
+@cell
+def caru(
+    p: Parameters,
+    x: Node,
+    h: Node,
+    *,
+    gate_activation: Activation = sigmoid,
+    activation: Activation = tanh,
+    first_activation: Activation = identity,
+) -> Node:
+    """Content-adaptive recurrent unit (Chan, Ke and Im, 2020, doi:10.1007/978-3-030-63830-6_58)."""
+    a = p.W_vn @ x + p.B_vn
+    n = activation(p.W_hn @ h + p.B_hn + a)
+    z = gate_activation(p.W_hz @ h + p.B_hz + p.W_vz @ x + p.B_vz)
+    l = gate_activation(a) * z
+    return at_start(first_activation(a), (1 - l) * h + l * n)
+
+
+@cell
+def ligru(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = relu
+) -> Node:
+    """Light GRU (Ravanelli et al., 2018, arXiv:1803.10225)."""
+    z = gate_activation(batch_norm(p.W_z @ x, p.gain_z, p.shift_z) + p.U_z @ h)
+    c = activation(batch_norm(p.W_h @ x, p.gain_h, p.shift_h) + p.U_h @ h)
+    return z * h + (1 - z) * c
+
+
+@cell
+def sligru(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = relu
+) -> Node:
+    """Stabilised light GRU (Moumen and Parcollet, 2023)."""
+    recalled_z, recalled_h = layer_norm(p.U_z @ h, p.U_h @ h)
+    z = gate_activation(batch_norm(p.W_z @ x, p.gain_z, p.shift_z) + recalled_z)
+    c = activation(batch_norm(p.W_h @ x, p.gain_h, p.shift_h) + recalled_h)
+    return z * h + (1 - z) * c
+
+
+@cell
+def libru(
+    p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = sigmoid
+) -> Node:
+    """Light Bayesian recurrent unit (Bittar and Garner, 2021, doi:10.1109/ICASSP39728.2021.9414259)."""
+    h = at_start(0.5, h)
+    l = log(h + 1e-11)
+    z = gate_activation(batch_norm(p.W_z @ x, p.gain_z, p.shift_z) + p.U_z @ l)
+    c = as_gate(activation)(batch_norm(p.W_h @ x, p.gain_h, p.shift_h) + p.U_h @ l)
+    return z * h + (1 - z) * c
+
+
+@cell
+def mingru(p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid) -> Node:
+    """minGRU (Feng et al., 2024, arXiv:2410.01201): no state enters a product."""
+    z = gate_activation(p.W_z @ x + p.b_z)
+    c = p.W_h @ x + p.b_h
+    return (1 - z) * h + z * c
+
+
+@cell
+def lstm(
+    p: Parameters, x: Node, h: Node, c: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> tuple[Node, Node]:
+    """Long short-term memory (Hochreiter and Schmidhuber, 1997), as PyTorch has it."""
+    i = gate_activation(p.W_i @ x + p.b_ii + p.U_i @ h + p.b_hi)
+    f = gate_activation(p.W_f @ x + p.b_if + p.U_f @ h + p.b_hf)
+    g = activation(p.W_g @ x + p.b_ig + p.U_g @ h + p.b_hg)
+    o = gate_activation(p.W_o @ x + p.b_io + p.U_o @ h + p.b_ho)
+    c = f * c + i * g
+    return o * activation(c), c
+
+
+@cell
+def rnn(p: Parameters, x: Node, h: Node, *, activation: Activation = tanh) -> Node:
+    """The ungated unit (Elman, 1990), as PyTorch has it."""
+    return activation(p.W_h @ x + p.b_ih + p.U_h @ h + p.b_hh)
+
+
+CELLS = {name: each for name, each in globals().items() if isinstance(each, Cell)}

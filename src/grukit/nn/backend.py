@@ -1,0 +1,51 @@
+"""What a back end with generated kernels offers the layers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Call(NamedTuple):
+    """The arguments of one layer, all directions together. Tensors may have any strides.
+
+    A back end checks shapes, dtypes and indices again before they reach a kernel; the friendly errors are the layer's.
+    """
+
+    x: Tensor  # (time, batch, input), or (frames, input) with `batch_sizes`
+    weights: Sequence[Tensor]  # for each direction in turn, the arrays of `Recurrence.layout`
+    states: Sequence[Tensor] | None = None  # each (directions, batch, hidden); None: no state precedes
+    lengths: Tensor | None = None  # (batch,) int64 on the CPU, in any order
+    batch_sizes: Tensor | None = None  # of a packed sequence, int64 on the CPU; rows are then in its sorted order
+    resets: Tensor | None = None  # bool, as x without its last axis: a boundary lies before each flagged step
+    mask: Tensor | None = None  # (directions, batch, hidden), already scaled, if the equations have recurrent dropout
+
+
+class Kernels(Protocol):
+    """For one `Recurrence` and dtype. A back end's module has `kernels(recurrence, dtype)`, which caches them."""
+
+    def forward(self, call: Call, keep: bool) -> tuple[Tensor, list[Tensor], Tensor | None]:
+        """The output, the final states and, with `keep`, what backward needs. All are new and contiguous.
+
+        The output is x's shape with directions × hidden features, and zero past a row's length. A row without steps
+        returns its given state, or zeros. What is kept has the shape (frames, kept_width), where frames is the product
+        of x's leading axes, and backward does not change it.
+        """
+
+    def backward(
+        self,
+        call: Call,
+        kept: Tensor,
+        output_gradient: Tensor | None,
+        state_gradients: Sequence[Tensor | None],
+        needs_input: bool,
+        needs_weights: bool,
+    ) -> tuple[Tensor | None, list[Tensor] | None, list[Tensor] | None]:
+        """The gradients of x, of the weights and (if the call gave any) of the states: new and contiguous."""
+
+    @property
+    def kept_width(self) -> int:
+        """Known without compiling."""
+
+    def source(self) -> str:
+        """The generated code, for people to read."""

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
+    from grukit.tasks.comparison import Comparison
     from grukit.tasks.trainer import Progress
 
 LOG_LINES = 10  # how often progress is printed where there is no terminal to draw a bar on
@@ -72,3 +73,23 @@ def print_scores(baseline_name: str, parts: Mapping[str, tuple[Mapping[str, floa
 
 def print_json(content: object) -> None:
     print(json.dumps(content, indent=2))
+
+
+def print_pieces(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(piece, end="", flush=True)
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    rows = []
+    for entry in comparison.entries:
+        means = entry.summary()
+        test = f"{means['test']:.4f}" + f" ± {means['test_spread']:.4f}" * (len(entry.test) > 1)
+        test += f" ({entry.diverged} diverged)" * bool(entry.diverged)
+        sizes = (str(entry.hidden), f"{entry.parameters:,}")
+        times = (f"{means['seconds']:.1f}", f"{entry.step_microseconds:.1f}")
+        rows.append((entry.cell, *sizes, f"{means['valid']:.4f}", test, *times))
+    scores = (f"valid {comparison.metric}", f"test {comparison.metric}")
+    print_table(("cell", "hidden", "parameters", *scores, "training s", "µs per step"), rows)
+    print(f"\nBaseline ({comparison.baseline_name}): test {comparison.metric} {comparison.baseline:.4f}.")
+    print(f"The runs, this table and a plot are in {comparison.path}.")

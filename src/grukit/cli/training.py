@@ -1,7 +1,6 @@
 """The commands that train models and use them."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -76,7 +75,29 @@ def _tasks() -> Any:
     return tasks
 
 
-def demo() -> None: ...
+def demo(
+    cell: Annotated[str, Option(help="A name from `grukit info`.")] = "gru",
+    seconds: Annotated[float, Option(min=0.1, help="Time to train for.")] = 20,
+) -> None:
+    """Train a small character model on text that Python ships, sample from it, and time it beside torch.nn.GRU."""
+    with needs("torch", "The demo"):
+        from grukit.tasks.demo import Demo
+
+    shown = Demo(cell, seconds)
+    print(
+        f"Training a {cell} of {shown.parameters:,} parameters for {seconds:g} s on Python's language reference "
+        f"({len(shown.text):,} characters).",
+        flush=True,
+    )
+    with reports.progress_bar() as show:
+        loss, baseline = shown.train(show)
+    print(f"Test loss {loss:.2f} nats per character; character frequencies give {baseline:.2f}. It writes:\n")
+    reports.print_pieces(shown.sample())
+    ours, theirs = shown.step_seconds()
+    print(
+        f"\nA whole training step takes {ours * 1e3:.1f} ms (back end {shown.model.recurrent.backend}), and "
+        f"{theirs * 1e3:.1f} ms on torch.nn.GRU: {theirs / ours:.1f} times the speed."
+    )
 
 
 @_with_settings
@@ -97,9 +118,10 @@ def train(
     if reports.is_first_process():
         metrics, baseline = run.metrics, run.metrics["baseline"]
         reports.print_scores(baseline["name"], {part: (metrics[part], baseline[part]) for part in ("valid", "test")})
+        early = ", stopped early" if metrics["stopped_early"] else ""
         print(
             f"\n{run.settings.cell}, {metrics['parameters']:,} parameters, back end {metrics['backend']}: "
-            f"{metrics['epochs']:.4g} epochs in {metrics['seconds']:.1f} s{', stopped early' * metrics['stopped_early']}."
+            f"{metrics['epochs']:.4g} epochs in {metrics['seconds']:.1f} s{early}."
             f"\nThe weights of epoch {metrics['best_epoch']:.4g} are in {out}."
         )
 
@@ -117,9 +139,7 @@ def predict(
 ) -> None:
     """Use a trained run: continue music or text, classify, transcribe, translate or forecast."""
     options = {"out": out, "length": length, "temperature": temperature, "seed": seed, "beam": beam}
-    for piece in _tasks().Run(run, device).stream(input, overwrite=overwrite, **options):
-        sys.stdout.write(piece)
-        sys.stdout.flush()
+    reports.print_pieces(_tasks().Run(run, device).stream(input, overwrite=overwrite, **options))
 
 
 def evaluate(
@@ -137,4 +157,21 @@ def evaluate(
         reports.print_scores(loaded.task.baseline_name, {"": (scores["model"], scores["baseline"])})
 
 
-def compare() -> None: ...
+@_with_settings
+def compare(
+    task: TaskName,
+    data: Data,
+    cells: Annotated[str, Option(help="Names from `grukit info`. --hidden sizes the first.")] = "gru,mgu,lstm",
+    seeds: Annotated[int, Option(help="How many runs of each cell.")] = 3,
+    out: Annotated[Path | None, Option(help="The folder for the runs. Default: a new one under runs/.")] = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    device: Device = None,
+    **settings: Any,
+) -> None:
+    """Train several cells at equal parameter counts, over several seeds, and give a table and a plot."""
+    with reports.progress_bar() as show:
+        options = {"resume": resume, "overwrite": overwrite, "device": device, **_parsed(settings)}
+        comparison = _tasks().compare(task, data, cells, seeds, out, on_progress=show, **options)
+    if reports.is_first_process():
+        reports.print_comparison(comparison)

@@ -1,5 +1,6 @@
 """The layers that the tasks build their models from."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,7 +45,17 @@ class Dropout(torch.nn.Dropout):
 
 def recurrent(cell: str, input_size: int, hidden: int, layers: int = 1, dropout: float = 0.0, **options: Any) -> Any:
     """A stack of the cell with this name. `dropout` acts between its layers."""
-    classes = {**nn.LAYERS, TORCH_GRU: TorchGRU}
-    if cell not in classes:
-        raise ValueError(f"there is no cell {cell!r}: choose from {', '.join(classes)}")
-    return classes[cell](input_size, hidden, layers, dropout=dropout if layers > 1 else 0.0, **options)
+    layer_class = {**nn.LAYERS, TORCH_GRU: TorchGRU}[check_cell(cell)]
+    return layer_class(input_size, hidden, layers, dropout=dropout if layers > 1 else 0.0, **options)
+
+
+def check_cell(name: str) -> str:
+    """The name as the tables have it."""
+    if (cell := name.strip().lower()) not in (*nn.LAYERS, TORCH_GRU):
+        raise ValueError(f"there is no cell {name!r}: choose from {', '.join(nn.LAYERS)} or {TORCH_GRU}")
+    return cell
+
+
+def map_state(change: Callable[[torch.Tensor], torch.Tensor], state: Any) -> Any:
+    """Apply a function to a layer's state, or to each of an LSTM's."""
+    return tuple(map(change, state)) if isinstance(state, tuple) else change(state)

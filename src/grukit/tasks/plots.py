@@ -1,5 +1,7 @@
 """Learning curves and comparisons as PNG files. No window opens, and pyplot's global state is not touched."""
 
+import math
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -34,7 +36,7 @@ def plot_comparison(path: Path, scores: Mapping[str, Sequence[float]], seconds: 
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
     for row, values in enumerate(scores.values()):
         left.plot(values, [row] * len(values), "o", color="C0", alpha=0.5)
-        left.plot(sum(values) / len(values), row, "|", color="black", markersize=18)
+        left.plot(statistics.fmean(values or [math.nan]), row, "|", color="black", markersize=18)
     left.set(xlabel=f"test {metric}: each seed, and the mean", yticks=range(len(scores)), yticklabels=list(scores))
     right.barh(range(len(scores)), seconds, height=0.5)
     right.set(xlabel="seconds of training", ylim=(len(scores) - 0.5, -0.5))

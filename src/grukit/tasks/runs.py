@@ -3,9 +3,9 @@
 import io
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,18 @@ import torch
 import grukit
 from grukit.extras import needs
 from grukit.tasks import folder
+from grukit.tasks.layers import check_cell
 from grukit.tasks.processes import Processes, find_device
 from grukit.tasks.settings import Request, Settings, flag
 from grukit.tasks.tables import write_csv
-from grukit.tasks.task import Scores, Task, task_class
+from grukit.tasks.task import Scores, Splits, Task, task_class
 from grukit.tasks.trainer import Progress, Trainer
 
 PathLike = str | os.PathLike[str]
 
 _SOURCES = ("data", "valid", "test")  # compared by content when a run resumes, so they may move
 _LIMITS = ("epochs", "minutes", "patience")  # may change when a run resumes, to make it longer or shorter
-_START_AGAIN = "Train the run again."
+_START_AGAIN = "Train the run again, with --overwrite."
 
 
 class Run:
@@ -81,6 +82,22 @@ class Run:
                 file.writelines(pieces)
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """A task that has read its data, with a fingerprint of each source."""
+
+    task: Task
+    splits: Splits
+    sources: dict[str, str]
+
+    @classmethod
+    def of(cls, settings: Settings, processes: Processes) -> "Prepared":
+        task = task_class(settings.task)(settings, device=processes.device)
+        check_cell(task.settings.cell)
+        sources = {name: folder.fingerprint(path) for name in _SOURCES if (path := getattr(settings, name))}
+        return cls(task, task.prepare(), sources)
+
+
 def train(
     task: str,
     data: PathLike,
@@ -94,35 +111,42 @@ def train(
 ) -> Run:
     """What `grukit train` does. The options are the fields of `Settings`. The caller's random state is left alone."""
     out, processes = Path(out), Processes(device)
-    if resume and overwrite:
-        raise ValueError("--resume carries a run on and --overwrite discards it: give one of them")
     asked = {name: value for name, value in options.items() if value is not None}
     settings = Settings(task, os.fspath(data), **asked)
-    stored = processes.first(partial(_earlier_run, out, resume, overwrite))
-    if stored:
-        settings = _resumed_settings(out, Settings(**stored["settings"]), settings, asked)
-    job = task_class(task)(settings, device=processes.device)
-    sources = {name: folder.fingerprint(path) for name in _SOURCES if (path := getattr(settings, name))}
-    splits = job.prepare()
-    recorded = job.settings.given() | {name: os.path.abspath(getattr(settings, name)) for name in sources}
-    record = {"settings": recorded, "sources": sources, "fitted": job.fitted}
-    if stored and (stored["sources"], json.dumps(stored["fitted"])) != (sources, json.dumps(job.fitted)):
-        raise ValueError(f"the data has changed since {out} was started. Give the same data, or choose another --out.")
+    if stored := processes.first(partial(earlier_run, out, resume, overwrite)):
+        started = Settings(**stored["settings"])
+        _check_same(out, started, settings, ("task", *asked))
+        settings = replace(started, data=settings.data, **asked)
+    return train_prepared(Prepared.of(settings, processes), out, processes, resume, overwrite, on_progress)
 
+
+def train_prepared(
+    prepared: Prepared,
+    out: Path,
+    processes: Processes,
+    resume: bool,
+    overwrite: bool,
+    on_progress: Callable[[Progress], None] | None,
+) -> Run:
+    task, sources = prepared.task, prepared.sources
+    settings = task.settings.given() | {name: os.path.abspath(getattr(task.settings, name)) for name in sources}
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
-        trainer = Trainer(job, splits, processes)
+        trainer = Trainer(task, prepared.splits, processes)
 
         def claim() -> None:
             stack.callback(folder.lock(out))
-            _earlier_run(out, resume, overwrite)  # another process may have come while the data was read
+            if stored := earlier_run(out, resume, overwrite):
+                _check_same(out, Settings(**stored["settings"]), task.settings, vars(task.settings))
+                if (stored["sources"], json.dumps(stored["fitted"])) != (sources, json.dumps(task.fitted)):
+                    raise ValueError(f"the data has changed since {out} was started. Restore it, or start a new run.")
             for name in folder.FILES if overwrite else ():
                 (out / name).unlink(missing_ok=True)
+            folder.write_json(out / folder.SETTINGS, {"settings": settings, "sources": sources, "fitted": task.fitted})
 
         processes.first(claim)
-        if stored and (out / folder.CHECKPOINT).exists():
-            with folder.reading(out / folder.CHECKPOINT, _START_AGAIN) as file:
-                trainer.load_state_dict(folder.read_checkpoint(file))
-        processes.first(partial(folder.write_json, out / folder.SETTINGS, record))
+        if checkpoint := processes.first(partial(_read_checkpoint, out)):
+            with folder.reading(out / folder.CHECKPOINT, _START_AGAIN):
+                trainer.load_state_dict(checkpoint)
         try:
             if processes.rank == 0:
                 model = trainer.fit(on_progress, partial(folder.write_checkpoint, out / folder.CHECKPOINT))
@@ -139,8 +163,10 @@ def count_parameters(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _earlier_run(out: Path, resume: bool, overwrite: bool) -> dict[str, Any] | None:
+def earlier_run(out: Path, resume: bool, overwrite: bool) -> dict[str, Any] | None:
     """The record of the run to resume, if there is one. Refuses a folder in which training would lose something."""
+    if resume and overwrite:
+        raise ValueError("--resume carries a run on and --overwrite discards it: give one of them")
     if out.exists() and not out.is_dir():
         raise ValueError(f"{out} is a file, and a run is a folder. Choose another --out.")
     present = [name for name in folder.FILES if (out / name).exists()]
@@ -161,15 +187,16 @@ def _earlier_run(out: Path, resume: bool, overwrite: bool) -> dict[str, Any] | N
     return stored
 
 
-def _resumed_settings(out: Path, stored: Settings, settings: Settings, asked: dict[str, Any]) -> Settings:
-    changes = {name: getattr(settings, name) for name in ("task", "data", *asked)}
-    for name, value in changes.items():
-        if name not in (*_SOURCES, *_LIMITS) and value != getattr(stored, name):
-            raise ValueError(
-                f"{out} was started with {name} {getattr(stored, name)!r}, not {value!r}. Resume it as it was started, "
-                "or choose another --out."
-            )
-    return replace(stored, **changes)
+def _check_same(out: Path, started: Settings, asked: Settings, names: Iterable[str]) -> None:
+    for name in names:
+        before, now = getattr(started, name), getattr(asked, name)
+        if before != now and name not in (*_SOURCES, *_LIMITS):
+            raise ValueError(f"{out} was started with {name} {before!r}, not {now!r}. Resume it as it was started.")
+
+
+def _read_checkpoint(out: Path) -> dict[str, Any] | None:
+    with folder.reading(out / folder.CHECKPOINT, _START_AGAIN) as file:
+        return folder.read_checkpoint(file) if file.exists() else None
 
 
 @torch.no_grad()

@@ -54,9 +54,9 @@ class Task(ABC, Generic[Data]):
     def prepare(self) -> Splits[Data]:
         """Read and split the files of the settings, and fill `fitted`. The split must not depend on the seed."""
 
-    @abstractmethod
     def read(self, path: str) -> Data:
-        """All of a file as one split, encoded by `fitted`."""
+        """All of a file as one split, encoded by `fitted`. A task that only ever meets the trainer can do without."""
+        raise NotImplementedError
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
@@ -82,9 +82,9 @@ class Task(ABC, Generic[Data]):
     def baseline(self, data: Data) -> Scores:
         """The scores of a trivial predictor, which knows `fitted` at most."""
 
-    @abstractmethod
     def predict(self, model: Any, request: Request) -> Iterator[str]:
         """Text for the user, piece by piece, with its newlines. The caller writes it to `request.out`, if given."""
+        raise NotImplementedError
 
     writes_out: ClassVar[bool] = False  # instead, `predict` writes `request.out` itself and its text is only shown
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from grukit import nn
-from grukit.tasks.layers import Dropout, recurrent
+from grukit.tasks.layers import Dropout, map_state, recurrent
 from grukit.tasks.settings import Request
 from grukit.tasks.tables import listed, read_text
 from grukit.tasks.task import Scores, Splits, Task, note, sampler
@@ -105,8 +105,7 @@ class Text(Task[torch.Tensor]):
         positions = (rows[:, 0] + np.arange(STRETCH + 1)[:, None]) % len(data)
         codes = data[torch.from_numpy(positions)].to(self.device, torch.int64)  # (time, batch)
         logits, state = model(codes[:-1], self.carried)
-        detached = tuple(part.detach() for part in state) if isinstance(state, tuple) else state.detach()
-        self.carried = detached if rows[0, 1] else None
+        self.carried = map_state(torch.Tensor.detach, state) if rows[0, 1] else None
         return cross_entropy(logits.flatten(0, 1), codes[1:].flatten(), reduction="sum"), codes[1:].numel()
 
     def score(self, model: NextCharacter, data: torch.Tensor, final: bool) -> Scores:

@@ -1,0 +1,209 @@
+"""Translation: pairs of sentences, cut into subwords, through an encoder and a decoder."""
+
+import base64
+import io
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+from sacrebleu.metrics import BLEU
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from torch.nn.functional import cross_entropy
+
+from grukit.tasks import batching
+from grukit.tasks.pairs import Pair, read_pairs, sentence
+from grukit.tasks.seq2seq import END, PAD, START, UNKNOWN, EncoderDecoder, beam_search
+from grukit.tasks.settings import Request
+from grukit.tasks.tables import Table, read_text
+from grukit.tasks.task import Scores, Splits, Task, note
+
+SUBWORDS = 3_000  # for each language; the output layer is the largest product of a step
+MAX_HELD_OUT = 2_000  # source sentences in each of the validation and test parts, without --split
+BEAM = 4
+SEARCHED_ROWS = 512  # hypotheses that advance together
+Tokens = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Sentences:
+    pairs: list[Pair]
+    sources: Tokens
+    targets: Tokens
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """An order for batching: by the target's length, which costs most, and then by the source's."""
+        return np.array([len(t) + 1 - 1 / (len(s) + 1) for s, t in zip(self.sources, self.targets, strict=True)])
+
+    @cached_property
+    def references(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for source, target in self.pairs:
+            found[source].append(target)
+        return found
+
+
+class Translate(Task[Sentences]):
+    defaults: ClassVar = {
+        "hidden": 256,
+        "layers": 1,
+        "dropout": 0.1,
+        "batch": 128,
+        "learning_rate": 4e-3,
+        "attention": True,
+    }
+    options = ("input", "label", "attention")
+    request_options = ("beam",)
+    metric, chosen_by = "bleu", "nll"
+    baseline_name = "copying the source"
+    averaging = 0.03
+
+    def prepare(self) -> Splits[Sentences]:
+        """All pairs of a source sentence, in any letter case or punctuation, go to the same part."""
+        settings = self.settings
+        given = {name: self._read_pairs(path) for name in ("valid", "test") if (path := getattr(settings, name))}
+        groups = defaultdict(list)
+        for pair in self._read_pairs(settings.data):
+            groups[_key(pair.source)].append(pair)
+        if shared := {_key(pair.source) for pairs in given.values() for pair in pairs} & groups.keys():
+            if len(shared) == len(groups):
+                raise ValueError(f"every sentence of {settings.data} is also in --valid or --test, so none can train.")
+            note(f"{settings.data}: left out {len(shared):,} source sentence(s) that --valid or --test also has.")
+        keys = sorted(groups.keys() - shared)
+        share = min(0.1, MAX_HELD_OUT / len(keys))
+        sizes = settings.split_sizes(len(keys), "source sentence(s)", (share, share))
+        order = np.random.default_rng(0).permutation(len(keys))
+        parts = np.split(order, np.cumsum(sizes[::-1]))[2::-1]  # test first: a smaller training part leaves it alone
+        train, valid, test = ([pair for index in part for pair in groups[keys[index]]] for part in parts)
+        self.fitted |= {side: _learn_subwords([getattr(pair, side) for pair in train]) for side in Pair._fields}
+        return Splits(
+            self._encode(train, "the training part"),
+            self._encode(given.get("valid", valid), "the validation part"),
+            self._encode(given.get("test", test), "the test part"),
+        )
+
+    def read(self, path: str) -> Sentences:
+        return self._encode(self._read_pairs(path), path)
+
+    def build(self) -> EncoderDecoder:
+        return EncoderDecoder(self.settings, len(self._subwords["source"]), len(self._subwords["target"]))
+
+    def batches(self, data: Sentences, rng: np.random.Generator) -> list[np.ndarray]:
+        return batching.by_length(data.lengths, self.settings.batch, rng)
+
+    def default_epochs(self, batches: int) -> int:
+        return min(100, math.ceil(3000 / batches))
+
+    def loss(self, model: EncoderDecoder, data: Sentences, rows: np.ndarray) -> tuple[torch.Tensor, float]:
+        encoded = model.encode(self._padded([[*data.sources[row], END] for row in rows]))
+        target = self._padded([[START, *data.targets[row], END] for row in rows])
+        wanted = target[:, 1:] != PAD
+        features, _ = model.decode(target[:, :-1], encoded, lengths=wanted.sum(1))
+        return cross_entropy(model.logits(features[wanted]), target[:, 1:][wanted], reduction="sum"), int(wanted.sum())
+
+    def score(self, model: EncoderDecoder, data: Sentences, final: bool) -> Scores:
+        losses = [self.loss(model, data, rows) for rows in batching.by_length(data.lengths, self.settings.batch)]
+        nll = {"nll": sum(float(loss) for loss, _ in losses) / sum(count for _, count in losses)}
+        if not final:
+            return nll
+        sources = self._subwords["source"].encode(list(data.references), num_threads=1)
+        return _bleu(self._translate(model, sources, BEAM), data) | nll
+
+    def baseline(self, data: Sentences) -> Scores:
+        return _bleu(list(data.references), data)
+
+    def predict(self, model: EncoderDecoder, request: Request) -> Iterator[str]:
+        """One line for each line of the input, an empty one for an empty one."""
+        if request.input is None:
+            raise ValueError("give a sentence to translate, or a file with one sentence on each line")
+        is_file = os.path.isfile(request.input)
+        if not is_file and re.fullmatch(r"\S+\.(txt|tsv|csv|gz)", request.input):
+            raise FileNotFoundError(f"there is no file {request.input}")
+        lines = (read_text(Path(request.input)) if is_file else request.input).removesuffix("\n").split("\n")
+        table = Table(Path(request.input if is_file else "the input"), {}, range(1, len(lines) + 1))
+        if tabbed := sum("\t" in line.strip() for line in lines):
+            note(f"{table.path}: {tabbed:,} line(s) have a tab. Only what stands before it is translated.")
+        texts = [sentence(line.strip().partition("\t")[0], table, row) for row, line in enumerate(lines)]
+        sources = self._tokens("source", texts, str(table.path))
+        for start in range(0, len(sources), 4 * SEARCHED_ROWS):
+            block = sources[start : start + 4 * SEARCHED_ROWS]
+            yield "".join(f"{line}\n" for line in self._translate(model, block, request.beam or BEAM))
+
+    @cached_property
+    def _subwords(self) -> dict[str, SentencePieceProcessor]:
+        return {side: SentencePieceProcessor(model_proto=base64.b64decode(self.fitted[side])) for side in Pair._fields}
+
+    def _read_pairs(self, path: str) -> list[Pair]:
+        source, target = self.settings.input or (None,), self.settings.label or (None,)
+        if len(source) > 1 or len(target) > 1:
+            raise ValueError("translation takes one --input column and one --label column")
+        return read_pairs(Path(path), source[0], target[0])
+
+    def _tokens(self, side: str, texts: Sequence[str], where: str) -> Tokens:
+        tokens = self._subwords[side].encode(list(texts), num_threads=torch.get_num_threads())
+        if unknown := sum(UNKNOWN in row for row in tokens):
+            note(f"{where}: {unknown:,} {side} sentence(s) have characters that training never saw, read as unknown.")
+        return tokens
+
+    def _encode(self, pairs: list[Pair], where: str) -> Sentences:
+        sources, targets = zip(*pairs, strict=True)
+        return Sentences(pairs, self._tokens("source", sources, where), self._tokens("target", targets, where))
+
+    def _padded(self, rows: Tokens) -> torch.Tensor:
+        longest = max(map(len, rows))
+        return torch.from_numpy(np.array([row + [PAD] * (longest - len(row)) for row in rows])).to(self.device)
+
+    def _translate(self, model: EncoderDecoder, sources: Tokens, beam: int) -> list[str]:
+        lengths = np.array([len(source) for source in sources])
+        limits = torch.tensor(np.where(lengths, 3 * lengths + 10, 0), device=self.device)
+        translations = [""] * len(sources)
+        for rows in batching.by_length(lengths, SEARCHED_ROWS // beam):
+            found = beam_search(model, self._padded([[*sources[row], END] for row in rows]), beam, limits[rows])
+            for row, tokens in zip(rows, found, strict=True):
+                translations[row] = self._subwords["target"].decode(tokens)
+        return translations
+
+
+def _key(source: str) -> str:
+    return re.sub(r"\W+", "", source.casefold()) or source
+
+
+def _learn_subwords(sentences: list[str]) -> str:
+    """A SentencePiece model, in base 64. It knows every character that it was shown."""
+    model = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(dict.fromkeys(sentences)),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=max(SUBWORDS, 2 * len(set("".join(sentences)))),
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        normalization_rule_name="identity",
+        max_sentence_length=2**14,
+        pad_id=PAD,
+        unk_id=UNKNOWN,
+        bos_id=START,
+        eos_id=END,
+        num_threads=1,
+        minloglevel=2,
+    )
+    return base64.b64encode(model.getvalue()).decode()
+
+
+def _bleu(translations: list[str], data: Sentences) -> Scores:
+    """Against all the translations that the data has of each source, and against the first of them alone."""
+    references = list(data.references.values())
+    streams = [[found[n] if n < len(found) else None for found in references] for n in range(max(map(len, references)))]
+    metric = BLEU(force=True)
+    return {
+        "bleu": metric.corpus_score(translations, streams).score,  # type: ignore[arg-type]
+        "bleu_one_reference": metric.corpus_score(translations, streams[:1]).score,  # type: ignore[arg-type]
+    }

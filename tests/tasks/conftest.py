@@ -1,0 +1,40 @@
+import json
+
+import numpy as np
+import pytest
+
+from grukit.cli import main
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process: `code, out, err = cli("train", ...)`."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def scales(tmp_path_factory):
+    """A file of 40 piano rolls, in each of which an octave climbs the same eight notes."""
+    rng = np.random.default_rng(0)
+    starts = [(start, length) for start in range(8) for length in range(9, 14)]
+    pieces = [
+        [[60 + (start + step) % 8, 72 + (start + step) % 8] for step in range(length)] for start, length in starts
+    ]
+    path = tmp_path_factory.mktemp("music") / "scales.json"
+    path.write_text(json.dumps([pieces[index] for index in rng.permutation(len(pieces))]))
+    return path
+
+
+@pytest.fixture(scope="session")
+def prose(tmp_path_factory):
+    """Some 12,000 characters of words in random order."""
+    words = np.random.default_rng(0).choice(["gate", "reset", "update", "état", "cell\n"], 2100)
+    path = tmp_path_factory.mktemp("text") / "prose.txt"
+    path.write_text(" ".join(words), encoding="utf-8")
+    return path

@@ -1,0 +1,133 @@
+import gzip
+import itertools
+
+import pytest
+import sacrebleu
+import torch
+
+from grukit import tasks
+from grukit.tasks import seq2seq, translate
+from grukit.tasks.pairs import read_pairs
+from grukit.tasks.seq2seq import END, PAD, START
+from grukit.tasks.settings import Settings
+
+WORDS = {"one": "un", "two": "deux", "three": "trois", "four": "quatre", "zero": "zéro"}
+NUMBERS = [(" ".join(words), " ".join(map(WORDS.get, words))) for words in itertools.product(WORDS, repeat=4)]
+PAIRS = [("Go.", "Va !"), ('"Wait," he said.', "« Attends », dit-il."), ("Yes; no", "Oui ; non")]
+PLAIN = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
+
+
+def write_pairs(path, pairs):
+    path.write_text("".join(f"{source}\t{target}\n" for source, target in pairs), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    root = tmp_path_factory.mktemp("numbers")
+    options = {"hidden": 32, "batch": 32, "epochs": 16, "learning_rate": 0.02, "dropout": 0}
+    return tasks.train("translate", write_pairs(root / "numbers.tsv", NUMBERS), root / "run", **options)
+
+
+def test_it_translates_sentences_that_it_never_saw(run):
+    assert run.metrics["test"]["bleu"] > 90
+    assert run.metrics["baseline"]["test"]["bleu"] == 0
+
+
+def test_predict_gives_a_line_for_each_line(cli, run, tmp_path):
+    assert cli("predict", run.path, "two  zero one four")[1] == "deux zéro un quatre\n"
+    (tmp_path / "in.txt").write_text("one two three four\n\nfour one two two\n")
+    assert run.predict(tmp_path / "in.txt", beam=1) == "un deux trois quatre\n\nquatre un deux deux\n"
+    assert "no file missing.txt" in cli("predict", run.path, "missing.txt")[2]
+
+
+def test_bleu_is_sacrebleus_with_every_translation_of_a_source_as_a_reference(run, tmp_path):
+    sources = [source for source, _ in NUMBERS[::31]]
+    first = [target.replace("deux", "2") for _, target in NUMBERS[::31]]
+    second = [target.replace("un", "1") for _, target in NUMBERS[::31]]
+    file = write_pairs(tmp_path / "two.tsv", zip(sources * 2, first + second, strict=True))
+    scores, lines = run.evaluate(file)["model"], run.predict("\n".join(sources)).splitlines()
+    assert scores["bleu"] == pytest.approx(sacrebleu.corpus_bleu(lines, [first, second]).score)
+    assert scores["bleu_one_reference"] == pytest.approx(sacrebleu.corpus_bleu(lines, [first]).score)
+    assert scores["bleu_one_reference"] < scores["bleu"] < 100
+
+
+def test_a_source_sentence_is_in_one_part_only(tmp_path, caplog):
+    pairs = [(spelling, target) for source, target in NUMBERS[:50] for spelling in (source, f"{source.title()}!")]
+    task = translate.Translate(Settings("translate", write_pairs(tmp_path / "a.tsv", pairs)))
+    parts = [{pair.target for pair in part.pairs} for part in task.prepare()]
+    assert [len(part) for part in parts] == [40, 5, 5]
+    assert len(set.union(*parts)) == 50
+
+    test = write_pairs(tmp_path / "test.tsv", [*NUMBERS[:10], ("ñ", "ß")])
+    splits = translate.Translate(Settings("translate", tmp_path / "a.tsv", test=test)).prepare()
+    assert not {pair.target for pair in splits.train.pairs} & {target for _, target in NUMBERS[:10]}
+    assert "left out 10 source sentence(s)" in caplog.text
+    assert seq2seq.UNKNOWN in splits.test.targets[-1]
+
+
+def small_model(cell, attention):
+    torch.manual_seed(0)
+    settings = Settings("translate", "", cell=cell, hidden=32, layers=1, dropout=0.0, attention=attention)
+    return seq2seq.EncoderDecoder(settings, 8, 6).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(("cell", "attention"), [("gru", True), ("gru", False), ("lstm", True), ("caru", True)])
+def test_a_wide_beam_over_a_padded_batch_agrees_with_trying_every_sentence(cell, attention):
+    model = small_model(cell, attention)
+    model.bias[END] = -30  # so that longer is better, and no sentence is closed before its limit
+
+    def mean_log_probability(source, target):
+        features, _ = model.decode(torch.tensor([[START, *target]]), model.encode(torch.tensor([source])))
+        return model.logits(features)[0].log_softmax(1)[range(len(target) + 1), [*target, END]].mean()
+
+    sources, limits = [[4, 7, 5, END], [6, END], [7, 7, END]], [2, 4, 3]
+    padded = torch.tensor([source + [PAD] * (4 - len(source)) for source in sources])
+    found = seq2seq.beam_search(model, padded, 32, torch.tensor(limits))
+    for source, limit, tokens in zip(sources, limits, found, strict=True):
+        every = [list(target) for size in range(limit + 1) for target in itertools.product((4, 5), repeat=size)]
+        assert tokens == max(every, key=lambda target: mean_log_probability(source, target))
+
+
+def test_attention_can_be_turned_off(cli, tmp_path):
+    data = write_pairs(tmp_path / "a.tsv", NUMBERS[:20])
+    assert cli("train", "translate", data, "--out", tmp_path, "--hidden=32", "--epochs=1", "--no-attention")[0] == 0
+    assert tasks.Run(tmp_path).model.query is None
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        (PLAIN, ()),
+        ("\ufeffEnglish\tFrench\r\n\r\n" + PLAIN.replace("\n", "\r\n"), ()),
+        ("My phrases\n\n" + PLAIN, ()),
+        ("Anglais\tFrançais\n" + PLAIN, ("anglais",)),
+        (PLAIN.replace("\n", "\tCC-BY 2.0\n"), ("1", "2")),
+        ('target;source\nVa !;Go.\n« Attends », dit-il.;"""Wait,"" he said."\n"Oui ; non";"Yes; no"\n', ()),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_pairs(content, columns, tmp_path):
+    (tmp_path / "a.gz").write_bytes(gzip.compress(content.encode()))
+    assert read_pairs(tmp_path / "a.gz", *columns) == PAIRS
+
+
+def test_a_line_without_a_translation_is_reported(tmp_path, caplog):
+    (tmp_path / "a.tsv").write_text(PLAIN + "Alone\n", encoding="utf-8")
+    assert read_pairs(tmp_path / "a.tsv") == PAIRS
+    assert "with an empty side (line 4)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("one\ntwo\n", "has one column"),
+        (PLAIN + "a\tb\tc\n", "line 4: 3 cells"),
+        (PLAIN.replace("\n", "\tCC-BY 2.0\n"), "--input"),
+        (PLAIN + "a" * 2001 + "\tb\n", "line 4: 2,001 characters"),
+    ],
+    ids=lambda value: value[-15:],
+)
+def test_a_bad_file_is_refused_with_the_cause(content, message, tmp_path):
+    (tmp_path / "a.tsv").write_text(content, encoding="utf-8")
+    with pytest.raises(ValueError, match=message):
+        read_pairs(tmp_path / "a.tsv")

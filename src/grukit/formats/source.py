@@ -1,0 +1,95 @@
+"""What every reader of a model file offers, and what it may ask of its caller."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grukit.network import Network, Weights
+
+MAX_BYTES = 2**32  # of a model file of ours, and of what is unpacked or computed from a foreign one
+
+
+class Original(NamedTuple):
+    """The program that a model comes from, to check a conversion against."""
+
+    program: str
+    run: Callable[[np.ndarray], np.ndarray]  # a batch of sequences to the output sequences; ImportError if absent
+    sizes: tuple[int | None, int | None] = (None, None)  # of the input's first two axes, where the file fixes them
+
+
+class Found(NamedTuple):
+    network: Network
+    original: Original | None = None
+
+
+@dataclass
+class Hints:
+    """What the caller knows and the file does not say. A reader asks for it; nothing is guessed or ignored."""
+
+    given: Mapping[str, Any] = field(default_factory=dict)
+    defaults: bool = False  # whatever is not given is as the source framework has it by default
+    asked: dict[str, Any] = field(default_factory=dict)  # the answers so far
+
+    def ask(self, **defaults: Any) -> list[Any]:
+        """The value of each name. The arguments' own values are the source framework's defaults."""
+        missing = {name: value for name, value in defaults.items() if name not in self.given}
+        if missing and not self.defaults:
+            example = ", ".join(f"{name}={value!r}" for name, value in missing.items())
+            flags = " ".join(_flag(name, value) for name, value in missing.items())
+            raise ValueError(
+                f"the file does not record its {', '.join(missing)}. Say so with arguments such as {example} "
+                f"({flags}), or pass defaults=True (--defaults) if exactly those are right"
+            )
+        answers = {name: self.given.get(name, value) for name, value in defaults.items()}
+        for name, value in answers.items():
+            if isinstance(defaults[name], bool) and not isinstance(value, bool):
+                raise ValueError(f"{name} must be True or False, not {value!r:.60}")
+        self.asked |= answers
+        return list(answers.values())
+
+    def refuse_unused(self) -> None:
+        if unused := [name for name in self.given if name not in self.asked]:
+            raise ValueError(f"the argument {unused[0]} has no place here: the file leaves no such choice open")
+
+
+def _flag(name: str, value: Any) -> str:
+    flag = name.replace("_", "-")
+    return f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag} {value}"
+
+
+class Source(ABC):
+    """An open model file. Layers are read on request, so that one which cannot be does not hide the others."""
+
+    format: str
+    names: list[str]  # of its recurrent layers, in the file's order
+    precision = "float32"
+
+    @abstractmethod
+    def layer(self, name: str, hints: Hints) -> Found:
+        """One recurrent layer, as a model."""
+
+    @abstractmethod
+    def whole(self, hints: Hints) -> Found:
+        """The file as a chain, or a ValueError that names the first operation that does not fit one."""
+
+
+def check_size(what: str, size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{what} takes {size / 2**30:,.1f} GiB, and the limit is {MAX_BYTES // 2**30} GiB")
+
+
+def floats(name: str, array: np.ndarray, *shape: int | None) -> np.ndarray:
+    """Weights as a network holds them: narrow floats are widened. None in `shape` allows any size."""
+    if "float" not in array.dtype.name:
+        raise ValueError(f"{name} holds {array.dtype} values, not floats: use the model as it was before quantisation")
+    if array.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, array.shape, strict=True)):
+        raise ValueError(f"{name} has the shape {array.shape}, where {str(shape).replace('None', 'any')} is expected")
+    return np.ascontiguousarray(array, np.float64 if array.dtype.itemsize > 4 else np.float32)
+
+
+def by_gate(prefix: str, gates: Sequence[str], stacked: np.ndarray) -> Weights:
+    """The blocks of an array that stacks one for each gate, under their symbols: W_ and "zrh" give W_z, W_r, W_h."""
+    return {prefix + gate: block for gate, block in zip(gates, np.split(stacked, len(gates)), strict=True)}

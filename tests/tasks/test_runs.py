@@ -115,9 +115,8 @@ def test_a_full_disk_loses_nothing(writes, cli, scales, whole, tmp_path, monkeyp
     allowed, replace = iter(range(writes)), os.replace
 
     def replace_until_full(source, target):
-        if os.path.dirname(target) == str(tmp_path) and os.path.basename(target) in folder.FILES:
-            if next(allowed, None) is None:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if target in [tmp_path / name for name in folder.FILES] and next(allowed, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         replace(source, target)
 
     with monkeypatch.context() as patch:

@@ -1,6 +1,7 @@
 import json
 import math
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def test_an_epoch_reads_all_of_the_text_and_carries_state_only_where_it_continue
     positions = np.concatenate(batches)[:, :1] + np.arange(text.STRETCH)
     assert set((positions % len(train)).flat) == set(range(len(train)))
     assert positions.size < len(train) + 4 * text.STRETCH
-    for batch, following in zip(batches, batches[1:], strict=False):
+    for batch, following in pairwise(batches):
         assert batch[0, 1] == np.array_equal(following[:, 0], batch[:, 0] + text.STRETCH)
     assert not batches[-1][0, 1]
 

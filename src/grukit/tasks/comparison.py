@@ -26,7 +26,6 @@ from grukit.tasks.runs import PathLike, Prepared, count_parameters, earlier_run,
 from grukit.tasks.settings import MAX_HIDDEN, Settings
 from grukit.tasks.tables import write_csv
 from grukit.tasks.task import Task, note
-from grukit.tasks.trainer import Progress
 
 TABLE, PLOT = "comparison.csv", "comparison.png"
 
@@ -70,10 +69,10 @@ def compare(
     resume: bool = False,
     overwrite: bool = False,
     device: str | None = None,
-    on_progress: Callable[[Progress, str], None] | None = None,
+    on_progress: Callable[..., None] | None = None,  # gets a run's `Progress`, and its `name`
     **options: Any,
 ) -> Comparison:
-    """What `grukit compare` does. `hidden` sizes the first cell; the others get the size that is nearest in parameters."""
+    """What `grukit compare` does. `hidden` sizes the first cell; the others match its parameter count."""
     with needs("tasks", "Plotting"):
         from grukit.tasks.plots import plot_comparison
 
@@ -98,7 +97,7 @@ def compare(
     for (cell, seed), run_path in runs.items():
         entry = entries[cell]
         variant = replace(prepared, task=_variant(first, cell=cell, hidden=entry.hidden, seed=seed))
-        show = on_progress and (lambda progress, name=run_path.name: on_progress(progress, name))
+        show = partial(on_progress, name=run_path.name) if on_progress else None
         try:
             run = train_prepared(variant, run_path, processes, resume, overwrite, show)
         except FloatingPointError as error:
@@ -125,7 +124,9 @@ def compare(
 
 def step_microseconds(cell: str, model: torch.nn.Module) -> float:
     """The time of `Stream.step` at batch 1, summed over the model's recurrent layers, each in one direction."""
-    stacks = [module for module in model.modules() if hasattr(module, "num_layers") and hasattr(module, "step")]
+    stacks: list[Any] = [
+        module for module in model.modules() if hasattr(module, "num_layers") and hasattr(module, "step")
+    ]
     with tempfile.TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[]), torch.no_grad():
         total = 0.0
         for stack in stacks:

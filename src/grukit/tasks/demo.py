@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 
@@ -29,7 +30,7 @@ class Demo:
     def train(self, on_progress: Callable[[Progress], None]) -> tuple[float, float]:
         """Nats per character on the test text, of the model and of the baseline."""
         task, test = self.trainer.task, self.trainer.splits.test
-        self.model = self.trainer.fit(on_progress)
+        self.model: Any = self.trainer.fit(on_progress)
         with torch.no_grad():
             return task.score(self.model, test, True)["nll"], task.baseline(test)["nll"]
 

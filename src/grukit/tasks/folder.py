@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import os
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
@@ -15,6 +14,8 @@ import safetensors.torch
 import torch
 from filelock import FileLock, Timeout
 
+from grukit.formats import atomic
+
 SETTINGS = "settings.json"
 CHECKPOINT = "checkpoint.pt"
 WEIGHTS = "weights.safetensors"  # the task's whole model, as a state dict
@@ -24,24 +25,8 @@ METRICS = "metrics.json"  # written last: it marks the run as finished
 FILES = (METRICS, CURVES, CURVES_PLOT, MODEL, WEIGHTS, CHECKPOINT, SETTINGS)
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` once it is complete and on the disk."""
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(f"could not write {path}: {error.strerror or error}.") from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def write(path: Path, content: str | bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    atomic.write(path, content.encode() if isinstance(content, str) else content)
 
 
 def write_json(path: Path, content: Any) -> None:

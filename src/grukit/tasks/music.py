@@ -67,7 +67,7 @@ class Music(Task[Rolls]):
                 parts["train"], parts[name] = self._hold_out(parts["train"])
         self.fitted["steps_per_beat"] = rolls.fitting_grid(parts["train"]) or DEFAULT_GRID
         train, valid, test = (self._rolls(parts[name], f"the {name} part") for name in ("train", "valid", "test"))
-        down = sum(roll.sum(0) for roll in train)
+        down = torch.stack([roll.sum(0) for roll in train]).sum(0)
         self.fitted["frequencies"] = ((down + 0.5) / (sum(map(len, train)) + 1)).tolist()
         return Splits([window for roll in train for window in _windows(roll)], valid, test)
 

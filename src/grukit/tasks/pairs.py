@@ -11,8 +11,9 @@ MAX_CHARACTERS = 2_000  # of one sentence
 # Sentences cannot be told from column names by their form, so a first row is a header only if it is made of these.
 SOURCE_NAMES = {"source", "src", "input", "original", "from", "sentence", "text"}
 TARGET_NAMES = {"target", "tgt", "trg", "output", "translation", "to", "label", "reference"}
-LANGUAGES = set(
-    ["arabic", "ar", "chinese", "zh", "czech", "cs", "dutch", "nl", "english", "en", "eng", "french", "fr", "fra", "german", "de", "deu", "hindi", "hi", "italian", "it", "ita", "japanese", "ja", "korean", "ko", "polish", "pl", "portuguese", "pt", "por", "russian", "ru", "rus", "spanish", "es", "spa", "swedish", "sv", "turkish", "tr", "ukrainian", "uk"]
+LANGUAGES = (
+    "arabic ar chinese zh czech cs dutch nl english en eng french fr fra german de deu hindi hi italian it ita "
+    "japanese ja korean ko polish pl portuguese pt por russian ru rus spanish es spa swedish sv turkish tr ukrainian uk"
 )
 
 
@@ -50,7 +51,7 @@ def _read_table(path: Path, asked: set[str]) -> Table:
     if first:
         note(f"{path}: took what is above line {rows[first].line} for a title, and left it out.")
     top = rows[first]
-    known = SOURCE_NAMES | TARGET_NAMES | LANGUAGES
+    known = SOURCE_NAMES | TARGET_NAMES | {*LANGUAGES.split()}
     named = [cell.casefold() for cell in top.cells]
     has_header = bool(asked & {*named}) or sum(name.replace("_", " ").partition(" ")[0] in known for name in named) > 1
     has_header &= not any(name.endswith((".", "!", "?")) for name in named)

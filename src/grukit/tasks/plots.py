@@ -1,5 +1,6 @@
 """Learning curves and comparisons as PNG files. No window opens, and pyplot's global state is not touched."""
 
+import io
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -15,8 +16,9 @@ def save(figure: Figure, path: Path) -> None:
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    with folder.replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=110)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    folder.write(path, picture.getvalue())
 
 
 def plot_curves(path: Path, progress: Progress, metric: str) -> None:

@@ -78,8 +78,7 @@ class Run:
         if request.out is None or self.task.writes_out:
             yield from pieces
         else:
-            with folder.replacing(request.out) as path, path.open("w", encoding="utf-8", newline="") as file:
-                file.writelines(pieces)
+            folder.write(request.out, "".join(pieces))
 
 
 @dataclass(frozen=True)
@@ -232,8 +231,7 @@ def _write_results(out: Path, trainer: Trainer, model: torch.nn.Module) -> None:
     (out / folder.METRICS).unlink(missing_ok=True)  # of an earlier end: it must not stand beside the new weights
     folder.write_weights(out / folder.WEIGHTS, model)
     if (streamable := task.streamable(model)) is not None:
-        with folder.replacing(out / folder.MODEL) as path:
-            grukit.save(streamable, path)
+        grukit.save(streamable, out / folder.MODEL)
     curves = io.StringIO()
     header = ("epoch", "seconds", "training_loss", f"valid_{task.chosen_by}")
     write_csv(curves, header, (list(point.values()) for point in progress.history))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 # Settings that only some tasks have a use for. A task lists its own in `Task.options`; the others are refused.
 TASK_OPTIONS = ("horizon", "input", "label", "date", "date_format", "attention")
@@ -69,7 +70,7 @@ class Settings:
             if file is None and not part:
                 raise ValueError(f"--split leaves the {name} part empty: give it a share")
 
-    def given(self) -> dict[str, object]:
+    def given(self) -> dict[str, Any]:
         """The settings that are not left to the task."""
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
 

@@ -62,7 +62,7 @@ class Text(Task[torch.Tensor]):
         settings = self.settings
         train, valid, test = settings.split_sizes(len(text), "characters", HELD_OUT)
         counts = np.bincount(_code_points(text[:train]), minlength=ord(UNKNOWN) + 1)
-        alphabet = [ord(UNKNOWN), *(point for point in np.flatnonzero(counts) if point != ord(UNKNOWN))]
+        alphabet = [ord(UNKNOWN), *(point for point in np.flatnonzero(counts).tolist() if point != ord(UNKNOWN))]
         self.fitted |= {"alphabet": "".join(map(chr, alphabet)), "counts": counts[alphabet].tolist()}
 
         def part(name: str, path: str | None, start: int, size: int) -> torch.Tensor:
@@ -147,7 +147,7 @@ class Text(Task[torch.Tensor]):
 
     def streamable(self, model: NextCharacter) -> torch.nn.Module:
         """From one-hot characters to the logits of the next."""
-        one_hot = torch.nn.Linear(*model.embedding.weight.shape, bias=False)
+        one_hot = torch.nn.Linear(model.embedding.num_embeddings, model.embedding.embedding_dim, bias=False)
         one_hot.weight.data = model.embedding.weight.T.contiguous()
         return nn.Sequential(one_hot, model.recurrent, model.characters)
 

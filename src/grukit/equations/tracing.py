@@ -17,6 +17,7 @@ from grukit.equations.system import Equations
 
 LAYER_ARGUMENTS = {"input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional"}
 LAYER_ARGUMENTS |= {"device", "dtype", "layer_norm", "recurrent_dropout"}
+LAYER_ARGUMENTS |= {"reverse", "flip_output", "share_directions", "initial_state"}
 
 
 class Parameters:

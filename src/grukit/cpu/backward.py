@@ -1,0 +1,238 @@
+"""The backward sweep of one direction over a block of rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from grukit.cpu.block import Frames
+from grukit.cpu.dots import Dot
+from grukit.cpu.ir import Index, Pointer, Truth, Value, Variable, ceiling, loop, smaller, when
+from grukit.cpu.passes import RowProgram, Slot
+from grukit.cpu.products import Outer, Panels
+from grukit.cpu.step import Context, States, Step
+from grukit.cpu.target import Target
+from grukit.cpu.team import Alone
+from grukit.cpu.vectors import Record, Width
+from grukit.equations.graph import INPUT, Node
+from grukit.equations.plan import Plan
+from grukit.equations.schedule import Phase
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Those that come into a sweep, and those that leave it."""
+
+    output: Frames
+    final: States
+    x: Frames  # null if nobody needs it
+    initial: States
+    of_weights: Truth
+
+
+class BackwardSweep(Step):
+    """Chunk by chunk from the end: prepare its frames, go back through its steps, then run its large products.
+
+    A team's work area has its sums (of matrices, then of each row's hoisted values), then a chunk's frames, then
+    the states at the start of each chunk, where the plan replays them.
+    """
+
+    def __init__(self, plan: Plan, input_size: int, hidden_size: int, element: str, target: Target) -> None:
+        super().__init__(plan, input_size, hidden_size, element, target)
+        self.back = back = plan.backward
+        self.sums = Record(self.width)
+        self.outers: dict[str, Outer] = {}
+        for product in plan.products:
+            outer = Outer(target, input_size if product in plan.input_products else hidden_size, self.width)
+            self.outers[product.value] = outer
+            self.sums.add(product.value, outer.panels.size)
+            self.frame.add(("gradient", back.product_gradients[product]), hidden_size)
+        for node in back.prepared:
+            self.frame.add(node, hidden_size)
+        for node in (*back.seeds, *back.totals.values()):
+            self.row.add(node, hidden_size)
+
+        def panels(gradients: tuple[Node, ...], result: Width) -> Panels:
+            segments = tuple(self.frame["gradient", each] for each in gradients)
+            return Panels(target, Dot(element), self.width, result, segments=segments, reorder=True)
+
+        # By the node that it computes, each transposed product's symbols and panels.
+        to_input = panels(tuple(back.product_gradients[each] for each in plan.input_products), self.input_width)
+        self.transposes = {INPUT: (tuple(each.value for each in plan.input_products), to_input)}
+        self.frame.add("x gradient", max(to_input.columns, 3 * self.width.lanes))  # outer products read whole panels
+        for node in (node for phase in back.phases for nodes in phase.products for node in nodes):
+            self.transposes[node] = node.value, panels(node.args, self.width)
+            self.row.add(node, self.transposes[node][1].columns)
+        self._gradients = [each for each in dict.fromkeys(back.product_gradients.values()) if each not in back.seeds]
+        self.program = RowProgram(self.width, back.phases, self.row, placed=self._gradients)
+        self._preparation = RowProgram(self.width, back.preparation, self.row)
+        self._replay = RowProgram(self.width, back.replay, self.row)
+
+    def work_size(self, rows: Index, chunk: Index, steps: Index) -> Index:
+        checkpoints = ceiling(steps, chunk) * rows * self._checkpoint_size if self.back.replays else 0
+        return self.sums.stride + rows * (self.row.stride + chunk * self.frame.stride) + self.whole_lines(checkpoints)
+
+    @property
+    def _checkpoint_size(self) -> int:
+        return len(self.plan.states) * self.width.padded  # the states come first in a row's record
+
+    def clear_sums(self, team: Alone, work: Pointer, rows: Index, of_weights: Truth) -> None:
+        with when(of_weights), team.each(self.sums.used // self.width.lanes) as vector:
+            (work + vector * self.width.lanes).store(self.width.zero())
+        with team.each(rows) as slot:
+            for total in self.back.totals.values():
+                self.width.sized(self.width.padded).clear(self._record(work, slot) + self.row[total])
+
+    def _record(self, work: Pointer, slot: Index) -> Pointer:
+        return work + (self.sums.stride + slot * self.row.stride)
+
+    def emit(
+        self,
+        team: Alone,
+        context: Context,
+        weights: Mapping[Node, Pointer],
+        x: Frames,
+        gradients: Gradients,
+        work: Pointer,
+        most_rows: Index,
+        chunk: Index,
+    ) -> None:
+        block, back, stride = context.block, self.back, self.frame.stride
+        frames = self._record(work, most_rows)
+        checkpoints = frames + most_rows * chunk * stride
+        longest = block.length(0)
+        chunks = ceiling(longest, chunk)
+        state_row = self.width.sized(self._checkpoint_size)
+
+        def checkpoint(index: Index, slot: Index) -> Pointer:
+            return checkpoints + (index * most_rows + slot) * self._checkpoint_size
+
+        with team.share(block.count) as share:
+            with loop(*share) as slot:
+                self.load_states(gradients.final, block.row(slot), self._record(work, slot), back.seeds)
+                if back.replays:
+                    self.load_states(context.initial, block.row(slot), self._record(work, slot), self.plan.states)
+                    self.restart(block, slot, 0, self._record(work, slot), self.plan.states)
+            if back.replays:
+                with loop(0, chunks) as index:
+                    with loop(*share) as slot:
+                        state_row.copy(self._record(work, slot), checkpoint(index, slot))
+                    start = index * chunk
+                    with when(index + 1 < chunks), block.each_frame(start, start + chunk, share) as (slot, step, _):
+                        self._prepare(self._replay, context, self._record(work, slot), None, slot, step)
+
+        with loop(0, chunks) as from_end:
+            index = chunks - 1 - from_end
+            start = index * chunk
+            stop = smaller(start + chunk, longest)
+            with team.share(block.count) as share:
+                if back.replays:
+                    with loop(*share) as slot:
+                        state_row.copy(checkpoint(index, slot), self._record(work, slot))
+                with block.each_frame(start, stop, share) as (slot, step, frame):
+                    self._prepare(
+                        self._preparation, context, self._record(work, slot), frames + frame * stride, slot, step
+                    )
+                    with when(gradients.of_weights):
+                        self.input_width.copy(block.at(x, slot, step), frames + (frame * stride + self.frame["x"]))
+            count = block.frames_between(start, stop)
+            frames_before = Variable(count)
+            with loop(0, stop - start) as steps_done:
+                step = stop - 1 - steps_done
+                running = block.running(step)
+                frames_before.value -= running
+                first = frames + frames_before.value * stride
+                for phase in back.phases:
+                    for node in (node for nodes in phase.products for node in nodes):
+                        panels, result = (
+                            self.transposes[node][1],
+                            (self._record(work, 0) + self.row[node], self.row.stride),
+                        )
+                        with team.share(panels.pieces) as share:
+                            panels.multiply([weights[node]], (first, stride), result, running, share, step & 1 != 0)
+                    with team.each(running) as slot:
+                        self._passes(
+                            phase, context, gradients, self._record(work, slot), first + slot * stride, slot, step
+                        )
+            with when(gradients.of_weights):
+                self._add_weight_gradients(team, work, frames, count)
+            with when(gradients.x.pointer.is_given()):
+                panels, result = self.transposes[INPUT][1], (frames + self.frame["x gradient"], stride)
+                with team.share(panels.pieces) as share:
+                    panels.multiply([weights[INPUT]], (frames, stride), result, count, share, False)
+                with team.share(block.count) as share, block.each_frame(start, stop, share) as (slot, step, frame):
+                    self.input_width.copy(result[0] + frame * stride, block.at(gradients.x, slot, step))
+
+        with team.each(block.count) as slot:
+            self.store_states(gradients.initial, block.row(slot), self._record(work, slot), back.seeds)
+            with when(gradients.x.pointer.is_given()), block.each_padding(gradients.x, slot) as padding:
+                self.input_width.clear(padding)
+
+    def _prepare(
+        self, program: RowProgram, context: Context, record: Pointer, frame: Pointer | None, slot: Index, step: Index
+    ) -> None:
+        """Fill in `frame`, if there is one, and move replayed states on by a step."""
+        plan, back = self.plan, self.back
+        states = self.fields(self.row, record, plan.states if back.replays else ())
+        places = {**states, **self.kept_slots(context, slot, step), **self.at_hand(context, slot, step)}
+        targets = {} if frame is None else self.fields(self.frame, frame, back.prepared)
+        program.run(record, places, list(targets.items()), list(zip(plan.updates, states.values(), strict=False)))
+        self.restart(context.block, slot, step + 1, record, list(states))
+
+    def _passes(
+        self,
+        phase: Phase,
+        context: Context,
+        gradients: Gradients,
+        record: Pointer,
+        frame: Pointer,
+        slot: Index,
+        step: Index,
+    ) -> None:
+        back, block = self.back, context.block
+        seeds = self.fields(self.row, record, back.seeds)
+        stored = {each: Slot(frame + self.frame["gradient", each]) for each in back.product_gradients.values()}
+        places: dict[Node, Slot | Value] = {**stored, **self.kept_slots(context, slot, step), **seeds}
+        places |= self.at_hand(context, slot, step) | self.fields(self.frame, frame, back.prepared)
+        places |= self.fields(self.row, record, [node for node in self.transposes if node is not INPUT])
+        from_output = Slot(block.at(gradients.output, slot, step), exact=True)
+        places[back.seeds[0]] = seeds[back.seeds[0]]._replace(plus=from_output)
+        targets = list(stored.items())
+        for node, total in back.totals.items():
+            targets.append((back.hoisted_gradients[node], Slot(record + self.row[total], adds=True)))
+        self.program.emit(phase, record, places, targets, list(zip(back.state_gradients, seeds.values(), strict=True)))
+        if phase is back.phases[-1]:
+            self.restart(block, slot, step, record, back.seeds)
+
+    def _add_weight_gradients(self, team: Alone, work: Pointer, frames: Pointer, count: Index) -> None:
+        stride = self.frame.stride
+        with team.share(next(iter(self.outers.values())).panels.pieces) as share:
+            for product, gradient in self.back.product_gradients.items():
+                operand = frames + self.frame["x" if product.args[0] is INPUT else product.args[0]]
+                gradients = frames + self.frame["gradient", gradient]
+                total = work + self.sums[product.value]
+                self.outers[product.value].add(total, (operand, stride), (gradients, stride), count, share)
+
+    def write_matrices(
+        self, work: Pointer, stride: Index, teams: Index, to: Mapping[str, Pointer], block: Index
+    ) -> None:
+        """One vector's worth of the rows of each matrix's gradient, summed over the teams in their order."""
+        for symbol, outer in self.outers.items():
+            outer.write(work + self.sums[symbol], stride, teams, to[symbol], block)
+
+    def write_vectors(
+        self,
+        work: Pointer,
+        stride: Index,
+        teams: Index,
+        rows: Index,
+        vectors: Mapping[str, Pointer],
+        to: Mapping[str, Pointer],
+    ) -> None:
+        """The gradients of the vectors, by way of the hoisted values' sums, which gather in the first row."""
+        totals = self.fields(self.row, self._record(work, 0), list(self.back.totals.values()))
+        with loop(1, teams * rows) as index, loop(0, self.width.padded, self.width.lanes) as column:
+            other = self._record(work + index // rows * stride, index % rows) + column
+            for node, total in totals.items():
+                lanes = self.width.lanes
+                total._replace(adds=True).store((other + self.row[node]).load(lanes), column, lanes, lanes)
+        results = [(node, Slot(to[symbol], exact=True)) for symbol, node in self.back.vector_gradients.items()]
+        self.on_parameters(vectors, totals, results)

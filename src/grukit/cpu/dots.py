@@ -1,0 +1,173 @@
+"""The arithmetic of a product's inner loop, for each precision of the weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from grukit.cpu.ir import Index, Pointer, Type, Value, Variable, constant, external, fused, larger, module, select
+from grukit.cpu.target import Target
+from grukit.cpu.vectors import Width, folded
+from grukit.network.precision import bfloat16_bits, quantized
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Weights of the operand's own type. A *step* of the inner loop takes `group` entries of the operand."""
+
+    element: str  # of the operand and the result
+
+    group = 1
+    parts = 1  # multiply-adds of each sum in a step
+    scratch_registers = 0  # besides the sums, one panel of weights and one operand
+    operand_step = 1  # elements that a step moves on in a prepared operand
+
+    @property
+    def stored(self) -> str:
+        return self.element
+
+    @property
+    def summed(self) -> str:
+        return self.element
+
+    def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The stored weights, and a scale for each output if they need one."""
+        return matrix.astype(np.float32, copy=False), None
+
+    def prepared_size(self, depth: Width) -> int:
+        """Elements that `prepare` writes; 0 if the operand is used as it is."""
+        return 0
+
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+        raise NotImplementedError
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(lanes)
+
+    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load().resized(lanes)
+
+    def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        return fused(weights, operand, total)
+
+    def finished(self, total: Value, depth: Width, operand: Pointer, scales: Pointer) -> Value:
+        return total
+
+
+class Bfloat16(Dot):
+    """Two weights in each 32-bit lane, widened to float32 by a shift or a mask."""
+
+    group = parts = operand_step = 2
+    scratch_registers = 1
+    stored = "i16"
+
+    def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, None]:
+        return bfloat16_bits(matrix), None
+
+    def prepared_size(self, depth: Width) -> int:
+        return depth.padded if depth.size % 2 else 0  # the last pair must end in a zero
+
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+        depth.copy(operand, prepared)
+        prepared[depth.size] = 0
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        pairs = pointer.to("i32").load(lanes)
+        return (pairs & -(2**16) if part else pairs << 16).bits_as("float")
+
+    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer[part].resized(lanes)
+
+
+class _Pairs(Dot):
+    """The operand is prepared as 16-bit values, two of which meet two weights in each lane."""
+
+    group = 2
+
+    def prepared_size(self, depth: Width) -> int:
+        return depth.padded // 2 + 1  # and a scale
+
+    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.to("i32").load().resized(lanes).bits_as("i16")
+
+
+class NativeBfloat16(_Pairs):
+    """AVX-512's dot product of bfloat16 pairs, for which the operand is rounded too."""
+
+    stored = "i16"
+    encoded = Bfloat16.encoded
+
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+        def emit(column: Index, count: int) -> None:
+            values = (operand + column).load(count).resized(depth.lanes)
+            bits = values.bits_as("i32")
+            rounded = select(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+            (prepared.to("i16") + column).store(rounded.to("i16"))
+
+        depth.cover(emit)
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(2 * lanes)
+
+    def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.type.lanes}"
+        return external(name, total.type, total, weights.bits_as("bfloat"), operand.bits_as("bfloat"))
+
+
+class Int8(_Pairs):
+    """int8 weights against an operand scaled, row by row, to 16 bits. The sums are exact, so all targets agree."""
+
+    scratch_registers = 1
+    stored = "i8"
+    summed = "i32"
+
+    def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return quantized(matrix)
+
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+        levels = min(2**15 - 2, 2**31 // (127 * depth.size) - 1)  # so that no sum overflows
+        largest = Variable(depth.zero().bits_as("i32"))  # magnitudes compare as integers, with NaN above all
+
+        def find(column: Index, count: int) -> None:
+            values = (operand + column).load(count).resized(depth.lanes)
+            largest.value = larger(largest.value, values.bits_as("i32") & (2**31 - 1))
+
+        depth.cover(find)
+        peak = larger(folded(largest.value, larger).bits_as("float"), 1e-30)
+        factor, rounder = levels / peak, 1.5 * 2**23
+
+        def emit(column: Index, count: int) -> None:
+            rounded = fused((operand + column).load(count).resized(depth.lanes), factor, rounder)
+            (prepared.to("i16") + column).store(rounded.bits_as("i32").to("i16"))
+
+        depth.cover(emit)
+        prepared[depth.padded // 2] = peak * (1 / levels)  # NaN or infinity reaches the result through this
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(2 * lanes).to("i16")
+
+    def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        feature, name = _PAIRED_PRODUCTS.get(total.type.lanes, ("", ""))
+        if module().target.has(feature):
+            return total + external(name, total.type, weights, operand)  # LLVM fuses the two where there is VNNI
+        products = weights.to("i32") * operand.to("i32")
+        even, odd = (products.shuffled(range(start, products.type.lanes, 2)) for start in (0, 1))
+        return total + (even + odd)
+
+    def finished(self, total: Value, depth: Width, operand: Pointer, scales: Pointer) -> Value:
+        return total.to("float") * scales.load(total.type.lanes) * operand[depth.padded // 2]
+
+
+_PAIRED_PRODUCTS = {
+    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
+def dot_for(precision: str, target: Target) -> Dot:
+    bfloat16 = NativeBfloat16 if target.has("avx512bf16") else Bfloat16
+    return {"float32": Dot, "bfloat16": bfloat16, "int8": Int8}[precision]("float")
+
+
+def zero_sum(dot: Dot, lanes: int) -> Variable:
+    return Variable(constant(Type(dot.summed, lanes), 0))

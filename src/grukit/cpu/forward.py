@@ -1,0 +1,135 @@
+"""The forward sweep of one direction over a block of rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from grukit.cpu.block import Frames
+from grukit.cpu.dots import Dot
+from grukit.cpu.ir import Index, Pointer, Truth, Variable, loop, smaller
+from grukit.cpu.passes import RowProgram, Slot
+from grukit.cpu.products import InPlace, Panels
+from grukit.cpu.step import Context, States, Step
+from grukit.cpu.target import Target
+from grukit.cpu.team import Alone
+from grukit.cpu.vectors import Record, Width
+from grukit.equations.graph import INPUT, Node
+from grukit.equations.plan import Plan
+from grukit.equations.schedule import Phase
+
+
+@dataclass(frozen=True)
+class Group:
+    """Products of one operand, which run as one, with their fields in a record."""
+
+    nodes: tuple[Node, ...]
+    matrices: Panels | InPlace
+    record: Record
+    operand: int
+    prepared: int | None  # where the operand goes first, if the precision needs it in another form
+    results: int
+
+    @staticmethod
+    def added(nodes: tuple[Node, ...], matrices: Panels | InPlace, record: Record, operand: int) -> "Group":
+        room = matrices.dot.prepared_size(matrices.depth)
+        prepared = record.add(("prepared", nodes), room) if room else None
+        return Group(nodes, matrices, record, operand, prepared, record.add(nodes, matrices.columns))
+
+    def slots(self, record: Pointer) -> dict[Node, Slot]:
+        padded = self.matrices.result.padded
+        return {node: Slot(record + (self.results + index * padded)) for index, node in enumerate(self.nodes)}
+
+    def emit(self, team: Alone, weights: Sequence[Pointer], records: Pointer, rows: Index, flip: Truth) -> None:
+        matrices, stride = self.matrices, self.record.stride
+        if self.prepared is not None:
+            with team.each(rows) as row:
+                record = records + row * stride
+                matrices.dot.prepare(matrices.depth, record + self.operand, record + self.prepared)
+        operand = records + (self.operand if self.prepared is None else self.prepared)
+        with team.share(matrices.pieces) as share:
+            matrices.multiply(weights, (operand, stride), (records + self.results, stride), rows, share, flip)
+
+
+class ForwardSweep(Step):
+    """The input products run for a chunk of steps at a time, then the steps of that chunk, phase by phase."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        input_size: int,
+        hidden_size: int,
+        dot: Dot,
+        target: Target,
+        keep: bool,
+        in_place: bool = False,
+    ) -> None:
+        super().__init__(plan, input_size, hidden_size, dot.element, target)
+
+        def group(nodes: tuple[Node, ...], depth: Width, record: Record, operand: int) -> Group:
+            shape = (dot, depth, self.width, len(nodes))
+            return Group.added(nodes, InPlace(*shape) if in_place else Panels(target, *shape), record, operand)
+
+        self.groups = {INPUT: group(plan.input_products, self.input_width, self.frame, self.frame["x"])}
+        phases = plan.forward(keep)
+        for nodes in (nodes for phase in phases for nodes in phase.products):
+            operand = nodes[0].args[0]
+            self.groups[operand] = group(nodes, self.width, self.row, self.row.add(operand, hidden_size))
+        self.program = RowProgram(self.width, phases, self.row, placed=plan.operands)
+
+    def work_size(self, rows: Index, chunk: Index) -> Index:
+        return rows * (self.row.stride + chunk * self.frame.stride)
+
+    def emit(
+        self,
+        team: Alone,
+        context: Context,
+        weights: Sequence[Sequence[Pointer]],  # for each group: its panels, or its matrices in place
+        x: Frames,
+        output: Frames,
+        final: States,
+        work: Pointer,
+        chunk: Index,
+        flip: Index = 0,
+    ) -> None:
+        block, states = context.block, self.plan.states
+        weights_of = dict(zip(self.groups, weights, strict=True))
+        rows, frames = work, work + block.count * self.row.stride
+        with team.each(block.count) as slot:
+            record = rows + slot * self.row.stride
+            self.load_states(context.initial, block.row(slot), record, states)
+            self.restart(block, slot, 0, record, states)
+        longest = block.length(0)
+        with loop(0, longest, chunk) as start:
+            stop = smaller(start + chunk, longest)
+            with team.share(block.count) as share, block.each_frame(start, stop, share) as (slot, step, frame):
+                self.input_width.copy(block.at(x, slot, step), frames + (frame * self.frame.stride + self.frame["x"]))
+            self.groups[INPUT].emit(team, weights_of[INPUT], frames, block.frames_between(start, stop), flip != 0)
+            frames_before = Variable(0)
+            with loop(start, stop) as step:
+                running = block.running(step)
+                for phase in self.program.phases:
+                    for operand in (nodes[0].args[0] for nodes in phase.products):
+                        self.groups[operand].emit(team, weights_of[operand], rows, running, (step + flip) & 1 != 0)
+                    with team.each(running) as slot:
+                        frame = frames + (frames_before.value + slot) * self.frame.stride
+                        self._passes(phase, context, output, rows + slot * self.row.stride, frame, slot, step)
+                frames_before.value += running
+        with team.each(block.count) as slot:
+            self.store_states(final, block.row(slot), rows + slot * self.row.stride, states)
+            with block.each_padding(output, slot) as padding:
+                self.width.clear(padding)
+
+    def _passes(
+        self, phase: Phase, context: Context, output: Frames, record: Pointer, frame: Pointer, slot: Index, step: Index
+    ) -> None:
+        plan, block = self.plan, context.block
+        states = self.fields(self.row, record, plan.states)
+        operands = self.fields(self.row, record, [each for each in plan.operands if each not in states])
+        places = {**operands, **states, **self.at_hand(context, slot, step)}
+        for operand, group in self.groups.items():
+            places |= group.slots(frame if operand is INPUT else record)
+        targets = [*operands.items(), *self.kept_slots(context, slot, step).items()]
+        last = [*zip(plan.updates, states.values(), strict=True)]
+        last.append((plan.updates[0], Slot(block.at(output, slot, step), exact=True)))
+        self.program.emit(phase, record, places, targets, last)
+        if phase is self.program.phases[-1]:
+            self.restart(block, slot, step + 1, record, plan.states)

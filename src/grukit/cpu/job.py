@@ -1,0 +1,142 @@
+"""The arguments of a native call, packed into one structure, and the tasks that it is run as."""
+
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from grukit.cpu.block import Block
+from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, as_value, call, define, loop, select, subroutine, when
+from grukit.cpu.team import FLAGS_BYTES, Team, flushing_denormals
+from grukit.cpu.vectors import CACHE_LINE
+
+KEPT_WORK_BYTES = 256 * 2**20  # a thread keeps its work area up to this size, which spares each call the page faults
+
+# The fields that every job starts with: its split, where its teams' work areas lie, and its rows.
+SPLIT_FIELDS = (
+    "groups",
+    "members",
+    "blocks",
+    "rows",
+    "chunk",
+    "threaded",
+    "team_stride",
+    "steps",
+    "batch",
+    "work",
+    "order",
+    "lengths",
+)
+
+
+class Fields:
+    """A structure of 64-bit integers and addresses. A name that is repeated makes an array."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = (*SPLIT_FIELDS, *names)
+        self.pack = struct.Struct(f"{len(self.names)}q").pack
+
+
+class Job:
+    """Generated code's view of packed `Fields`."""
+
+    def __init__(self, fields: Fields, pointer: Pointer, element: str) -> None:
+        self._names, self._words, self.element = fields.names, pointer.to("i64"), element
+
+    def __getattr__(self, name: str) -> Value:
+        return self._words[self._names.index(name)]
+
+    def address(self, name: str, index: Index = 0, element: str | None = None) -> Pointer:
+        loaded = (self._words + self._names.index(name) + index).to("ptr").load()
+        return Pointer(element or self.element, loaded.name)
+
+    def team_area(self, shared_size: int, team: Index) -> Pointer:
+        """Past the `shared_size` elements that all teams use, and this team's flags."""
+        return self.address("work") + (shared_size + team * self.team_stride + flags_size(self.element))
+
+    def team(self, shared_size: int, task: Value) -> tuple[Team, Value, Pointer]:
+        """The team that a task belongs to, that team's number, and its work area."""
+        number = task // self.members
+        area = self.team_area(shared_size, number)
+        return Team(area + -flags_size(self.element), task % self.members, self.members), number, area
+
+    def clear_flags(self, shared_size: int, teams: Index) -> None:
+        with when(self.members > 1), loop(0, teams) as team:
+            flags = (self.team_area(shared_size, team) + -flags_size(self.element)).to("i64")
+            with loop(0, FLAGS_BYTES // 8, CACHE_LINE // 8) as word:
+                flags[word] = 0
+
+    @contextmanager
+    def each_block(self, team: Value) -> Iterator[Block]:
+        order, lengths = (self.address(name, element="i64") for name in ("order", "lengths"))
+        with loop(team % self.groups, self.blocks, self.groups) as index:
+            yield Block.of(index, self.blocks, self.batch, self.steps, order, lengths)
+
+
+def flags_size(element: str) -> int:
+    return FLAGS_BYTES // BYTES[element]
+
+
+def define_tasks(name: str, task: Callable[[Pointer, Value], None], exported: bool = False) -> Pointer:
+    """A function of (first, last, job), as a parallel-for takes it, that runs `task(job, index)` for that range."""
+    run = subroutine(task)
+
+    def body(first: Value, last: Value, job: Pointer) -> None:
+        with flushing_denormals(), loop(first, last) as index:
+            run(job, index)
+
+    return define(name, [Type("i64"), Type("i64"), "i8"], body, exported)
+
+
+def run_tasks(tasks: Pointer, count: Index, job: Pointer, parallel_for: Pointer, threaded: Any) -> None:
+    """`parallel_for` is a C function of (first, last, grain, tasks, job)."""
+    first, last = as_value(0), as_value(count)
+    with when(threaded):
+        call(parallel_for.name, Type("i32"), first, last, as_value(1), tasks, job)
+    with when(select(threaded, 0, 1) != 0):
+        call(tasks.name, None, first, last, job)
+
+
+class WorkArea:
+    """Memory that starts on a cache line."""
+
+    def __init__(self, size: int) -> None:
+        raw = np.empty(size + CACHE_LINE, np.uint8)
+        skipped = -raw.ctypes.data % CACHE_LINE
+        self.bytes, self.size, self.address = raw[skipped : skipped + size], size, raw.ctypes.data + skipped
+
+
+class _OfThread(threading.local):
+    area = WorkArea(0)
+
+
+_of_thread = _OfThread()
+
+
+def work_area(size: int) -> WorkArea:
+    """The calling thread's, to be held for the length of one native call."""
+    area = _of_thread.area
+    if area.size < size:
+        area = WorkArea(size)
+        if size <= KEPT_WORK_BYTES:
+            _of_thread.area = area
+    return area
+
+
+def sorted_rows(lengths: np.ndarray, batch: int, steps: int) -> np.ndarray:
+    """(2, batch): the rows from longest to shortest, and a private, checked copy of their lengths."""
+    if lengths.shape != (batch,) or (lengths.dtype.kind not in "iu" and batch):
+        raise ValueError(
+            f"lengths must be {batch} whole numbers, one for each row, not {lengths.dtype} {lengths.shape}"
+        )
+    table = np.empty((2, batch), np.int64)
+    table[1] = lengths
+    table[0] = order = (-table[1]).argsort(kind="stable")
+    if batch and not (table[1, order[0]] <= steps and table[1].min() >= 0):
+        raise ValueError(
+            f"lengths must lie between 0 and the {steps} steps, but run from {lengths.min()} to {lengths.max()}"
+        )
+    return table

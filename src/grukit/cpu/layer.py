@@ -1,0 +1,249 @@
+"""The native entry points of one trainable layer. Each call packs the current weights, then sweeps."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+from grukit.cpu.backward import BackwardSweep, Gradients
+from grukit.cpu.block import Block, Frames
+from grukit.cpu.compiler import Library, generated
+from grukit.cpu.dots import Dot
+from grukit.cpu.forward import ForwardSweep
+from grukit.cpu.ir import BYTES, Index, Pointer, Value, as_value, define, select, when
+from grukit.cpu.job import Fields, Job, define_tasks, flags_size, run_tasks, work_area
+from grukit.cpu.products import Panels, pack, pack_transpose
+from grukit.cpu.split import Load, Split, split
+from grukit.cpu.step import Context, States, Step
+from grukit.cpu.target import Target
+from grukit.cpu.vectors import Record
+from grukit.equations.graph import INPUT
+from grukit.equations.plan import plan_of
+from grukit.network import Recurrence
+
+START_COST = 6000  # nanoseconds that a parallel-for takes
+THREADED_PACKING = 60_000  # weights from which it pays to pack them on all threads
+
+
+def _frames(name: str) -> tuple[str, ...]:
+    return name, f"{name}_time_stride", f"{name}_row_stride"
+
+
+class _Entry:
+    """What forward and backward share. The work area starts with each direction's constants and packed weights."""
+
+    sweep: Step
+    load: Load
+
+    def __init__(self, recurrence: Recurrence, sweep: Step, *own_fields: str) -> None:
+        self.recurrence, self.sweep = recurrence, sweep
+        self.element, self.target = sweep.width.element, sweep.target
+        self.directions, self.states = len(recurrence.reverse), len(recurrence.equations.states)
+        self.arrays = self.directions * len(recurrence.layout)
+        inputs = (*_frames("x"), *_frames("resets"), "mask", *["weights"] * self.arrays, *["initial"] * self.states)
+        self.fields = Fields("starts", "parallel_for", "kept", "frames", *inputs, *own_fields)
+        self.packed = Record(sweep.width)
+        self.packed.add("constants", sweep.constants.stride)
+        self.kept_width = sweep.kept_offsets()[1]
+        hidden, products = recurrence.hidden_size, sweep.plan.products
+        recurrent = [each for each in products if each not in sweep.plan.input_products]
+        self.load = Load(
+            recurrent_weights=len(recurrent) * hidden * sweep.width.padded,
+            other_weights=(len(products) - len(recurrent)) * recurrence.input_size * sweep.width.padded,
+            units=sweep.width.padded,
+            phases=len(sweep.plan.operands),
+            frame_bytes=sweep.frame.stride * BYTES[self.element],
+        )
+        self._planned = lru_cache(maxsize=256)(self._plan_call)
+
+    def __call__(self, steps: int, batch: int, threads: int, *arguments: int) -> None:
+        """`arguments` are the fields from `order` on. Their memory must fit these sizes: nothing is checked here."""
+        head, size = self._planned(steps, batch, threads)
+        area = work_area(size)
+        self._function(self.fields.pack(*head, area.address, *arguments))
+
+    def source(self) -> str:
+        return generated(self.target, self._emit)
+
+    @cached_property
+    def _function(self) -> Any:
+        description = f"{type(self).__name__} {self.element} {self.recurrence.key} {self.packed.used}"
+        library = Library(description, self.target, self._emit)
+        function: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(library.address("entry"))
+        function.library = library
+        return function
+
+    def _plan_call(self, steps: int, batch: int, threads: int) -> tuple[tuple[int, ...], int]:
+        chosen = split(self.load, steps, batch, self.directions, threads, START_COST)
+        stride = flags_size(self.element) + self._team_size(chosen, steps)
+        size = (self._shared_size + self.directions * chosen.groups * stride) * BYTES[self.element]
+        return (*chosen, stride, steps, batch), size
+
+    @property
+    def _shared_size(self) -> int:
+        return self.directions * self.packed.stride
+
+    def _team_size(self, chosen: Split, steps: int) -> int:
+        raise NotImplementedError
+
+    def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
+        raise NotImplementedError
+
+    def _sweep(self, pointer: Pointer, task: Value) -> None:
+        raise NotImplementedError
+
+    def _emit(self) -> None:
+        define("entry", ["i8"], self._stages)
+
+    def _stages(self, pointer: Pointer) -> None:
+        job = Job(self.fields, pointer, self.element)
+        teams = self.directions * job.groups
+        job.clear_flags(self._shared_size, teams)
+        self._over_weights(pointer, define_tasks("packing", self._pack))
+        sweeps = define_tasks("sweeps", self._sweep)
+        run_tasks(sweeps, teams * job.members, pointer, job.address("parallel_for"), job.threaded != 0)
+
+    def _over_weights(self, pointer: Pointer, tasks: Pointer) -> None:
+        """One task for each direction and vector's worth of hidden units."""
+        job = Job(self.fields, pointer, self.element)
+        threaded = (job.threaded != 0) & (self.packed.used * self.directions >= THREADED_PACKING)
+        run_tasks(tasks, self.directions * self.sweep.width.vectors, pointer, job.address("parallel_for"), threaded)
+
+    def _pack(self, pointer: Pointer, task: Value) -> None:
+        job = Job(self.fields, pointer, self.element)
+        direction, block = task // self.sweep.width.vectors, task % self.sweep.width.vectors
+        weights, packed = self._by_symbol(job, "weights", direction), self._packed_of(job, direction)
+        self._pack_matrices(job, weights, packed, block)
+        with when(block == 0):
+            self.sweep.hoist(weights, packed + self.packed["constants"])
+
+    def _packed_of(self, job: Job, direction: Value) -> Pointer:
+        return job.address("work") + direction * self.packed.stride
+
+    def _by_symbol(self, job: Job, field: str, direction: Index) -> dict[str, Pointer]:
+        pointers = {}
+        for index, (group, shape) in enumerate(zip(self.recurrence.layout, self.recurrence.shapes, strict=True)):
+            array = job.address(field, direction * len(self.recurrence.layout) + index)
+            size = self.recurrence.hidden_size * (shape[1] if len(shape) == 2 else 1)
+            pointers |= {symbol: array + position * size for position, symbol in enumerate(group)}
+        return pointers
+
+    def _frames_of(self, job: Job, name: str, offset: Index = 0, element: str | None = None) -> Frames:
+        strides = (getattr(job, each) for each in _frames(name)[1:])
+        return Frames(job.address(name, element=element) + offset, *strides)
+
+    def _states(self, job: Job, name: str, direction: Value) -> States:
+        arrays, hidden = [job.address(name, index) for index in range(self.states)], self.recurrence.hidden_size
+        own = [each + direction * job.batch * hidden for each in arrays]
+        return States(own, hidden, [each.is_given() for each in arrays])
+
+    def _context(self, job: Job, block: Block, direction: Value, spare: Pointer) -> Context:
+        """Without `kept`, every frame's values go to `spare`."""
+        reverse = select(direction == 0, int(self.recurrence.reverse[0]), int(self.recurrence.reverse[-1])) != 0
+        resets, starts = self._frames_of(job, "resets", element="i8"), job.address("starts", element="i64")
+        keeps = job.address("kept").is_given()
+        kept = select(keeps, job.address("kept") + direction * job.frames * self.kept_width, spare)
+        return Context(
+            replace(block, reverse=reverse, starts=starts, resets=resets),
+            constants=self._packed_of(job, direction) + self.packed["constants"],
+            initial=self._states(job, "initial", direction),
+            started=job.address("initial").is_given(),
+            mask=job.address("mask") + direction * job.batch * self.recurrence.hidden_size,
+            kept=Pointer(self.element, kept.name),
+            kept_stride=select(keeps, self.kept_width, 0),
+            batch=job.batch,
+        )
+
+
+class Forward(_Entry):
+    sweep: ForwardSweep
+
+    def __init__(self, recurrence: Recurrence, element: str, target: Target, in_place: bool) -> None:
+        plan, sizes = plan_of(recurrence.equations), (recurrence.input_size, recurrence.hidden_size)
+        sweep = ForwardSweep(plan, *sizes, Dot(element), target, keep=True, in_place=in_place)
+        super().__init__(recurrence, sweep, *_frames("output"), *["final"] * len(plan.states))
+        for operand, group in sweep.groups.items():
+            self.packed.add(operand, group.matrices.size)
+
+    def _team_size(self, chosen: Split, steps: int) -> int:
+        return self.sweep.whole_lines(self.kept_width) + self.sweep.work_size(chosen.rows, chosen.chunk)
+
+    def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
+        for operand, group in self.sweep.groups.items():
+            for index, node in enumerate(group.nodes if isinstance(group.matrices, Panels) else ()):
+                pack(group.matrices, weights[node.value], packed + self.packed[operand], as_value(index), block)
+
+    def _sweep(self, pointer: Pointer, task: Value) -> None:
+        job = Job(self.fields, pointer, self.element)
+        team, number, area = job.team(self._shared_size, task)
+        direction = number // job.groups
+        in_place, packed = self._by_symbol(job, "weights", direction), self._packed_of(job, direction)
+        weights: list[Sequence[Pointer]] = [
+            [packed + self.packed[operand]] if group.matrices.size else [in_place[node.value] for node in group.nodes]
+            for operand, group in self.sweep.groups.items()
+        ]
+        x, output = self._frames_of(job, "x"), self._frames_of(job, "output", direction * self.recurrence.hidden_size)
+        final, work = self._states(job, "final", direction), area + self.sweep.whole_lines(self.kept_width)
+        with job.each_block(number) as block:
+            self.sweep.emit(
+                team, self._context(job, block, direction, area), weights, x, output, final, work, job.chunk
+            )
+
+
+class Backward(_Entry):
+    sweep: BackwardSweep
+
+    def __init__(self, recurrence: Recurrence, element: str, target: Target) -> None:
+        plan = plan_of(recurrence.equations)
+        sweep = BackwardSweep(plan, recurrence.input_size, recurrence.hidden_size, element, target)
+        states, arrays = len(plan.states), len(recurrence.reverse) * len(recurrence.layout)
+        incoming = (*_frames("output_gradient"), *["final_gradient"] * states)
+        outgoing = (*_frames("x_gradient"), *["initial_gradient"] * states, *["weight_gradients"] * arrays)
+        super().__init__(recurrence, sweep, *incoming, *outgoing)
+        for node, (_, panels) in sweep.transposes.items():
+            self.packed.add(node, panels.size)
+        weights = self.load.recurrent_weights + self.load.other_weights
+        self.load = self.load._replace(other_weights=self.load.other_weights + weights, own_weights=weights)
+
+    def _team_size(self, chosen: Split, steps: int) -> int:
+        return self.sweep.work_size(chosen.rows, chosen.chunk, steps)
+
+    def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
+        for node, (symbols, panels) in self.sweep.transposes.items():
+            with when(node is not INPUT or job.address("x_gradient").is_given()):
+                for index, symbol in enumerate(symbols):
+                    pack_transpose(panels, weights[symbol], packed + self.packed[node], as_value(index), block)
+
+    def _stages(self, pointer: Pointer) -> None:
+        super()._stages(pointer)
+        with when(Job(self.fields, pointer, self.element).address("weight_gradients").is_given()):
+            self._over_weights(pointer, define_tasks("summing", self._sum))
+
+    def _sweep(self, pointer: Pointer, task: Value) -> None:
+        job = Job(self.fields, pointer, self.element)
+        team, number, area = job.team(self._shared_size, task)
+        direction = number // job.groups
+        weights = {node: self._packed_of(job, direction) + self.packed[node] for node in self.sweep.transposes}
+        x_offset = select(job.address("x_gradient").is_given(), direction * job.frames * self.recurrence.input_size, 0)
+        gradients = Gradients(
+            output=self._frames_of(job, "output_gradient", direction * self.recurrence.hidden_size),
+            final=self._states(job, "final_gradient", direction),
+            x=self._frames_of(job, "x_gradient", x_offset),  # each direction has its own
+            initial=self._states(job, "initial_gradient", direction),
+            of_weights=job.address("weight_gradients").is_given(),
+        )
+        self.sweep.clear_sums(team, area, job.rows, gradients.of_weights)
+        with job.each_block(number) as block:
+            context = self._context(job, block, direction, area)
+            self.sweep.emit(team, context, weights, self._frames_of(job, "x"), gradients, area, job.rows, job.chunk)
+
+    def _sum(self, pointer: Pointer, task: Value) -> None:
+        job = Job(self.fields, pointer, self.element)
+        direction, block = task // self.sweep.width.vectors, task % self.sweep.width.vectors
+        first = job.team_area(self._shared_size, direction * job.groups)
+        results = self._by_symbol(job, "weight_gradients", direction)
+        self.sweep.write_matrices(first, job.team_stride, job.groups, results, block)
+        with when(block == 0):
+            vectors = self._by_symbol(job, "weights", direction)
+            self.sweep.write_vectors(first, job.team_stride, job.groups, job.rows, vectors, results)

@@ -1,0 +1,97 @@
+"""Register tiles: the inner loop of every matrix product, and the choice of its size."""
+
+from collections.abc import Callable, Sequence
+
+from grukit.cpu.dots import Dot, zero_sum
+from grukit.cpu.ir import Index, Pointer, Value, ceiling, loop, select, when
+from grukit.cpu.target import Target
+
+MOST_ROWS = 8  # each row takes a pointer, and general registers run out
+BUSY_SUMS = 8  # independent sums that keep two multiply-add units of latency four busy
+UNROLLED = 24  # multiply-adds in one turn of the loop, enough to hide its counting
+
+
+def most_sums(target: Target) -> int:
+    """A quarter of the registers is left for weights and operands."""
+    return target.registers * 3 // 4
+
+
+def tile_rows(target: Target, dot: Dot, vectors: int) -> int:
+    """The rows of a tile that is `vectors` wide."""
+    free = target.registers - vectors - 1 - dot.scratch_registers
+    return max(1, min(MOST_ROWS, min(free, most_sums(target)) // vectors))
+
+
+def tile_vectors(total: int) -> int:
+    """The width of a tile: three vectors need the fewest loads, unless two waste less of `total` on padding."""
+    return 1 if total == 1 else min((3, 2), key=lambda vectors: ceiling(total, vectors) * vectors)
+
+
+def tile(
+    dot: Dot,
+    lanes: int,
+    operands: Sequence[Pointer],
+    operand_step: int,
+    columns: Sequence[Pointer],
+    column_step: int,
+    steps: Index,
+    segments: Sequence[int] = (0,),
+    reorder: bool = False,
+) -> list[list[Value]]:
+    """sums[row][column] over `steps` steps of each segment of the operands; the columns run on through all segments.
+
+    With `reorder`, a small tile sums alternate steps apart, which changes the rounding but fills the pipeline.
+    """
+    size = len(operands) * len(columns)
+    chains = max(1, BUSY_SUMS // size) if reorder else 1
+    unrolled = chains * min(4, ceiling(UNROLLED, size * chains))
+    sums = [[[zero_sum(dot, lanes) for _ in columns] for _ in operands] for _ in range(chains)]
+
+    def emit_steps(first: Index, count: int, operand_offset: Index, column_offset: Index) -> None:
+        at_operands = [each + (first * operand_step + operand_offset) for each in operands]
+        at_columns = [each + (first * column_step + column_offset) for each in columns]
+        for step in range(count):
+            for part in range(dot.parts):
+                weights = [dot.weights(each + step * column_step, lanes, part) for each in at_columns]
+                for pointer, row in zip(at_operands, sums[step % chains], strict=True):
+                    operand = dot.operand(pointer + step * operand_step, lanes, part)
+                    for total, each in zip(row, weights, strict=True):
+                        total.value = dot.added(total.value, each, operand)
+
+    with loop(0, len(segments)) as segment:
+        offset: Index = segments[0]
+        for index, start in list(enumerate(segments))[1:]:
+            offset = select(segment == index, start, offset)
+        whole = steps // unrolled * unrolled
+        if not isinstance(whole, int) or whole:
+            with loop(0, whole, unrolled) as step:
+                emit_steps(step, unrolled, offset, segment * steps * column_step)
+        if isinstance(steps, int):
+            emit_steps(whole, steps - whole, offset, segment * steps * column_step)
+        else:
+            with loop(whole, steps) as step:
+                emit_steps(step, 1, offset, segment * steps * column_step)
+    return [
+        [
+            sum((chain[row][column].value for chain in sums[1:]), sums[0][row][column].value)
+            for column in range(len(columns))
+        ]
+        for row in range(len(operands))
+    ]
+
+
+def in_tiles(count: Index, size: int, emit: Callable[[Index, int], None], smallest: int = 1) -> None:
+    """Cover `count` with calls `emit(start, how many)`: of `size`, then of the rest, which is at least `smallest`."""
+    whole = count // size * size
+    if isinstance(count, int):
+        if whole:
+            with loop(0, whole, size) as start:
+                emit(start, size)
+        if count > whole:
+            emit(whole, count - whole)
+        return
+    with loop(0, whole, size) as start:
+        emit(start, size)
+    for rest in range(smallest, size):
+        with when(count - whole == rest):
+            emit(whole, rest)

@@ -1,0 +1,219 @@
+"""Tensors in and out of the CPU kernels, which run on torch's own threads."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grukit.cpu.job import sorted_rows
+from grukit.cpu.layer import Backward, Forward
+from grukit.cpu.target import Target, host
+from grukit.network import Recurrence
+from grukit.nn.backend import Call
+
+IN_PLACE_FRAMES = 16  # a call with no more frames than this does not repay packing the weights
+
+_ELEMENTS = {torch.float32: "float", torch.float64: "double"}
+_PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+_forked = False  # torch's threads do not exist in a forked child, and waiting for them hangs
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+class _Arguments:
+    """A call, checked and turned into addresses and strides. It holds on to whatever it had to copy."""
+
+    __slots__ = ("batch", "dtype", "frames", "held", "inputs", "leading", "rows", "steps")
+
+    def __init__(self, kernels: "CpuKernels", call: Call) -> None:
+        x, weights, states, lengths, batch_sizes, resets, mask = call
+        self.dtype = kernels.dtype
+        self.held: list[Any] = []
+        self.leading = leading = tuple(x.shape[:-1])
+        self.rows = (0, 0, 0)  # order, lengths, starts
+        if len(leading) != (2 if batch_sizes is None else 1):
+            raise ValueError(f"x has the shape {tuple(x.shape)}: it needs three axes, or two if it is packed")
+        if batch_sizes is None:
+            self.steps, self.batch = leading
+            self.frames = self.steps * self.batch
+            if lengths is not None:
+                table = sorted_rows(lengths.numpy(), self.batch, self.steps)
+                self.rows = (self._address(table), self._address(table[1]), 0)
+        else:
+            self._unpack(batch_sizes.numpy().astype(np.int64), leading[0])
+        self.inputs = self.sequence(x, kernels.input_size)
+        if resets is None:
+            self.inputs += 0, 0, 0
+        else:
+            self.inputs += self.sequence(resets.unsqueeze(-1), 1, torch.bool)
+        shape = (kernels.directions, self.batch, kernels.hidden_size)
+        self.inputs += self.arrays([mask], shape) if kernels.masked else [0]
+        self.inputs += _addresses(weights, kernels.weight_shapes, self.dtype, self.held)
+        self.inputs += kernels.no_states if states is None else self.arrays(states, shape, len(kernels.no_states))
+
+    def _unpack(self, sizes: np.ndarray, frames: int) -> None:
+        valid = sizes.ndim == 1 and len(sizes) and 0 <= sizes[-1] <= sizes[0] <= frames
+        if not valid or (sizes[1:] > sizes[:-1]).any() or sizes.sum() != frames:
+            raise ValueError(f"the batch sizes of a packed sequence must never rise, and add up to its {frames} frames")
+        self.steps, self.batch, self.frames = len(sizes), int(sizes[0]), frames
+        lengths = np.searchsorted(-sizes, -np.arange(self.batch)).astype(np.int64)
+        self.rows = (0, self._address(lengths), self._address(sizes.cumsum() - sizes))
+
+    def _address(self, array: np.ndarray) -> int:
+        self.held.append(array)
+        return array.ctypes.data
+
+    def arrays(self, tensors: Sequence[Any], shape: tuple[int, ...], count: int = 1) -> list[int]:
+        return _addresses(tensors, [shape] * count, self.dtype, self.held)
+
+    def sequence(self, tensor: Tensor, features: int, dtype: torch.dtype | None = None) -> list[int]:
+        """Address, time stride and row stride. Only the features need to lie side by side."""
+        shape = (*self.leading, features)
+        if tensor.shape != shape or tensor.dtype is not (dtype or self.dtype) or not tensor.is_cpu:
+            _refuse(tensor, shape, dtype or self.dtype)
+        strides = tensor.stride()
+        if (strides[-1] != 1 and features > 1) or tensor.is_neg():
+            distinct = tensor[tuple(slice(None if stride else 1) for stride in strides[:-1])]  # as from sum()
+            tensor = distinct.resolve_neg().contiguous().expand(shape)
+            strides = tensor.stride()
+            self.held.append(tensor)
+        if not (address := tensor.data_ptr()) and tensor.numel():
+            _refuse(tensor, shape, self.dtype)
+        return [address, strides[0], strides[-2]]
+
+
+def _addresses(tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, held: list) -> list[int]:
+    """Of contiguous values. Copies go into `held`."""
+    addresses = []
+    for tensor, shape in zip(tensors, shapes, strict=True):
+        if tensor is None or tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
+            _refuse(tensor, shape, dtype)
+        if not tensor.is_contiguous() or tensor.is_neg():
+            held.append(tensor := tensor.resolve_neg().contiguous())
+        if not (address := tensor.data_ptr()) and tensor.numel():
+            _refuse(tensor, shape, dtype)
+        addresses.append(address)
+    return addresses
+
+
+def _refuse(tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> NoReturn:
+    came = None if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
+    raise ValueError(
+        f"the CPU kernels need {dtype} {tuple(shape)} in the CPU's memory, not freed or sharded; got {came}"
+    )
+
+
+def _threads() -> int:
+    return 1 if _forked else torch.get_num_threads()
+
+
+class CpuKernels:
+    def __init__(self, recurrence: Recurrence, dtype: torch.dtype, target: Target) -> None:
+        self.dtype, self._specialised = dtype, (recurrence, _ELEMENTS[dtype], target)
+        self.input_size, self.hidden_size = recurrence.input_size, recurrence.hidden_size
+        self.directions = len(recurrence.reverse)
+        self.weight_shapes = recurrence.shapes * self.directions
+        self.no_states = [0] * len(recurrence.equations.states)
+        self.masked = recurrence.equations.uses("mask")
+        self._packed = Forward(*self._specialised, in_place=False)
+        self._in_place = Forward(*self._specialised, in_place=True)
+        self.kept_width = self.directions * self._packed.kept_width
+
+    @cached_property
+    def _backward(self) -> Backward:
+        return Backward(*self._specialised)
+
+    def source(self) -> str:
+        return f"; forward\n{self._packed.source()}\n; backward\n{self._backward.source()}"
+
+    def forward(self, call: Call, keep: bool) -> tuple[Tensor, list[Tensor], Tensor | None]:
+        given = _Arguments(self, call)
+        batch, features = given.batch, self.directions * self.hidden_size
+        output = self._new(*given.leading, features)
+        final = [self._new(self.directions, batch, self.hidden_size) for _ in self.no_states]
+        kept = self._new(given.frames, self.kept_width) if keep else None
+        if batch:
+            kernel = self._in_place if given.frames <= IN_PLACE_FRAMES else self._packed
+            results = (output.data_ptr(), batch * features, features, *[each.data_ptr() for each in final])
+            _run(kernel, given, 0 if kept is None else kept.data_ptr(), results)
+        return output, final, kept
+
+    def step(self, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor] | None) -> list[Tensor]:
+        """The next states, each (batch, hidden), from x (batch, input): one direction, no gradient, little overhead."""
+        held: list[Tensor] = []
+        dtype, batch = self.dtype, x.shape[0]
+        shape = (batch, self.hidden_size)
+        if self.directions != 1 or self.masked:
+            raise ValueError("a single step has one direction and no recurrent dropout")
+        inputs = _addresses(weights, self.weight_shapes, dtype, held)
+        inputs += self.no_states if states is None else _addresses(states, [shape] * len(self.no_states), dtype, held)
+        (start,) = _addresses((x,), ((batch, self.input_size),), dtype, held)
+        final = [x.new_empty(shape) for _ in self.no_states]
+        if batch:
+            kernel = self._in_place if batch <= IN_PLACE_FRAMES else self._packed
+            results = [each.data_ptr() for each in final]
+            rows = (0, 0, 0, _PARALLEL_FOR, 0, batch, start, 0, self.input_size, 0, 0, 0, 0)  # as `_run` has them
+            kernel(1, batch, _threads(), *rows, *inputs, results[0], 0, self.hidden_size, *results)
+        return final
+
+    def backward(
+        self,
+        call: Call,
+        kept: Tensor,
+        output_gradient: Tensor | None,
+        state_gradients: Sequence[Tensor | None],
+        needs_input: bool,
+        needs_weights: bool,
+    ) -> tuple[Tensor | None, list[Tensor] | None, list[Tensor] | None]:
+        given = _Arguments(self, call)
+        features, state_shape = self.directions * self.hidden_size, (self.directions, given.batch, self.hidden_size)
+        if output_gradient is None:
+            output_gradient = self._new(features).zero_().expand(*given.leading, features)
+        fields = given.sequence(output_gradient, features)
+        for each, _ in zip(state_gradients, self.no_states, strict=True):
+            fields += [0] if each is None else given.arrays([each], state_shape)
+        x = None
+        if needs_input:  # one for each direction
+            x = self._new(*[2] * (self.directions - 1), *given.leading, self.input_size)
+        fields += 0 if x is None else x.data_ptr(), given.batch * self.input_size, self.input_size
+        states = None if call.states is None else [self._new(*state_shape) for _ in self.no_states]
+        fields += self.no_states if states is None else [each.data_ptr() for each in states]
+        weights = [self._new(*shape) for shape in self.weight_shapes] if needs_weights else None
+        fields += [0] * len(self.weight_shapes) if weights is None else [each.data_ptr() for each in weights]
+        if given.batch:
+            _run(self._backward, given, given.arrays([kept], (given.frames, self.kept_width))[0], fields)
+        else:
+            for each in weights or ():
+                each.zero_()
+        return x[0] + x[1] if x is not None and self.directions == 2 else x, weights, states
+
+    def _new(self, *shape: int) -> Tensor:
+        return torch.empty(*shape, dtype=self.dtype, device=_CPU)
+
+
+_CPU = torch.device("cpu")
+
+
+def _run(kernel: Forward | Backward, given: _Arguments, kept: int, own_fields: Sequence[int]) -> None:
+    threads = 1 if _forked else torch.get_num_threads()
+    kernel(
+        given.steps, given.batch, threads, *given.rows, _PARALLEL_FOR, kept, given.frames, *given.inputs, *own_fields
+    )
+
+
+def kernels(recurrence: Recurrence, dtype: torch.dtype) -> CpuKernels:
+    return _kernels(recurrence, dtype, host())
+
+
+_kernels = lru_cache(maxsize=128)(CpuKernels)

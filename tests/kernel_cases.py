@@ -1,0 +1,131 @@
+"""One call of the CPU kernels, between guard pages, against the float64 reference: values and every gradient."""
+
+import os
+import random
+from dataclasses import dataclass, field
+from unittest import mock
+
+import reference
+import torch
+from guarded import GuardedArea, guarded
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from grukit.cells import CELLS
+from grukit.cpu import layer
+from grukit.cpu.ir import ceiling
+from grukit.cpu.split import Split
+from grukit.equations.rewrites import fold_batch_norm, with_recurrent_dropout
+from grukit.network import Recurrence
+from grukit.nn import cpu_backend
+from grukit.nn.backend import Call
+
+
+@dataclass
+class Kernel:
+    """What is compiled."""
+
+    cell: object = "gru"  # a name, or (a cell, the same for the reference)
+    inputs: int = 5
+    hidden: int = 11
+    reverse: tuple = (False,)
+    dropout: bool = False
+    dtype: torch.dtype = torch.float32
+    bits: str = ""
+    options: dict = field(default_factory=dict)
+
+    def check(self, seed, steps=None, batch=None):
+        """A call whose sizes, rows, strides and split among threads are drawn from the seed."""
+        draw = random.Random(seed)
+        torch.manual_seed(seed)
+        steps = draw.choice([0, 1, 2, 3, 7, 12, 21]) if steps is None else steps
+        batch = draw.choice([1, 1, 2, 3, 5, 7, 13, 70]) if batch is None else batch
+        groups, members, chunk = draw.randint(1, min(3, batch)), draw.choice([1, 1, 2, 3]), draw.choice([1, 2, 5, 30])
+        blocks = draw.randint(max(groups, ceiling(batch, 64)), min(batch, groups + 2))
+        chosen = Split(groups, members, blocks, ceiling(batch, blocks), chunk, draw.random() < 0.7)
+
+        def new(_, *shape):
+            kind = torch.empty(0, dtype=self.dtype).numpy().dtype
+            return torch.from_numpy(guarded(shape, kind, at_end=draw.random() < 0.8))
+
+        with (
+            mock.patch.dict(os.environ, GRUKIT_VECTOR_BITS=self.bits),
+            mock.patch.object(layer, "work_area", GuardedArea),
+            mock.patch.object(layer, "split", lambda *_: chosen),
+            mock.patch.object(cpu_backend.CpuKernels, "_new", new),
+        ):
+            self._compare(draw, steps, batch, lambda values: new(None, *values.shape).copy_(values.detach()))
+
+    def _compare(self, draw, steps, batch, placed):
+        cell, oracle = (CELLS[self.cell], self.cell) if isinstance(self.cell, str) else self.cell
+        traced = cell.trace(**self.options)
+        equations = fold_batch_norm(with_recurrent_dropout(traced) if self.dropout else traced)
+        shapes, directions = equations.shapes(self.inputs, self.hidden), len(self.reverse)
+        recurrence = Recurrence(equations, self.inputs, self.hidden, tuple((each,) for each in shapes), self.reverse)
+        kernels = cpu_backend.CpuKernels(recurrence, self.dtype, cpu_backend.host())
+
+        def drawn(*shape, scale=1.0, low=-1.0):
+            return (torch.empty(shape).uniform_(low, 1) * scale).double().requires_grad_()
+
+        weights = [
+            {name: drawn(*shape, scale=shape[-1] ** -0.5) for name, shape in shapes.items()} for _ in self.reverse
+        ]
+        x, state_shape = drawn(steps, batch, self.inputs), (directions, batch, self.hidden)
+        states = [drawn(*state_shape, low=0.1) for _ in equations.states] if draw.random() < 0.6 else None
+        rows = draw.choice(["whole", "lengths", "packed"]) if steps else "whole"
+        lengths = None if rows == "whole" else torch.randint(int(rows == "packed"), steps + 1, (batch,))
+        resets = torch.rand(steps, batch) < draw.choice([0.1, 1]) if draw.random() < 0.4 else None
+        mask = (torch.rand(state_shape) < 0.7) * 1.25 if self.dropout else None
+        sizes, padding = None, torch.zeros(steps, batch, 1, dtype=torch.bool)
+        if rows == "packed":
+            lengths = lengths.sort(descending=True).values
+            sizes = pack_padded_sequence(x, lengths).batch_sizes
+        if lengths is not None:
+            padding = (torch.arange(steps)[:, None] >= lengths)[..., None]
+
+        def laid_out(sequence):
+            return pack_padded_sequence(sequence, lengths).data if rows == "packed" else sequence
+
+        def strided(sequence):
+            sequence = laid_out(sequence.masked_fill(padding, torch.nan))
+            return placed(sequence.transpose(0, 1)).transpose(0, 1) if draw.random() < 0.3 else placed(sequence)
+
+        neutral = {}
+        for norm in traced.batch_norms:
+            ones = torch.ones(self.hidden, dtype=torch.float64)
+            neutral |= {norm.gain: ones, norm.mean: 0 * ones, norm.variance: ones - reference.EPSILON}
+        options = {"reverse": self.reverse, "masks": mask} | self.options
+        output, final = reference.run(
+            oracle, [each | neutral for each in weights], x, states, lengths, resets, **options
+        )
+        results = [output, *(final if isinstance(final, tuple) else [final])]
+        seeds = [torch.randn(each.shape).double() if draw.random() < 0.8 else None for each in results]
+        flat = [each for direction in weights for each in direction.values()]
+        loss = sum((each * seed).sum() for each, seed in zip(results, seeds, strict=True) if seed is not None)
+        expected = torch.autograd.grad(loss + 0 * x.sum(), [x, *flat, *(states or ())], materialize_grads=True)
+
+        call = Call(
+            strided(x),
+            [placed(each) for each in flat],
+            states and [placed(each) for each in states],
+            lengths if rows == "lengths" else None,
+            sizes,
+            None if resets is None else laid_out(resets),
+            None if mask is None else placed(mask),
+        )
+        got_output, got_final, kept = kernels.forward(call, keep=True)
+        self._agree([got_output, *got_final], [laid_out(output), *results[1:]])
+        assert torch.equal(kernels.forward(call, keep=False)[0], got_output)
+        got_output.fill_(torch.nan)
+        needs_input, needs_weights = draw.random() < 0.8, draw.random() < 0.9
+        incoming = [None if each is None else placed(each) for each in seeds[1:]]
+        from_output = None if seeds[0] is None else strided(seeds[0])
+        of_x, of_weights, of_states = kernels.backward(call, kept, from_output, incoming, needs_input, needs_weights)
+        self._agree([of_x] * needs_input, [laid_out(expected[0])] * needs_input)
+        self._agree(of_weights or (), expected[1 : 1 + len(flat)] * needs_weights)
+        self._agree(of_states or (), expected[1 + len(flat) :])
+
+    def _agree(self, results, expected):
+        tolerance = 1e-10 if self.dtype == torch.float64 else 1e-4
+        for got, want in zip(results, expected, strict=True):
+            scale = 1 + want.detach().abs().max().item() if want.numel() else 1
+            torch.testing.assert_close(got.double(), want.detach(), rtol=0, atol=tolerance * scale)

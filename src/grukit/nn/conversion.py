@@ -1,0 +1,232 @@
+"""Modules to the plain-data network, and back. Both ways copy the weights."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from grukit import network
+from grukit.equations import CellError
+from grukit.equations.graph import state
+from grukit.network import Network
+from grukit.nn import lowering, precision
+from grukit.nn.family import LAYERS, GRUCell
+from grukit.nn.fusing import TWINS, twin_of
+from grukit.nn.recurrent import Recurrent
+from grukit.nn.sequential import Sequential
+from grukit.nn.stack import Stack
+
+# For each of a network's activations: torch's class, and the attributes that are its parameters.
+ACTIVATIONS: dict[str, tuple[type, tuple[str, ...]]] = {
+    "tanh": (torch.nn.Tanh, ()),
+    "relu": (torch.nn.ReLU, ()),
+    "leaky_relu": (torch.nn.LeakyReLU, ("negative_slope",)),
+    "elu": (torch.nn.ELU, ("alpha",)),
+    "selu": (torch.nn.SELU, ()),
+    "softplus": (torch.nn.Softplus, ()),
+    "softsign": (torch.nn.Softsign, ()),
+    "sigmoid": (torch.nn.Sigmoid, ()),
+    "hard_sigmoid": (torch.nn.Hardsigmoid, ()),
+    "clip": (torch.nn.Hardtanh, ("min_val", "max_val")),
+    "silu": (torch.nn.SiLU, ()),
+    "mish": (torch.nn.Mish, ()),
+    "hard_swish": (torch.nn.Hardswish, ()),
+    "gelu": (torch.nn.GELU, ()),
+    "softmax": (torch.nn.Softmax, ()),
+    "log_softmax": (torch.nn.LogSoftmax, ()),
+}
+CHAINS = (Sequential, torch.nn.Sequential)
+VANISHING = (torch.nn.Identity, torch.nn.Dropout, torch.nn.Dropout1d, torch.nn.AlphaDropout)
+WEIGHT_HOOKS = (BasePruningMethod, WeightNorm, SpectralNorm)
+
+
+class Pointwise(torch.nn.Module):
+    """An activation that torch has no module for, such as Keras 2's hard sigmoid."""
+
+    def __init__(self, activation: network.Activation) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return lowering.values([self.activation.of(state(0), x.shape[-1])], {}, [x], {})[0]
+
+    def extra_repr(self) -> str:
+        return ", ".join([self.activation.name, *map(str, self.activation.parameters)])
+
+
+_KNOWN = (*CHAINS, *VANISHING, Recurrent, GRUCell, *TWINS, torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm)
+_KNOWN_CLASSES = (*_KNOWN, Pointwise, torch.nn.PReLU, *(kind for kind, _ in ACTIVATIONS.values()))
+
+
+def to_network(module: torch.nn.Module) -> Network:
+    """What a layer, or a Sequential of layers, computes in eval mode. Whatever a network cannot hold is refused."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"expected a layer or an nn.Sequential, not a value of type {type(module).__name__}")
+    layers, layouts = [], {}
+    for name, each in _leaves(module, ""):
+        try:
+            layers.append(_layer_of(each))
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be stored: {error}") from None
+        if hasattr(each, "batch_first"):
+            layouts[bool(each.batch_first)] = name
+    if len(layouts) > 1:
+        raise ValueError(f"{layouts[True]} has batch_first=True, but {layouts[False]} has not: use one layout")
+    return Network(tuple(layers), batch_first=True in layouts)
+
+
+def _leaves(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
+    name = f"module {path} ({type(module).__name__})" if path else type(module).__name__
+    known = next((kind for kind in _KNOWN_CLASSES if isinstance(module, kind)), None)
+    if known is None:
+        raise ValueError(
+            f"{name} cannot be stored: a model is a recurrent layer, or an nn.Sequential of such layers, Linear, "
+            "Embedding, LayerNorm, Dropout and activations"
+        )
+    if getattr(module.forward, "__func__", None) is not known.forward:  # type: ignore[attr-defined]
+        raise ValueError(f"{name} cannot be stored: it has its own forward. Put its layers in an nn.Sequential")
+    if module._forward_hooks or not all(isinstance(hook, WEIGHT_HOOKS) for hook in module._forward_pre_hooks.values()):
+        raise ValueError(f"{name} cannot be stored: it has a forward hook, which a file cannot hold. Remove the hook")
+    for hook in module._forward_pre_hooks.values():  # their weights date from the last call, before the last update
+        hook(module, None)
+    if isinstance(module, CHAINS):
+        for key, child in zip(module._modules, module, strict=True):
+            yield from _leaves(child, f"{path}.{key}".lstrip("."))
+    elif not isinstance(module, VANISHING):
+        yield name, module
+
+
+def _layer_of(module: Any) -> network.Layer:
+    if isinstance(module, (Stack, *TWINS)):
+        return _recurrent_of(module)
+    if isinstance(module, torch.nn.Linear):
+        return network.Linear(_array(module.weight), _array(module.bias))
+    if isinstance(module, torch.nn.Embedding):
+        if module.max_norm is not None:
+            raise ValueError("max_norm changes the weights as they are used")
+        return network.Embedding(_array(module.weight), module.padding_idx)
+    if isinstance(module, torch.nn.LayerNorm):
+        if len(module.normalized_shape) != 1:
+            raise ValueError("it must normalise over the features alone")
+        return network.LayerNorm(module.normalized_shape[0], _array(module.weight), _array(module.bias), module.eps)
+    return module.activation if isinstance(module, Pointwise) else _activation_of(module)
+
+
+def _activation_of(module: Any) -> network.Activation:
+    if isinstance(module, torch.nn.PReLU):
+        if module.weight.numel() != 1:
+            raise ValueError("it must have one slope for all features")
+        return network.Activation("leaky_relu", (module.weight.item(),))
+    name, attributes = next((name, each) for name, (kind, each) in ACTIVATIONS.items() if isinstance(module, kind))
+    if name.endswith("softmax") and module.dim not in (-1, 2):
+        raise ValueError(f"it must act on the features, with dim=-1, not dim={module.dim}")
+    if name == "softplus" and (module.beta != 1 or module.threshold < 20):
+        raise ValueError("it must have the default beta and threshold")
+    if name == "gelu" and module.approximate == "tanh":
+        name = "gelu_tanh"
+    return network.Activation(name, tuple(float(getattr(module, attribute)) for attribute in attributes))
+
+
+def _recurrent_of(module: Any) -> network.Recurrent:
+    stack = module if isinstance(module, Stack) else twin_of(module)
+    weights: list[network.Weights] = []
+    for layer in range(stack.num_layers):
+        for reverse in stack.directions:
+            if reverse and getattr(stack, "share_directions", False):
+                weights.append(weights[-1])
+            else:
+                weights.append({symbol: _array(view) for symbol, view in stack.views(layer, reverse, module).items()})
+    initial = tuple(map(_array, getattr(stack, "initial_states", ()))) or None
+    flip_output = getattr(stack, "flip_output", False)
+    dropouts = stack.dropout, stack.recurrent_dropout
+    return network.Recurrent(stack.equations, tuple(weights), stack.directions, flip_output, initial, *dropouts)
+
+
+def _array(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or not tensor.is_floating_point():
+        raise ValueError("its weights must hold real numbers: they are complex, on the meta device or not made yet")
+    return np.array(tensor.detach().to("cpu", precision.accumulator(tensor.dtype)).numpy(), order="C")
+
+
+def to_torch(source: Network) -> torch.nn.Module:
+    """The layer, or an nn.Sequential, on the CPU and in eval mode: float64 if the recurrent weights are."""
+    arrays = (array for layer in source.recurrent for weights in layer.weights for array in weights.values())
+    dtype = torch.float64 if any(array.dtype == np.float64 for array in arrays) else torch.float32
+    modules = [_module_of(layer, source.batch_first, dtype) for layer in source.layers]
+    return (modules[0] if len(modules) == 1 else Sequential(*modules)).eval()
+
+
+def _module_of(layer: network.Layer, batch_first: bool, dtype: torch.dtype) -> torch.nn.Module:
+    # Modules are made on the meta device, so that initialising them draws nothing from the caller's generator.
+    made: dict[str, Any] = {"device": "meta", "dtype": dtype}
+    module: torch.nn.Module
+    match layer:
+        case network.Recurrent():
+            return _layer_from(layer, batch_first, made)
+        case network.Activation():
+            return _activation_from(layer)
+        case network.Linear(weight, bias):
+            module = torch.nn.Linear(layer.input_size, layer.output_size, bias is not None, **made)
+            arrays = {"weight": weight, "bias": bias}
+        case network.Embedding(weight, padding_index):
+            module = torch.nn.Embedding(len(weight), layer.output_size, padding_index, **made)
+            arrays = {"weight": weight}
+        case network.LayerNorm(size, gain, shift, epsilon):
+            module = torch.nn.LayerNorm(size, epsilon, gain is not None, shift is not None, **made)
+            arrays = {"weight": gain, "bias": shift}
+    tensors = {name: _tensor(array) for name, array in arrays.items() if array is not None}
+    module.to_empty(device="cpu").load_state_dict(tensors)
+    return module
+
+
+def _activation_from(activation: network.Activation) -> torch.nn.Module:
+    name, parameters = activation.name, activation.parameters
+    if name == "gelu_tanh":
+        return torch.nn.GELU("tanh")
+    if name == "identity":
+        return torch.nn.Identity()
+    kind, attributes = ACTIVATIONS[name]
+    if name.endswith("softmax"):
+        return kind(dim=-1)
+    return kind(*parameters) if len(parameters) <= len(attributes) else Pointwise(activation)
+
+
+@torch.no_grad()
+def _layer_from(source: network.Recurrent, batch_first: bool, made: dict[str, Any]) -> Recurrent:
+    equations, sizes = source.equations, (source.input_size, source.hidden_size, source.num_layers)
+    initial = source.initial and tuple(map(_tensor, source.initial))
+    settings = made | {
+        "batch_first": batch_first,
+        "bidirectional": source.directions == 2,
+        "recurrent_dropout": source.recurrent_dropout,
+        "reverse": source.reverse == (True,),
+        "flip_output": source.flip_output,
+        "share_directions": source.shares_directions,
+        "initial_state": initial[0] if initial and len(initial) == 1 else initial,
+    }
+    layer: Recurrent | None = None
+    options, kind = dict(equations.options), LAYERS.get(equations.name)
+    with suppress(CellError):  # the options only describe: a "custom" activation is none that can be passed
+        if kind and kind.cell.trace(**options).updates == equations.updates:
+            layer = kind(*sizes, **settings, **options)
+    layer = (layer or Recurrent(equations, *sizes, **settings)).to_empty(device="cpu")
+    layer.dropout = source.dropout
+    for index, weights in enumerate(source.weights):
+        views = layer.views(index // source.directions, source.reverse[index % source.directions], layer)
+        for symbol, view in views.items():
+            view.copy_(_tensor(weights[symbol]))
+    for buffer, value in zip(layer.initial_states, initial or (), strict=True):
+        buffer.copy_(value)
+    return layer
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.copy())  # the network's may be read-only, or have negative strides

@@ -1,0 +1,91 @@
+"""The order in which the ways to run a layer are tried. Simpler orders are silently wrong under some transform."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grukit.network import Recurrence
+from grukit.nn import choice, gradients, lowering, operators, transforms
+from grukit.nn.backend import Call, Kernels
+from grukit.nn.transforms import PLAIN_TYPES
+
+Result = tuple[Tensor, list[Tensor]]  # the output and the final states
+
+
+class Runner:
+    """Runs one layer of a stack. It remembers its kernels, and never a weight."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self.recurrence = Recurrence.from_key(key)
+        self._kernels: dict[tuple[torch.device, torch.dtype, str], Kernels | None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self.key,)
+
+    def kernels(self, x: Tensor) -> Kernels | None:
+        setting = x.device, x.dtype, choice.forced()
+        try:
+            return self._kernels[setting]
+        except KeyError:
+            return self._kernels.setdefault(setting, choice.kernels_for(self.recurrence, x.device, x.dtype))
+
+    def run(self, call: Call) -> Result:
+        if torch.compiler.is_compiling():
+            return operators.run(self.key, call)
+        if transforms.transformed():  # jvp through an operator would give zeros
+            return operators.run_transformed(self.recurrence, call)
+        x = call.x
+        inputs = (x, *call.weights, *(call.states or ()))
+        if transforms.intercepted() or x.is_meta or not PLAIN_TYPES.issuperset(map(type, inputs)):
+            if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # this exporter does not look inside
+                return operators.lower_for_onnx(self.recurrence, call)
+            return operators.run(self.key, call)
+        if x.is_cuda and (result := through_cudnn([self], call)):
+            return result
+        kernels = self.kernels(x)
+        if kernels is None:
+            return lowering.run(self.recurrence, call)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
+            output, *finals = _Differentiated.apply((self, kernels, call), *inputs)
+            return output, finals
+        return kernels.forward(call, False)[:2]
+
+
+class _Differentiated(torch.autograd.Function):
+    """Autograd sees x, the weights and the states as arguments; the call holds the same tensors."""
+
+    @staticmethod
+    def forward(context: Any, job: tuple[Runner, Kernels, Call], *inputs: Tensor) -> tuple[Tensor, ...]:
+        context.runner, context.kernels, call = job
+        output, finals, kept = context.kernels.forward(call, True)
+        gradients.remember(context, call, kept)
+        return output, *finals
+
+    @staticmethod
+    def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        runner, kernels = context.runner, context.kernels
+        if transforms.intercepted() or not PLAIN_TYPES.issuperset(type(each) for each in seeds if each is not None):
+            kernels = operators.OperatorKernels(runner.key)
+        return None, *gradients.backward(context, runner.recurrence, kernels, seeds, context.needs_input_grad[1:])
+
+
+def through_cudnn(runners: Sequence[Runner], call: Call) -> Result | None:
+    """Some layers in one cuDNN call, where that is the faster way. The call has the weights and states of them all."""
+    from grukit.nn import cudnn
+
+    recurrences = [runner.recurrence for runner in runners]
+
+    def plain(call: Call) -> Result:
+        choice.warn_slow(gradients.WHY_RECOMPUTED)
+        x, arrays, finals = call.x, len(call.weights) // len(runners), []
+        for index, recurrence in enumerate(recurrences):
+            states = call.states and [each.chunk(len(runners))[index] for each in call.states]
+            weights = call.weights[index * arrays : (index + 1) * arrays]
+            x, final = lowering.run(recurrence, call._replace(x=x, weights=weights, states=states))
+            finals.append(final)
+        return x, [torch.cat(each) for each in zip(*finals, strict=True)]
+
+    return None if choice.forced() else cudnn.hand_over(recurrences, call, plain)

@@ -1,0 +1,191 @@
+"""A layer class for each built-in cell."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from grukit import cells
+from grukit.equations import Cell
+from grukit.nn import arguments
+from grukit.nn.backend import Call
+from grukit.nn.recurrent import Recurrent
+from grukit.nn.stack import Stack, traced
+
+
+class Named(Recurrent):
+    """A `Recurrent` whose class names its cell."""
+
+    cell: ClassVar[Cell]
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        stack = num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(self.cell, input_size, hidden_size, *stack, device, dtype, **options)
+
+
+class GRU(Named):
+    """`torch.nn.GRU`, with its parameters. `reset_after=False` applies the reset before the product instead."""
+
+    cell = cells.gru
+    mode = "GRU"
+
+
+class LSTM(Named):
+    """`torch.nn.LSTM`, with its parameters. The state is the pair (h, c)."""
+
+    cell = cells.lstm
+    mode = "LSTM"
+
+
+class RNN(Named):
+    """`torch.nn.RNN`, with its parameters. As there, `nonlinearity` may be the fourth argument."""
+
+    cell = cells.rnn
+
+    def __init__(self, *positional: Any, **options: Any) -> None:
+        names = [options.pop(name) for name in ("nonlinearity", "activation") if name in options]
+        if len(positional) > 3 and isinstance(positional[3], str):
+            names, positional = [*names, positional[3]], positional[:3] + positional[4:]
+        if len(names) > 1:
+            raise TypeError("nonlinearity and activation are the same option: give one of them, once")
+        super().__init__(*positional, **options, **({"activation": names[0]} if names else {}))
+
+    @property
+    def nonlinearity(self) -> str:
+        return dict(self.equations.options).get("activation", "tanh")
+
+    @property
+    def mode(self) -> str:
+        return f"RNN_{self.nonlinearity.upper()}"
+
+
+class GRU0(Named):
+    """The textbook unit, whose reset acts before the product."""
+
+    cell = cells.gru0
+
+
+class GRU1(Named):
+    """GRU0 with gates of the state and a bias."""
+
+    cell = cells.gru1
+
+
+class GRU2(Named):
+    """GRU0 with gates of the state alone."""
+
+    cell = cells.gru2
+
+
+class GRU3(Named):
+    """GRU0 with gates of a bias alone."""
+
+    cell = cells.gru3
+
+
+class MGU(Named):
+    """The minimal gated unit: one gate both resets and updates."""
+
+    cell = cells.mgu
+
+
+class MGU1(Named):
+    """MGU with a gate of the state and a bias."""
+
+    cell = cells.mgu1
+
+
+class MGU2(Named):
+    """MGU with a gate of the state alone."""
+
+    cell = cells.mgu2
+
+
+class MGU3(Named):
+    """MGU with a gate of a bias alone."""
+
+    cell = cells.mgu3
+
+
+class CARU(Named):
+    """The content-adaptive recurrent unit."""
+
+    cell = cells.caru
+
+
+class LiGRU(Named):
+    """The light GRU: no reset gate, ReLU, and batch norm on the input products."""
+
+    cell = cells.ligru
+
+
+class SLiGRU(Named):
+    """LiGRU with its recurrent products layer-normalised together."""
+
+    cell = cells.sligru
+
+
+class LiBRU(Named):
+    """The light Bayesian recurrent unit, whose state is a probability."""
+
+    cell = cells.libru
+
+
+class MinGRU(Named):
+    """A gate and a candidate of the input alone."""
+
+    cell = cells.mingru
+
+
+_BY_CELL = {layer.cell: layer for layer in Named.__subclasses__()}
+LAYERS: dict[str, type[Named]] = {name: _BY_CELL[cell] for name, cell in cells.CELLS.items()}
+
+
+class GRUCell(Stack):
+    """`torch.nn.GRUCell`, with its parameters and the options of `GRU`'s cell."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recurrent_dropout: float = 0.0,
+        **options: Any,
+    ) -> None:
+        equations = traced(cells.gru, arguments.flag("bias", bias), options)
+        super().__init__(equations, input_size, hidden_size, [[""]], (False,), device, dtype)
+        self.recurrent_dropout = recurrent_dropout
+        for name in () if bias else ("bias_ih", "bias_hh"):
+            self.register_parameter(name, None)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        """The next state, from input (batch, input) and hx (batch, hidden), or from both without the batch axis."""
+        arrays = self._arrays(0)
+        arguments.check_input(input, arrays[0], self.input_size, (1, 2), "batch")
+        shape, states = (*input.shape[:-1], self.hidden_size), None
+        batch = input.shape[0] if input.dim() == 2 else 1
+        if hx is not None:
+            arguments.states(hx, self._states, shape, "batch, hidden" if input.dim() == 2 else "hidden", input)
+            states = [hx.expand(1, batch, -1)]
+        _, (state,) = self._run(Call(input.expand(1, batch, -1), arrays, states), batch, one_step=True)
+        return state.view(shape)
+
+    def extra_repr(self) -> str:
+        options = [f"{name}={value!r}" for name, value in self.equations.options]
+        return ", ".join([str(self.input_size), str(self.hidden_size), *options])

@@ -1,0 +1,62 @@
+"""The backward pass of a kernel call, for eager mode and for the operators alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grukit.network import Recurrence
+from grukit.nn import choice, lowering, transforms
+from grukit.nn.backend import Call
+
+WHY_RECOMPUTED = "its gradient is batched, or is to be differentiated again (create_graph=True)"
+
+
+def remember(context: Any, call: Call, kept: Tensor | None) -> None:
+    """Save a call for backward. Callers often refill their lengths and resets in place, so those are copied."""
+    steering = [each if each is None else each.clone() for each in (call.lengths, call.batch_sizes, call.resets)]
+    context.save_for_backward(kept, call.x, *steering, call.mask, *call.weights, *(call.states or ()))
+    context.arrays = len(call.weights)
+    context.set_materialize_grads(False)
+
+
+def backward(
+    context: Any, recurrence: Recurrence, kernels: Any, seeds: Sequence[Tensor | None], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """From the gradients of the output and the final states to those of x, the weights and the states, as needed."""
+    kept, x, lengths, batch_sizes, resets, mask, *rest = context.saved_tensors
+    weights, states = rest[: context.arrays], rest[context.arrays :]
+    call = Call(x, weights, states or None, lengths, batch_sizes, resets, mask)
+    given = [seed for seed in seeds if seed is not None]
+    if not given:
+        return [None] * len(needs)
+    if torch.is_grad_enabled() or transforms.transformed() or any(map(transforms.batched, given)):
+        return _recomputed(recurrence, call, seeds, needs)
+    if not kept.numel():  # the call was traced without gradients
+        kept = kernels.forward(call, True)[2]
+    needs_weights = any(needs[1 : 1 + len(weights)])
+    of_x, of_weights, of_states = kernels.backward(call, kept, seeds[0], seeds[1:], needs[0], needs_weights)
+    found = [of_x, *(of_weights or [None] * len(weights)), *(of_states or [None] * len(states))]
+    return [gradient if needed else None for gradient, needed in zip(found, needs, strict=True)]
+
+
+def _recomputed(
+    recurrence: Recurrence, call: Call, seeds: Sequence[Tensor | None], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """By plain operations, which can be batched and differentiated again."""
+    choice.warn_slow(WHY_RECOMPUTED)
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Without aliases, a weight's gradient would also take the paths through earlier calls that made x or a state.
+        inputs = [each.view_as(each) for each in (call.x, *call.weights, *(call.states or ()))]
+        x, weights, states = inputs[0], inputs[1 : 1 + len(call.weights)], inputs[1 + len(call.weights) :]
+        output, finals = lowering.run(recurrence, call._replace(x=x, weights=weights, states=states or None))
+    results = zip((output, *finals), seeds, strict=True)
+    pairs = [(result, seed) for result, seed in results if seed is not None and result.requires_grad]
+    if not pairs:
+        return [None] * len(needs)
+    wanted = [each for each, needed in zip(inputs, needs, strict=True) if needed]
+    roots, given = zip(*pairs, strict=True)
+    found = iter(torch.autograd.grad(roots, wanted, given, create_graph=again, allow_unused=True))
+    return [next(found) if needed else None for needed in needs]

@@ -1,0 +1,219 @@
+"""What layers and cells share: the weights of a stack, and its run on checked arguments."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grukit.equations import Cell, CellError, Equations
+from grukit.equations.rewrites import fold_batch_norm, with_recurrent_dropout
+from grukit.network import Recurrence
+from grukit.network.layers import MAX_FEATURES, MAX_LAYERS
+from grukit.nn import arguments, batch_norm, choice, precision, storage, transforms
+from grukit.nn.backend import Call
+from grukit.nn.dispatch import Result, Runner, through_cudnn
+
+
+def traced(cell: Cell | Equations, bias: bool, options: dict[str, Any]) -> Equations:
+    if isinstance(cell, Cell):
+        return cell.trace(bias=bias, **options)
+    if not isinstance(cell, Equations):
+        raise TypeError(f"a cell is a function decorated with @cell, such as grukit.cells.mgu, not {cell!r:.60}")
+    if options or (cell.biases and not bias):
+        raise CellError(f"ready equations take no option such as {min(options, default='bias')}: pass the cell itself")
+    return cell
+
+
+class Stack(torch.nn.Module):
+    """Layers of one cell, each in one or two directions."""
+
+    momentum = 0.05  # of batch norm's running statistics
+    share_statistics = True  # of batch norm, among the processes of torch.distributed
+
+    def __init__(
+        self,
+        equations: Equations,
+        input_size: int,
+        hidden_size: int,
+        suffixes: Sequence[Sequence[str]],
+        reverse: tuple[bool, ...],
+        device: Any,
+        dtype: torch.dtype | None,
+    ) -> None:
+        """`suffixes` end the tensors' names, for each layer and direction. Directions with one suffix share them."""
+        super().__init__()
+        if dtype not in (None, *precision.FLOATS):
+            raise ValueError(f"dtype must be torch.float32, float64, bfloat16 or float16, not {dtype!r:.60}")
+        self.equations = equations
+        self.input_size = arguments.size("input_size", input_size, MAX_FEATURES)
+        self.hidden_size = arguments.size("hidden_size", hidden_size, MAX_FEATURES)
+        self.num_layers = arguments.size("num_layers", len(suffixes), MAX_LAYERS)
+        self.bias = bool(equations.biases) or dict(equations.options).get("bias") is not False
+        self.dropout = 0.0
+        self.directions, self._states, self._normalises = reverse, equations.states, bool(equations.batch_norms)
+        self._groups = storage.groups_of(equations)
+        # The tensors' names by layer and direction, and by layer alone.
+        self._names = [[[group.name + end for group in self._groups] for end in layer] for layer in suffixes]
+        self._layer_names = [[name for names in layer for name in names] for layer in self._names]
+        self._runners = self._runners_of(equations)
+        self.recurrent_dropout = 0.0
+        for layer, names in enumerate(self._names):
+            shapes = equations.shapes(self._inputs(layer), self.hidden_size)
+            for name, group in {name: group for own in names for name, group in self._named_groups(own)}.items():
+                shape = len(group.symbols) * self.hidden_size, *shapes.get(group.symbols[0], ())[1:]
+                array = torch.empty(shape, device=device, dtype=dtype)
+                if group.name in storage.STATISTICS:
+                    self.register_buffer(name, array)
+                else:
+                    self.register_parameter(name, torch.nn.Parameter(array))
+
+    def _inputs(self, layer: int) -> int:
+        return self.hidden_size * len(self.directions) if layer else self.input_size
+
+    def _named_groups(self, names: Sequence[str]) -> list[tuple[str, storage.Group]]:
+        return list(zip(names, self._groups, strict=True))
+
+    def _runners_of(self, equations: Equations) -> list[Runner]:
+        layout = [group.symbols for group in self._groups if not group.name.startswith(("norm_", "running_"))]
+        if self._normalises:
+            layout.append(tuple(norm.folded_shift for norm in sorted(equations.batch_norms)))
+            equations = fold_batch_norm(equations)
+        sizes = map(self._inputs, range(self.num_layers))
+        return [
+            Runner(Recurrence(equations, each, self.hidden_size, tuple(layout), self.directions).key) for each in sizes
+        ]
+
+    @property
+    def recurrent_dropout(self) -> float:
+        return self._recurrent_dropout
+
+    @recurrent_dropout.setter
+    def recurrent_dropout(self, rate: float) -> None:
+        if arguments.probability("recurrent_dropout", rate) == 1:
+            raise ValueError("recurrent_dropout must be less than 1")
+        self._masked_runners = self._runners_of(with_recurrent_dropout(self.equations)) if rate else []
+        self._recurrent_dropout = float(rate)
+
+    def reset_parameters(self) -> None:
+        groups = {name: group for layer in self._names for own in layer for name, group in self._named_groups(own)}
+        for name, group in groups.items():
+            storage.initialise(getattr(self, name), group)
+
+    def weights(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
+        """Views of the parameters, by the equations' symbols. Write to them under `torch.no_grad()`."""
+        views = self.views(layer, reverse, self)
+        return {symbol: view for symbol, view in views.items() if symbol in self.equations.symbols}
+
+    def statistics(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
+        """Views of batch norm's running means and variances."""
+        views = self.views(layer, reverse, self)
+        return {symbol: view for symbol, view in views.items() if symbol not in self.equations.symbols}
+
+    def views(self, layer: int, reverse: bool, holder: torch.nn.Module) -> dict[str, Tensor]:
+        """Weights and statistics together, of any module that holds this stack's tensors."""
+        if reverse and True not in self.directions:
+            raise ValueError("this layer has no reverse direction: it is not bidirectional")
+        names = self._names[self._checked_layer(layer)][-1 if reverse else 0]
+        return storage.by_symbol([group.symbols for group in self._groups], [getattr(holder, name) for name in names])
+
+    def _checked_layer(self, layer: int) -> int:
+        if layer not in range(-self.num_layers, self.num_layers):
+            raise ValueError(f"there is no layer {layer!r:.40}: this stack has the layers 0 to {self.num_layers - 1}")
+        return layer
+
+    @property
+    def backend(self) -> str:
+        """What runs this layer where its weights are now: "llvm", "triton" or "torch"."""
+        weight = self._arrays(0)[0]
+        return choice.backend_for(weight.device, precision.operand_dtype(weight))
+
+    def source(self, layer: int = 0) -> str:
+        """The code generated for one layer of the stack. The torch back end has none but the equations."""
+        weight = self._arrays(0)[0]
+        runners = self._masked_runners if self.training and self._recurrent_dropout else self._runners
+        recurrence = runners[self._checked_layer(layer)].recurrence
+        kernels = choice.kernels_for(recurrence, weight.device, precision.operand_dtype(weight))
+        return str(recurrence.equations) if kernels is None else kernels.source()
+
+    def _arrays(self, layer: int) -> list[Tensor]:
+        """Looked up at each call: hooks, parametrisations and `functional_call` all replace them."""
+        parameters: dict[str, Any] = self._parameters
+        return [parameters[name] if name in parameters else getattr(self, name) for name in self._layer_names[layer]]
+
+    def _run(
+        self, call: Call, batch: int, *, one_step: bool = False, run: Callable[..., Result] | None = None
+    ) -> Result:
+        """The whole stack, on the first layer's call with all layers' states. `run` stands in for `Runner.run`."""
+        x, arrays, states, lengths, batch_sizes, resets, _ = call
+        given = output_dtype = state_dtype = x.dtype
+        dtype = precision.operand_dtype(x)
+        if precision.autocasts(x):
+            output_dtype, state_dtype = dtype if x.is_cuda else given, torch.float32
+        elif states:
+            state_dtype = states[0].dtype
+        x, states = _as(dtype, [x])[0], states and _as(precision.accumulator(dtype), states)
+        drops, masks = self.training and self.dropout > 0, self.training and self._recurrent_dropout > 0
+        runners = self._masked_runners if masks else self._runners
+        layers, directions = self.num_layers, len(self.directions)
+
+        result = None
+        if x.is_cuda and layers > 1 and not (drops or masks or self._normalises or run) and transforms.eager():
+            every = _as(dtype, [*arrays, *(array for layer in range(1, layers) for array in self._arrays(layer))])
+            result = through_cudnn(runners, call._replace(x=x, weights=every, states=states))
+        finals = []
+        for layer, runner in enumerate(runners if result is None else ()):
+            if layer:
+                arrays = self._arrays(layer)
+                x = torch.nn.functional.dropout(x, self.dropout) if drops else x
+            if self._normalises:
+                arrays = self._folded(layer, arrays, x, lengths, self.training and not one_step, tracks=run is None)
+            own = states and layers > 1 and [each[layer * directions : (layer + 1) * directions] for each in states]
+            mask = self._mask(x, batch) if masks else None
+            call = Call(x, _as(dtype, arrays), own or states, lengths, batch_sizes, resets, mask)
+            x, final = runner.run(call) if run is None else run(runner, call)
+            finals.append(final)
+        if result is None:
+            result = x, finals[0] if layers == 1 else [torch.cat(each) for each in zip(*finals, strict=True)]
+        return _as(output_dtype, result[:1])[0], _as(state_dtype, result[1])
+
+    def _mask(self, x: Tensor, batch: int) -> Tensor:
+        shape, dtype = (len(self.directions), batch, self.hidden_size), precision.accumulator(x.dtype)
+        kept = torch.rand(shape, device=x.device) >= self._recurrent_dropout
+        return kept.to(dtype) / (1 - self._recurrent_dropout)
+
+    def _folded(
+        self, layer: int, arrays: Sequence[Tensor], x: Tensor, lengths: Tensor | None, measures: bool, tracks: bool
+    ) -> list[Tensor]:
+        """A layer's arrays without batch norm: by x's own statistics if it `measures`, else by the running ones."""
+        dtype, count, names = precision.accumulator(x.dtype), len(self._groups), self._names[layer]
+        result: list[Tensor] = []
+        with precision.without_autocast(x):
+            frames = batch_norm.valid_frames(x.to(dtype), lengths, self.share_statistics) if measures else None
+            for direction in range(len(names)):
+                if direction and names[0] == names[1]:
+                    return result * 2
+                own = arrays[direction * count : (direction + 1) * count]
+                matrix, *others, mean, variance = _as(dtype, own)
+                shift = others.pop() if self._groups[-3].name == "norm_shift" else None
+                gain = others.pop()
+                if frames is not None:
+                    mean, variance = frames.moments(matrix)
+                    if tracks:
+                        self._track(own[-2:], (mean, variance), frames.count)
+                matrix, shift = batch_norm.folded(matrix, gain, shift, mean, variance)
+                result += [matrix, *others, shift]
+        return result
+
+    def _track(self, running: Sequence[Tensor], moments: tuple[Tensor, Tensor], count: Tensor | int) -> None:
+        try:
+            batch_norm.track(list(running), moments, count, self.momentum)
+        except RuntimeError:
+            if not transforms.transformed():
+                raise
+            warnings.warn("batch norm's running statistics stay as they are inside vmap and grad", stacklevel=1)
+
+
+def _as(dtype: torch.dtype, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [each if each.dtype == dtype else each.to(dtype) for each in tensors]

@@ -1,0 +1,82 @@
+"""How a cell's symbols are stacked into a layer's tensors, and what they start from."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from grukit.equations import CellError, Equations
+
+# The order in which torch stacks the gates of the cells that it has too.
+TORCH_GATES = {"gru": "rzh", "lstm": "ifgo", "rnn": "h"}
+TORCH_PREFIXES = {"weight_ih": "W_", "weight_hh": "U_", "bias_ih": "b_i", "bias_hh": "b_h"}
+STATISTICS = ("running_mean", "running_var")
+
+
+class Group(NamedTuple):
+    """One tensor, which stacks symbols of one shape along its first axis."""
+
+    name: str
+    symbols: tuple[str, ...]
+    start: Literal["uniform", "glorot", "orthogonal", "ones", "zeros"]
+
+
+def groups_of(equations: Equations) -> tuple[Group, ...]:
+    """The tensors of one direction. With batch norms the first is their matrices, and the last are the norms' own.
+
+    Symbols are stacked by name, so that rearranging a cell's expressions does not scramble its checkpoints.
+    """
+    norms = sorted(equations.batch_norms)
+    if len({norm.shift is None for norm in norms}) > 1:
+        raise CellError(f"either all batch norms of {equations.name} have a shift, or none has")
+    of_norms = [
+        Group("norm_gain", tuple(norm.gain for norm in norms), "ones"),
+        Group("norm_shift", tuple(norm.shift for norm in norms if norm.shift), "zeros"),
+        Group(STATISTICS[0], tuple(norm.mean for norm in norms), "zeros"),
+        Group(STATISTICS[1], tuple(norm.variance for norm in norms), "ones"),
+    ]
+    groups = [Group("weight_norm_x", tuple(norm.matrix for norm in norms), "glorot")]
+    left = set(equations.symbols) - {symbol for group in groups + of_norms for symbol in group.symbols}
+    for name, prefix in TORCH_PREFIXES.items() if not norms else ():
+        symbols = tuple(prefix + gate for gate in TORCH_GATES.get(equations.name, ""))
+        kind = {"W_": equations.input_matrices, "U_": equations.recurrent_matrices}.get(prefix, equations.biases)
+        if set(symbols) <= set(kind):
+            groups.append(Group(name, symbols, "uniform"))
+            left -= set(symbols)
+    for group in (
+        Group("weight_x", equations.input_matrices, "glorot"),
+        Group("weight_h", equations.recurrent_matrices, "orthogonal"),
+        Group("bias", equations.biases, "uniform"),
+        Group("gain", equations.gains, "ones"),
+        Group("vector", equations.vectors, "uniform"),
+    ):
+        groups.append(group._replace(symbols=tuple(sorted(left.intersection(group.symbols)))))
+        left -= set(group.symbols)
+    return tuple(group for group in groups + of_norms if group.symbols)
+
+
+def by_symbol(layout: Sequence[Sequence[str]], arrays: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Views of the arrays. They are slices, since the outputs of `chunk` may not be changed in place."""
+    views = {}
+    for symbols, array in zip(layout, arrays, strict=True):
+        size = array.shape[0] // len(symbols)
+        views |= {symbol: array[index * size : (index + 1) * size] for index, symbol in enumerate(symbols)}
+    return views
+
+
+@torch.no_grad()
+def initialise(array: Tensor, group: Group) -> None:
+    hidden = array.shape[0] // len(group.symbols)
+    if array.is_meta:
+        return
+    if group.start == "uniform":  # as torch does it, draw for draw
+        array.uniform_(-1 / math.sqrt(hidden), 1 / math.sqrt(hidden))
+    elif group.start == "glorot":
+        bound = math.sqrt(6 / (array.shape[1] + hidden))
+        array.uniform_(-bound, bound)
+    elif group.start == "orthogonal":  # in float32 on the CPU: there is no QR in 16 bits, or on every device
+        array.copy_(torch.nn.init.orthogonal_(torch.empty(array.shape, dtype=torch.float32, device="cpu")))
+    else:
+        array.fill_(group.start == "ones")

@@ -1,0 +1,38 @@
+"""What torch is doing to the current call. The package's only private torch calls are here."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_transform = torch._C._functorch.peek_interpreter_stack
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))  # a subclass may have no memory of its own
+
+
+def transformed() -> bool:
+    """Whether vmap, grad, jvp or forward-mode differentiation is active. They see through torch operations alone."""
+    return _transform() is not None or forward_ad._current_level >= 0
+
+
+def intercepted() -> bool:
+    """Whether a tracer or a dispatch mode is watching. They see operators, but not what a kernel writes."""
+    return _dispatch_modes() > 0 or torch.jit.is_tracing()
+
+
+def eager() -> bool:
+    """Whether tensors hold values that Python may read, and nothing is recording what it does with them."""
+    return not (torch.compiler.is_compiling() or transformed() or intercepted())
+
+
+def batched(gradient: Tensor) -> bool:
+    """Whether it stands for many gradients, as with `is_grads_batched=True` or a vectorised Jacobian."""
+    return _is_batched(gradient)
+
+
+def require(condition: Tensor, message: str) -> None:
+    """A check of values that a graph can hold."""
+    if not torch.compiler.is_compiling() and transformed():
+        condition = torch.func.debug_unwrap(condition)
+    torch._assert_async(condition.all(), message)

@@ -65,6 +65,13 @@ class Table:
             raise ValueError(f"{self.path} has no column {name!r}. Its columns are {listed(self.columns)}.")
         return found[0]
 
+    def counts_rows(self, name: str) -> bool:
+        """Whether a column only numbers the rows, upwards or downwards."""
+        cells = self.columns[name]
+        if not all(cell.isdecimal() and len(cell) < 20 for cell in cells):
+            return False
+        return {int(below) - int(cell) for cell, below in pairwise(cells)} in ({1}, {-1})
+
     def without(self, rows: Collection[int], reason: str) -> "Table":
         """The table without these rows. The user is told which, and why."""
         if not rows:
@@ -167,6 +174,12 @@ def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[objec
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(inert, header))
     writer.writerows(map(inert, row) for row in rows)
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    write_csv(text, header, rows)
+    return text.getvalue()
 
 
 def _sheet_rows(path: Path) -> list[Row]:

@@ -1,0 +1,154 @@
+"""One label for each text, recording or array, from a bidirectional encoder."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from grukit.tasks.columns import Columns, class_columns
+from grukit.tasks.encoders import ArrayEncoder, AudioEncoder, Inputs, TokenEncoder, fit_inputs
+from grukit.tasks.examples import Examples, read_examples, split_examples
+from grukit.tasks.layers import Dropout, recurrent
+from grukit.tasks.settings import Request, Settings
+from grukit.tasks.tables import csv_text, listed
+from grukit.tasks.task import Scores, Splits, Task, note
+
+UNSEEN = -1  # the class of a label that training never had
+STEPS = {"text": 1200, "audio": 2500, "array": 5000}  # of a run with default settings,
+EPOCHS = (3, 60)  # within these bounds
+SMOOTHING = 0.05
+
+
+class Labelled(NamedTuple):
+    inputs: Inputs
+    classes: torch.Tensor
+
+
+class Classifier(torch.nn.Module):
+    def __init__(self, encoder: Any, settings: Settings, classes: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.recurrent = recurrent(
+            settings.cell,
+            encoder.size,
+            settings.hidden,
+            settings.layers,
+            settings.dropout,
+            batch_first=True,
+            bidirectional=True,
+        )
+        self.dropout = Dropout(settings.dropout)
+        self.output = torch.nn.Linear(2 * settings.hidden, classes)
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        x, lengths = self.encoder(x, lengths)
+        states, _ = self.recurrent(x, lengths=lengths)
+        # Each unit's peak over time. States are zero in the padding, which the relu makes immaterial.
+        return self.output(self.dropout(states.max(dim=1).values.relu()))
+
+
+class Classify(Task[Labelled]):
+    defaults: ClassVar = {"hidden": 96, "layers": 1, "dropout": 0.3, "batch": 32, "learning_rate": 3e-3}
+    options = ("input", "label")
+    metric = chosen_by = "accuracy"
+    baseline_name = "the commonest class"
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.settings, self.fitted, class_columns)
+
+    def prepare(self) -> Splits[Labelled]:
+        parts = split_examples(self.settings, self.columns.labelled, lambda labels: [*map(_class_key, labels)])
+        spellings: dict[str, Counter[str]] = {}
+        for label in parts.train.answers:
+            spellings.setdefault(_class_key(label), Counter())[label] += 1
+        _check_classes(parts.train, spellings)
+        by_size = sorted(spellings.values(), key=Counter.total, reverse=True)
+        self.fitted.update(fit_inputs(parts.train), classes=[names.most_common(1)[0][0] for names in by_size])
+        return Splits(*map(self._encode, parts))
+
+    def read(self, path: str) -> Labelled:
+        return self._encode(read_examples(Path(path), self.columns.labelled))
+
+    def build(self) -> Classifier:
+        fitted, dropout = self.fitted, self.settings.dropout
+        encoder: torch.nn.Module
+        if fitted["kind"] == "text":
+            encoder = TokenEncoder(len(fitted["tokens"]), dropout)
+        elif fitted["kind"] == "audio":
+            encoder = AudioEncoder(stride=3, augment=dropout > 0)
+        else:
+            encoder = ArrayEncoder(len(fitted["mean"]))
+        return Classifier(encoder, self.settings, len(fitted["classes"]))
+
+    def batches(self, data: Labelled, rng: np.random.Generator) -> list[np.ndarray]:
+        return data.inputs.batches(self.settings.batch, rng)
+
+    def default_epochs(self, batches: int) -> int:
+        return int(np.clip(math.ceil(STEPS[self.fitted["kind"]] / batches), *EPOCHS))
+
+    def loss(self, model: Classifier, data: Labelled, rows: np.ndarray) -> tuple[torch.Tensor, float]:
+        logits = model(*data.inputs.batch(rows, self.device))
+        classes = data.classes[rows].to(self.device)
+        return functional.cross_entropy(logits, classes, reduction="sum", label_smoothing=SMOOTHING), len(rows)
+
+    def score(self, model: Classifier, data: Labelled, final: bool) -> Scores:
+        return _accuracy(self._likeliest(model, data.inputs)[1], data.classes)
+
+    def baseline(self, data: Labelled) -> Scores:
+        return _accuracy(torch.zeros_like(data.classes), data.classes)
+
+    def predict(self, model: Classifier, request: Request) -> Iterator[str]:
+        examples = self.columns.unlabelled(request.input, text=self.fitted["kind"] == "text")
+        probabilities, classes = self._likeliest(model, Inputs(examples, self.fitted))
+        labels = (self.fitted["classes"][number] for number in classes.tolist())
+        rows = zip(examples.names, labels, (f"{p:.4f}" for p in probabilities.tolist()), strict=True)
+        yield csv_text(("input", "label", "probability"), rows)
+
+    def _likeliest(self, model: Classifier, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each example's highest probability, and its class."""
+        batches = inputs.batches(256)
+        peaks = [model(*inputs.batch(rows, self.device)).softmax(dim=1).max(dim=1) for rows in batches]
+        order = np.concatenate(batches).argsort()
+        probabilities, classes = (torch.cat(parts).cpu()[order] for parts in zip(*peaks, strict=True))
+        return probabilities, classes
+
+    def _encode(self, examples: Examples) -> Labelled:
+        numbers = {_class_key(label): number for number, label in enumerate(self.fitted["classes"])}
+        classes = [numbers.get(_class_key(label), UNSEEN) for label in examples.answers]
+        if unseen := Counter(
+            label for label, number in zip(examples.answers, classes, strict=True) if number == UNSEEN
+        ):
+            note(
+                f"{examples.source}: {unseen.total()} example(s) have a class that training never had "
+                f"({listed(unseen)}). They count as errors."
+            )
+        return Labelled(Inputs(examples, self.fitted), torch.tensor(classes))
+
+
+def _class_key(label: str) -> str:
+    """What spellings of one class share: Spam and spam, 1 and 1.0. Single letters keep their case."""
+    label = re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(label.split()))
+    return label if len(label) == 1 else label.casefold()
+
+
+def _check_classes(train: Examples, spellings: dict[str, Counter[str]]) -> None:
+    if len(spellings) < 2:
+        raise ValueError(f"{train.source} has one class only, {listed(spellings)}. Classifying takes two or more.")
+    if 2 * len(spellings) > max(len(train.inputs), 20):
+        raise ValueError(
+            f"{train.source} has {len(spellings):,} labels for {len(train.inputs):,} training examples "
+            f"({listed(spellings, 3)}), so they are not classes. Name the column of classes with --label."
+        )
+    if merged := [" = ".join(names) for names in spellings.values() if len(names) > 1]:
+        note(f"{train.source}: took these spellings for one class each: {listed(merged)}.")
+
+
+def _accuracy(guesses: torch.Tensor, classes: torch.Tensor) -> Scores:
+    return {"accuracy": (guesses == classes).double().mean().item()}

@@ -1,0 +1,112 @@
+"""Which columns of a table are the input and the label. Where that could be read in two ways, the user is asked."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from grukit.tasks.examples import TABLES, Examples, holds_audio, read_examples, table_examples
+from grukit.tasks.numeric import is_numeric
+from grukit.tasks.settings import Settings
+from grukit.tasks.tables import Table, listed, read_table, read_text
+from grukit.tasks.task import note
+
+LABELS = ("label", "class", "category", "target", "sentiment", "tag", "intent", "y")
+INPUTS = ("text", "sentence", "review", "message", "transcript", "path", "file", "filename", "audio")
+NO_LABEL = re.compile(r"|NA|N/A|n/a|NaN|nan|NULL|#N/A")
+
+Chooser = Callable[[Table, list[str], str | None], tuple[list[str], str]]  # completes --input and --label
+
+
+class Columns:
+    """Reads tables as examples. The first table settles the columns, which are then kept in `fitted`."""
+
+    def __init__(self, settings: Settings, fitted: dict[str, Any], choose: Chooser) -> None:
+        self.settings, self.fitted, self.choose = settings, fitted, choose
+        if len(settings.label or ()) > 1:
+            raise ValueError(f"the {settings.task} task takes one --label, not {listed(settings.label or ())}")
+
+    def labelled(self, path: Path) -> Examples:
+        table = self._table(path)
+        if "input" not in self.fitted:
+            given = [table.find(name) for name in self.settings.input or ()]
+            inputs, label = self.choose(
+                table, given, table.find(self.settings.label[0]) if self.settings.label else None
+            )
+            if label in inputs:
+                raise ValueError(f"{path}: the column {label!r} cannot be both the input and the label.")
+            self.fitted.update(input=inputs, label=label)
+            if len(table.columns) > len(inputs) + 1 or not table.named(LABELS + INPUTS):
+                note(f"{path}: the input is column {listed(inputs)}, and the label is column {label!r}.")
+        label = table.find(self.fitted["label"])
+        unlabelled = [row for row, cell in enumerate(table.columns[label]) if NO_LABEL.fullmatch(cell)]
+        return self._examples(table.without(unlabelled, f"with no value in column {label!r}"), label)
+
+    def unlabelled(self, argument: str | None, text: bool) -> Examples:
+        """What `predict` is given: a file or a folder or, where `text`, the text itself."""
+        if not (argument and argument.strip()):
+            raise ValueError(f"give the {'text or the file' if text else 'file or folder'} to {self.settings.task}")
+        if os.path.exists(argument):  # unlike Path.exists, takes a text that is too long for a path
+            return read_examples(Path(argument), lambda path: self._unlabelled_file(path, text))
+        if not text or (" " not in argument and argument.lower().removesuffix(".gz").endswith(TABLES)):
+            raise FileNotFoundError(f"there is no file or folder {argument}")
+        return Examples("the text", "text", [argument], None)
+
+    def _unlabelled_file(self, path: Path, text: bool) -> Examples:
+        if text and not path.name.lower().removesuffix(".gz").endswith(tuple({*TABLES} - {".txt"})):
+            lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+            if lines and not {*re.split(r'[\t;,|"]', lines[0].casefold())} & {*map(str.casefold, self.fitted["input"])}:
+                return Examples(str(path), "text", lines, None)
+        return self._examples(self._table(path), None)
+
+    def _table(self, path: Path) -> Table:
+        known = [*self.fitted["input"], self.fitted["label"]] if "input" in self.fitted else []
+        names = (*LABELS, *INPUTS, *(self.settings.input or ()), *(self.settings.label or ()), *known)
+        return read_table(path, [name.casefold() for name in names if not name.isdecimal()])
+
+    def _examples(self, table: Table, label: str | None) -> Examples:
+        names = self.fitted.get("input") or [name for name in table.columns if holds_audio(table, name)][:1]
+        if not names:
+            raise ValueError(f"{table.path} has no column of audio paths.")
+        inputs = [table.find(name) for name in names]
+        empty = [row for row in range(len(table)) if not any(table.columns[name][row] for name in inputs)]
+        return table_examples(table.without(empty, f"with no value in column {listed(inputs)}"), inputs, label)
+
+
+def class_columns(table: Table, inputs: list[str], label: str | None) -> tuple[list[str], str]:
+    free = [name for name in table.columns if name not in (*inputs, label)]
+    free = [name for name in free if not (len(table.columns) > 2 and table.counts_rows(name))]
+    if label is None:
+        labels = [name for name in table.named(LABELS) if name in free] or free
+        if not inputs and len(labels) == len(free) == 2:  # the label is the one that repeats
+            labels = [name for name in free if _repeats(table, name) and not holds_audio(table, name)]
+        label = _only(table, labels or free, "--label" if inputs else "--label, and the input with --input", "label")
+    if not inputs:
+        texts = [name for name in free if name != label and not is_numeric(table.columns[name])]
+        inputs = [_only(table, texts, "--input (and the label with --label)", "input, of texts or audio paths")]
+    if all(is_numeric(table.columns[name]) for name in inputs):
+        raise ValueError(f"{table.path}: {listed(inputs)} holds numbers. Save sequences of numbers as an .npz file.")
+    return inputs, label
+
+
+def transcript_columns(table: Table, inputs: list[str], label: str | None) -> tuple[list[str], str]:
+    audio = [name for name in table.columns if holds_audio(table, name)]
+    inputs = inputs or [_only(table, audio, "--input", "audio paths")]
+    others = [name for name in table.columns if name not in (*audio, *inputs)]
+    texts = [name for name in others if not is_numeric(table.columns[name])]
+    return inputs, label or _only(table, texts or others, "--label", "transcripts")
+
+
+def _repeats(table: Table, name: str) -> bool:
+    """Whether a column has far fewer different values than another."""
+    return 2 * len(set(table.columns[name])) <= max(
+        len(set(cells)) for other, cells in table.columns.items() if not table.counts_rows(other)
+    )
+
+
+def _only(table: Table, candidates: Sequence[str], option: str, role: str) -> str:
+    if len(candidates) == 1:
+        return candidates[0]
+    found = f"{listed(candidates)} could each be" if candidates else f"none of {listed(table.columns)} looks like"
+    raise ValueError(f"{table.path}: {found} the {role}. Name the column with {option}.")

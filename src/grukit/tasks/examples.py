@@ -1,0 +1,203 @@
+"""Labelled examples, from a table, from folders of audio or from arrays; and their stratified split."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from grukit.tasks.arrays import as_sequences, is_arrays, load_arrays
+from grukit.tasks.audio import Recording, is_audio
+from grukit.tasks.settings import Settings
+from grukit.tasks.tables import SPREADSHEETS, Table, listed
+from grukit.tasks.task import Splits, note
+
+Kind = Literal["text", "audio", "array"]
+PARTS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+TABLES = (".csv", ".tsv", ".txt", *SPREADSHEETS)
+MIN_DISTINCT = 20  # with fewer different inputs than this, no part could do without copies of another's
+
+
+@dataclass(frozen=True)
+class Examples:
+    source: str
+    kind: Kind
+    inputs: Sequence[Any]  # texts, Recordings, or arrays of (steps, features)
+    labels: Sequence[str] | None
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> "Examples":
+        labels = self.labels and [self.labels[row] for row in rows]
+        return replace(self, inputs=[self.inputs[row] for row in rows], labels=labels)
+
+    @property
+    def names(self) -> Sequence[object]:
+        """What stands for each input in a table of predictions."""
+        if self.kind == "array":
+            return range(len(self.inputs))
+        return [str(item.path) for item in self.inputs] if self.kind == "audio" else self.inputs
+
+    @property
+    def answers(self) -> Sequence[str]:
+        if self.labels is None:
+            raise ValueError(
+                f"{self.source} has no labels. Put audio in one folder for each label or list it in a table; save "
+                "arrays as x and y in one .npz file; keep IDX labels beside their images."
+            )
+        return self.labels
+
+
+TableReader = Callable[[Path], Examples]
+
+
+def read_parts(path: Path, from_table: TableReader) -> dict[str, Examples]:
+    """The examples under "train", and under "valid" and "test" where a folder or an .npz file sets such parts apart."""
+    if path.is_dir():
+        if parts := _part_paths(path):
+            return {part: read_parts(entry, from_table)["train"] for part, entry in parts.items()}
+        return {"train": _audio_folder(path)}
+    if is_arrays(path):
+        return _array_parts(path)
+    if is_audio(path.name):
+        return {"train": Examples(str(path), "audio", [Recording(path)], None)}
+    if path.suffix.lower() == ".zip":
+        raise ValueError(f"{path} is an archive: unpack it, and give the folder or the table inside.")
+    return {"train": from_table(path)}
+
+
+def read_examples(path: Path, from_table: TableReader, part: str = "test") -> Examples:
+    """All the examples of a file or folder; this part of one that is split already."""
+    parts = read_parts(path, from_table)
+    if len(parts) == 1:
+        return parts["train"]
+    if part not in parts:
+        raise ValueError(f"{path} has the parts {listed(parts)} and no {part!r} part. Give one of them on its own.")
+    note(f"{path}: took its {part} part.")
+    return parts[part]
+
+
+def split_examples(
+    settings: Settings, from_table: TableReader, strata: Callable[[Sequence[str]], Sequence[str]]
+) -> Splits[Examples]:
+    """DATA's examples, split with each stratum in the same share everywhere; parts that are given stay as they are."""
+    parts = read_parts(Path(settings.data), from_table)
+    whole = parts.pop("train")
+    if parts and settings.split:
+        note(f"{settings.data}: --split divides its training part, and its other parts are unused.")
+        parts = {}
+    for part, file in (("valid", settings.valid), ("test", settings.test)):
+        if file:
+            parts[part] = read_examples(Path(file), from_table, part)
+    given: dict[str, Any] = {part: examples.source for part, examples in parts.items()}
+    sizes = replace(settings, **given).split_sizes(len(whole.inputs), "examples")
+    rows = stratified([_identity(item) for item in whole.inputs], strata(whole.answers), sizes)
+    return Splits(*(parts.get(part) or whole.take(chosen) for part, chosen in zip(Splits._fields, rows, strict=True)))
+
+
+def stratified(inputs: Sequence[Hashable], strata: Sequence[str], sizes: tuple[int, int, int]) -> list[np.ndarray]:
+    """The rows of each part. Copies of an input stay together, so that no test example was trained on.
+
+    Held-out parts are cut from the far end of one fixed order, so they stay the same when training takes fewer rows.
+    """
+    numbers: dict[Hashable, int] = {}
+    groups = np.array([numbers.setdefault(item, len(numbers)) for item in inputs])
+    if len(numbers) < min(MIN_DISTINCT, len(inputs)):
+        note(f"there are only {len(numbers)} different inputs, so the test has copies of those that are trained on.")
+        groups = np.arange(len(inputs))
+    first_rows = np.unique(groups, return_index=True)[1]
+    rng = np.random.default_rng(0)
+    members: dict[str, list[int]] = {}
+    for group in rng.permutation(len(first_rows)):
+        members.setdefault(strata[first_rows[group]], []).append(group)
+    position = np.empty(len(first_rows))
+    for stratum in members.values():  # each is spread evenly from 0, where training starts, towards 1
+        position[stratum] = np.arange(len(stratum)) / len(stratum)
+    order, count = np.argsort(position, kind="stable"), len(first_rows)
+    train, valid, test = (max(1, round(size * count / len(inputs))) if size else 0 for size in sizes)
+    held_out = count - valid - test
+    chosen = (
+        order[: held_out if sum(sizes) == len(inputs) else min(train, held_out)],
+        *np.split(order[held_out:], [valid]),
+    )
+    return [np.flatnonzero(np.isin(groups, part)) for part in chosen]
+
+
+def table_examples(table: Table, inputs: Sequence[str], label: str | None) -> Examples:
+    """A table's rows as examples. Several columns of text are joined; paths start from the table's folder."""
+    if len(inputs) == 1 and holds_audio(table, inputs[0]):
+        cells = enumerate(table.columns[inputs[0]])
+        paths = [(Path(cell.replace("\\", "/")).expanduser(), table.where(row)) for row, cell in cells]
+        recordings = [Recording(table.path.parent / path, where) for path, where in paths]
+        return Examples(str(table.path), "audio", recordings, table.columns[label] if label else None)
+    if any(holds_audio(table, name) for name in inputs):
+        raise ValueError(f"{table.path}: --input takes one column of audio paths, or columns of text, but not both.")
+    texts = [" ".join(cells).strip() for cells in zip(*(table.columns[name] for name in inputs), strict=True)]
+    return Examples(str(table.path), "text", texts, table.columns[label] if label else None)
+
+
+def holds_audio(table: Table, name: str) -> bool:
+    cells = [cell for cell in table.columns[name][:200] if cell]
+    return 2 * sum(map(is_audio, cells)) > len(cells)
+
+
+def _identity(item: Any) -> Hashable:
+    if isinstance(item, np.ndarray):
+        return hash(item.tobytes())
+    return item.path if isinstance(item, Recording) else " ".join(item.casefold().split())
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+
+
+def _part_paths(folder: Path) -> dict[str, Path]:
+    """Files such as train.csv and test.csv, or folders train and test with nothing else beside them."""
+    entries = _visible(folder)
+    names = {entry: re.sub(r"[-.]images[-.]idx.*|\..*", "", entry.name.lower()) for entry in entries}
+    files = [entry for entry in entries if is_arrays(entry) or entry.name.lower().removesuffix(".gz").endswith(TABLES)]
+    folders = [entry for entry in entries if entry.is_dir()]
+    for candidates in (files, folders if all(names[entry] in PARTS for entry in folders) else []):
+        found = [(PARTS[names[entry]], entry) for entry in candidates if names[entry] in PARTS]
+        for part, count in Counter(part for part, _ in found).items():
+            if count > 1:
+                raise ValueError(f"{folder} has {count} files for its {part} part. Give the one that you mean.")
+        if "train" in dict(found):
+            return dict(found)
+    return {}
+
+
+def _audio_folder(folder: Path) -> Examples:
+    """Every recording below a folder. Each has the name of its subfolder as its label, if all are in subfolders."""
+    files = [file for entry in _visible(folder) for file in (sorted(entry.rglob("*")) if entry.is_dir() else [entry])]
+    files = [file for file in files if not file.name.startswith(".") and not file.is_dir()]
+    paths = [file for file in files if is_audio(file.name)]
+    if not paths:
+        raise ValueError(f"{folder} has no audio files, and no file called train. Give the file that you mean.")
+    if others := [file.name for file in files if not is_audio(file.name)]:
+        note(f"{folder}: left out {len(others)} file(s) that are not audio ({listed(others, 3)}).")
+    places = [path.relative_to(folder).parts for path in paths]
+    labels = [place[0] for place in places] if all(len(place) > 1 for place in places) else None
+    return Examples(str(folder), "audio", [Recording(path) for path in paths], labels)
+
+
+def _array_parts(path: Path) -> dict[str, Examples]:
+    """Arrays called x and y, or x_train, y_train, x_test and so on."""
+    groups: dict[str, dict[str, np.ndarray]] = {"train": {}}
+    for key, array in load_arrays(path).items():
+        words = key.split("_")
+        part = next((PARTS[word] for word in words if word in PARTS), "train")
+        groups.setdefault(part, {})["_".join(word for word in words if word not in PARTS)] = array
+    if len(groups) == 2 and not groups["train"]:
+        groups = {"train": groups.popitem()[1]}
+    parts = {}
+    for part, arrays in groups.items():
+        source = f"{path} ({part})" if len(groups) > 1 else str(path)
+        values, lengths, labels = as_sequences(arrays, source)
+        parts[part] = Examples(source, "array", [row[:end] for row, end in zip(values, lengths, strict=True)], labels)
+    return parts

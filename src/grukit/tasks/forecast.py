@@ -1,0 +1,293 @@
+"""Forecasts of the series in a table, with dates and intervals."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from numpy.lib.stride_tricks import sliding_window_view
+
+from grukit.tasks import folder, plots
+from grukit.tasks.batching import shuffled
+from grukit.tasks.forecaster import LEVEL, Forecaster, pinball
+from grukit.tasks.series import Series, read_series
+from grukit.tasks.settings import Request
+from grukit.tasks.tables import csv_text
+from grukit.tasks.task import Scores, Splits, Task, note
+from grukit.tasks.timeline import spelt
+
+HELD_OUT = (0.1, 0.2)
+PATCHES = 20  # of the past that the model sees, where the series is long enough
+MAX_SEASON = 1000
+EPOCH_WINDOWS = (2**11, 2**14)  # an epoch repeats the windows where there are fewer, and samples where there are more
+SAMPLE_WINDOWS = 2**13  # that choose the epoch and calibrate the intervals
+STEPS = 1500  # of a run with default settings
+PLOTTED = 12
+
+
+class Windows(NamedTuple):
+    """Series in standard units, and the points in them from which to forecast."""
+
+    past: np.ndarray  # (columns, context + steps): gaps filled, and the first value repeated before the start
+    future: np.ndarray  # (series, steps + horizon): NaN where missing, and after the split's end
+    examples: np.ndarray  # (windows, 2): a series, and the first step that is forecast
+
+
+class Forecast(Task[Windows]):
+    defaults: ClassVar = {"hidden": 96, "layers": 1, "dropout": 0.2, "batch": 128, "learning_rate": 2e-3}
+    options = ("horizon", "input", "label", "date", "date_format")
+    metric = "mse"
+    chosen_by = "mae"
+    baseline_name = "seasonal naive"
+    writes_out = True
+
+    def prepare(self) -> Splits[Windows]:
+        settings = self.settings
+        series = read_series(
+            Path(settings.data), settings.label, settings.input or (), settings.date, settings.date_format
+        )
+        sizes = settings.split_sizes(len(series.values), "rows", HELD_OUT)
+        self._fit(series, sizes[0])
+        ends = np.cumsum(sizes)
+        parts = [self._windows(series, self.fitted["context"] // 2, ends[0], f"the training part of {settings.data}")]
+        for name, file, start, end in zip(
+            ("validation", "test"), (settings.valid, settings.test), ends, ends[1:], strict=False
+        ):
+            if file:
+                series, start = self._continued(series, file)
+                end = len(series.values)
+            parts.append(self._windows(series, start, end, file or f"the {name} part of {settings.data}"))
+        return Splits(*parts)
+
+    def read(self, path: str) -> Windows:
+        series = self._read(path)
+        steps, horizon = len(series.values), self.fitted["horizon"]
+        start = max(self.fitted["season"], min(self.fitted["context"], steps - horizon))
+        return self._windows(series, start, steps, f"{path}, after the {start} rows that are looked back on,")
+
+    def build(self) -> Forecaster:
+        fitted = self.fitted
+        return Forecaster(
+            self.settings, fitted["context"], fitted["horizon"], fitted["patch"], len(fitted["covariates"])
+        )
+
+    def batches(self, data: Windows, rng: np.random.Generator) -> list[np.ndarray]:
+        chosen = np.resize(rng.permutation(len(data.examples)), np.clip(len(data.examples), *EPOCH_WINDOWS))
+        return [chosen[rows] for rows in shuffled(len(chosen), self.settings.batch, rng)]
+
+    def default_epochs(self, batches: int) -> int:
+        return min(math.ceil(STEPS / batches), 30)
+
+    def loss(self, model: Forecaster, data: Windows, rows: np.ndarray) -> tuple[torch.Tensor, float]:
+        return pinball(*self._forecast(model, data, data.examples[rows]))
+
+    def score(self, model: Forecaster, data: Windows, final: bool) -> Scores:
+        return _scores(self._forecast(model, data, examples) for examples in _chunks(data, sample=not final))
+
+    def baseline(self, data: Windows) -> Scores:
+        context, season = self.fitted["context"], self.fitted["season"]
+        repeated = context - season + np.arange(self.fitted["horizon"]) % season
+
+        def naive(examples: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+            steps = np.maximum(examples[:, 1:] + repeated, 0)
+            return torch.from_numpy(data.past[examples[:, :1], steps])[None], self._future(data, examples)
+
+        return _scores(map(naive, _chunks(data, sample=False)))
+
+    def calibrate(self, model: Forecaster, valid: Windows) -> None:
+        """Scale the intervals so that they hold LEVEL of the validation values: training's errors are too small."""
+        distances = []
+        for examples in _chunks(valid, sample=True):
+            (middle, lower, upper), future = self._forecast(model, valid, examples)
+            reach = torch.where(future > middle, upper - middle, middle - lower).clamp(min=1e-9)
+            distances.append(((future - middle).abs() / reach).flatten().cpu().numpy())
+        model.widening *= float(np.nanquantile(np.concatenate(distances), LEVEL, method="higher"))
+
+    def predict(self, model: Forecaster, request: Request) -> Iterator[str]:
+        fitted, settings = self.fitted, self.settings
+        table, plot = _outputs(request)
+        if request.input:
+            series = self._read(request.input)
+        else:
+            series = self._read(settings.data)
+            for file in filter(None, (settings.valid, settings.test)):
+                series = self._continued(series, file)[0]
+        steps, names = len(series.values), fitted["columns"][: fitted["targets"]]
+        if steps < fitted["context"]:
+            note(f"the model looks back on {fitted['context']} rows and was given {steps}: more would forecast better.")
+        for name in np.array(names)[np.isnan(series.values[:, : len(names)]).all(axis=0)][:1]:
+            raise ValueError(f"{request.input or settings.data}: the column '{name}' has no values to forecast from.")
+        examples = np.array([(number, steps) for number in range(len(names))])
+        standard = (
+            self._forecast(model, self._standardised(series, steps, examples), examples)[0].cpu().double().numpy()
+        )
+        scale, mean = (np.array(fitted[key])[: len(names), None] for key in ("scale", "mean"))
+        forecast = standard * scale + mean  # (3, series, horizon)
+        forecast = np.where(np.array(fitted["unsigned"])[: len(names), None], forecast.clip(min=0), forecast)
+        times = series.timeline.at(steps + np.arange(fitted["horizon"]))
+        header = [name + end for name in names for end in ("", "_lower", "_upper")]
+        digits = np.repeat(5 - np.floor(np.log10(scale[:, 0])).astype(int), 3).tolist()
+        values = forecast.transpose(2, 1, 0).reshape(len(times), -1).tolist()
+        rows = ([time, *map(round, row, digits)] for time, row in zip(spelt(times), values, strict=True))
+        text = csv_text(["date" if series.timeline.unit else (series.date_columns or ["step"])[0], *header], rows)
+        if table:
+            folder.write(table, text)
+        else:
+            yield text
+        _plot(plot, series, times, forecast)
+        note(f"the plot is in {plot}" + (f" and the forecast in {table}." if table else "."))
+
+    def _fit(self, series: Series, steps: int) -> None:
+        train = series.values[:steps]
+        for name in np.array(series.names)[np.isnan(train).all(axis=0)][:1]:
+            raise ValueError(f"{self.settings.data}: '{name}' has no value in the training part. Choose with --label.")
+        if steps < 8:
+            raise ValueError(f"{self.settings.data} has {steps} rows to train on, and forecasting needs at least 8.")
+        season = series.timeline.season or _season(train)
+        season = season if 3 * season <= steps else 1
+        horizon = self.settings.horizon or (season if season > 1 else min(10, steps // 4))
+        if 2 * horizon > steps:
+            raise ValueError(f"--horizon {horizon} is too far for {steps:,} training rows: at most {steps // 2:,}.")
+        patch = season * math.ceil(horizon / (PATCHES * season))
+        covariates = [name for name in series.names if name.casefold() in map(str.casefold, self.settings.input or ())]
+        deviation = np.nanstd(train, axis=0)
+        self.fitted.update(
+            columns=series.names,
+            targets=series.targets,
+            covariates=[series.names.index(name) for name in covariates],
+            date_columns=series.date_columns,
+            date_order=series.date_order,
+            interval=series.timeline.interval,
+            season=season,
+            horizon=horizon,
+            patch=patch,
+            context=patch * max(1, min(PATCHES, steps // (3 * patch))),
+            mean=np.nanmean(train, axis=0).tolist(),
+            scale=np.where(np.nanmax(train, axis=0) > np.nanmin(train, axis=0), deviation, 1).tolist(),
+            unsigned=(np.nanmin(train, axis=0) >= 0).tolist(),
+        )
+
+    def _read(self, path: str) -> Series:
+        fitted = self.fitted
+        series = read_series(
+            Path(path), fitted["columns"], (), self.settings.date, self.settings.date_format, fitted["date_order"]
+        )
+        if series.timeline.unit and series.timeline.interval != fitted["interval"] and fitted["date_columns"]:
+            raise ValueError(
+                f"the rows of {path} are {series.timeline.interval} apart, but the model was trained on steps of "
+                f"{fitted['interval']}. Resample the table."
+            )
+        return series
+
+    def _continued(self, earlier: Series, path: str) -> tuple[Series, int]:
+        """The series followed by that of a later file, and the step at which the file starts."""
+        later, steps = self._read(path), len(earlier.values)
+        gap, start = 0, later.timeline.at(np.array([0]))
+        if earlier.date_columns and (later.timeline.unit or start[0] > 1):  # row numbers start afresh in each file
+            times = earlier.timeline.at(np.arange(steps - 1, 10 * steps))
+            if start.dtype.kind != times.dtype.kind or start[0] <= times[0]:
+                raise ValueError(
+                    f"{path} starts at {spelt(start)[0]}, but it must come after {spelt(times[:1])[0]}, where the rows "
+                    "before it end: time series are split by time."
+                )
+            gap = max(0, int(abs(times - start).argmin()) - 1)
+        values = np.concatenate([earlier.values, np.full((gap, len(earlier.names)), np.nan), later.values])
+        return replace(earlier, values=values), steps + gap
+
+    def _windows(self, series: Series, start: int, end: int, source: str) -> Windows:
+        """Every window whose horizon lies between these steps. Where few fit, also those that `end` cuts short."""
+        horizon = self.fitted["horizon"]
+        known = np.cumsum(~np.isnan(series.values[:end, : self.fitted["targets"]]), axis=0)
+        origins = np.arange(max(start, 1), end - horizon + 1 if end - start >= 2 * horizon else end)
+        before, by_end = known[origins - 1], known[np.minimum(origins + horizon, end) - 1]
+        rows, columns = np.nonzero((before > 0) & (by_end > before))
+        if not len(rows):
+            raise ValueError(f"{source} has no values to forecast. Give it more rows.")
+        if end - start < horizon:
+            note(f"{source} has {end - start} rows, so it tries only that many of the horizon's {horizon} steps.")
+        return self._standardised(series, end, np.stack([columns, origins[rows]], axis=1))
+
+    def _standardised(self, series: Series, end: int, examples: np.ndarray) -> Windows:
+        fitted = self.fitted
+        values = ((series.values[:end] - fitted["mean"]) / fitted["scale"]).T.clip(-1e12, 1e12).astype(np.float32)
+        missing = np.isnan(values)
+        latest = np.maximum.accumulate(np.where(missing, 0, np.arange(end)), axis=1)
+        first = missing.argmin(axis=1)[:, None]
+        filled = np.take_along_axis(values, np.maximum(latest, first), axis=1)
+        filled[fitted["targets"] :][np.arange(end) < first[fitted["targets"] :]] = 0  # no covariate from the future
+        past = np.pad(np.nan_to_num(filled), ((0, 0), (fitted["context"], 0)), mode="edge")
+        future = np.pad(values[: fitted["targets"]], ((0, 0), (0, fitted["horizon"])), constant_values=np.nan)
+        return Windows(past, future, examples)
+
+    def _future(self, data: Windows, examples: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(sliding_window_view(data.future, self.fitted["horizon"], axis=1)[*examples.T])
+
+    def _forecast(self, model: Forecaster, data: Windows, examples: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        """The model's output for these windows, and what really came."""
+        series, origins = examples.T
+        columns = np.column_stack([series, np.tile(np.array(self.fitted["covariates"], int), (len(series), 1))])
+        past = sliding_window_view(data.past, self.fitted["context"], axis=1)[columns, origins[:, None]]
+        return model(torch.from_numpy(past).to(self.device)), self._future(data, examples).to(self.device)
+
+
+def _chunks(data: Windows, sample: bool) -> list[np.ndarray]:
+    examples = data.examples
+    if sample and len(examples) > SAMPLE_WINDOWS:
+        examples = np.random.default_rng(0).choice(examples, SAMPLE_WINDOWS, replace=False)
+    return np.array_split(examples, math.ceil(len(examples) / 512))
+
+
+def _scores(pairs: Iterator[tuple[torch.Tensor, torch.Tensor]]) -> Scores:
+    """Means over the values that are known. Forecasts with intervals also get the share of values that lie inside."""
+    sums: Counter[str] = Counter()
+    for (middle, *ends), future in pairs:
+        errors = (middle - future).nan_to_num(0) if middle.isfinite().all() else middle
+        found = {"count": ~future.isnan(), "mse": errors.square(), "mae": errors.abs()}
+        if ends:
+            found["coverage"] = (ends[0] <= future) & (future <= ends[1])
+        sums.update({name: values.sum().item() for name, values in found.items()})
+    count = sums.pop("count")
+    return {name: total / count for name, total in sums.items()}
+
+
+def _season(values: np.ndarray) -> int:
+    """The period of series without a calendar: the first high peak in the autocorrelation of their changes, or 1."""
+    changes = np.nan_to_num(np.diff(values[-20_000:], axis=0))
+    changes = (changes - changes.mean(axis=0)) / (changes.std(axis=0) + 1e-300)
+    power = (abs(np.fft.rfft(changes, 2 * len(changes), axis=0)) ** 2).mean(axis=1)
+    correlation = np.fft.irfft(power)[: min(len(changes) // 3, MAX_SEASON)] / len(changes)
+    correlation[~np.maximum.accumulate(correlation < 0)] = 0  # a period comes after a trough
+    return int(correlation.argmax()) if correlation.max() > max(0.1, 4 / math.sqrt(len(changes))) else 1
+
+
+def _outputs(request: Request) -> tuple[Path | None, Path]:
+    """Where the table goes, if not to the screen, and the plot."""
+    if request.out is None:
+        return None, request.run / "forecast.png"
+    table = request.out.with_suffix(".csv") if request.out.suffix.lower() == ".png" else request.out
+    plot = request.out.with_suffix(".png") if table == request.out else request.out
+    for path in (table, plot):
+        if path.exists() and not request.overwrite:
+            raise FileExistsError(f"{path} exists. Choose another --out, or add --overwrite.")
+    return table, plot
+
+
+def _plot(path: Path, series: Series, times: np.ndarray, forecast: np.ndarray) -> None:
+    count, steps = min(forecast.shape[1], PLOTTED), len(series.values)
+    if count < forecast.shape[1]:
+        note(f"the plot shows the first {count} series only.")
+    shown = np.arange(max(0, steps - max(4 * len(times), 48)), steps)
+    figure = Figure(figsize=(9, 1.5 + 1.5 * count), layout="constrained")
+    for number, axes in enumerate(figure.subplots(count, sharex=True, squeeze=False)[:, 0]):
+        middle, lower, upper = forecast[:, number]
+        axes.plot(series.timeline.at(shown), series.values[shown, number], color="black", linewidth=1, label="observed")
+        axes.plot(times, middle, marker="." if len(times) < 25 else None, label="forecast")
+        axes.fill_between(times, lower, upper, alpha=0.25, label=f"{LEVEL:.0%} interval")
+        axes.set_title(series.names[number], loc="left", parse_math=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    plots.save(figure, path)

@@ -1,0 +1,64 @@
+"""The forecasting model: each series on its own, in patches of one season, after SegRNN (Lin et al., 2023)."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from grukit.tasks.layers import Dropout, recurrent
+from grukit.tasks.settings import Settings
+
+LEVEL = 0.8  # the share of values that an interval is meant to hold
+QUANTILES = ((1 - LEVEL) / 2, (1 + LEVEL) / 2)
+EMBEDDING = 64
+
+
+class Forecaster(torch.nn.Module):
+    """Reads a window patch by patch, then takes one more step for each patch of the horizon.
+
+    What those steps give corrects a weighted mean of the past patches, so training starts from a sound forecast.
+    """
+
+    widening: torch.Tensor
+
+    def __init__(self, settings: Settings, context: int, horizon: int, patch: int, covariates: int) -> None:
+        super().__init__()
+        self.horizon, self.patch = horizon, patch
+        ahead = math.ceil(horizon / patch)
+        recency = 0.7 ** torch.arange(context // patch).flip(0)
+        self.mixing = torch.nn.Parameter((recency / recency.sum()).repeat(ahead, 1))
+        self.embedding = torch.nn.Linear(patch * (1 + covariates), EMBEDDING)
+        self.positions = torch.nn.Parameter(0.1 * torch.randn(ahead, EMBEDDING))
+        self.dropout = Dropout(settings.dropout)
+        self.recurrent = recurrent(
+            settings.cell, EMBEDDING, settings.hidden, settings.layers, settings.dropout, batch_first=True
+        )
+        self.output = torch.nn.Linear(settings.hidden, 3 * patch)
+        for parameter in self.output.parameters():
+            torch.nn.init.zeros_(parameter)
+        self.register_buffer("widening", torch.ones(()))
+
+    def forward(self, past: torch.Tensor) -> torch.Tensor:
+        """From (batch, 1 + covariates, context) to (3, batch, horizon): the forecast and its interval's two ends."""
+        latest = past[:, 0, -1:]
+        patches = torch.cat([past[:, :1] - latest[:, None], past[:, 1:]], dim=1).unflatten(2, (-1, self.patch))
+        steps = self.embedding(patches.transpose(1, 2).flatten(2)).relu()
+        steps = torch.cat([steps, self.positions.expand(len(past), -1, -1)], dim=1)
+        states = self.recurrent(self.dropout(steps))[0][:, -len(self.positions) :]
+        change, below, above = self.output(self.dropout(states)).chunk(3, dim=2)
+        middle = latest[:, None] + self.mixing @ patches[:, 0] + change
+        # Intervals grow with the window's own spread, which carries them to levels that training never saw.
+        spread = self.widening * ((past[:, :1] - past[:, :1].mean(dim=2, keepdim=True)).abs().mean(2, True) + 0.01)
+        lower = middle.detach() - spread * functional.softplus(below)
+        upper = middle.detach() + spread * functional.softplus(above)
+        return torch.stack([middle, lower, upper]).flatten(2)[..., : self.horizon]
+
+
+def pinball(forecast: torch.Tensor, future: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """The summed loss that is least at the median and at QUANTILES, and the count of the values that are not NaN."""
+    with torch.no_grad():
+        known, future = ~future.isnan(), future.nan_to_num()
+        slopes = (
+            forecast.new_tensor((0.5, *QUANTILES))[:, None, None] + (future - forecast).sign().clamp(max=0)
+        ) * known
+    return ((future - forecast) * slopes).sum(), int(known.sum())

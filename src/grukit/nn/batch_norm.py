@@ -3,18 +3,22 @@
 In training, the statistics of W x follow from those of x, so the products are usually not computed here at all.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
+from grukit.equations import Equations, Node, sqrt
 from grukit.equations.functions import NORM_EPSILON
+from grukit.equations.graph import parameter, rebuilt
 from grukit.nn import rows, transforms
 
 ONE_STEP = "batch norm cannot train on one valid step: give it a larger batch, or call eval() or step()"
 
 
-class Frames(NamedTuple):
+@dataclass
+class Frames:
     """The valid frames of a layer's input, in all processes that share statistics."""
 
     count: Tensor | int
@@ -70,6 +74,19 @@ def folded(matrix: Tensor, gain: Tensor, shift: Tensor | None, mean: Tensor, var
     scale = gain * torch.rsqrt(variance + NORM_EPSILON)
     bias = -mean * scale  # negating copies the running mean, which may move before backward reads it
     return matrix * scale.unsqueeze(1), bias if shift is None else bias + shift
+
+
+def with_running_statistics(equations: Equations) -> Equations:
+    """Each batch norm as arithmetic on its running statistics. For one step, that is cheaper than scaling a matrix."""
+    norms = {norm.matrix: norm for norm in equations.batch_norms}
+
+    def rule(each: Node, args: list[Node]) -> Node:
+        if each.op != "batch_norm":
+            return rebuilt(each, args)
+        (product, gain, shift), norm = args, norms[args[0].value]
+        return (product - parameter(norm.mean)) * (gain / sqrt(parameter(norm.variance) + NORM_EPSILON)) + shift
+
+    return equations.rewritten(rule)
 
 
 def _at_least_one(count: Tensor | int) -> Tensor | int:

@@ -202,8 +202,8 @@ def _activation_from(activation: network.Activation) -> torch.nn.Module:
 @torch.no_grad()
 def _layer_from(source: network.Recurrent, batch_first: bool, made: dict[str, Any]) -> Recurrent:
     equations, sizes = source.equations, (source.input_size, source.hidden_size, source.num_layers)
-    initial = source.initial and tuple(map(_tensor, source.initial))
-    settings = made | {
+    initial = None if source.initial is None else tuple(map(_tensor, source.initial))
+    settings: dict[str, Any] = made | {
         "batch_first": batch_first,
         "bidirectional": source.directions == 2,
         "recurrent_dropout": source.recurrent_dropout,

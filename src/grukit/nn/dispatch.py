@@ -81,11 +81,21 @@ def through_cudnn(runners: Sequence[Runner], call: Call) -> Result | None:
     def plain(call: Call) -> Result:
         choice.warn_slow(gradients.WHY_RECOMPUTED)
         x, arrays, finals = call.x, len(call.weights) // len(runners), []
-        for index, recurrence in enumerate(recurrences):
-            states = call.states and [each.chunk(len(runners))[index] for each in call.states]
-            weights = call.weights[index * arrays : (index + 1) * arrays]
-            x, final = lowering.run(recurrence, call._replace(x=x, weights=weights, states=states))
+        for layer, states in enumerate(states_by_layer(call.states, len(runners))):
+            weights = call.weights[layer * arrays : (layer + 1) * arrays]
+            x, final = lowering.run(recurrences[layer], call._replace(x=x, weights=weights, states=states))
             finals.append(final)
-        return x, [torch.cat(each) for each in zip(*finals, strict=True)]
+        return x, joined_states(finals)
 
     return None if choice.forced() else cudnn.hand_over(recurrences, call, plain)
+
+
+def states_by_layer(states: Sequence[Tensor] | None, layers: int) -> Sequence[Sequence[Tensor] | None]:
+    if states is None or layers == 1:
+        return [states] * layers
+    parts = [each.chunk(layers) for each in states]
+    return [[each[layer] for each in parts] for layer in range(layers)]
+
+
+def joined_states(by_layer: list[list[Tensor]]) -> list[Tensor]:
+    return by_layer[0] if len(by_layer) == 1 else [torch.cat(each) for each in zip(*by_layer, strict=True)]

@@ -10,7 +10,7 @@ from grukit.equations import Cell
 from grukit.nn import arguments
 from grukit.nn.backend import Call
 from grukit.nn.recurrent import Recurrent
-from grukit.nn.stack import Stack, traced
+from grukit.nn.stack import MISFITS, Stack, traced
 
 
 class Named(Recurrent):
@@ -60,7 +60,9 @@ class RNN(Named):
             names, positional = [*names, positional[3]], positional[:3] + positional[4:]
         if len(names) > 1:
             raise TypeError("nonlinearity and activation are the same option: give one of them, once")
-        super().__init__(*positional, **options, **({"activation": names[0]} if names else {}))
+        if names:
+            options["activation"] = names[0]
+        super().__init__(*positional, **options)
 
     @property
     def nonlinearity(self) -> str:
@@ -176,9 +178,16 @@ class GRUCell(Stack):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """The next state, from input (batch, input) and hx (batch, hidden), or from both without the batch axis."""
+        states = None if hx is None else [hx]
+        if self._allows_shortcut(input, states):
+            try:
+                kernels, arrays = self._shortcut(0, input)
+                return kernels.step(input, arrays, states)[0]
+            except MISFITS:
+                pass
         arrays = self._arrays(0)
         arguments.check_input(input, arrays[0], self.input_size, (1, 2), "batch")
-        shape, states = (*input.shape[:-1], self.hidden_size), None
+        shape = (*input.shape[:-1], self.hidden_size)
         batch = input.shape[0] if input.dim() == 2 else 1
         if hx is not None:
             arguments.states(hx, self._states, shape, "batch, hidden" if input.dim() == 2 else "hidden", input)

@@ -112,7 +112,7 @@ def _forward_shapes(*arguments: Any) -> list[Tensor]:
     x, directions, hidden = call.x, len(recurrence.reverse), recurrence.hidden_size
     carried = precision.accumulator(x.dtype)
     if call.batch_sizes is None:
-        batch = x.shape[1]
+        batch: Any = x.shape[1]
     else:
         batch = call.states[0].shape[1] if call.states else torch.library.get_ctx().new_dynamic_size()
     finals = [x.new_empty(directions, batch, hidden, dtype=carried) for _ in recurrence.equations.states]

@@ -17,7 +17,9 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def autocasts(x: Tensor) -> bool:
     """Whether autocast applies to x. As everywhere in torch, it leaves float64 alone."""
-    return x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    if x.dtype == torch.float64 or x.is_meta:
+        return False
+    return torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type)
 
 
 def operand_dtype(x: Tensor) -> torch.dtype:

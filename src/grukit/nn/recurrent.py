@@ -12,8 +12,8 @@ from grukit.equations.graph import Node
 from grukit.network.layers import MAX_LAYERS
 from grukit.nn import arguments, lowering, rows
 from grukit.nn.backend import Call
-from grukit.nn.dispatch import Result, Runner
-from grukit.nn.stack import Stack, traced
+from grukit.nn.dispatch import Result, Runner, joined_states, states_by_layer
+from grukit.nn.stack import MISFITS, Stack, traced
 
 State = Any  # a tensor, or a tuple of them for a cell with several states
 
@@ -97,6 +97,9 @@ class Recurrent(Stack):
             lengths: the valid steps of each row, in any order. Outputs past them are zero, and the state stops there.
             resets: bool, shaped as the input without its features. The state restarts before each flagged step.
         """
+        whole_rows = lengths is None and resets is None and not (self.training and self._normalises)
+        if whole_rows and (result := self._quick_step(input, hx, self.batch_first)):
+            return result
         call, batch = self._call(input, hx, lengths, resets)
         output, finals = self._run(call, batch)
         if self.flip_output:
@@ -114,6 +117,8 @@ class Recurrent(Stack):
         """
         if True in self.directions:
             raise ValueError("a layer that runs in reverse needs the whole sequence, so it cannot take single steps")
+        if type(x) is Tensor and not torch.is_grad_enabled() and (result := self._quick_step(x[None], state, False)):
+            return result[0][0], result[1]
         arrays = self._arrays(0)
         arguments.check_input(x, arrays[0], self.input_size, (1, 2), "batch")
         unbatched = x.dim() == 1
@@ -148,6 +153,25 @@ class Recurrent(Stack):
         if self.flip_output:
             values = {name: rows.flipped(each, call.lengths, call.batch_sizes) for name, each in values.items()}
         return {name: self._laid_out_as(input, each) for name, each in values.items()}
+
+    def _quick_step(self, x: Any, hx: State, batch_first: bool) -> tuple[Tensor, State] | None:
+        """`forward` by the shortcut, if x is a batch with one step and all else allows it."""
+        single = len(self._states) == 1
+        states = None if hx is None else hx if type(hx) is tuple and not single else [hx]
+        if not self._allows_shortcut(x, states) or self._initial_names:
+            return None
+        try:
+            if x.shape[batch_first] != 1:
+                return None
+            x, finals = x.transpose(0, 1) if batch_first else x, []
+            for layer, own in enumerate(states_by_layer(states, self.num_layers)):
+                kernels, arrays = self._shortcut(layer, x)
+                x, final, _ = kernels.forward(Call(x, arrays, own), False)
+                finals.append(final)
+        except MISFITS:
+            return None
+        final = joined_states(finals)
+        return x.transpose(0, 1) if batch_first else x, final[0] if single else tuple(final)
 
     def _call(self, x: Any, hx: State, lengths: Any, resets: Any) -> tuple[Call, int]:
         """The checked arguments, time first and with a batch axis, and the number of rows."""

@@ -24,7 +24,8 @@ class Sequential(torch.nn.Sequential):
                 f"the state must be a tuple with an entry for each of {count} recurrent layer(s), "
                 f"not {arguments.described(state)}"
             )
-        x, finals = input, []
+        x = input
+        finals: list[State] = []
         for module in modules:
             given = state[len(finals)] if state is not None and len(finals) < count else None
             if isinstance(module, Recurrent | Sequential):

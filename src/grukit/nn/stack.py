@@ -13,7 +13,11 @@ from grukit.network import Recurrence
 from grukit.network.layers import MAX_FEATURES, MAX_LAYERS
 from grukit.nn import arguments, batch_norm, choice, precision, storage, transforms
 from grukit.nn.backend import Call
-from grukit.nn.dispatch import Result, Runner, through_cudnn
+from grukit.nn.dispatch import Result, Runner, joined_states, states_by_layer, through_cudnn
+from grukit.nn.transforms import PLAIN_TYPES
+
+Run = Callable[[Runner, Call], Result]
+MISFITS = (ValueError, RuntimeError, IndexError)  # what kernels and tensors raise at an argument that does not fit
 
 
 def traced(cell: Cell | Equations, bias: bool, options: dict[str, Any]) -> Equations:
@@ -58,6 +62,7 @@ class Stack(torch.nn.Module):
         self._names = [[[group.name + end for group in self._groups] for end in layer] for layer in suffixes]
         self._layer_names = [[name for names in layer for name in names] for layer in self._names]
         self._runners = self._runners_of(equations)
+        self._step_runners = self._runners_of(equations, folds=False) if self._normalises else self._runners
         self.recurrent_dropout = 0.0
         for layer, names in enumerate(self._names):
             shapes = equations.shapes(self._inputs(layer), self.hidden_size)
@@ -75,15 +80,17 @@ class Stack(torch.nn.Module):
     def _named_groups(self, names: Sequence[str]) -> list[tuple[str, storage.Group]]:
         return list(zip(names, self._groups, strict=True))
 
-    def _runners_of(self, equations: Equations) -> list[Runner]:
-        layout = [group.symbols for group in self._groups if not group.name.startswith(("norm_", "running_"))]
-        if self._normalises:
+    def _runners_of(self, equations: Equations, folds: bool = True) -> list[Runner]:
+        layout = [group.symbols for group in self._groups]
+        if equations.batch_norms and folds:
+            layout = [group.symbols for group in self._groups if not group.name.startswith(("norm_", "running_"))]
             layout.append(tuple(norm.folded_shift for norm in sorted(equations.batch_norms)))
             equations = fold_batch_norm(equations)
+        elif equations.batch_norms:
+            equations = batch_norm.with_running_statistics(equations)
         sizes = map(self._inputs, range(self.num_layers))
-        return [
-            Runner(Recurrence(equations, each, self.hidden_size, tuple(layout), self.directions).key) for each in sizes
-        ]
+        recurrences = (Recurrence(equations, each, self.hidden_size, tuple(layout), self.directions) for each in sizes)
+        return [Runner(each.key) for each in recurrences]
 
     @property
     def recurrent_dropout(self) -> float:
@@ -142,41 +149,63 @@ class Stack(torch.nn.Module):
         parameters: dict[str, Any] = self._parameters
         return [parameters[name] if name in parameters else getattr(self, name) for name in self._layer_names[layer]]
 
-    def _run(
-        self, call: Call, batch: int, *, one_step: bool = False, run: Callable[..., Result] | None = None
-    ) -> Result:
+    def _allows_shortcut(self, x: Any, states: Any) -> bool:
+        """Whether a single step needs nothing but the CPU kernels: no gradient, dropout, transform or conversion.
+
+        Such a step is mostly overhead, so the kernels' own checks are its only ones. When they raise one of MISFITS,
+        the caller goes the long way, which either converts the argument or says what is wrong with it.
+        """
+        return (
+            not torch.is_grad_enabled()
+            and transforms.eager()
+            and type(x) is Tensor
+            and x.is_cpu
+            and x.dtype in precision.FULL
+            and (states is None or PLAIN_TYPES.issuperset(map(type, states)))
+            and not (self.training and (self.dropout or self._recurrent_dropout))
+        )
+
+    def _shortcut(self, layer: int, x: Tensor) -> tuple[Any, list[Tensor]]:
+        """A layer's CPU kernels for single steps, and its weights."""
+        kernels, arrays = self._step_runners[layer].kernels(x), self._arrays(layer)
+        if not hasattr(kernels, "step") or not PLAIN_TYPES.issuperset(map(type, arrays)):
+            raise ValueError("another back end is forced, or the weights are not plain tensors")
+        return kernels, arrays
+
+    def _run(self, call: Call, batch: int, *, one_step: bool = False, run: Run | None = None) -> Result:
         """The whole stack, on the first layer's call with all layers' states. `run` stands in for `Runner.run`."""
-        x, arrays, states, lengths, batch_sizes, resets, _ = call
-        given = output_dtype = state_dtype = x.dtype
+        x, states = call.x, call.states
         dtype = precision.operand_dtype(x)
         if precision.autocasts(x):
-            output_dtype, state_dtype = dtype if x.is_cuda else given, torch.float32
-        elif states:
-            state_dtype = states[0].dtype
-        x, states = _as(dtype, [x])[0], states and _as(precision.accumulator(dtype), states)
-        drops, masks = self.training and self.dropout > 0, self.training and self._recurrent_dropout > 0
-        runners = self._masked_runners if masks else self._runners
-        layers, directions = self.num_layers, len(self.directions)
+            output_dtype, state_dtype = dtype if x.is_cuda else x.dtype, torch.float32
+        elif dtype == x.dtype and dtype in precision.FULL:
+            return self._run_layers(call, batch, one_step, run, converts=False)
+        else:
+            output_dtype, state_dtype = x.dtype, states[0].dtype if states else x.dtype
+        call = call._replace(x=x.to(dtype), states=states and _as(torch.float32, states))
+        output, finals = self._run_layers(call, batch, one_step, run, converts=True)
+        return output.to(output_dtype), _as(state_dtype, finals)
 
-        result = None
+    def _run_layers(self, call: Call, batch: int, one_step: bool, run: Run | None, converts: bool) -> Result:
+        x, arrays, states, lengths, batch_sizes, resets, _ = call
+        drops, masks = self.training and self.dropout > 0, self.training and self._recurrent_dropout > 0
+        runners, layers = self._masked_runners if masks else self._runners, self.num_layers
         if x.is_cuda and layers > 1 and not (drops or masks or self._normalises or run) and transforms.eager():
-            every = _as(dtype, [*arrays, *(array for layer in range(1, layers) for array in self._arrays(layer))])
-            result = through_cudnn(runners, call._replace(x=x, weights=every, states=states))
+            every = [array for layer in range(layers) for array in (self._arrays(layer) if layer else arrays)]
+            if result := through_cudnn(runners, call._replace(weights=_as(x.dtype, every))):
+                return result
         finals = []
-        for layer, runner in enumerate(runners if result is None else ()):
+        for layer, own in enumerate(states_by_layer(states, layers)):
             if layer:
                 arrays = self._arrays(layer)
                 x = torch.nn.functional.dropout(x, self.dropout) if drops else x
             if self._normalises:
                 arrays = self._folded(layer, arrays, x, lengths, self.training and not one_step, tracks=run is None)
-            own = states and layers > 1 and [each[layer * directions : (layer + 1) * directions] for each in states]
             mask = self._mask(x, batch) if masks else None
-            call = Call(x, _as(dtype, arrays), own or states, lengths, batch_sizes, resets, mask)
-            x, final = runner.run(call) if run is None else run(runner, call)
+            call = Call(x, _as(x.dtype, arrays) if converts else arrays, own, lengths, batch_sizes, resets, mask)
+            x, final = runners[layer].run(call) if run is None else run(runners[layer], call)
             finals.append(final)
-        if result is None:
-            result = x, finals[0] if layers == 1 else [torch.cat(each) for each in zip(*finals, strict=True)]
-        return _as(output_dtype, result[:1])[0], _as(state_dtype, result[1])
+        return x, joined_states(finals)
 
     def _mask(self, x: Tensor, batch: int) -> Tensor:
         shape, dtype = (len(self.directions), batch, self.hidden_size), precision.accumulator(x.dtype)

@@ -59,7 +59,7 @@ def groups_of(equations: Equations) -> tuple[Group, ...]:
 
 def by_symbol(layout: Sequence[Sequence[str]], arrays: Sequence[Tensor]) -> dict[str, Tensor]:
     """Views of the arrays. They are slices, since the outputs of `chunk` may not be changed in place."""
-    views = {}
+    views: dict[str, Tensor] = {}
     for symbols, array in zip(layout, arrays, strict=True):
         size = array.shape[0] // len(symbols)
         views |= {symbol: array[index * size : (index + 1) * size] for index, symbol in enumerate(symbols)}

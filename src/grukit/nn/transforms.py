@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _transform = torch._C._functorch.peek_interpreter_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))  # a subclass may have no memory of its own
@@ -18,12 +20,12 @@ def transformed() -> bool:
 
 def intercepted() -> bool:
     """Whether a tracer or a dispatch mode is watching. They see operators, but not what a kernel writes."""
-    return _dispatch_modes() > 0 or torch.jit.is_tracing()
+    return _dispatch_modes() > 0 or _is_tracing()
 
 
 def eager() -> bool:
     """Whether tensors hold values that Python may read, and nothing is recording what it does with them."""
-    return not (torch.compiler.is_compiling() or transformed() or intercepted())
+    return not (is_compiling() or transformed() or intercepted())
 
 
 def batched(gradient: Tensor) -> bool:
@@ -33,6 +35,6 @@ def batched(gradient: Tensor) -> bool:
 
 def require(condition: Tensor, message: str) -> None:
     """A check of values that a graph can hold."""
-    if not torch.compiler.is_compiling() and transformed():
+    if not is_compiling() and transformed():
         condition = torch.func.debug_unwrap(condition)
     torch._assert_async(condition.all(), message)

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from grukit.cli import training
+from grukit.cli import deploy, files, training
 
 app = typer.Typer(
     help="Gated recurrent units: train them on your files, compare them, convert and deploy them.",
@@ -21,6 +21,10 @@ for command in (
     training.predict,
     training.evaluate,
     training.compare,
+    files.inspect,
+    files.convert,
+    deploy.compile,
+    deploy.info,
 ):
     app.command()(command)
 

@@ -8,6 +8,7 @@ from grukit.cpu.dots import Dot
 from grukit.cpu.ir import Index, Pointer, Truth, Value, Variable, ceiling, loop, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
 from grukit.cpu.products import Outer, Panels
+from grukit.cpu.split import Load
 from grukit.cpu.step import Context, States, Step
 from grukit.cpu.target import Target
 from grukit.cpu.team import Alone
@@ -65,6 +66,12 @@ class BackwardSweep(Step):
         self.program = RowProgram(self.width, back.phases, self.row, placed=self._gradients)
         self._preparation = RowProgram(self.width, back.preparation, self.row)
         self._replay = RowProgram(self.width, back.replay, self.row)
+
+    @property
+    def load(self) -> Load:
+        forward = super().load
+        weights = forward.recurrent_weights + forward.other_weights
+        return forward._replace(other_weights=forward.other_weights + weights, own_weights=weights)
 
     def work_size(self, rows: Index, chunk: Index, steps: Index) -> Index:
         checkpoints = ceiling(steps, chunk) * rows * self._checkpoint_size if self.back.replays else 0

@@ -31,6 +31,7 @@ class Frames(NamedTuple):
     time_stride: Index
     row_stride: Index
     local: bool = False  # it holds only the block's rows, in the block's order
+    by_step: bool = False  # its time runs as the sweep does, even in reverse
 
 
 def looked_up(table: Pointer | None, index: Index, otherwise: Index) -> Index:
@@ -45,7 +46,7 @@ def looked_up(table: Pointer | None, index: Index, otherwise: Index) -> Index:
 
 @dataclass(frozen=True)
 class Block:
-    """Rows are counted by their *slot* in the block, and come longest first. A *step* is a place in a row's own order."""
+    """Rows come longest first, each in a *slot*. A *step* is a place in a row's own order of time."""
 
     count: Index
     steps: Index  # of the time axis
@@ -125,7 +126,7 @@ class Block:
         return frames.pointer + (offset + (slot if frames.local else self.row(slot)) * frames.row_stride)
 
     def at(self, frames: Frames, slot: Index, step: Index) -> Pointer:
-        return self.at_time(frames, slot, self.time(slot, step))
+        return self.at_time(frames, slot, step if frames.by_step else self.time(slot, step))
 
     def place(self, slot: Index, step: Index, batch: Index) -> Index:
         """A frame's number among all of the call's, in an order that does not depend on the blocks."""

@@ -1,9 +1,11 @@
 """From IR to machine code, and from machine code to functions of this process."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -11,6 +13,7 @@ from grukit.cpu import store
 from grukit.cpu.ir import Module
 from grukit.cpu.target import Target, host
 
+_OF_JOB = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
@@ -55,7 +58,7 @@ def object_code(source: str, target: Target, for_this_process: bool = False) -> 
 
 
 class Library:
-    """Loaded kernels. Their addresses are good for as long as this object lives."""
+    """Kernels, from the cache or newly compiled, loaded into this process."""
 
     def __init__(self, description: str, target: Target, emit: Callable[[], None]) -> None:
         """`description` must determine what `emit` writes: it is the key in the cache."""
@@ -69,6 +72,9 @@ class Library:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
-    def address(self, name: str) -> int:
+    def function(self, name: str) -> Callable[[Any], None]:
+        """A function of one packed job. It releases the GIL, and keeps this library loaded."""
         with _lock:
-            return int(self._engine.get_function_address(name))
+            function: Any = _OF_JOB(self._engine.get_function_address(name))
+        function.library = self
+        return function

@@ -88,7 +88,6 @@ class ForwardSweep(Step):
         final: States,
         work: Pointer,
         chunk: Index,
-        flip: Index = 0,
     ) -> None:
         block, states = context.block, self.plan.states
         weights_of = dict(zip(self.groups, weights, strict=True))
@@ -102,13 +101,13 @@ class ForwardSweep(Step):
             stop = smaller(start + chunk, longest)
             with team.share(block.count) as share, block.each_frame(start, stop, share) as (slot, step, frame):
                 self.input_width.copy(block.at(x, slot, step), frames + (frame * self.frame.stride + self.frame["x"]))
-            self.groups[INPUT].emit(team, weights_of[INPUT], frames, block.frames_between(start, stop), flip != 0)
+            self.groups[INPUT].emit(team, weights_of[INPUT], frames, block.frames_between(start, stop), False)
             frames_before = Variable(0)
             with loop(start, stop) as step:
                 running = block.running(step)
                 for phase in self.program.phases:
                     for operand in (nodes[0].args[0] for nodes in phase.products):
-                        self.groups[operand].emit(team, weights_of[operand], rows, running, (step + flip) & 1 != 0)
+                        self.groups[operand].emit(team, weights_of[operand], rows, running, step & 1 != 0)
                     with team.each(running) as slot:
                         frame = frames + (frames_before.value + slot) * self.frame.stride
                         self._passes(phase, context, output, rows + slot * self.row.stride, frame, slot, step)

@@ -47,10 +47,13 @@ class Job:
         self._names, self._words, self.element = fields.names, pointer.to("i64"), element
 
     def __getattr__(self, name: str) -> Value:
-        return self._words[self._names.index(name)]
+        return self.word(name).load()
+
+    def word(self, name: str) -> Pointer:
+        return self._words + self._names.index(name)
 
     def address(self, name: str, index: Index = 0, element: str | None = None) -> Pointer:
-        loaded = (self._words + self._names.index(name) + index).to("ptr").load()
+        loaded = (self.word(name) + index).to("ptr").load()
         return Pointer(element or self.element, loaded.name)
 
     def team_area(self, shared_size: int, team: Index) -> Pointer:
@@ -80,7 +83,7 @@ def flags_size(element: str) -> int:
     return FLAGS_BYTES // BYTES[element]
 
 
-def define_tasks(name: str, task: Callable[[Pointer, Value], None], exported: bool = False) -> Pointer:
+def define_tasks(name: str, task: Callable[[Pointer, Value], None]) -> Pointer:
     """A function of (first, last, job), as a parallel-for takes it, that runs `task(job, index)` for that range."""
     run = subroutine(task)
 
@@ -88,7 +91,7 @@ def define_tasks(name: str, task: Callable[[Pointer, Value], None], exported: bo
         with flushing_denormals(), loop(first, last) as index:
             run(job, index)
 
-    return define(name, [Type("i64"), Type("i64"), "i8"], body, exported)
+    return define(name, [Type("i64"), Type("i64"), "i8"], body, exported=False)
 
 
 def run_tasks(tasks: Pointer, count: Index, job: Pointer, parallel_for: Pointer, threaded: Any) -> None:

@@ -1,6 +1,5 @@
 """The native entry points of one trainable layer. Each call packs the current weights, then sweeps."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -14,7 +13,7 @@ from grukit.cpu.forward import ForwardSweep
 from grukit.cpu.ir import BYTES, Index, Pointer, Value, as_value, define, select, when
 from grukit.cpu.job import Fields, Job, define_tasks, flags_size, run_tasks, work_area
 from grukit.cpu.products import Panels, pack, pack_transpose
-from grukit.cpu.split import Load, Split, split
+from grukit.cpu.split import Split, split
 from grukit.cpu.step import Context, States, Step
 from grukit.cpu.target import Target
 from grukit.cpu.vectors import Record
@@ -34,7 +33,6 @@ class _Entry:
     """What forward and backward share. The work area starts with each direction's constants and packed weights."""
 
     sweep: Step
-    load: Load
 
     def __init__(self, recurrence: Recurrence, sweep: Step, *own_fields: str) -> None:
         self.recurrence, self.sweep = recurrence, sweep
@@ -46,15 +44,6 @@ class _Entry:
         self.packed = Record(sweep.width)
         self.packed.add("constants", sweep.constants.stride)
         self.kept_width = sweep.kept_offsets()[1]
-        hidden, products = recurrence.hidden_size, sweep.plan.products
-        recurrent = [each for each in products if each not in sweep.plan.input_products]
-        self.load = Load(
-            recurrent_weights=len(recurrent) * hidden * sweep.width.padded,
-            other_weights=(len(products) - len(recurrent)) * recurrence.input_size * sweep.width.padded,
-            units=sweep.width.padded,
-            phases=len(sweep.plan.operands),
-            frame_bytes=sweep.frame.stride * BYTES[self.element],
-        )
         self._planned = lru_cache(maxsize=256)(self._plan_call)
 
     def __call__(self, steps: int, batch: int, threads: int, *arguments: int) -> None:
@@ -69,13 +58,10 @@ class _Entry:
     @cached_property
     def _function(self) -> Any:
         description = f"{type(self).__name__} {self.element} {self.recurrence.key} {self.packed.used}"
-        library = Library(description, self.target, self._emit)
-        function: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(library.address("entry"))
-        function.library = library
-        return function
+        return Library(description, self.target, self._emit).function("entry")
 
     def _plan_call(self, steps: int, batch: int, threads: int) -> tuple[tuple[int, ...], int]:
-        chosen = split(self.load, steps, batch, self.directions, threads, START_COST)
+        chosen = split(self.sweep.load, steps, batch, self.directions, threads, START_COST)
         stride = flags_size(self.element) + self._team_size(chosen, steps)
         size = (self._shared_size + self.directions * chosen.groups * stride) * BYTES[self.element]
         return (*chosen, stride, steps, batch), size
@@ -203,8 +189,6 @@ class Backward(_Entry):
         super().__init__(recurrence, sweep, *incoming, *outgoing)
         for node, (_, panels) in sweep.transposes.items():
             self.packed.add(node, panels.size)
-        weights = self.load.recurrent_weights + self.load.other_weights
-        self.load = self.load._replace(other_weights=self.load.other_weights + weights, own_weights=weights)
 
     def _team_size(self, chosen: Split, steps: int) -> int:
         return self.sweep.work_size(chosen.rows, chosen.chunk, steps)

@@ -180,7 +180,7 @@ def pack(panels: Panels, matrix: Pointer, packed: Pointer, index: Index, block: 
 
 @subroutine
 def pack_transpose(panels: Panels, matrix: Pointer, packed: Pointer, index: Index, block: Index) -> None:
-    """One vector's worth of the rows of segment `index`'s matrix, (depth, results), for the product with its transpose."""
+    """One vector's worth of the rows of segment `index`, (depth, results), for the product with its transpose."""
     width, depth = panels.result, panels.depth
     with loop(block * depth.lanes, smaller((block + 1) * depth.lanes, depth.size)) as row:
         source, destination = matrix + row * width.size, packed + (index * depth.size + row) * panels.step_size

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from grukit.cpu.block import Block
 from grukit.cpu.ir import BYTES, Index, Pointer, Truth, Value, as_value, ceiling, when
 from grukit.cpu.passes import RowProgram, Slot, Writes
+from grukit.cpu.split import Load
 from grukit.cpu.target import Target
 from grukit.cpu.vectors import CACHE_LINE, Record, Width
 from grukit.equations.graph import FRESH, MASK, Node, parameter
@@ -33,7 +34,7 @@ class Context:
     constants: Pointer  # the hoisted values
     initial: States
     started: Truth = True  # whether a state precedes the first step
-    started_rows: Pointer | None = None  # or that for each row, as a number in the states' own row stride
+    started_rows: Pointer | None = None  # or that for each row, as a number, with the row stride of `initial`
     mask: Pointer | None = None  # (rows, hidden)
     kept: Pointer | None = None  # (frames, kept width)
     kept_stride: Index = 0  # 0 sends all frames to one place, when nothing is to be kept
@@ -54,6 +55,17 @@ class Step:
             self.constants.add(node, hidden_size)
         for node in plan.states:
             self.row.add(node, hidden_size)
+
+    @property
+    def load(self) -> Load:
+        of_input, units = len(self.plan.input_products), self.width.padded
+        return Load(
+            recurrent_weights=(len(self.plan.products) - of_input) * self.width.size * units,
+            other_weights=of_input * self.input_width.size * units,
+            units=units,
+            phases=len(self.plan.operands),
+            frame_bytes=self.frame.stride * BYTES[self.width.element],
+        )
 
     def whole_lines(self, elements: Index) -> Index:
         line = CACHE_LINE // BYTES[self.width.element]

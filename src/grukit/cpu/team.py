@@ -77,13 +77,13 @@ class Team(Alone):
             more.value = False
 
 
-def _read(flag: Pointer) -> Value:
+def read_flag(flag: Pointer) -> Value:
     return instruction(Type("i64"), f"load atomic i64, {flag} acquire, align 8")
 
 
 def _claim(flag: Pointer, stage: Value) -> Value:
     won = Variable(False)
-    seen = _read(flag)
+    seen = read_flag(flag)
     with when(seen < stage):
         outcome = instruction(Type("{i64, i1}"), f"cmpxchg {flag}, {seen}, {stage} acq_rel acquire")
         won.value = instruction(Type("i1"), f"extractvalue {outcome}, 1")
@@ -105,7 +105,7 @@ def _next_piece(flags: Pointer, own: Pointer, count: Value) -> Value:
     piece, spins = Variable(0), Variable(0)
     with repeat_while(lambda: (claimed.value < 0) & (piece.value < pieces)):
         waited_for = piece.value
-        done = _read(flags + (2 * waited_for + 1) * LINE) >= stage
+        done = read_flag(flags + (2 * waited_for + 1) * LINE) >= stage
         piece.value += done.to("i64")
         with when(done == 0):
             spins.value += 1
@@ -113,14 +113,14 @@ def _next_piece(flags: Pointer, own: Pointer, count: Value) -> Value:
                 stolen = _claim(flags + 2 * waited_for * LINE, stage)
                 claimed.value = select(stolen, waited_for, -1)
                 own[_PATIENCE] = select(stolen, 0, SPINS_BEFORE_STEALING)  # no waiting for an owner who is away
-            _pause(spins.value)
+            pause(spins.value)
     own[_PIECE] = claimed.value
     with when(claimed.value >= 0):
         own[_FIRST], own[_LAST] = claimed.value * count // pieces, (claimed.value + 1) * count // pieces
     return claimed.value >= 0
 
 
-def _pause(spins: Value) -> None:
+def pause(spins: Value) -> None:
     architecture = module().target.architecture
     if architecture == "x86_64":
         external("llvm.x86.sse2.pause", None)

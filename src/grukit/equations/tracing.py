@@ -119,14 +119,15 @@ def as_gate(activation: Activation) -> Activation:
         raise CellError("a gate's activation must be a function of its argument alone, unit by unit")
     magnitudes = [step / 8 for step in range(80)] + [1.5**power for power in range(6, 40)] + [1e-3, 1e-6, 1e30]
     for sample in (sign * magnitude for magnitude in magnitudes for sign in (1, -1)):
-        (value,) = evaluate([result], {argument: sample}, _on_floats)
+        (value,) = evaluate([result], {argument: sample}, on_floats)
         if not 0 <= value <= 1:
             name = getattr(activation, "__name__", "the activation")
             raise CellError(f"{name}({sample:g}) is {value:g}, but must stay in [0, 1] here: use sigmoid or the like")
     return activation
 
 
-def _on_floats(each: Node, args: list[float]) -> float:
+def on_floats(each: Node, args: list[float]) -> float:
+    """A pointwise node's value, with infinity or NaN where Python would raise."""
     try:
         return each.value if each.op == "constant" else POINTWISE[each.op](*args)
     except OverflowError:

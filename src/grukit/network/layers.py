@@ -1,7 +1,7 @@
 """A model as plain data: the hub of every conversion. Each class checks itself when it is made."""
 
 import inspect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -215,6 +215,26 @@ class Network:
     @property
     def recurrent(self) -> tuple[Recurrent, ...]:
         return tuple(layer for layer in self.layers if isinstance(layer, Recurrent))
+
+    @property
+    def causal(self) -> bool:
+        """Whether each output follows from the frames so far."""
+        return not any(True in stack.reverse for stack in self.recurrent)
+
+    @property
+    def structure(self) -> str:
+        """Everything but the values of the weights, as text."""
+
+        def outline(value: object) -> object:
+            if isinstance(value, dict):
+                return sorted((symbol, array.shape) for symbol, array in value.items())
+            if isinstance(value, tuple):
+                return [outline(each) for each in value]
+            return value.key if isinstance(value, Equations) else getattr(value, "shape", None) or value
+
+        shared = [stack.shares_directions for stack in self.recurrent]
+        layers = [(type(each).__name__, [outline(getattr(each, f.name)) for f in fields(each)]) for each in self.layers]
+        return repr((layers, shared))
 
     @property
     def tokens(self) -> int | None:

@@ -1,0 +1,6 @@
+"""Trained models without torch."""
+
+from grukit.runtime.model import Model
+from grukit.runtime.stream import Stream
+
+__all__ = ["Model", "Stream"]

@@ -1,0 +1,37 @@
+"""Users' arrays, checked and brought into the form that kernels read."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+FLOAT, TOKEN = np.dtype(np.float32), np.dtype(np.int32)
+
+
+def numbers(values: Any, name: str) -> np.ndarray:
+    """As contiguous float32, without a copy if it is that already."""
+    array = np.asarray(values)
+    if array.dtype is not FLOAT:
+        if array.dtype.kind not in "fiub":
+            raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+        return array.astype(FLOAT, order="C")
+    return array if array.flags.c_contiguous else array.copy()
+
+
+def tokens(values: Any, known: int, valid: np.ndarray | None = None) -> np.ndarray:
+    """A private int32 copy. Only the `valid` ones need to be known."""
+    array = np.array(values)
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"this model starts with an embedding, so a frame is one integer, not {array.dtype}")
+    used = array if valid is None else array[valid]
+    if used.size and not 0 <= used.min() <= used.max() < known:
+        raise ValueError(f"the model knows the tokens 0 to {known - 1}, but got {used.min()} to {used.max()}")
+    return array.astype(TOKEN, order="C")
+
+
+def address(array: np.ndarray) -> int:
+    """Of a contiguous array."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # a third of the time of the next
+    except (TypeError, ValueError):  # read-only, or empty
+        return array.ctypes.data

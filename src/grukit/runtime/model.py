@@ -1,0 +1,135 @@
+"""A trained network that runs on NumPy arrays."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from grukit.cpu.chain import state_places
+from grukit.cpu.job import sorted_rows
+from grukit.extras import needs
+from grukit.network import Network
+from grukit.network.precision import PRECISIONS
+from grukit.runtime.arrays import FLOAT, address, numbers, tokens
+from grukit.runtime.engine import Engine
+from grukit.runtime.pool import usable_cores
+from grukit.runtime.stream import Stream
+
+
+class Model:
+    """What `grukit.load` returns. It compiles at first use, and may be called from several threads at once."""
+
+    def __init__(self, network: Network, precision: str = "float32", threads: int | None = None) -> None:
+        if precision not in PRECISIONS:
+            raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+        if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
+            raise ValueError(f"threads must be from 1 to 1024, or None for all cores, not {threads!r}")
+        self._network, self._precision, self._threads = network, precision, threads or usable_cores()
+        self._input_size, *_, self._output_size = network.sizes
+        self._places, self._tokens = state_places(network), network.tokens
+        self._state_size, self._bare = self._places[-1].values.stop, len(network.layers) == 1
+
+    network = property(lambda self: self._network, doc="The layers and their float weights, as plain data.")
+    precision = property(lambda self: self._precision)
+    threads = property(lambda self: self._threads)
+    batch_first = property(lambda self: self._network.batch_first)
+    input_size = property(lambda self: self._input_size, doc="Features of a frame; 1 where a frame is a token.")
+    output_size = property(lambda self: self._output_size)
+
+    def __repr__(self) -> str:
+        names = [
+            getattr(getattr(each, "equations", each), "name", type(each).__name__) for each in self._network.layers
+        ]
+        sizes = f"{self._input_size} -> {self._output_size}"
+        return f"<Model {', '.join(names)}: {sizes}, {self._precision}, batch_first={self.batch_first}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._network, self._precision, self._threads)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(self._network, self._precision)
+
+    def __call__(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[np.ndarray, Any]:
+        """The output and the final state, as the saved layer gives them. x may lack the batch axis.
+
+        A state is (layers × directions, batch, hidden), or a tuple of such for a cell with several states. That of
+        a chain is a tuple with an entry for each recurrent layer. Past a row's length the output is zero.
+        """
+        features = self._input_size
+        if self._tokens:
+            x = np.asarray(x)
+            axes = x.shape
+        else:
+            x = numbers(x, "x")
+            axes = x.shape[:-1] if x.shape[-1:] == (features,) else ()
+        if len(axes) == 2:
+            batch_first = self._network.batch_first
+            steps, batch = axes[::-1] if batch_first else axes
+            time_stride, row_stride = (1, steps) if batch_first else (batch, 1)
+        elif len(axes) == 1:
+            steps, batch, time_stride, row_stride = axes[0], 1, 1, 1
+        else:
+            wanted = ("batch, time" if self.batch_first else "time, batch") + ("" if self._tokens else f", {features}")
+            raise ValueError(f"x must have the shape ({wanted}), or that without the batch, not {x.shape}")
+        order = valid = None
+        if lengths is not None:
+            order = sorted_rows(np.atleast_1d(lengths), batch, steps)
+        if self._tokens:
+            if order is not None:
+                valid = np.arange(steps)[:, None] < order[1]
+                valid = (valid.T if self.batch_first else valid).reshape(axes)
+            x = tokens(x, self._tokens, valid)
+        carried = self._carried(state, batch, len(axes) == 2)
+        outputs = self._output_size
+        output = np.empty((*axes, outputs), FLOAT)
+        if batch:
+            rows = (0, 0) if order is None else (address(order), address(order[1]))
+            source = address(x), time_stride * features, row_stride * features
+            result = address(output), time_stride * outputs, row_stride * outputs
+            self._engine.run(steps, batch, self._threads, *rows, address(carried), *source, *result)
+        finals = []
+        for place in self._places:
+            values = carried[:, place.values].reshape(batch, *place.shape)
+            values = values.transpose(1, 2, 0, 3).copy() if len(axes) == 2 else values[0]
+            finals.append(values[0] if len(values) == 1 else tuple(values))
+        return output, finals[0] if self._bare else tuple(finals)
+
+    def _carried(self, state: Any, batch: int, batched: bool) -> np.ndarray:
+        """A state in torch's layout as the kernel has it: (batch, state size), with its started flags."""
+        carried = np.zeros((batch, self._state_size), FLOAT)
+        if state is None:
+            return carried
+        entries = [state] if self._bare else state
+        if not isinstance(entries, list | tuple) or len(entries) != len(self._places):
+            raise ValueError(
+                f"the state must be a tuple with an entry for each of {len(self._places)} recurrent layer(s)"
+            )
+        for entry, place in zip(entries, self._places, strict=True):
+            if entry is not None:
+                count, sweeps, hidden = place.shape
+                values, shape = numbers(entry, "the state"), (sweeps, batch, hidden) if batched else (sweeps, hidden)
+                if values.shape != (shape if count == 1 else (count, *shape)):
+                    wanted = f"an array of the shape {shape}" if count == 1 else f"{count} arrays of the shape {shape}"
+                    raise ValueError(f"the state must be {wanted}, not {values.shape}")
+                by_row = values.reshape(count * sweeps, batch, hidden).swapaxes(0, 1)
+                carried[:, place.values], carried[:, place.flag] = by_row.reshape(batch, count * sweeps * hidden), 1
+        return carried
+
+    def stream(self, batch: int | None = None, state: Any = None) -> Stream:
+        """One stream, or `batch` that step together. `state`, as a call returns it, carries on from there."""
+        if not self._network.causal:
+            raise ValueError(
+                "a bidirectional or reverse layer needs the end of the sequence, so it cannot stream: "
+                "call the model on whole sequences"
+            )
+        if batch is not None and (isinstance(batch, bool) or not isinstance(batch, int | np.integer) or batch < 1):
+            raise ValueError(f"batch must be a positive whole number, or None for a single stream, not {batch!r}")
+        carried = self._carried(state, int(batch or 1), batch is not None)
+        return Stream(self._network, self._engine, carried if batch else carried[0])
+
+    def to_torch(self) -> Any:
+        """A trainable module with copies of the weights."""
+        with needs("torch", "to_torch"):
+            from grukit.nn.conversion import to_torch
+        return to_torch(self._network)

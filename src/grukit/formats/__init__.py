@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from grukit.extras import needs
 from grukit.formats import atomic, opening, own
 from grukit.formats.source import Hints
 from grukit.network import Network
@@ -14,38 +15,80 @@ from grukit.runtime import Model
 __all__ = ["load", "load_layers", "save"]
 
 
-def save(model: Any, path: str | os.PathLike[str], precision: str | None = None) -> None:
-    """Write a layer, an `nn.Sequential` or a `Model` as NAME.safetensors, atomically."""
-    if isinstance(model, Model):
-        network, precision = model.network, precision or model.precision
-    elif isinstance(model, Network):
-        network = model
-    elif "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from grukit.nn.conversion import to_network
+def save(model: Any, path: str | os.PathLike[str], precision: str | None = None, *, lengths: bool = False) -> None:
+    """Write a layer, an `nn.Sequential` or a `Model` as NAME.safetensors or NAME.onnx, atomically.
 
-        network = to_network(model)
-    else:
-        raise TypeError(f"save takes a layer, an nn.Sequential or a Model, then a path; not {type(model).__name__}")
+    Args:
+        precision: of the matrices in a .safetensors file: "float32", "bfloat16" or "int8". A `Model` keeps its own.
+        lengths: give an ONNX model a second input, with the number of valid steps of each row.
+    """
+    network, target = _network_of(model), Path(path)
     if precision not in (None, *PRECISIONS):
-        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
-    atomic.write(Path(path), own.encode(network, precision or "float32"))
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r:.60}")
+    if target.suffix.lower() == ".onnx":
+        if precision not in (None, "float32"):
+            raise ValueError(f"ONNX files are written in float32: for {precision}, save as .safetensors")
+        with needs("onnx", "Writing ONNX files"):
+            from grukit.formats.onnx import writer
+        content = writer.encode(network, lengths)
+    elif target.suffix.lower() == ".safetensors":
+        if lengths:
+            raise ValueError("lengths is an option of ONNX files: a model from a .safetensors file always takes them")
+        content = own.encode(network, precision or (model.precision if isinstance(model, Model) else "float32"))
+    else:
+        raise ValueError(f"the name {target} must end in .safetensors or .onnx, which chooses the format")
+    atomic.write(target, content)
 
 
-def load(path: str | os.PathLike[str], precision: str | None = None, threads: int | None = None) -> Model:
-    """Open a model file, or the folder of a training run."""
-    file = opening.located(Path(path))
-    with opening.blaming(file):
-        source = opening.open_source(file)
-        network = opening.read(source, None, Hints()).network
-    return Model(network, precision or source.precision, threads)
+def _network_of(model: Any) -> Network:
+    if isinstance(model, Model | Network):
+        return model.network if isinstance(model, Model) else model
+    if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
+        raise TypeError(f"save takes a layer, an nn.Sequential or a Model, then a path; not {type(model).__name__}")
+    from grukit.nn.conversion import to_network
+
+    return to_network(model)
+
+
+def load(
+    path: str | os.PathLike[str],
+    precision: str | None = None,
+    threads: int | None = None,
+    *,
+    layer: str | None = None,
+    batch_first: bool | None = None,
+    defaults: bool = False,
+    **unrecorded: Any,
+) -> Model:
+    """Open a model file, the folder of a training run, or a foreign file that is a plain chain of layers.
+
+    Args:
+        precision: "float32", "bfloat16" or "int8". By default float32, unless the file was saved in another.
+        layer: open only this recurrent layer, by its name in `load_layers`.
+        batch_first: the layout of the input, if it is not to be the source's.
+        defaults: whatever a foreign file does not record is as its framework has it by default.
+        unrecorded: what a foreign file does not record, such as `activation`. The error names what is needed.
+    """
+    hints = Hints(unrecorded, defaults)
+    with opening.opened(Path(path)) as source:
+        network = opening.read(source, layer, hints).network
+        hints.refuse_unused()
+    return Model(opening.laid_out(network, batch_first), source.precision if precision is None else precision, threads)
 
 
 def load_layers(
-    path: str | os.PathLike[str], precision: str | None = None, threads: int | None = None
+    path: str | os.PathLike[str],
+    precision: str | None = None,
+    threads: int | None = None,
+    *,
+    batch_first: bool | None = None,
+    defaults: bool = False,
+    **unrecorded: Any,
 ) -> dict[str, Model]:
-    """Each recurrent layer of a file as a model, in the file's order."""
-    file = opening.located(Path(path))
-    with opening.blaming(file):
-        source = opening.open_source(file)
-        networks = {name: opening.read(source, name, Hints()).network for name in source.names}
-    return {name: Model(each, precision or source.precision, threads) for name, each in networks.items()}
+    """Each recurrent layer of a file as a model, in the file's order. The arguments are those of `load`."""
+    hints = Hints(unrecorded, defaults)
+    with opening.opened(Path(path)) as source:
+        networks = {name: opening.read(source, name, hints).network for name in opening.names(source)}
+        hints.refuse_unused()
+    precision = source.precision if precision is None else precision
+    return {name: Model(opening.laid_out(each, batch_first), precision, threads) for name, each in networks.items()}

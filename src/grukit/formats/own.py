@@ -14,6 +14,7 @@ from grukit.formats.tensors import TensorFile, from_bfloat16
 from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent, Weights
 from grukit.network.layers import MAX_LAYERS
 from grukit.network.precision import PRECISIONS, bfloat16_bits, quantized
+from grukit.network.standard import DIRECTIONS, direction_name
 
 VERSION = 1
 DESCRIPTION, CHECKSUM = "grukit", "grukit_sha256"  # the keys of the metadata
@@ -36,11 +37,6 @@ _LAYER_FIELDS: dict[str, dict[str, Any]] = {
     "layer_norm": {"size": int, "gain": bool, "shift": bool, "epsilon": _NUMBER},
     "activation": {"name": str, "parameters": list},
 }
-DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-
-
-def direction_of(layer: Recurrent) -> str:
-    return next(name for name, reverse in DIRECTIONS.items() if reverse == layer.reverse)
 
 
 def encode(network: Network, precision: str) -> bytes:
@@ -74,7 +70,7 @@ def described(layer: Layer) -> tuple[dict[str, Any], Weights]:
                 "kind": "recurrent",
                 "equations": layer.equations.to_data(),
                 "num_layers": layer.num_layers,
-                "direction": direction_of(layer),
+                "direction": direction_name(layer.reverse),
                 "shared": layer.shares_directions,
                 "flip_output": bool(layer.flip_output),
                 "initial": layer.initial is not None,
@@ -115,6 +111,7 @@ class OwnFile(Source):
     """All of it is checked when it is opened."""
 
     format = f"grukit model, version {VERSION}"
+    conventions = "weights by the symbols of each cell's equations"
 
     def __init__(self, file: TensorFile) -> None:
         model = _parsed(file.metadata[DESCRIPTION])

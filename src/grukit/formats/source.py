@@ -1,15 +1,24 @@
 """What every reader of a model file offers, and what it may ask of its caller."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from grukit.network import Network, Weights
+from grukit.equations import Cell, Equations
+from grukit.equations.functions import ACTIVATIONS
+from grukit.network import Activation, Layer, Network, Weights
+from grukit.network.standard import Function
 
 MAX_BYTES = 2**32  # of a model file of ours, and of what is unpacked or computed from a foreign one
+
+
+class NoChainError(ValueError):
+    """A file cannot be opened whole, though its recurrent layers may be."""
 
 
 class Original(NamedTuple):
@@ -23,6 +32,7 @@ class Original(NamedTuple):
 class Found(NamedTuple):
     network: Network
     original: Original | None = None
+    parameters: Mapping[Layer, int] | None = None  # how many the file stores for a layer, where the layer has more
 
 
 @dataclass
@@ -38,15 +48,15 @@ class Hints:
         missing = {name: value for name, value in defaults.items() if name not in self.given}
         if missing and not self.defaults:
             example = ", ".join(f"{name}={value!r}" for name, value in missing.items())
-            flags = " ".join(_flag(name, value) for name, value in missing.items())
+            flags = " ".join(f"--set {name}={str(value).lower()}" for name, value in missing.items())
             raise ValueError(
                 f"the file does not record its {', '.join(missing)}. Say so with arguments such as {example} "
                 f"({flags}), or pass defaults=True (--defaults) if exactly those are right"
             )
         answers = {name: self.given.get(name, value) for name, value in defaults.items()}
         for name, value in answers.items():
-            if isinstance(defaults[name], bool) and not isinstance(value, bool):
-                raise ValueError(f"{name} must be True or False, not {value!r:.60}")
+            if type(value) is not type(defaults[name]):
+                raise ValueError(f"{name} must be a value such as {defaults[name]!r}, not {value!r:.60}")
         self.asked |= answers
         return list(answers.values())
 
@@ -55,15 +65,11 @@ class Hints:
             raise ValueError(f"the argument {unused[0]} has no place here: the file leaves no such choice open")
 
 
-def _flag(name: str, value: Any) -> str:
-    flag = name.replace("_", "-")
-    return f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag} {value}"
-
-
 class Source(ABC):
     """An open model file. Layers are read on request, so that one which cannot be does not hide the others."""
 
     format: str
+    conventions: str
     names: list[str]  # of its recurrent layers, in the file's order
     precision = "float32"
 
@@ -73,7 +79,7 @@ class Source(ABC):
 
     @abstractmethod
     def whole(self, hints: Hints) -> Found:
-        """The file as a chain, or a ValueError that names the first operation that does not fit one."""
+        """The file as a chain, or a NoChainError that names the first operation that does not fit one."""
 
 
 def check_size(what: str, size: int) -> None:
@@ -93,3 +99,42 @@ def floats(name: str, array: np.ndarray, *shape: int | None) -> np.ndarray:
 def by_gate(prefix: str, gates: Sequence[str], stacked: np.ndarray) -> Weights:
     """The blocks of an array that stacks one for each gate, under their symbols: W_ and "zrh" give W_z, W_r, W_h."""
     return {prefix + gate: block for gate, block in zip(gates, np.split(stacked, len(gates)), strict=True)}
+
+
+def traced(cell: Cell, bias: bool, **options: Any) -> Equations:
+    """With activations given as `Activation` or as functions. Those that are not the cell's defaults stay legible."""
+    functions = dict(options)
+    for name, each in functions.items():
+        if isinstance(each, Activation):
+            options[name] = each.name if each.name in ACTIVATIONS and not each.parameters else partial(each.of, size=1)
+    equations = cell.trace(bias=bias, **options)
+    labels = {name: _label(functions[name]) if value == "custom" else value for name, value in equations.options}
+    return replace(equations, options=tuple(labels.items()))
+
+
+def _label(function: Activation | Function) -> str:
+    numbers = ", ".join(f"{each:.6g}" for each in function.parameters)
+    bound = getattr(function, "bound", None)
+    return function.name + f"({numbers})" * bool(numbers) + ("" if bound is None else f" with clip {bound:.6g}")
+
+
+def unique(names: Sequence[str]) -> list[str]:
+    """With a number after each repeated name."""
+    found: dict[str, None] = {}
+    for index, name in enumerate(names):
+        while name in found:
+            name += f"#{index}"
+        found[name] = None
+    return list(found)
+
+
+@contextmanager
+def blaming(place: object, kind: type[ValueError] = ValueError) -> Iterator[None]:
+    """Say where a fault lies. A foreign file with parts missing or of another type fails in many ways: all are one."""
+    try:
+        yield
+    except ValueError as error:
+        raise kind(f"{place}: {error}") from error
+    except (LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError, EOFError) as error:
+        cause = f"{type(error).__name__}: {error!s:.200}"
+        raise kind(f"{place}: it is damaged or not understood ({cause})") from error

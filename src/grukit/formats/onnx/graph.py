@@ -1,0 +1,230 @@
+"""An ONNX file's graph, and the values in it that need no input: stored, or computed from stored ones."""
+
+import math
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError, Message
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, external_data_helper, helper, numpy_helper
+
+from grukit.formats.source import check_size
+
+MAX_NODES = 200_000
+# What may be computed from stored values: this much, and a multiple of what is stored.
+SPARE_BYTES, GROWTH = 2**27, 32
+FREE_SIZE = 101  # stands for an axis that the file leaves free
+
+# These rearrange the values of their first input.
+MOVING = {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Gather"}
+MOVING |= {"Expand", "Tile", "Cast", "CastLike"}
+_COMPUTABLE = MOVING | {"Concat", "Pad", "Range", "ConstantOfShape", "DequantizeLinear", "Where", "MatMul", "Gemm"}
+_COMPUTABLE |= {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Pow", "Sqrt", "Reciprocal", "Min", "Max", "Sum"}
+_COMPUTABLE |= {"Equal", "Less", "Greater", "GreaterOrEqual", "Not", "And", "Or", "Tanh", "Sigmoid", "Exp"}
+_COMPUTABLE |= {"ReduceL2", "ReduceSum", "ReduceMax", "ReduceProd"}
+
+
+def operator(node: NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def titled(node: NodeProto) -> str:
+    return f"the operation {operator(node)!r:.80} ({node.name or ''.join(node.output[:1])!r:.200})"
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return [plain(each) for each in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+    return {each.name: plain(helper.get_attribute_value(each)) for each in node.attribute}
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> list[int | None] | None:
+    kind = value.type.tensor_type
+    return (
+        [each.dim_value if each.dim_value > 0 else None for each in kind.shape.dim] if kind.HasField("shape") else None
+    )
+
+
+def _tensors(message: Message) -> Iterator[TensorProto]:
+    for field, value in message.ListFields():
+        if field.message_type is not None and field.name not in ("input", "output", "value_info"):
+            for each in [value] if isinstance(value, Message) else value:
+                yield from [each] if isinstance(each, TensorProto) else _tensors(each)
+
+
+class File:
+    def __init__(self, path: Path) -> None:
+        check_size("the file", path.stat().st_size)
+        try:
+            self.model = ModelProto.FromString(path.read_bytes())
+        except DecodeError as error:
+            raise ValueError("it is not an ONNX file, or is damaged or incomplete: copy or export it again") from error
+        self.opset = next((each.version for each in self.model.opset_import if each.domain in ("", "ai.onnx")), 0)
+        if not self.model.graph.node or not 0 < self.opset < 2**15:
+            raise ValueError("it holds no ONNX graph, or is incomplete: copy or export it again")
+        if len(self.model.graph.node) > MAX_NODES:
+            raise ValueError(f"its graph has {len(self.model.graph.node):,} nodes, and the limit is {MAX_NODES:,}")
+        self.budget = SPARE_BYTES
+        self._folder = path.parent.resolve()
+        self._external = [each for each in _tensors(self.model) if external_data_helper.uses_external_data(each)]
+        for tensor in self._external:
+            for location in (entry.value for entry in tensor.external_data if entry.key == "location"):
+                if not (self._folder / location).resolve().is_relative_to(self._folder):
+                    raise ValueError(f"its external data {location!r:.200} lies outside its folder, and is not read")
+
+    def array(self, tensor: TensorProto) -> np.ndarray:
+        self._load(tensor)
+        array = numpy_helper.to_array(tensor)
+        self.budget += GROWTH * array.nbytes
+        return array
+
+    def whole(self) -> bytes:
+        """With the external data inside, so that whoever runs it opens no file."""
+        for tensor in self._external:
+            self._load(tensor)
+        return self.model.SerializeToString()
+
+    def _load(self, tensor: TensorProto) -> None:
+        if external_data_helper.uses_external_data(tensor):
+            check_size(f"the tensor {tensor.name!r:.200}", math.prod(tensor.dims))
+            try:
+                external_data_helper.load_external_data_for_tensor(tensor, str(self._folder))
+            except onnx.checker.ValidationError as error:
+                raise ValueError(f"its external data cannot be read: {error}") from error
+            tensor.data_location = TensorProto.DEFAULT
+            del tensor.external_data[:]
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """As far as ONNX can infer them."""
+        try:
+            graph = onnx.shape_inference.infer_shapes(self.model).graph
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            graph = self.model.graph
+        found = {each.name: declared_shape(each) for each in (*graph.output, *graph.value_info, *graph.input)}
+        return {name: tuple(size or FREE_SIZE for size in shape) for name, shape in found.items() if shape is not None}
+
+
+class Graph:
+    """An input that has a default counts as that constant."""
+
+    def __init__(self, file: File, graph: GraphProto, outer: "Graph | None" = None) -> None:
+        self.file, self.nodes, self.outputs = file, list(graph.node), [each.name for each in graph.output]
+        stored = {each.name: each for each in graph.initializer}
+        self.inputs = {each.name: each for each in graph.input if each.name not in stored}
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of live values, where a caller knows them better than ONNX
+        self._values: dict[str, np.ndarray] = {}
+        self._origins: MutableMapping[str, NodeProto | TensorProto | None] = dict.fromkeys(self.inputs) | stored
+        self._live: MutableMapping[str, bool] = dict.fromkeys(self.inputs, True) | dict.fromkeys(stored, False)
+        if outer:
+            self._origins, self._live = ChainMap(self._origins, outer._origins), ChainMap(self._live, outer._live)
+        for node in self.nodes:
+            for name in node.input:
+                if name and name not in self._live:
+                    raise ValueError(f"{titled(node)} reads {name!r:.200}, which nothing before it computes")
+            live = bool(subgraphs(node)) or any(map(self.is_live, node.input))
+            for name in filter(None, node.output):
+                if name in self._live:
+                    raise ValueError(f"{titled(node)} computes {name!r:.200}, which exists already")
+                self._origins[name], self._live[name] = node, live and operator(node) not in ("Shape", "Size")
+
+    def is_live(self, name: str) -> bool:
+        """Whether it depends on the values of an input, and not only on their shape."""
+        return bool(name) and self._live[name]
+
+    def producer(self, name: str) -> NodeProto | None:
+        origin = self._origins.get(name)
+        return origin if isinstance(origin, NodeProto) else None
+
+    def is_zero(self, name: str) -> bool:
+        """For a value that is not live. Exporters spread a zero over a shape that need not be known."""
+        waiting, seen = [name], {name}
+        while waiting:
+            node = self.producer(name := waiting.pop())
+            if node and operator(node) in (*MOVING, "Concat"):
+                waiting += set(node.input if node.op_type == "Concat" else node.input[:1]) - seen
+                seen.update(waiting[-len(node.input) :])
+            elif node and operator(node) == "ConstantOfShape":
+                if any(self.file.array(each.t).any() for each in node.attribute):
+                    return False
+            elif self.constant(name).any():
+                return False
+        return True
+
+    def constant(self, name: str) -> np.ndarray:
+        if self.is_live(name):
+            raise ValueError(f"{name!r:.200} depends on the model's input, where stored values are needed")
+        waiting = [name]
+        while waiting:
+            origin = self._origins[waiting[-1]]
+            if waiting[-1] in self._values:
+                waiting.pop()
+            elif isinstance(origin, NodeProto):
+                if missing := [e for e in origin.input if e and e not in self._values and not self.is_live(e)]:
+                    waiting += missing
+                else:
+                    self._values.update(zip(origin.output, self._computed(origin), strict=True))
+            else:
+                assert origin is not None
+                self._values[waiting[-1]] = self.file.array(origin)
+        return self._values[name]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if not self.is_live(name):
+            return self.constant(name).shape
+        if name not in self.shapes and name not in self.file.shapes:
+            raise ValueError(f"the shape of {name!r:.200} is needed, and the file does not give it")
+        return self.shapes[name] if name in self.shapes else self.file.shapes[name]
+
+    def _computed(self, node: NodeProto) -> list[np.ndarray]:
+        kind, given = operator(node), attributes(node)
+        if kind == "Constant":
+            ((name, value),) = given.items()
+            return [self.file.array(value) if name == "value" else np.array(value, "f4" if "float" in name else "i8")]
+        if kind == "Shape":
+            return [np.array(self.shape(node.input[0])[given.get("start") : given.get("end")], np.int64)]
+        if kind == "Identity":
+            return [self._values[node.input[0]]]
+        if kind not in _COMPUTABLE:
+            raise ValueError(f"{titled(node)} is not one that grukit evaluates on stored values")
+        from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
+        inputs = {name: self._values[name] for name in node.input if name}
+        self.file.budget -= self._output_bytes(node, inputs)
+        if self.file.budget < 0:
+            raise ValueError(f"{titled(node)} computes far more values than the file stores, which is refused")
+        with np.errstate(all="ignore"):
+            return [np.asarray(each) for each in ReferenceEvaluator(node, {"": self.file.opset}).run(None, inputs)]
+
+    def _output_bytes(self, node: NodeProto, inputs: dict[str, np.ndarray]) -> int:
+        """Known before anything is allocated."""
+        types = {
+            name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)
+            for name, each in inputs.items()
+        }
+        small = {name: numpy_helper.from_array(each, name) for name, each in inputs.items() if each.size <= 64}
+        opsets = [helper.make_opsetid("", self.file.opset)]
+        try:
+            schema = onnx.defs.get_schema(node.op_type, self.file.opset)
+            outputs = onnx.shape_inference.infer_node_outputs(schema, node, types, small, opset_imports=opsets)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError) as error:
+            raise ValueError(f"{titled(node)} is not valid: {error!s:.200}") from error
+        kinds = [each.tensor_type for each in outputs.values()]
+        if kinds and all(
+            kind.HasField("shape") and all(d.HasField("dim_value") for d in kind.shape.dim) for kind in kinds
+        ):
+            return sum(8 * math.prod(abs(each.dim_value) for each in kind.shape.dim) for kind in kinds)
+        if node.op_type in MOVING - {"Expand", "Tile", "Gather"}:
+            return 8 * inputs[node.input[0]].size
+        raise ValueError(f"the size of what {titled(node)} computes is unknown")

@@ -1,0 +1,81 @@
+"""The tensors of a file that `torch.save` wrote, at any depth of nesting. No code from the file runs."""
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from grukit.formats.source import check_size
+
+MAX_ITEMS, MAX_DEPTH = 1_000_000, 32
+
+# Checkpoints often keep such things beside the weights. None is built: each becomes an `_Unread`.
+_BESIDE = ["argparse.Namespace", "types.SimpleNamespace", "collections.defaultdict", "datetime.datetime"]
+_BESIDE += [f"pathlib.{module}{kind}Path" for module in ("", "_local.") for kind in ("Posix", "Windows")]
+_BESIDE += [f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")]
+_BESIDE += ["numpy.dtype", "numpy.ndarray", "builtins.dict", "builtins.list", "builtins.int", "builtins.float"]
+
+
+class _Unread:
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        stand_ins: list[Any] = [(type("Unread", (_Unread,), {}), name) for name in _BESIDE]
+        try:
+            quiet, allowing = warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins)
+            with quiet, allowing, path.open("rb") as file:  # given a path, torch goes by its suffix
+                content = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            named = re.search(r"GLOBAL ([\w.]+)", str(error))
+            raise ValueError(
+                f"it holds {f'the object {named[1]:.200}' if named else 'more than tensors, or is damaged'}, which "
+                "cannot be read without running code: save model.state_dict() instead"
+            ) from error
+        except RuntimeError as error:
+            if "TorchScript" not in str(error):
+                raise
+            raise ValueError("it is TorchScript, which is code: save the module's state_dict() instead") from error
+        self._left = MAX_ITEMS
+        self._read = 0
+        # The tensors by the path of the dict that holds them.
+        self.groups: dict[str, dict[str, torch.Tensor]] = {}
+        for path_in_file, key, tensor in self._tensors(content, "", 0):
+            self.groups.setdefault(path_in_file, {})[key] = tensor
+
+    def _tensors(self, value: Any, path: str, depth: int) -> Iterator[tuple[str, str, torch.Tensor]]:
+        if not isinstance(value, dict | list | tuple):
+            return
+        self._left -= len(value)
+        if self._left < 0 or depth > MAX_DEPTH:
+            raise ValueError(f"it nests more than {MAX_ITEMS:,} items, or deeper than {MAX_DEPTH} levels")
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(each, torch.Tensor):
+                yield path, str(key), each
+            elif isinstance(each, dict | list | tuple) and not _is_log(each):
+                yield from self._tensors(each, f"{path}{key}.", depth + 1)
+
+    def array(self, group: str, key: str) -> np.ndarray:
+        tensor = self.groups[group][key].detach()
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+            raise ValueError(f"{key} is sparse, quantised or without values: save plain float weights")
+        if tensor.nbytes > max(2**20, tensor.untyped_storage().nbytes()):
+            raise ValueError(f"{key} claims the shape {tuple(tensor.shape)}, far more than the file holds")
+        self._read += tensor.nbytes
+        check_size("what was read so far", self._read)
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _is_log(value: Any) -> bool:
+    """A list of losses may be long, and holds no state dict."""
+    return isinstance(value, list) and all(isinstance(each, int | float | str) for each in value[:100])

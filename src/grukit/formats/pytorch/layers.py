@@ -1,0 +1,80 @@
+"""torch.nn's GRU, LSTM and RNN, and their cells, from the keys of a state dict."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from grukit import cells
+from grukit.formats.source import Found, Hints, Original, by_gate, floats, traced
+from grukit.network import Activation, Network, Recurrent, Weights
+
+# Any key of such a module, with what hooks and parametrisations make of it, and those of grukit's other cells.
+KEY = re.compile(
+    r"(?P<module>(?:.*?\.)??)(?P<own>(?:parametrizations\.)?"
+    r"(?:(?:weight|bias)_(?:ih|hh|hr)(?![a-z]).*|(?:weight_x|weight_h|weight_norm_x|gain)_l\d+(?:_reverse)?))"
+)
+GATES = {3: ("GRU", "rzh"), 4: ("LSTM", "ifgo"), 1: ("RNN", "h")}  # by their number
+_PREFIXES = {"weight_ih": "W_", "weight_hh": "U_", "bias_ih": "b_i", "bias_hh": "b_h"}
+
+
+def read(arrays: Mapping[str, np.ndarray], hints: Hints) -> Found:
+    """`arrays` are one module's, by their keys within it. The file does not say batch_first: time comes first."""
+    arrays = _unpruned(arrays)
+    if any(key.startswith("weight_hr") for key in arrays):
+        raise ValueError("an LSTM with proj_size is not supported")
+    if any(key.startswith(("weight_x", "weight_h_", "weight_norm_x", "gain")) for key in arrays):
+        raise ValueError("it is one of grukit's own layers: load the state dict into that layer, then use grukit.save")
+    layers = [f"_l{index}" for index in range(sum(bool(re.fullmatch(r"weight_ih_l\d+", key)) for key in arrays))] or [
+        ""
+    ]
+    directions = ["", "_reverse"] if any(key.endswith("_reverse") for key in arrays) else [""]
+    bias = any(key.startswith("bias") for key in arrays)
+    names = list(_PREFIXES)[: 4 if bias else 2]
+    expected = [name + layer + direction for layer in layers for direction in directions for name in names]
+    if unknown := [key for key in arrays if key not in expected]:
+        raise ValueError(
+            f"its key {unknown[0]!r:.80} is not torch.nn.GRU's: remove any reparametrisation before saving"
+        )
+    if missing := [key for key in expected if key not in arrays]:
+        raise ValueError(f"its key {missing[0]} is missing")
+
+    rows, hidden = floats(expected[1], arrays[expected[1]], None, None).shape
+    if not hidden or rows / hidden not in GATES:
+        raise ValueError(f"its {expected[1]} of the shape {(rows, hidden)} is that of no GRU, LSTM or RNN")
+    kind, gates = GATES[rows // hidden]
+    weights: list[Weights] = []
+    for end in (layer + direction for layer in layers for direction in directions):
+        weights.append({})
+        for name in names:
+            shape = (rows, None) if name.startswith("weight") else (rows,)
+            weights[-1] |= by_gate(_PREFIXES[name], gates, floats(name + end, arrays[name + end], *shape))
+    options = {}
+    if kind == "RNN":
+        (options["activation"],) = hints.ask(activation="tanh")
+        if options["activation"] not in ("tanh", "relu"):
+            raise ValueError(f"the activation of torch's RNN is 'tanh' or 'relu', not {options['activation']!r:.60}")
+    equations = traced(cells.CELLS[kind.lower()], bias, **{key: Activation(each) for key, each in options.items()})
+    layer = Recurrent(equations, tuple(weights), (False, True)[: len(directions)])
+    state = {key + "_l0" * (layers == [""]): array for key, array in arrays.items()}
+    return Found(Network((layer,)), Original("PyTorch", partial(_run, kind, layer, state, *options.values())))
+
+
+def _unpruned(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """torch.nn.utils.prune keeps a weight as its original values and a mask."""
+    plain = dict(arrays)
+    for key in [key.removesuffix("_orig") for key in arrays if key.endswith("_orig")]:
+        if f"{key}_mask" in arrays and arrays[f"{key}_mask"].shape == arrays[f"{key}_orig"].shape:
+            plain[key] = plain.pop(f"{key}_orig") * plain.pop(f"{key}_mask")
+    return plain
+
+
+def _run(kind: str, layer: Recurrent, state: Mapping[str, np.ndarray], *rest: object) -> np.ndarray:
+    import torch
+
+    *nonlinearity, x = rest
+    settings = {"bias": bool(layer.equations.biases), "bidirectional": layer.directions == 2}
+    module = getattr(torch.nn, kind)(layer.input_size, layer.hidden_size, layer.num_layers, *nonlinearity, **settings)
+    module.load_state_dict({key: torch.tensor(array) for key, array in state.items()})
+    return module(torch.tensor(x))[0].detach().numpy()

@@ -1,0 +1,110 @@
+"""SpeechBrain's LiGRU and SLiGRU, from the keys of a state dict."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from grukit import cells
+from grukit.equations import Node, Parameters, batch_norm, cell, layer_norm, relu, sigmoid
+from grukit.equations.functions import Activation
+from grukit.formats.source import Found, Hints, Original, by_gate, floats, traced
+from grukit.network import Network, Recurrent, Weights
+
+KEY = re.compile(r"(?P<module>(?:.*\.)?)(?P<own>rnn\.\d+\.(?:[wu]\.weight|(?:layer_)?norm\.\w+|h_init|drop_mask\w+))")
+MARK = "rnn.0.u.weight"  # other modules have norms in a list called rnn too
+UNUSED = ("drop_masks", "drop_mask_te", "num_batches_tracked")
+ACTIVATIONS = ("relu", "tanh", "leaky_relu")
+# The prefix of the symbols in each array, whose blocks are the candidate's and then the gate's.
+_PREFIXES = {"w.weight": "W_", "u.weight": "U_", "norm.weight": "gain_", "norm.bias": "shift_"}
+_STATISTICS = {"norm.running_mean": "running_mean_W_", "norm.running_var": "running_var_W_"}
+_AFFINE = {"layer_norm.weight": "gain_U_", "layer_norm.bias": "shift_U_"}
+
+
+@cell
+def speechbrain_ligru(
+    p: Parameters,
+    x: Node,
+    h: Node,
+    *,
+    activation: Activation = relu,
+    input_layer_norm: bool = False,
+    stabilised: bool = False,
+    affine: bool = False,
+) -> Node:
+    """What SpeechBrain's layers can be beyond the published LiGRU and SLiGRU."""
+    if input_layer_norm:
+        seen_z, seen_h = layer_norm(p.W_z @ x, p.W_h @ x)
+        seen_z, seen_h = seen_z * p.gain_z + p.shift_z, seen_h * p.gain_h + p.shift_h
+    else:
+        seen_z, seen_h = batch_norm(p.W_z @ x, p.gain_z, p.shift_z), batch_norm(p.W_h @ x, p.gain_h, p.shift_h)
+    recalled_z, recalled_h = layer_norm(p.U_z @ h, p.U_h @ h) if stabilised else (p.U_z @ h, p.U_h @ h)
+    if affine:
+        recalled_z, recalled_h = recalled_z * p.gain_U_z + p.shift_U_z, recalled_h * p.gain_U_h + p.shift_U_h
+    z = sigmoid(seen_z + recalled_z)
+    c = activation(seen_h + recalled_h)
+    return z * h + (1 - z) * c
+
+
+def read(arrays: Mapping[str, np.ndarray], hints: Hints) -> Found:
+    """`arrays` are one module's, by their keys within it."""
+    count = sum(key.endswith(".u.weight") for key in arrays)
+    statistics, affine = "rnn.0.norm.running_mean" in arrays, "rnn.0.layer_norm.weight" in arrays
+    prefixes = _PREFIXES | (_STATISTICS if statistics else {}) | (_AFFINE if affine else {})
+    expected = {f"rnn.{index}.{name}" for index in range(count) for name in prefixes}
+    if odd := expected ^ {key for key in arrays if not key.endswith("h_init")}:
+        raise ValueError(f"its key {min(odd)} is {'missing' if min(odd) in expected else 'unexpected'}")
+    hidden = floats(MARK, arrays[MARK], None, None).shape[1]
+
+    # A second layer shows whether the first is bidirectional, and an affine layer norm that the cell is SLiGRU.
+    shown: dict[str, Any] = {"cell": "sligru"} if affine else {}
+    if count > 1:
+        shown["bidirectional"] = arrays["rnn.1.w.weight"].shape[-1] == 2 * hidden
+    choices = {"cell": "ligru", "activation": "relu", "bidirectional": False}
+    asked = {name: value for name, value in choices.items() if name not in shown or name in hints.given}
+    chosen = shown | dict(zip(asked, hints.ask(**asked), strict=True))
+    for name, value in shown.items():
+        if chosen[name] != value:
+            raise ValueError(f"its weights show that {name} is {value!r}, not {chosen[name]!r:.60}")
+    name, activation, both = (chosen[each] for each in choices)
+    if name not in ("ligru", "sligru"):
+        raise ValueError(f"its cell is 'ligru' or 'sligru', not {name!r:.60}")
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"the activation {activation!r:.60} is not supported: only {', '.join(ACTIVATIONS)} are")
+
+    if statistics and not affine:
+        equations = traced(cells.CELLS[name], True, activation=activation)
+    else:
+        options = {"input_layer_norm": not statistics, "stabilised": name == "sligru", "affine": affine}
+        equations = traced(speechbrain_ligru, True, activation=activation, **options)
+    weights: list[Weights] = []
+    starts = []
+    for index in range(count):
+        own: Weights = {}
+        for ending, prefix in prefixes.items():
+            key, shape = f"rnn.{index}.{ending}", (2 * hidden, None) if prefix in ("W_", "U_") else (2 * hidden,)
+            own |= by_gate(prefix, "hz", floats(key, arrays[key], *shape))
+        weights += [own] * (1 + both)  # the directions share them
+        start = arrays.get(f"rnn.{index}.h_init", np.zeros((1, hidden), np.float32))
+        starts += [floats("h_init", start, 1, hidden)[0]] * (1 + both)
+    initial = (np.stack(starts),) if np.any(starts) else None
+    layer = Recurrent(equations, tuple(weights), (False, True)[: 1 + both], initial=initial)
+    run = partial(_run, name, activation, layer, arrays)
+    return Found(Network((layer,), batch_first=True), Original("SpeechBrain", run))
+
+
+def _run(name: str, activation: str, layer: Recurrent, arrays: Mapping[str, np.ndarray], x: np.ndarray) -> np.ndarray:
+    import torch
+    from speechbrain.nnet import RNN
+
+    norm = "batchnorm" if layer.equations.batch_norms else "layernorm"
+    settings = {"nonlinearity": activation, "num_layers": layer.num_layers, "bidirectional": layer.directions == 2}
+    if name == "ligru":
+        module = RNN.LiGRU(layer.hidden_size, x.shape, normalization=norm, re_init=False, **settings)
+    else:
+        settings["recurrent_elementwise_affine"] = "gain_U_z" in layer.equations.symbols
+        module = RNN.SLiGRU(layer.hidden_size, x.shape, ff_normalization=norm, re_init=False, **settings)
+    module.load_state_dict(module.state_dict() | {key: torch.tensor(array) for key, array in arrays.items()})
+    return module.eval()(torch.tensor(x))[0].detach().numpy()

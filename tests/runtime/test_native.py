@@ -28,7 +28,10 @@ int main(void) {
     if (fread(x, sizeof x, 1, stdin) != 1) return 1;
 #ifdef MODEL_WORK_SIZE
     static float work[MODEL_WORK_SIZE(40)];
-    for (int i = 0; i < 2; i++, model_reset(&state)) { model_run(&state, x, y, 40, work); fwrite(y, sizeof y, 1, stdout); }
+    for (int i = 0; i < 2; i++, model_reset(&state)) {
+        model_run(&state, x, y, 40, work);
+        fwrite(y, sizeof y, 1, stdout);
+    }
 #else
     if (model_run(&state, x, y, 40)) return 2;
     fwrite(y, sizeof y, 1, stdout);

@@ -113,4 +113,5 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "less": lambda a, b: (a < b).to(a.type.element),
     "less_equal": lambda a, b: (a <= b).to(a.type.element),
     "where": lambda condition, a, b: select(condition > 0, a, b),
-} | {function.__name__: function for function in (sigmoid, tanh, exp, expm1, log, log1p)}
+    **{function.__name__: function for function in (sigmoid, tanh, exp, expm1, log, log1p)},
+}

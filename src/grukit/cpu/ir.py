@@ -226,7 +226,7 @@ class Pointer(Value):
         super().__init__(Type("ptr"), name)
         self.element = element
 
-    def __add__(self, offset: Index) -> "Pointer":  # type: ignore[override]
+    def __add__(self, offset: Index) -> "Pointer":
         if isinstance(offset, int) and not offset:
             return self
         moved = instruction(self.type, f"getelementptr {self.element}, {self}, {as_value(offset)}")

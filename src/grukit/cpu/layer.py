@@ -108,7 +108,7 @@ class _Entry:
         return job.address("work") + direction * self.packed.stride
 
     def _by_symbol(self, job: Job, field: str, direction: Index) -> dict[str, Pointer]:
-        pointers = {}
+        pointers: dict[str, Pointer] = {}
         for index, (group, shape) in enumerate(zip(self.recurrence.layout, self.recurrence.shapes, strict=True)):
             array = job.address(field, direction * len(self.recurrence.layout) + index)
             size = self.recurrence.hidden_size * (shape[1] if len(shape) == 2 else 1)

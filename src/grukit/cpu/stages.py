@@ -96,7 +96,8 @@ class Framewise:
         self._input_width, self._width = (
             Width.fitting(each, "float", target) for each in (input_size, self.output_size)
         )
-        self._frame, self._vectors, self._group = Record(self._width), {}, None
+        self._frame, self._group = Record(self._width), None
+        self._vectors: dict[Node, int] = {}
         self._frame.add("x", max(input_size, self._width.lanes))
 
         def vector(array: np.ndarray | None, absent: float) -> Node | float:

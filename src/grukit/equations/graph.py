@@ -137,13 +137,13 @@ def _intern(op: str, args: tuple[Node, ...], value: Any) -> Node:
         return found
 
 
-def lift(value: object) -> Node:
+def lift(value: Any) -> Node:
     """A node, or a plain number as a constant."""
     if isinstance(value, Node):
         return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
         raise CellError(f"equations are made of x, the states, parameters (p.name) and numbers, not {value!r:.60}")
-    if not abs(value) <= 3.4e38:
+    if not -3.4e38 <= value <= 3.4e38:
         raise CellError(f"a constant must be finite in float32, not {value!r:.60}")
     return _intern("constant", (), float(value))
 

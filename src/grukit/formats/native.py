@@ -54,9 +54,8 @@ def target_named(name: str, cpu: str | None = None) -> Target:
     processors = PROCESSORS.get(triple.partition("-")[0].replace("arm64", "aarch64"))
     hard_float = not triple.startswith("thumb") or triple.endswith("eabihf")
     if not (processors and hard_float and re.fullmatch(r"\w+(-[\w.]+){1,3}", triple, re.ASCII)) or "windows" in triple:
-        raise ValueError(
-            f"{name!r} is not a target: use host, {', '.join(TRIPLES)}, or a triple such as {', '.join(TRIPLES.values())}"
-        )
+        names, triples = ", ".join(TRIPLES), ", ".join(TRIPLES.values())
+        raise ValueError(f"{name!r} is not a target: use host, {names}, or a triple such as {triples}")
     cpu = cpu or next(iter(processors))
     if cpu not in processors:
         raise ValueError(f"the processor for {triple} must be one of {', '.join(processors)}, not {cpu!r}")

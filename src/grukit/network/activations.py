@@ -31,7 +31,8 @@ def _log_softmax(a: Node, size: int) -> Node:
 
 
 # Each takes the value, then as many of its parameters as are given.
-UNIT_BY_UNIT: dict[str, Callable[..., Node]] = ACTIVATIONS | {
+UNIT_BY_UNIT: dict[str, Callable[..., Node]] = {
+    **ACTIVATIONS,
     "clip": lambda a, low=-1.0, high=1.0: clip(a, low, high),
     "silu": lambda a: a * sigmoid(a),
     "mish": lambda a: a * tanh(softplus(a)),

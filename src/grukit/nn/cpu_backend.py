@@ -19,7 +19,7 @@ from grukit.nn.backend import Call
 IN_PLACE_FRAMES = 16  # a call with no more frames than this does not repay packing the weights
 
 _ELEMENTS = {torch.float32: "float", torch.float64: "double"}
-_PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+_PARALLEL_FOR: Any = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
 _forked = False  # torch's threads do not exist in a forked child, and waiting for them hangs
 
 

@@ -29,7 +29,7 @@ def tokens(values: Any, known: int, valid: np.ndarray | None = None) -> np.ndarr
     return array.astype(TOKEN, order="C")
 
 
-def address(array: np.ndarray) -> int:
+def address(array: Any) -> int:
     """Of a contiguous array."""
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # a third of the time of the next

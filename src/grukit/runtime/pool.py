@@ -22,7 +22,7 @@ def usable_cores() -> int:
 
 
 def offer(function: Callable[[Any], None], argument: Any, helpers: int) -> None:
-    """Have `helpers` threads call `function(argument)` soon. Nobody waits for them: the caller must not depend on it."""
+    """Have `helpers` threads call `function(argument)` soon. The caller must not depend on their coming."""
     if _pool.size < helpers:
         with _pool.growing:
             while _pool.size < helpers:

@@ -1,0 +1,63 @@
+"""Processors that the tests may not be running on."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from networks import chain, expected
+
+from grukit.cells import gru
+from grukit.cpu import chain as chains
+from grukit.cpu import compiler, dots
+from grukit.cpu.ir import fused
+from grukit.cpu.layer import Backward, Forward
+from grukit.cpu.split import Load, split
+from grukit.formats.native import NativeModel, target_named
+from grukit.network import Recurrence
+from grukit.runtime import Model, engine
+
+AVX512 = target_named("x86_64", "x86-64-v4")
+ZEN4 = replace(AVX512, cpu="znver4", features=AVX512.features + ",+avx512bf16")
+
+
+def assembly(source, target):
+    module = compiler.llvm.parse_assembly(source)
+    return compiler._machine(target, False).emit_assembly(module)
+
+
+@pytest.mark.parametrize(("target", "instruction"), [(AVX512, "%zmm"), (target_named("aarch64"), "fmla")])
+def test_the_layers_compile(target, instruction):
+    equations = gru.trace()
+    recurrence = Recurrence(equations, 9, 40, tuple((symbol,) for symbol in equations.symbols))
+    for entry in (Forward(recurrence, "float", target, in_place=False), Backward(recurrence, "float", target)):
+        assert instruction in assembly(entry.source(), target)
+
+
+@pytest.mark.parametrize(("precision", "instruction"), [("int8", "vpdpwssd"), ("bfloat16", "vdpbf16ps")])
+def test_dot_product_instructions_are_used(precision, instruction):
+    source = compiler.generated(ZEN4, NativeModel(chain(), "model", ZEN4, precision)._emit)
+    assert instruction in assembly(source, ZEN4)
+
+
+def test_the_bfloat16_dot_product_with_its_instruction_spelt_out(monkeypatch, tmp_path):
+    class Emulated(dots.NativeBfloat16):
+        def added(self, total, weights, operand):
+            for half in (lambda pairs: pairs << 16, lambda pairs: pairs & -(2**16)):
+                total = fused(*(half(each.bits_as("i32")).bits_as("float") for each in (weights, operand)), total)
+            return total
+
+    monkeypatch.setenv("GRUKIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(chains, "dot_for", lambda *_: Emulated("float"))
+    x = np.random.default_rng(0).normal(size=(9, 5, 5))
+    error = np.abs(Model(chain(), "bfloat16")(x)[0] - expected(chain(), x)[0]).max()
+    assert 0 < error < 2e-3
+
+
+@pytest.mark.parametrize("threads", [16, 64])
+def test_many_cores_at_batch_32_share_columns_once_rows_run_out(threads):
+    def chosen(hidden):
+        return split(Load(3 * hidden**2, 3 * hidden**2, hidden, 1, 16 * hidden), 100, 32, 1, threads, engine.START_COST)
+
+    large, small = chosen(512), chosen(32)
+    assert large.members > 1 and large.rows >= 2 and threads * 0.75 <= large.groups * large.members <= threads
+    assert small.members == 1 and small.groups > 1

@@ -58,7 +58,8 @@ def test_the_cache_is_bounded_and_leaves_other_files_alone(folder, monkeypatch):
 
 def test_processes_start_at_once_without_a_compiler_or_torch(folder, tmp_path):
     grukit.save(NETWORK, tmp_path / "model.safetensors")
-    program = "import sys, grukit; print(grukit.load(sys.argv[1]).stream().step([1, 1])[0]); assert 'torch' not in sys.modules"
+    program = "import sys, grukit; print(grukit.load(sys.argv[1]).stream().step([1, 1])[0])"
+    program += "; assert 'torch' not in sys.modules"
     command = [sys.executable, "-c", program, tmp_path / "model.safetensors"]
     started = [subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"PATH": ""}) for _ in range(8)]
     for process in started:

@@ -68,7 +68,8 @@ class Library:
             if code is None:
                 code = object_code(generated(target, emit), target, for_this_process=True)
                 store.write(key, code)
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host(), True))
+            # llvmlite's own memory manager, its default on Arm, aborts on an object that is added like this.
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host(), True), use_lmm=False)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 

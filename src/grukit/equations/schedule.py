@@ -44,7 +44,7 @@ def schedule(given: Collection[Node], targets: Iterable[Node], last: Iterable[No
     final = max((stages[each] for each in targets + last), default=(0, 0))
     passes: dict[tuple[int, int], tuple[list[Node], list[Node], list[Node], list[Node]]] = {}
     ready = {*given, *barriers}
-    for stage in sorted({stages[each] for each in needed} | {final}):
+    for stage in sorted({stages[each] for each in needed} | {(0, 0), final}):
         wanted = [each for each in targets + operands if stages[each] == stage] + (last if stage == final else [])
         reductions = [each for each in barriers if each.op in REDUCTIONS and stages[each.args[0]] == stage]
         roots = wanted + [each.args[0] for each in reductions]

@@ -3,6 +3,7 @@
 In training, the statistics of W x follow from those of x, so the products are usually not computed here at all.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, distributed
 from grukit.equations import Equations, Node, sqrt
 from grukit.equations.functions import NORM_EPSILON
 from grukit.equations.graph import parameter, rebuilt
-from grukit.nn import rows, transforms
+from grukit.nn import precision, rows, transforms
 
 ONE_STEP = "batch norm cannot train on one valid step: give it a larger batch, or call eval() or step()"
 
@@ -24,49 +25,56 @@ class Frames:
     count: Tensor | int
     mean: Tensor  # (input,)
     centred: Tensor  # (frames, input): this process's, zero where not valid
+    scatter: Tensor | None  # centred.T @ centred, where that is the cheaper way to the variances
     shared: bool
 
     def moments(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and variance of each output of `matrix @ x`."""
-        frames, size = self.centred.shape
-        outputs = matrix.shape[0]
-        # The cheaper way. A compiled graph must not depend on the number of frames, so there it is taken to be large.
-        if size < outputs and (torch.compiler.is_compiling() or size * (frames + outputs) < frames * outputs):
-            squares = torch.linalg.vecdot(matrix @ (self.centred.T @ self.centred), matrix).clamp_min(0)
+        if self.scatter is None:
+            squares = torch.linalg.vecdot(products := matrix @ self.centred.T, products)
         else:
-            squares = (self.centred @ matrix.T).square().sum(0)
+            squares = torch.linalg.vecdot(matrix @ self.scatter, matrix).relu()  # rounding can take it below zero
         squares = _SumOverProcesses.apply(squares) if self.shared else squares
         return matrix @ self.mean, squares / _at_least_one(self.count)
 
 
-def valid_frames(x: Tensor, lengths: Tensor | None, share: bool) -> Frames | None:
-    """None if there are none."""
+def valid_frames(x: Tensor, lengths: Tensor | None, outputs: int, share: bool) -> Frames | None:
+    """None if there are none. `outputs` counts the rows of all matrices whose moments will be asked for."""
     shared = share and distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-    valid = None if lengths is None else rows.valid_steps(lengths, x.shape[0], x.device).reshape(-1, 1)
-    x = x.flatten(0, -2)
-    count: Tensor | int = x.shape[0] if lengths is None else lengths.sum()
-    if valid is not None:
-        x = torch.where(valid, x, 0)  # padding may hold NaN
+    valid = None if lengths is None else rows.valid_steps(lengths, x.shape[0], lengths.device).flatten()
+    x, eager = x.flatten(0, -2), transforms.eager()
+    if valid is not None and eager:
+        x, valid = x.index_select(0, valid.nonzero()[:, 0].to(x.device)), None
+    frames, size = x.shape
+    count: Tensor | int = frames
+    if valid is not None:  # no shape may depend on values here, so the padding stays. It may hold NaN.
+        count, valid = valid.sum(), valid.to(x.device).unsqueeze(1)
+        x = torch.where(valid, x, 0)
     total = x.sum(0)
     if shared:
         both = _SumOverProcesses.apply(torch.cat([total, x.new_zeros(1) + count]))
-        total, count = both[:-1], both[-1].detach()
-    if isinstance(count, Tensor) and not transforms.eager():
+        total, count = both[:-1], int(both[-1].item()) if eager else both[-1].detach()
+    if isinstance(count, Tensor):
         transforms.require(count != 1, ONE_STEP)
-    elif (count := int(count) if isinstance(count, Tensor) else count) == 1:
+    elif count == 1:
         raise ValueError(ONE_STEP)
     elif count == 0:
         return None
     mean = total / _at_least_one(count)
-    return Frames(count, mean, x - mean if valid is None else (x - mean) * valid, shared)
+    centred = x - mean if valid is None else (x - mean) * valid
+    if eager:  # multiply-adds, forward and backward, over `size`
+        scatter = _Scatter.apply(centred) if size * (2 * frames + 3 * outputs) < 3 * frames * outputs else None
+    else:  # a graph must serve any number of frames
+        scatter = centred.T @ centred if size < outputs else None
+    return Frames(count, mean, centred, scatter, shared)
 
 
-def track(running: list[Tensor], moments: tuple[Tensor, Tensor], count: Tensor | int, momentum: float) -> None:
+def track(running: Sequence[Tensor], moments: tuple[Tensor, Tensor], count: Tensor | int, momentum: float) -> None:
     """Move the running mean and variance towards a batch's. As in torch, the running variance is the unbiased one."""
-    mean, variance = (each.detach() for each in moments)
-    weight = momentum * count.clamp_max(1).to(running[0]) if isinstance(count, Tensor) else momentum
-    for old, new in zip(running, (mean, variance * count / _at_least_one(count - 1)), strict=True):
-        old.lerp_(new.to(old.dtype), weight)
+    weight = momentum * count.clamp_max(1).to(moments[0].dtype) if isinstance(count, Tensor) else momentum
+    mean, variance = moments[0].detach(), moments[1].detach() * count / _at_least_one(count - 1)
+    for old, new in zip(running, (mean, variance), strict=True):
+        old.add_((new - old) * weight)
 
 
 def folded(matrix: Tensor, gain: Tensor, shift: Tensor | None, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,6 +99,20 @@ def with_running_statistics(equations: Equations) -> Equations:
 
 def _at_least_one(count: Tensor | int) -> Tensor | int:
     return count.clamp_min(1) if isinstance(count, Tensor) else count
+
+
+class _Scatter(torch.autograd.Function):
+    """`a.T @ a`, whose backward pass needs one product where autograd would take two."""
+
+    @staticmethod
+    def forward(context: Any, a: Tensor) -> Tensor:
+        context.save_for_backward(a)
+        return a.T @ a
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        with precision.without_autocast(gradient):
+            return context.saved_tensors[0] @ (gradient + gradient.T)
 
 
 class _SumOverProcesses(torch.autograd.Function):

@@ -58,6 +58,8 @@ def run(recurrence: Recurrence, call: Call) -> tuple[Tensor, list[Tensor]]:
 def watch(recurrence: Recurrence, call: Call, watched: Sequence[Node]) -> tuple[list[Tensor], list[Tensor]]:
     """The values of some nodes at every step, each laid out as the output is, and the final states."""
     x = call.x
+    if any(array.dtype != x.dtype or array.device != x.device for array in call.weights):
+        raise ValueError(f"the weights must be {x.dtype} on {x.device}, as the input is")
     if call.batch_sizes is not None:
         lengths, frame_at, places = rows.unpacking(call.batch_sizes, x.device)
         resets = None if call.resets is None else call.resets[frame_at]

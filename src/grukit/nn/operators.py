@@ -148,10 +148,14 @@ def _differentiate(context: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
     return None, of_x, found[: context.arrays], found[context.arrays :], *[None] * len(rest)
 
 
-for _dispatch_key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
-    _library.impl("recurrence", _recurrence, _dispatch_key)
-_library.impl("forward", _forward, "CompositeExplicitAutograd")
-_library.impl("backward", _backward, "CompositeExplicitAutograd")
+# After a graph break, Dynamo would trace into an operator's implementation.
+for _name, _function, _dispatch_key in (
+    ("recurrence", _recurrence, "CompositeImplicitAutograd"),
+    ("recurrence", _recurrence, "FuncTorchBatched"),
+    ("forward", _forward, "CompositeExplicitAutograd"),
+    ("backward", _backward, "CompositeExplicitAutograd"),
+):
+    _library.impl(_name, transforms.without_dynamo(_function), _dispatch_key)
 torch.library.register_fake("grukit::forward", _forward_shapes, lib=_library)
 torch.library.register_fake("grukit::backward", _backward_shapes, lib=_library)
 torch.library.register_autograd("grukit::forward", _differentiate, setup_context=_remember, lib=_library)

@@ -69,7 +69,7 @@ class Recurrent(Stack):
         directions = (False, True) if bidirectional else (reverse,)
         super().__init__(equations, input_size, hidden_size, suffixes, directions, device, dtype)
         self.batch_first = arguments.flag("batch_first", batch_first)
-        self.dropout = arguments.probability("dropout", dropout)
+        self.dropout = dropout
         if self.dropout and num_layers == 1:
             warnings.warn(f"dropout={dropout} acts between layers, so it does nothing with num_layers=1", stacklevel=2)
         self.bidirectional, self.reverse = bidirectional, reverse
@@ -78,11 +78,12 @@ class Recurrent(Stack):
         self._initial_names = [] if initial_state is None else [f"initial_state_{name}" for name in self._states]
         if initial_state is not None:
             like, shape = self._arrays(0)[0], (num_layers * len(directions), hidden_size)
-            several = isinstance(initial_state, tuple) and len(self._states) > 1
-            given = (
-                [torch.as_tensor(each).detach().to(like, copy=True) for each in initial_state[:]] if several else None
-            )
-            state = given or torch.as_tensor(initial_state).detach().to(like, copy=True)
+
+            def copied(state: Any) -> Tensor:
+                return torch.as_tensor(state).detach().to(like, copy=True)
+
+            several = isinstance(initial_state, tuple | list) and len(self._states) > 1
+            state = tuple(map(copied, initial_state)) if several else copied(initial_state)
             checked = arguments.states(state, self._states, shape, "layers × directions, hidden", like)
             for name, each in zip(self._initial_names, checked, strict=True):
                 self.register_buffer(name, each)

@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from grukit.nn import arguments
+from grukit.nn import arguments, rows
 from grukit.nn.family import GRUCell
 from grukit.nn.recurrent import Recurrent, State
 
 
 class Sequential(torch.nn.Sequential):
-    """`torch.nn.Sequential` that is called like a layer. Its state has one entry for each recurrent layer in it."""
+    """`torch.nn.Sequential` that is called like a layer. Its state has one entry for each recurrent layer in it.
+
+    Past a row's length the input is ignored and the output is zero, as with a layer.
+    """
 
     def forward(
         self, input: Any, state: Sequence[State] | None = None, lengths: Any = None, resets: Any = None
@@ -24,7 +28,8 @@ class Sequential(torch.nn.Sequential):
                 f"the state must be a tuple with an entry for each of {count} recurrent layer(s), "
                 f"not {arguments.described(state)}"
             )
-        x = input
+        valid = None if lengths is None else self._valid_steps(input, lengths)
+        x = input if valid is None or isinstance(modules[0], Recurrent) else _zeroed(input, valid)
         finals: list[State] = []
         for module in modules:
             given = state[len(finals)] if state is not None and len(finals) < count else None
@@ -42,4 +47,25 @@ class Sequential(torch.nn.Sequential):
                 x = x._replace(data=module(x.data))
             else:
                 x = module(x)
-        return x, tuple(finals)
+        return x if valid is None or isinstance(modules[-1], Recurrent) else _zeroed(x, valid), tuple(finals)
+
+    def _valid_steps(self, x: Any, lengths: Any) -> Tensor | None:
+        """Laid out as x's leading axes. None where a layer is going to refuse the call."""
+        layouts = {module.batch_first for module in self.modules() if isinstance(module, Recurrent)}
+        if len(layouts) > 1:
+            raise ValueError("lengths need one layout, but only some of these layers have batch_first=True")
+        if not layouts or not isinstance(x, Tensor):
+            return None
+        leading = x.shape[:-1] if x.is_floating_point() else x.shape  # integers are an embedding's tokens
+        if len(leading) == 1:
+            return rows.valid_steps(arguments.lengths(lengths, leading[0], 1, True), leading[0], x.device)[:, 0]
+        if not leading:
+            return None
+        time, batch = (leading[1], leading[0]) if True in layouts else leading[:2]
+        valid = rows.valid_steps(arguments.lengths(lengths, time, batch, False), time, x.device)
+        return valid.T if True in layouts else valid
+
+
+def _zeroed(x: Tensor, valid: Tensor) -> Tensor:
+    """Padding may hold NaN or no token at all: it must not reach a first layer, nor its gradients."""
+    return torch.where(valid[(..., *[None] * (x.dim() - valid.dim()))], x, 0)

@@ -64,12 +64,10 @@ class Stack(torch.nn.Module):
         self._runners = self._runners_of(equations)
         self._step_runners = self._runners_of(equations, folds=False) if self._normalises else self._runners
         self.recurrent_dropout = 0.0
-        for layer, names in enumerate(self._names):
-            shapes = equations.shapes(self._inputs(layer), self.hidden_size)
-            for name, group in {name: group for own in names for name, group in self._named_groups(own)}.items():
-                shape = len(group.symbols) * self.hidden_size, *shapes.get(group.symbols[0], ())[1:]
+        for layer in range(self.num_layers):
+            for name, shape in self._shapes(layer).items():
                 array = torch.empty(shape, device=device, dtype=dtype)
-                if group.name in storage.STATISTICS:
+                if name.startswith(storage.STATISTICS):
                     self.register_buffer(name, array)
                 else:
                     self.register_parameter(name, torch.nn.Parameter(array))
@@ -77,8 +75,15 @@ class Stack(torch.nn.Module):
     def _inputs(self, layer: int) -> int:
         return self.hidden_size * len(self.directions) if layer else self.input_size
 
-    def _named_groups(self, names: Sequence[str]) -> list[tuple[str, storage.Group]]:
-        return list(zip(names, self._groups, strict=True))
+    def _groups_by_name(self, layer: int) -> dict[str, storage.Group]:
+        return dict(zip(self._layer_names[layer], self._groups * len(self.directions), strict=True))
+
+    def _shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
+        shapes = self.equations.shapes(self._inputs(layer), self.hidden_size)
+        return {
+            name: (len(group.symbols) * self.hidden_size, *shapes.get(group.symbols[0], ())[1:])
+            for name, group in self._groups_by_name(layer).items()
+        }
 
     def _runners_of(self, equations: Equations, folds: bool = True) -> list[Runner]:
         layout = [group.symbols for group in self._groups]
@@ -93,6 +98,15 @@ class Stack(torch.nn.Module):
         return [Runner(each.key) for each in recurrences]
 
     @property
+    def dropout(self) -> float:
+        return self._dropout
+
+    @dropout.setter
+    def dropout(self, rate: float) -> None:
+        self._dropout = arguments.probability("dropout", rate)
+        self._drops = self._dropout > 0 and self.num_layers > 1  # torch.compile would make a symbol of a float
+
+    @property
     def recurrent_dropout(self) -> float:
         return self._recurrent_dropout
 
@@ -104,9 +118,9 @@ class Stack(torch.nn.Module):
         self._recurrent_dropout = float(rate)
 
     def reset_parameters(self) -> None:
-        groups = {name: group for layer in self._names for own in layer for name, group in self._named_groups(own)}
-        for name, group in groups.items():
-            storage.initialise(getattr(self, name), group)
+        for layer in range(self.num_layers):
+            for name, group in self._groups_by_name(layer).items():
+                storage.initialise(getattr(self, name), group)
 
     def weights(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
         """Views of the parameters, by the equations' symbols. Write to them under `torch.no_grad()`."""
@@ -162,7 +176,7 @@ class Stack(torch.nn.Module):
             and x.is_cpu
             and x.dtype in precision.FULL
             and (states is None or PLAIN_TYPES.issuperset(map(type, states)))
-            and not (self.training and (self.dropout or self._recurrent_dropout))
+            and not (self.training and (self._drops or self._masked_runners))
         )
 
     def _shortcut(self, layer: int, x: Tensor) -> tuple[Any, list[Tensor]]:
@@ -188,7 +202,7 @@ class Stack(torch.nn.Module):
 
     def _run_layers(self, call: Call, batch: int, one_step: bool, run: Run | None, converts: bool) -> Result:
         x, arrays, states, lengths, batch_sizes, resets, _ = call
-        drops, masks = self.training and self.dropout > 0, self.training and self._recurrent_dropout > 0
+        drops, masks = self.training and self._drops, self.training and bool(self._masked_runners)
         runners, layers = self._masked_runners if masks else self._runners, self.num_layers
         if x.is_cuda and layers > 1 and not (drops or masks or self._normalises or run) and transforms.eager():
             every = [array for layer in range(layers) for array in (self._arrays(layer) if layer else arrays)]
@@ -203,9 +217,22 @@ class Stack(torch.nn.Module):
                 arrays = self._folded(layer, arrays, x, lengths, self.training and not one_step, tracks=run is None)
             mask = self._mask(x, batch) if masks else None
             call = Call(x, _as(x.dtype, arrays) if converts else arrays, own, lengths, batch_sizes, resets, mask)
-            x, final = runners[layer].run(call) if run is None else run(runners[layer], call)
+            try:
+                x, final = runners[layer].run(call) if run is None else run(runners[layer], call)
+            except MISFITS:
+                self._explain_weights(layer, x)
+                raise
             finals.append(final)
         return x, joined_states(finals)
+
+    def _explain_weights(self, layer: int, x: Tensor) -> None:
+        """Name a tensor that was replaced by one that does not fit. Looking before each call would cost too much."""
+        shapes = self._shapes(layer)
+        for name, array in zip(self._layer_names[layer], self._arrays(layer), strict=True):
+            fits = array.dtype == x.dtype or precision.accumulator(array.dtype) == x.dtype or precision.autocasts(x)
+            if array.shape != shapes[name] or array.device != x.device or not fits:
+                found = f"{array.dtype} {tuple(array.shape)} on {array.device}"
+                raise ValueError(f"{name} is {found}, but must be {x.dtype} {shapes[name]} on {x.device}") from None
 
     def _mask(self, x: Tensor, batch: int) -> Tensor:
         shape, dtype = (len(self.directions), batch, self.hidden_size), precision.accumulator(x.dtype)
@@ -217,12 +244,12 @@ class Stack(torch.nn.Module):
     ) -> list[Tensor]:
         """A layer's arrays without batch norm: by x's own statistics if it `measures`, else by the running ones."""
         dtype, count, names = precision.accumulator(x.dtype), len(self._groups), self._names[layer]
+        shares = len(names) == 2 and names[0] == names[1]
+        outputs = arrays[0].shape[0] * (len(names) - shares)
         result: list[Tensor] = []
         with precision.without_autocast(x):
-            frames = batch_norm.valid_frames(x.to(dtype), lengths, self.share_statistics) if measures else None
-            for direction in range(len(names)):
-                if direction and names[0] == names[1]:
-                    return result * 2
+            frames = batch_norm.valid_frames(x.to(dtype), lengths, outputs, self.share_statistics) if measures else None
+            for direction in range(len(names) - shares):
                 own = arrays[direction * count : (direction + 1) * count]
                 matrix, *others, mean, variance = _as(dtype, own)
                 shift = others.pop() if self._groups[-3].name == "norm_shift" else None
@@ -233,11 +260,11 @@ class Stack(torch.nn.Module):
                         self._track(own[-2:], (mean, variance), frames.count)
                 matrix, shift = batch_norm.folded(matrix, gain, shift, mean, variance)
                 result += [matrix, *others, shift]
-        return result
+        return result * (1 + shares)
 
     def _track(self, running: Sequence[Tensor], moments: tuple[Tensor, Tensor], count: Tensor | int) -> None:
         try:
-            batch_norm.track(list(running), moments, count, self.momentum)
+            batch_norm.track(running, moments, count, self.momentum)
         except RuntimeError:
             if not transforms.transformed():
                 raise

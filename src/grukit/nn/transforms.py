@@ -10,6 +10,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
+without_dynamo = torch._disable_dynamo  # torch.compiler.disable would import Dynamo now, which takes seconds
+
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))  # a subclass may have no memory of its own
 
 

@@ -1,0 +1,61 @@
+"""The statistics of the light units."""
+
+import copy
+
+import pytest
+import torch
+from layer_checks import check, close, equal, inputs, make, with_gradients
+
+
+def test_padding_changes_nothing():
+    short, lengths = make("ligru"), [100, 10, 10, 10]
+    long, x = copy.deepcopy(short), inputs(short, 100, 4)
+    found = []
+    for layer, padding in ((short, 0), (long, 300)):
+        output, state = layer(torch.nn.functional.pad(x, (0, 0, 0, 0, 0, padding), value=7), lengths=lengths)
+        found.append([with_gradients([output[:100], state], x, list(layer.parameters())), list(layer.buffers())])
+    close(*found)
+
+
+@pytest.mark.parametrize("sizes", [(10, 5), (3, 5)], ids=["from the products", "from the covariance"])
+def test_statistics_are_torchs(sizes):
+    layer, lengths = make("ligru", 1, sizes=sizes), torch.tensor([30, 4, 11])
+    x = (inputs(layer, 30) * 3 + 100).detach().requires_grad_()
+    norm = torch.nn.BatchNorm1d(5, momentum=0.05, dtype=torch.float64)
+    statistics = layer.statistics(reverse=True)
+    norm.running_mean, norm.running_var = statistics["running_mean_W_z"].clone(), statistics["running_var_W_z"].clone()
+    norm(x[torch.arange(30)[:, None] < lengths] @ layer.weights(reverse=True)["W_z"].T)
+    check(layer, x, lengths=lengths)
+    close([statistics["running_mean_W_z"], statistics["running_var_W_z"]], [norm.running_mean, norm.running_var])
+    check(layer)
+
+
+def test_float32_statistics_survive_a_large_mean():
+    layer = make("ligru", 1, False, sizes=(3, 5))
+    x, single = inputs(layer, 200).float().double() + 256, copy.deepcopy(layer).float()
+    torch.testing.assert_close(single(x.float())[0].double(), layer(x)[0], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("time", "batch", "lengths"), [(1, 1, None), (5, 2, [0, 1])])
+@pytest.mark.parametrize("gradients", [True, False])
+def test_one_valid_step_is_refused_in_training(time, batch, lengths, gradients):
+    layer = make("ligru")
+    with torch.set_grad_enabled(gradients), pytest.raises(ValueError, match="one valid step"):
+        layer(inputs(layer, time, batch), lengths=lengths)
+
+
+def test_shared_directions_count_a_batch_once():
+    both, one = make("ligru", 1, share_directions=True), make("ligru", 1, False)
+    one.load_state_dict(both.state_dict())
+    x = inputs(one)
+    both(x), one(x)
+    equal(list(both.buffers()), list(one.buffers()))
+
+
+def test_statistics_may_move_between_a_step_and_its_backward():
+    layer = make("ligru", 2, False, sizes=(5, 5))
+    x = inputs(layer)
+    expected = with_gradients(layer.step(x[0]), list(layer.parameters()))
+    stepped = layer.step(x[0])
+    layer(x)
+    equal(with_gradients(stepped, list(layer.parameters())), expected)

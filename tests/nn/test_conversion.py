@@ -1,0 +1,111 @@
+"""Modules to networks and back."""
+
+import numpy as np
+import pytest
+import reference
+import torch
+from layer_checks import CELLS, close, equal, inputs, make
+from torch.nn.utils import prune
+
+from grukit import network, nn
+from grukit.equations import tanh
+from grukit.nn.conversion import to_network, to_torch
+
+
+@pytest.fixture(autouse=True)
+def without_compiling(monkeypatch):
+    monkeypatch.setenv("GRUKIT_BACKEND", "torch")
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_every_cell_comes_back(cell):
+    layer = make(cell, dropout=0.25).eval()
+    x, stored, generator = inputs(layer), to_network(layer), torch.get_rng_state()
+    close(layer(x), reference.run(cell, stored.layers[0].weights, x, reverse=(False, True)))
+    back = to_torch(stored)
+    assert (type(back), repr(back), back.training) == (type(layer), repr(layer), False)
+    equal(list(back.state_dict().values()), list(layer.state_dict().values()))
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "kind"),
+    [
+        ("gru", {"reset_after": False, "bias": False, "batch_first": True, "recurrent_dropout": 0.2}, nn.GRU),
+        ("rnn", {"activation": "relu", "layer_norm": True}, nn.RNN),
+        ("gru", {"activation": lambda a: 2 * tanh(a)}, nn.Recurrent),
+        ("ligru", {"share_directions": True, "bias": False}, nn.LiGRU),
+        ("gru", {"bidirectional": False, "reverse": True, "flip_output": True}, nn.GRU),
+        ("lstm", {"initial_state": (np.full((4, 5), 0.5), np.ones((4, 5)))}, nn.LSTM),
+    ],
+)
+def test_options_come_back(cell, options, kind):
+    layer = make(cell, **options).eval()
+    back, x = to_torch(to_network(layer)), inputs(layer)
+    assert (type(back), back.recurrent_dropout) == (kind, layer.recurrent_dropout)
+    assert list(back.state_dict()) == list(layer.state_dict())
+    equal(back(x), layer(x))
+
+
+def test_a_chain_of_everything_comes_back():
+    t = torch.nn
+    activations = [t.LeakyReLU(0.3), t.ELU(0.5), t.PReLU(), t.SELU(), t.SiLU(), t.GELU(), t.GELU("tanh"), t.Mish()]
+    activations += [t.Hardswish(), t.Hardtanh(-0.3, 0.4), t.Softsign(), t.Tanh(), t.ReLU6(), t.ReLU(), t.Softplus()]
+    activations += [t.Hardsigmoid(), t.Sigmoid(), t.Softmax(-1), t.LogSoftmax(-1)]
+    start = [t.Embedding(9, 4, padding_idx=2), t.LSTM(4, 6), t.Dropout(), t.LayerNorm(6, 0.1, bias=False), t.Identity()]
+    x = torch.randint(9, (7, 3))
+    for activation in activations:
+        model = nn.Sequential(*start, nn.MGU(6, 5), t.Sequential(t.Linear(5, 8), activation)).eval()
+        back = to_torch(to_network(model))
+        assert (len(back), back[0].padding_idx) == (6, 2)
+        close(back(x), model(x))
+
+
+def test_an_activation_that_torch_lacks():
+    layers = *to_network(make()).layers, network.Activation("hard_sigmoid", (0.2, 0.4))
+    model = to_torch(network.Network(layers))
+    x = inputs(model[0])
+    close(model(x)[0], (model[0](x)[0] * 0.2 + 0.4).clamp(0, 1))
+    assert to_network(model).layers[1] == layers[1]
+
+
+def test_weights_are_current_copies():
+    layer = prune.l1_unstructured(torch.nn.GRUCell(3, 4), "weight_hh", 0.5)
+    layer.weight_hh_orig.data.fill_(2)
+    stored = to_network(layer)
+    layer.weight_ih.data.fill_(2)
+    to_torch(stored).weight_ih_l0.data.fill_(2)
+    weights = stored.layers[0].weights[0]
+    assert set(weights["U_z"].flat) == {0, 2}
+    assert abs(weights["W_z"]).max() <= 0.5
+
+
+class Doubled(nn.GRU):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+def hooked():
+    layer = torch.nn.Tanh()
+    layer.register_forward_hook(lambda module, given, output: 2 * output)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: torch.nn.Conv1d(4, 4, 1), r"module 1 \(Conv1d\) cannot be stored"),
+        (lambda: Doubled(4, 4), "Doubled.*its own forward"),
+        (hooked, "Tanh.*hook"),
+        (lambda: nn.GRU(4, 4, batch_first=True), "batch_first=True, but module 0"),
+        (lambda: torch.nn.LSTM(4, 4, proj_size=2), "proj_size"),
+        (lambda: torch.nn.Softmax(0), "dim=-1"),
+        (lambda: torch.nn.Softplus(2), "default beta"),
+        (lambda: torch.nn.LayerNorm((3, 4)), "features alone"),
+        (lambda: torch.nn.Linear(4, 4, device="meta"), "meta"),
+        (lambda: torch.nn.Linear(5, 4), "takes 5 features, but is given 4"),
+    ],
+)
+def test_anything_else_is_refused_by_name(build, message):
+    with pytest.raises(ValueError, match=message):
+        to_network(nn.Sequential(nn.GRU(4, 4), build()))

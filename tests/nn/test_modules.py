@@ -1,0 +1,147 @@
+"""Layers among the rest of torch.nn: reparametrised weights, copies, 16 bits, Sequential and the back end."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from layer_checks import check, close, equal, inputs, make, oracle, states, with_gradients
+from torch.func import functional_call
+from torch.nn.utils import parametrizations, prune
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from grukit import nn
+from grukit.nn import choice
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
+@pytest.mark.parametrize(
+    "change",
+    [
+        parametrizations.weight_norm,
+        torch.nn.utils.weight_norm,
+        lambda layer, name: prune.l1_unstructured(layer, name, 0.5),
+        lambda layer, name: layer,
+    ],
+)
+def test_the_current_weights_are_used(change):
+    layer = change(make(), "weight_hh_l1")
+    x = inputs(layer)
+    for _ in range(2):
+        found = with_gradients(layer(x), list(layer.parameters()))
+        with torch.no_grad():
+            one_step = layer(x[:1])
+        layer(x)  # hooks compute their weight anew, and with a graph
+        close([found, one_step], [with_gradients(oracle(layer, x), list(layer.parameters())), oracle(layer, x[:1])])
+        for parameter in layer.parameters():
+            parameter.data.add_(0.1)
+
+
+def test_functional_call():
+    layer, other = make("ligru").eval(), make("ligru").eval()
+    x = inputs(layer)
+    before = layer(x)
+    equal([functional_call(layer, other.state_dict(), x), layer(x)], [other(x), before])
+
+
+@pytest.mark.parametrize("cell", ["gru", "ligru"])
+def test_copies_are_independent(cell):
+    layer = make(cell).eval()
+    x = inputs(layer)
+    expected = layer(x)
+    torch.save(layer, file := io.BytesIO())
+    file.seek(0)
+    copies = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), torch.load(file, weights_only=False)
+    layer.reset_parameters()
+    equal([each(x) for each in copies], [expected] * 3)
+
+
+def test_a_layer_follows_its_dtype():
+    layer = make()
+    check(layer), check(layer.float()), check(layer.double())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("cell", ["gru", "ligru"])
+def test_sixteen_bits_are_rounded_once(cell, dtype, backend):
+    layer = make(cell, dtype=dtype)
+    x, hx = inputs(layer, 30), states(layer)
+    sources = x, hx, list(layer.parameters())
+    found = with_gradients(layer(x, hx), sources)
+    for got, want in zip(
+        found, with_gradients([each.to(dtype) for each in oracle(layer, x, hx)], sources), strict=True
+    ):
+        torch.testing.assert_close(got, want, rtol=2 * torch.finfo(dtype).eps, atol=1e-4)
+    assert [each.dtype for each in layer(x, hx.float())] == [dtype, torch.float32]
+
+
+@pytest.mark.parametrize("cell", ["gru", "ligru"])
+def test_under_autocast_the_state_stays_float32(cell, backend):
+    first, layer = torch.nn.Linear(3, 10), make(cell, dtype=torch.float32)
+    hx = states(layer)
+    with torch.autocast("cpu", torch.bfloat16):
+        x = first(torch.randn(50, 3, 3))
+        output, state = layer(x, hx)
+        assert [each.dtype for each in (output, state, layer(x)[1])] == [torch.bfloat16, *[torch.float32] * 2]
+        assert layer(x.float(), hx.bfloat16())[1].dtype == torch.float32
+    close(state, oracle(layer, x, hx)[1])
+    output.sum().backward()
+    assert all(each.grad.any() for each in (first.weight, hx, *layer.parameters()))
+
+
+def test_dropout_between_layers_draws_as_torchs_does():
+    ours, theirs = make(dropout=0.4), torch.nn.GRU(10, 5, 2, dropout=0.4, bidirectional=True).double()
+    theirs.load_state_dict(ours.state_dict())
+    x, results = inputs(ours), []
+    for layer in (ours, theirs):
+        torch.manual_seed(5)
+        results.append(layer(x))
+    close(*results)
+
+
+def chain(first, **options):
+    layers = [make(cell, 1, False, sizes=(5, 5), **options) for cell in ("gru", "lstm")]
+    return nn.Sequential(first, layers[0], torch.nn.Tanh(), layers[1], torch.nn.Linear(5, 2)).double()
+
+
+def test_sequential_carries_a_state_for_each_layer():
+    model, x = chain(torch.nn.Linear(3, 5)), torch.randn(7, 2, 3, dtype=torch.float64)
+    early, state = model(x[:4])
+    late, state = model(x[4:], state)
+    middle, first = oracle(model[1], model[0](x))
+    middle, second = oracle(model[3], middle.tanh())
+    close([torch.cat([early, late]), state], [model[4](middle), first, second])
+    with pytest.raises(ValueError, match="an entry for each of 2"):
+        model(x, state[0])
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("tokens", [False, True])
+def test_sequential_ignores_padding(batch_first, tokens):
+    model = chain(torch.nn.Embedding(9, 5) if tokens else torch.nn.Linear(3, 5), batch_first=batch_first)
+    x = torch.randint(9, (7, 2)) if tokens else torch.randn(7, 2, 3, dtype=torch.float64)
+    x[3:, 0] = -100 if tokens else torch.nan
+    output, _ = model(x.transpose(0, 1) if batch_first else x, lengths=[3, 7])
+    output = output.transpose(0, 1) if batch_first else output
+    close(output[:, 0], torch.cat([model(x[:3, 0])[0], output.new_zeros(4, 2)]))
+    close(model(x[:, 0], lengths=3)[0], output[:, 0])
+    close(pad_packed_sequence(model(pack_padded_sequence(x, [3, 7], enforce_sorted=False))[0])[0], output)
+    assert all(each.isfinite().all() for each in with_gradients(output, list(model.parameters())))
+
+
+def test_a_device_without_kernels_is_not_silent(monkeypatch):
+    assert choice.backend_for(torch.device("mps"), torch.float32) == "torch"
+    monkeypatch.setattr(choice, "backend_for", lambda device, dtype: "torch")
+    layer = make()
+    with pytest.warns(nn.SlowPathWarning, match="no kernels for torch.float64 on cpu"):
+        check(layer)
+    assert layer.backend == "torch"
+
+
+def test_an_unknown_back_end_is_refused(monkeypatch):
+    layer = make()
+    check(layer)
+    monkeypatch.setenv("GRUKIT_BACKEND", "fast")
+    with pytest.raises(ValueError, match="'fast', but must be llvm, triton or torch"):
+        layer(inputs(layer))

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from grukit.cli import deploy, files, training
+from grukit.cli import bench, deploy, files, training
 
 app = typer.Typer(
     help="Gated recurrent units: train them on your files, compare them, convert and deploy them.",
@@ -24,6 +24,7 @@ for command in (
     files.inspect,
     files.convert,
     deploy.compile,
+    bench.bench,
     deploy.info,
 ):
     app.command()(command)

@@ -1,0 +1,1 @@
+"""`grukit bench`: `sections` says what is compared, `peers` make the calls, `runner` and `worker` measure them."""

@@ -1,0 +1,113 @@
+"""What is measured. Weights and inputs follow from a case's seed, so that each process makes the same for itself."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from grukit.cells import CELLS
+from grukit.equations import Equations
+
+Job = Literal["train", "sequence", "step"]
+Weights = dict[str, np.ndarray]
+NOISY_FRAMES = 50  # before the silence of a silent case
+
+
+class Shape(NamedTuple):
+    time: int
+    batch: int
+    input: int
+    hidden: int
+    directions: int = 1
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self[:4])) + " both ways" * (self.directions == 2)
+
+
+@dataclass(frozen=True)
+class Case:
+    job: Job
+    shape: Shape
+    cell: str = "gru"
+    precision: str = "float32"
+    lengths: Literal["", "full", "ragged"] = ""
+    packed: bool = False
+    resets: bool = False
+    recurrent_dropout: float = 0.0
+    layer_norm: bool = False
+    bias: bool = True
+    silent: bool = False  # without biases, silence lets the state decay into the denormal range
+    device: str = "cpu"
+    threads: int = 1
+    seed: int = 0
+
+    def resized(self, **sizes: int) -> "Case":
+        return replace(self, shape=self.shape._replace(**sizes))
+
+    @property
+    def function(self) -> "Case":
+        """Equal for cases whose results must agree."""
+        return replace(self, precision="float32", packed=False, lengths="" if self.lengths == "full" else self.lengths)
+
+    @property
+    def equations(self) -> Equations:
+        return CELLS[self.cell].trace(layer_norm=self.layer_norm)
+
+    @property
+    def operations(self) -> int:
+        """The multiplications and additions of the matrix products. Backward has two products for each forward one."""
+        time, batch, features, hidden, directions = self.shape
+        columns = len(self.equations.input_matrices) * features + len(self.equations.recurrent_matrices) * hidden
+        return 2 * time * batch * directions * hidden * columns * (3 if self.job == "train" else 1)
+
+    def weights(self) -> list[Weights]:
+        """For each direction, by symbol: drawn as torch draws them, with gains near one."""
+        random, bound, equations = self._random(0), self.shape.hidden**-0.5, self.equations
+
+        def drawn(symbol: str, shape: tuple[int, ...]) -> np.ndarray:
+            values = random.uniform(-bound, bound, shape) + symbol.startswith("gain")
+            return (values * (self.bias or symbol not in equations.biases)).astype(np.float32)
+
+        shapes = sorted(equations.shapes(self.shape.input, self.shape.hidden).items())
+        return [{symbol: drawn(symbol, shape) for symbol, shape in shapes} for _ in range(self.shape.directions)]
+
+    def x(self) -> np.ndarray:
+        x = self._random(1).standard_normal(self.shape[:3], np.float32)
+        if self.silent:
+            x[NOISY_FRAMES:] = 0
+        return x
+
+    def output_gradient(self) -> np.ndarray:
+        time, batch, _, hidden, directions = self.shape
+        return self._random(2).standard_normal((time, batch, directions * hidden), np.float32)
+
+    def row_lengths(self) -> np.ndarray:
+        """Ragged rows are spread evenly from half the time axis to all of it, in no order."""
+        time, batch = self.shape[:2]
+        shortest = (time + 1) // 2 if self.lengths == "ragged" else time
+        return self._random(3).permutation(np.linspace(time, shortest, batch).astype(np.int64))
+
+    def reset_flags(self) -> np.ndarray:
+        return self._random(4).random(self.shape[:2]) < 0.05
+
+    def _random(self, purpose: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, purpose])
+
+
+class Call(NamedTuple):
+    """One way in which a peer does a case. Only `run` is timed."""
+
+    run: Callable[[], Any]
+    # What `run` returned, as arrays that peers can compare: the output, time first. After training also the gradient
+    # of x, and the norm of all the weights' gradients, which does not depend on how a peer lays them out.
+    results: Callable[[Any], Sequence[Any]] = lambda output: [output]
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+Ways = dict[str, Call]  # by their settings; a short trial picks the fastest
+
+
+def stacked(weights: Weights, prefix: str, gates: str) -> np.ndarray:
+    return np.concatenate([weights[prefix + gate] for gate in gates])

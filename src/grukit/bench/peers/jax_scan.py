@@ -1,0 +1,41 @@
+"""The GRU as a jitted `lax.scan`, with the input product outside it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from grukit.bench.cases import Call, Case, Ways, stacked
+
+jax.config.update("jax_platforms", "cpu")
+
+
+def _gru(weights: list[Any], x: Any) -> Any:
+    W, U, b_i, b_h = weights
+
+    def step(h: Any, drive: Any) -> tuple[Any, Any]:
+        (x_r, x_z, x_c), (h_r, h_z, h_c) = jnp.split(drive, 3, -1), jnp.split(h @ U + b_h, 3, -1)
+        r, z = jax.nn.sigmoid(x_r + h_r), jax.nn.sigmoid(x_z + h_z)
+        h = z * h + (1 - z) * jnp.tanh(x_c + r * h_c)
+        return h, h
+
+    return jax.lax.scan(step, jnp.zeros((x.shape[1], U.shape[0])), x @ W + b_i)[1]
+
+
+@jax.jit
+def _train(weights: list[Any], x: Any, gradient: Any) -> tuple[Any, ...]:
+    output, backward = jax.vjp(_gru, weights, x)
+    return output, *backward(gradient)
+
+
+def scan(case: Case) -> Ways:
+    (own,) = case.weights()
+    weights = [jnp.asarray(stacked(own, prefix, "rzh").T) for prefix in ("W_", "U_", "b_i", "b_h")]
+    x, gradient = jnp.asarray(case.x()), jnp.asarray(case.output_gradient())
+
+    def results(found: tuple[Any, ...]) -> list[Any]:
+        output, of_weights, of_x = found
+        return [output, of_x, np.linalg.norm(np.concatenate([np.ravel(each) for each in of_weights], dtype=float))]
+
+    return {"": Call(lambda: jax.block_until_ready(_train(weights, x, gradient)), results)}

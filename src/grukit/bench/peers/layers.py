@@ -1,0 +1,115 @@
+"""Modules of torch: grukit's, torch's own and SpeechBrain's."""
+
+import importlib.util
+import logging
+import sys
+import types
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grukit import nn
+from grukit.bench.cases import Call, Case, Ways, stacked
+from grukit.bench.peers.training import configure, tensor, training
+from grukit.nn.storage import TORCH_GATES, TORCH_PREFIXES
+
+
+def ours(case: Case) -> Ways:
+    configure(case)
+    _, _, features, hidden, directions = case.shape
+    options: dict[str, Any] = {"layer_norm": case.layer_norm, "recurrent_dropout": case.recurrent_dropout}
+    layer = nn.LAYERS[case.cell](features, hidden, bidirectional=directions == 2, **options)
+    with torch.no_grad():
+        for direction, weights in enumerate(case.weights()):
+            for symbol, view in layer.weights(reverse=bool(direction)).items():
+                view.copy_(torch.from_numpy(weights[symbol]))
+    lengths = torch.tensor(case.row_lengths()) if case.lengths and not case.packed else None
+    resets = tensor(case, case.reset_flags()) if case.resets else None
+    layer.to(case.device)
+    if case.job == "train":
+        return training(case, lambda x: layer(x, None, lengths, resets)[0], layer.parameters())
+    return _inference(case, layer)
+
+
+def our_cell(case: Case) -> Ways:
+    return _inference(case, _with_torch_keys(case, nn.GRUCell(*case.shape[2:4])), is_cell=True)
+
+
+def torch_layer(case: Case) -> Ways:
+    layer = _torch_layer(case)
+    return training(case, lambda x: layer(x)[0], layer.parameters()) if case.job == "train" else _inference(case, layer)
+
+
+def torch_cell(case: Case) -> Ways:
+    return _inference(case, _torch_cell(case), is_cell=True)
+
+
+def torch_int8(case: Case) -> Ways:
+    warnings.simplefilter("ignore")  # torch announces the end of this interface
+    is_cell = case.job == "step"
+    holder = torch.nn.Sequential(_torch_cell(case) if is_cell else _torch_layer(case))
+    return _inference(case, torch.ao.quantization.quantize_dynamic(holder, dtype=torch.qint8)[0], is_cell)
+
+
+def speechbrain(case: Case) -> Ways:
+    if "speechbrain" not in sys.modules and not importlib.util.find_spec("torchaudio"):
+        sys.modules["torchaudio"] = types.ModuleType("torchaudio")  # imported, but not used by recurrent layers
+        logging.disable(logging.WARNING)
+    from speechbrain.nnet.RNN import LiGRU
+
+    configure(case)
+    time, batch, features, hidden, _ = case.shape
+    module, (weights,) = LiGRU(hidden, (batch, time, features), re_init=False), case.weights()
+    prefixes = {"w.weight": "W_", "u.weight": "U_", "norm.weight": "gain_", "norm.bias": "shift_"}
+    own = {key: torch.tensor(stacked(weights, prefix, "hz")) for key, prefix in prefixes.items()}
+    module.rnn[0].load_state_dict(module.rnn[0].state_dict() | own)
+    module.to(case.device)
+    return training(case, lambda x: module(x)[0], module.parameters(), batch_first=True)
+
+
+def _torch_layer(case: Case) -> torch.nn.Module:
+    _, _, features, hidden, directions = case.shape
+    layer = getattr(torch.nn, case.cell.upper())(features, hidden, bidirectional=directions == 2)
+    return _with_torch_keys(case, layer, ("_l0", "_l0_reverse"))
+
+
+def _torch_cell(case: Case) -> torch.nn.Module:
+    return _with_torch_keys(case, torch.nn.GRUCell(*case.shape[2:4]))
+
+
+def _with_torch_keys(case: Case, module: torch.nn.Module, endings: tuple[str, ...] = ("",)) -> torch.nn.Module:
+    configure(case)
+    module.load_state_dict(
+        {
+            key + ending: torch.tensor(stacked(weights, prefix, TORCH_GATES[case.cell]))
+            for weights, ending in zip(case.weights(), endings, strict=False)
+            for key, prefix in TORCH_PREFIXES.items()
+        }
+    )
+    return module.to(case.device)
+
+
+def _inference(case: Case, module: torch.nn.Module, is_cell: bool = False) -> Ways:
+    """A step starts from the state that the one before it left."""
+    module.eval()
+    x = tensor(case, case.x()[0] if is_cell else case.x())
+
+    def call(context: Any) -> Call:
+        state = None
+
+        def cell_step() -> Tensor:
+            nonlocal state
+            state = module(x, state)
+            return state
+
+        def layer_step() -> Tensor:
+            nonlocal state
+            output, state = module(x, state)
+            return output
+
+        run = (lambda: module(x)[0]) if case.job == "sequence" else cell_step if is_cell else layer_step
+        return Call(run, lambda output: [output.cpu().numpy()], context)
+
+    return {context.__name__: call(context) for context in (torch.no_grad, torch.inference_mode)}

@@ -1,0 +1,292 @@
+"""The tables of the benchmark: their shapes, their contenders and their targets."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from grukit.bench.cases import NOISY_FRAMES, Case, Job, Shape
+from grukit.cells import CELLS
+
+MEDIUM = [Shape(100, 16, 32, 64), Shape(100, 32, 64, 128)]
+LARGE = [Shape(100, 64, 256, 256), Shape(50, 64, 512, 512)]
+SHAPES: dict[Job, list[Shape]] = {
+    "train": [
+        *(Shape(1024, 32, 1, 64), Shape(500, 32, 114, 96), Shape(128, 8, 88, 46), *MEDIUM),
+        *(Shape(1000, 1, 8, 32), Shape(200, 1, 64, 128), *LARGE),
+    ],
+    "sequence": [
+        *(Shape(2048, 1, 1, 64), Shape(29, 1, 13, 20), Shape(60, 1, 9, 64), Shape(33, 1, 8, 4, 2)),
+        *(Shape(1000, 1, 256, 256), Shape(500, 1, 400, 400), *MEDIUM, *LARGE),
+    ],
+    "step": [
+        *(Shape(1, 1, 8, 16), Shape(1, 1, 24, 48), Shape(1, 1, 1, 64), Shape(1, 1, 114, 96)),
+        *(Shape(1, 1, 256, 256), Shape(1, 1, 400, 400), Shape(1, 33, 8, 8)),
+    ],
+}
+OTHER_CELLS = tuple(name for name in CELLS if name not in ("gru", "lstm", "rnn"))
+SHAPES_PER_CELL = 2  # each pair of a cell and a shape compiles its own kernels
+
+
+class Column(NamedTuple):
+    peer: str
+    change: Callable[[Case], Case] = lambda case: case
+
+
+def varied(peer: str, **changes: Any) -> Column:
+    return Column(peer, partial(replace, **changes))
+
+
+class Figure(NamedTuple):
+    """The least of the columns `over`, divided by the column `under` if there is one."""
+
+    title: str
+    over: tuple[str, ...]
+    under: str | None = "grukit"
+    mean: float | None = None  # the target for the geometric mean
+    worst: float | None = None  # the target for every row
+    is_cost: bool = False  # less is better
+    where: Callable[[Case], bool] = lambda case: True
+
+
+def cost(column: str, under: str | None, most: float | None) -> Figure:
+    return Figure(f"{column} ÷ {under}" if under else column, (column,), under, worst=most, is_cost=True)
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    jobs: tuple[Job, ...]
+    columns: Mapping[str, Column]
+    figures: Sequence[Figure]
+    shapes: Sequence[Shape] | None = None  # instead of each job's usual ones
+    where: Callable[[Shape], bool] = lambda shape: True
+    cells: Sequence[str] = ("gru",)
+    method: Literal["time", "memory", "first call"] = "time"
+    tails: bool = False  # show the 99.9th percentile too
+
+    def cases(
+        self, given: Sequence[Shape] = (), drawn: int = 0, only: Sequence[str] = (), **settings: Any
+    ) -> Iterator[Case]:
+        """At the given and the drawn shapes, or else at its own, which several cells take in rotation.
+
+        `only` picks among several cells, which then have all the shapes.
+        """
+        cells = only if only and len(self.cells) > 1 else self.cells
+        rotates = len(cells) > 1 and not only
+        for job in self.jobs:
+            own = [shape for shape in self.shapes or SHAPES[job] if self.where(shape)]
+            chosen = [*given, *draw(job, drawn, settings.get("seed", 0), self.where)]
+            for index, cell in enumerate(cells):
+                turns = range(index * SHAPES_PER_CELL, (index + 1) * SHAPES_PER_CELL)
+                for shape in chosen or ([own[turn % len(own)] for turn in turns] if rotates else own):
+                    yield Case(job, shape._replace(time=1) if job == "step" else shape, cell, **settings)
+
+
+def draw(job: Job, count: int, seed: int, where: Callable[[Shape], bool]) -> list[Shape]:
+    """Sizes that are uniform in their logarithm, with no more work in a call than the largest listed shape has."""
+    source, shapes = random.Random(f"{job} {seed}"), list[Shape]()
+
+    def size(least: int, most: int) -> int:
+        return round(math.exp(source.uniform(math.log(least), math.log(most))))
+
+    def work(shape: Shape) -> int:
+        return shape.time * shape.batch * shape.hidden * (shape.input + shape.hidden)
+
+    while len(shapes) < count:
+        alone = source.random() < {"train": 0.2, "sequence": 0.5, "step": 0.8}[job]
+        shape = Shape(size(20, 1000), 1 if alone else size(2, 96), size(1, 512), size(4, 600))
+        if where(shape) and work(shape) <= work(LARGE[-1]):
+            shapes.append(shape)
+    return shapes
+
+
+LAYER, RUNTIME = {"grukit": Column("layer")}, {"grukit": Column("runtime")}
+TORCH, LOOP = {"torch": Column("torch")}, {"loop": Column("torch loop")}
+ENGINES = {name: Column(name) for name in ("ONNX Runtime", "OpenVINO")}
+RAGGED = {"ragged": varied("layer", lengths="ragged"), "packed": varied("layer", lengths="ragged", packed=True)}
+OPTIONS = {  # each with the most that it may cost
+    "lengths": (varied("layer", lengths="full"), 1.05),
+    **{name: (column, 1.05) for name, column in RAGGED.items()},
+    "resets": (varied("layer", resets=True), 1.1),
+    "dropout": (varied("layer", recurrent_dropout=0.2), 1.15),
+    "layer norm": (varied("layer", layer_norm=True), 1.3),
+}
+
+
+def _against(*peers: str, **targets: Any) -> Figure:
+    return Figure(f"× {peers[0]}" if len(peers) == 1 else "× faster peer", peers, **targets)
+
+
+def _share_of_peak(title: str, job: Job, peer: str, least: float) -> Section:
+    columns = {"grukit": Column(peer), "FMA peak": Column("FMA peak")}
+    figures = [Figure("share", ("FMA peak",), worst=least)]
+    return Section(title, (job,), columns, figures, where=lambda shape: shape.batch >= 32 and shape.hidden >= 256)
+
+
+def _growth(title: str, method: Any) -> Section:
+    columns = {
+        "given": Column("layer"),
+        "10× length": Column("layer", lambda case: case.resized(time=10 * case.shape.time)),
+        "10× batch": Column("layer", lambda case: case.resized(batch=10 * case.shape.batch)),
+    }
+    figures = [cost(name, "given", 10) for name in list(columns)[1:]]
+    return Section(title, ("train", "sequence"), columns, figures, MEDIUM[1:], method=method)
+
+
+def _silence(title: str, peer: str, *jobs: Job) -> Section:
+    columns = {"noise": varied(peer, bias=False), "silence": varied(peer, bias=False, silent=True)}
+    return Section(title, jobs, columns, [cost("silence", "noise", 1.1)], [Shape(NOISY_FRAMES + 20_000, 1, 24, 48)])
+
+
+def _first_call(title: str, peer: str, *jobs: Job) -> Section:
+    columns = {"compiling": Column(peer), "cached": Column(peer)}
+    figures = [cost("compiling", None, 1), cost("cached", None, 0.05)]
+    return Section(title, jobs, columns, figures, [Shape(20, 2, 64, 128)], method="first call")
+
+
+# A name on the command line stands for one or more tables.
+SECTIONS: dict[str, list[Section]] = {
+    "training": [
+        Section(
+            "nn.GRU, forward and backward",
+            ("train",),
+            LAYER | TORCH | {"JAX": Column("JAX")},
+            [_against("torch", mean=10, worst=1.25), _against("torch", "JAX", mean=3, worst=1.2)],
+        )
+    ],
+    "sequences": [
+        Section("Model on sequences", ("sequence",), RUNTIME | ENGINES, [_against(*ENGINES, mean=2, worst=1.05)])
+    ],
+    "steps": [
+        Section(
+            "Stream.step",
+            ("step",),
+            RUNTIME | ENGINES,
+            [
+                _against(*ENGINES, mean=3.5, worst=1),
+                Figure("× at hidden ≤ 64", tuple(ENGINES), mean=5, where=lambda case: case.shape.hidden <= 64),
+            ],
+            tails=True,
+        )
+    ],
+    "cells": [
+        Section(
+            "The other cells, forward and backward",
+            ("train",),
+            LAYER | LOOP | {"our GRU": varied("layer", cell="gru")},
+            [_against("loop", mean=10), cost("grukit", "our GRU", 1.3)],
+            cells=OTHER_CELLS,
+        )
+    ],
+    "speechbrain": [
+        Section(
+            "nn.LiGRU, forward and backward",
+            ("train",),
+            LAYER | {"SpeechBrain": Column("SpeechBrain")},
+            [_against("SpeechBrain", mean=10)],
+            where=lambda shape: shape.time * shape.batch < 10_000,  # its backward is quadratic in the length
+            cells=("ligru",),
+        )
+    ],
+    "lstm": [
+        Section(
+            "nn.LSTM, forward and backward",
+            ("train",),
+            LAYER | TORCH,
+            [_against("torch", mean=1.5, worst=1)],
+            cells=("lstm",),
+        )
+    ],
+    "int8": [
+        Section(
+            "Model and Stream.step in int8",
+            ("sequence", "step"),
+            {name: varied("runtime", precision=name) for name in ("int8", "bfloat16")}
+            | ENGINES
+            | {"torch int8": varied("torch int8", precision="int8")},
+            [
+                Figure("× faster float32 peer", tuple(ENGINES), "int8", mean=3),
+                _against("torch int8", under="int8", mean=2),
+                Figure("bfloat16: × faster float32 peer", tuple(ENGINES), "bfloat16"),
+            ],
+            where=lambda shape: shape.hidden >= 256,
+        )
+    ],
+    "one-step": [
+        Section(f"{title}, no gradient", ("step",), columns, [_against("torch", mean=2, worst=1)])
+        for title, columns in {
+            "nn.GRU at one step": LAYER | TORCH,
+            "nn.GRUCell": {"grukit": Column("layer's cell"), "torch": Column("torch's cell")},
+        }.items()
+    ],
+    "options": [
+        Section(
+            "The options of nn.GRU, forward and backward",
+            ("train",),
+            {"plain": Column("layer")} | {name: column for name, (column, _) in OPTIONS.items()},
+            [cost(name, "plain", most) for name, (_, most) in OPTIONS.items()],
+            [Shape(128, 8, 88, 46), Shape(200, 1, 64, 128), MEDIUM[1], LARGE[0]],
+        )
+    ],
+    "packed": [
+        Section(
+            "Long packed input, forward and backward",
+            ("train",),
+            {"padded": Column("layer")} | RAGGED,
+            [cost("packed", "padded", 1)],
+            [Shape(4000, 16, 32, 64)],
+        )
+    ],
+    "silence": [
+        _silence("Silent frames in nn.GRU", "layer", "train"),
+        _silence("Silent frames in Model and Stream", "runtime", "sequence", "step"),
+    ],
+    "peak": [
+        _share_of_peak("Model against the arithmetic peak", "sequence", "runtime", 0.9),
+        _share_of_peak("Training against the arithmetic peak", "train", "layer", 0.85),
+    ],
+    "memory": [
+        Section("Peak memory of training", ("train",), LAYER | TORCH, [cost("grukit", "torch", 0.5)], method="memory")
+    ],
+    "growth": [_growth("Growth of nn.GRU's time", "time"), _growth("Growth of nn.GRU's peak memory", "memory")],
+    "start": [
+        _first_call("The first call of nn.GRU", "layer", "train", "sequence"),
+        _first_call("The first call of Model", "runtime", "sequence"),
+        Section(
+            "Start Python, import grukit, load a model and take a step",
+            ("step",),
+            {"cached": Column("new process")},
+            [cost("cached", None, 0.5)],
+            [Shape(1, 1, 114, 96)],
+        ),
+    ],
+    "gpu": [
+        Section(
+            "nn.GRU against cuDNN, forward and backward",
+            ("train",),
+            LAYER | TORCH | {"packed": RAGGED["packed"], "torch packed": RAGGED["packed"]._replace(peer="torch")},
+            [_against("torch", mean=2, worst=1), _against("torch packed", under="packed", mean=2, worst=1)],
+        ),
+        Section(
+            "The other cells on a GPU, forward and backward",
+            ("train",),
+            LAYER | LOOP,
+            [_against("loop", mean=20)],
+            cells=OTHER_CELLS,
+        ),
+    ],
+}
+QUICK = ("training", "sequences", "steps")
+
+
+def named(names: Sequence[str], device: str) -> list[str]:
+    """The sections that these names ask for. A GPU has only its own."""
+    offered = [name for name in SECTIONS if (name == "gpu") == (device != "cpu")]
+    if unknown := [name for name in names if name not in ("all", *offered)]:
+        raise ValueError(f"there is no section {unknown[0]!r} on {device}: choose from all, {', '.join(offered)}")
+    if "all" in names or device != "cpu":
+        return offered
+    return list(dict.fromkeys(names or QUICK))

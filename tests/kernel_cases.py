@@ -50,6 +50,7 @@ class Kernel:
         with (
             mock.patch.dict(os.environ, GRUKIT_VECTOR_BITS=self.bits),
             mock.patch.object(layer, "work_area", GuardedArea),
+            mock.patch.object(cpu_backend, "IN_PLACE_FRAMES", draw.choice([0, 0, 64])),
             mock.patch.object(layer, "split", lambda *_: chosen),
             mock.patch.object(cpu_backend.CpuKernels, "_new", new),
         ):

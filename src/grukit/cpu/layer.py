@@ -1,6 +1,7 @@
 """The native entry points of one trainable layer. Each call packs the current weights, then sweeps."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -151,6 +152,22 @@ class Forward(_Entry):
         super().__init__(recurrence, sweep, *_frames("output"), *["final"] * len(plan.states))
         for operand, group in sweep.groups.items():
             self.packed.add(operand, group.matrices.size)
+
+    def single_step(self, batch: int, threads: int, parallel_for: int) -> Callable[[int, list[int], list[int]], None]:
+        """A function of the addresses of x; of the weights and states; and of the next states and maybe an output."""
+        (head, size), function, states = self._planned(1, batch, threads), self._function, self.states
+        known = {"parallel_for": parallel_for, "frames": batch, "x_row_stride": self.recurrence.input_size}
+        known |= dict(zip(self.fields.names, head, strict=False), output_row_stride=self.recurrence.hidden_size)
+        template = array("q", [known.get(name, 0) for name in self.fields.names])
+        work, x, weights, output, final = map(self.fields.names.index, ("work", "x", "weights", "output", "final"))
+
+        def run(start: int, inputs: list[int], results: list[int]) -> None:
+            job, area = template[:], work_area(size)
+            job[work], job[x], job[output] = area.address, start, results[-1 if len(results) > states else 0]
+            job[weights:output], job[final:] = array("q", inputs), array("q", results[:states])
+            function(job.tobytes())
+
+        return run
 
     def _team_size(self, chosen: Split, steps: int) -> int:
         return self.sweep.whole_lines(self.kept_width) + self.sweep.work_size(chosen.rows, chosen.chunk)

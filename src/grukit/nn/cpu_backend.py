@@ -1,8 +1,10 @@
 """Tensors in and out of the CPU kernels, which run on torch's own threads."""
 
 import ctypes
+import mmap
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
@@ -16,8 +18,10 @@ from grukit.cpu.target import Target, host
 from grukit.network import Recurrence
 from grukit.nn.backend import Call
 
-IN_PLACE_FRAMES = 16  # a call with no more frames than this does not repay packing the weights
+IN_PLACE_FRAMES = 64  # a call with no more frames than this does not repay packing the weights
+HUGE_PAGE = 2**21  # bytes
 
+_C_LIBRARY = ctypes.CDLL(None)
 _ELEMENTS = {torch.float32: "float", torch.float64: "double"}
 _PARALLEL_FOR: Any = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
 _forked = False  # torch's threads do not exist in a forked child, and waiting for them hangs
@@ -128,6 +132,7 @@ class CpuKernels:
         self.masked = recurrence.equations.uses("mask")
         self._packed = Forward(*self._specialised, in_place=False)
         self._in_place = Forward(*self._specialised, in_place=True)
+        self._step_plan = lru_cache(maxsize=16)(self._plan_step)
         self.kept_width = self.directions * self._packed.kept_width
 
     @cached_property
@@ -149,23 +154,27 @@ class CpuKernels:
             _run(kernel, given, 0 if kept is None else kept.data_ptr(), results)
         return output, final, kept
 
-    def step(self, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor] | None) -> list[Tensor]:
-        """The next states, each (batch, hidden), from x (batch, input): one direction, no gradient, little overhead."""
+    def step(
+        self, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor] | None, copies: int = 0
+    ) -> list[Tensor]:
+        """The next states from x, which is (batch, input) or (1, batch, input); with `copies=1`, the output too.
+
+        For one direction and no gradient. Such a call is mostly overhead, so all that follows from x's shape is cached.
+        """
+        shapes, like, run = self._step_plan(x.shape, states is None, _threads())
         held: list[Tensor] = []
-        dtype, batch = self.dtype, x.shape[0]
-        shape = (batch, self.hidden_size)
-        if self.directions != 1 or self.masked:
-            raise ValueError("a single step has one direction and no recurrent dropout")
-        inputs = _addresses(weights, self.weight_shapes, dtype, held)
-        inputs += self.no_states if states is None else _addresses(states, [shape] * len(self.no_states), dtype, held)
-        (start,) = _addresses((x,), ((batch, self.input_size),), dtype, held)
-        final = [x.new_empty(shape) for _ in self.no_states]
-        if batch:
-            kernel = self._in_place if batch <= IN_PLACE_FRAMES else self._packed
-            results = [each.data_ptr() for each in final]
-            rows = (0, 0, 0, _PARALLEL_FOR, 0, batch, start, 0, self.input_size, 0, 0, 0, 0)  # as `_run` has them
-            kernel(1, batch, _threads(), *rows, *inputs, results[0], 0, self.hidden_size, *results)
-        return final
+        start, *inputs = _addresses((x, *weights, *(states or ())), shapes, self.dtype, held)
+        results = [torch.empty_like(like) for _ in range(len(self.no_states) + copies)]
+        run(start, inputs + self.no_states if states is None else inputs, [each.data_ptr() for each in results])
+        return results
+
+    def _plan_step(self, shape: torch.Size, fresh: bool, threads: int) -> tuple[list[Any], Tensor, Callable[..., None]]:
+        if self.directions != 1 or self.masked or len(shape) < 2 or shape[:-2] not in ((), (1,)) or not shape[-2]:
+            raise ValueError("a single step has a batch, one direction and no recurrent dropout")
+        batch, count, like = shape[-2], len(self.no_states), self._new(*shape[:-1], self.hidden_size)
+        shapes = [(*shape[:-1], self.input_size), *self.weight_shapes, *[like.shape] * (0 if fresh else count)]
+        kernel = self._in_place if batch <= IN_PLACE_FRAMES else self._packed
+        return shapes, like, kernel.single_step(batch, threads, _PARALLEL_FOR)
 
     def backward(
         self,
@@ -199,10 +208,21 @@ class CpuKernels:
         return x[0] + x[1] if x is not None and self.directions == 2 else x, weights, states
 
     def _new(self, *shape: int) -> Tensor:
-        return torch.empty(*shape, dtype=self.dtype, device=_CPU)
+        tensor = torch.empty(*shape, dtype=self.dtype, device=_CPU)
+        if tensor.nbytes >= 2 * HUGE_PAGE:
+            _ask_for_huge_pages(tensor)
+        return tensor
 
 
 _CPU = torch.device("cpu")
+
+
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """Fresh memory faults page by page, which can take longer than the kernel that fills it."""
+    if sys.platform == "linux":
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
+        _C_LIBRARY.madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 def _run(kernel: Forward | Backward, given: _Arguments, kept: int, own_fields: Sequence[int]) -> None:

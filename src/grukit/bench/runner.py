@@ -4,7 +4,7 @@ import multiprocessing
 import statistics
 import tempfile
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +12,14 @@ import numpy as np
 
 from grukit.bench import worker
 from grukit.bench.cases import Case
+from grukit.bench.peers import NEVER_PINNED
 from grukit.bench.sections import Section
 
 # The relative error, in the Euclidean norm, of the output and of the gradients. Those are looser because a ReLU
 # within rounding of its kink passes a whole gradient or none.
 TOLERANCES = {"float32": (1e-4, 1e-2), "bfloat16": (1e-2,), "int8": (5e-2,)}
 TAIL_CALLS = 1000  # in each turn, where the 99.9th percentile is wanted
-PATIENCE = 20  # a peer that has used this many turns' time stops after three rounds
+LEAST_ROUNDS, PATIENCE = 3, 4  # after these rounds a peer stops once it has used this many times its share of the time
 
 Entries = Mapping[str, tuple[str, Case]]  # by column: a peer, and its variant of the row's case
 
@@ -34,6 +35,10 @@ class Row:
     disagreements: list[str] = field(default_factory=list)
 
 
+def _norm(values: np.ndarray) -> float:
+    return float(np.square(values, dtype=float).sum() ** 0.5)  # not by BLAS, whose threads would spin into the turns
+
+
 def disagreements(entries: Entries, results: Mapping[str, list[list[np.ndarray]]]) -> list[str]:
     """Compares every way of every peer with the most precise one that computes the same function."""
     references: dict[Case, tuple[str, list[np.ndarray]]] = {}
@@ -43,7 +48,7 @@ def disagreements(entries: Entries, results: Mapping[str, list[list[np.ndarray]]
         for arrays in filter(None, results[column]):
             other, expected = references.setdefault(case.function, (column, arrays))
             for index, (got, wanted) in enumerate(zip(arrays, expected, strict=True)):
-                error = np.linalg.norm(got - wanted) / max(float(np.linalg.norm(wanted)), 1e-30)
+                error = _norm(got - wanted) / max(_norm(wanted), 1e-30)
                 if not error <= TOLERANCES[case.precision][min(index, 1)]:
                     part = ("output", "input gradient", "weight gradients")[index]
                     found.append(f"{column} and {other} differ by {error:.1e} in the {part}")
@@ -51,8 +56,8 @@ def disagreements(entries: Entries, results: Mapping[str, list[list[np.ndarray]]
 
 
 class Runner:
-    def __init__(self, threads: int, rounds: int, seconds: float) -> None:
-        self.threads, self.rounds, self.seconds = threads, rounds, seconds
+    def __init__(self, threads: int, rounds: int, seconds: float, pin: bool = False) -> None:
+        self.threads, self.rounds, self.seconds, self.pin = threads, rounds, seconds, pin
         self._processes: dict[str, ProcessPoolExecutor] = {}
 
     def __enter__(self) -> "Runner":
@@ -77,26 +82,25 @@ class Runner:
         return row
 
     def _time(self, row: Row, entries: Entries, least: int) -> None:
-        processes = {name: self._process(peer) for name, (peer, _) in entries.items()}
+        def ask(name: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+            return self._process(entries[name][0]).submit(function, name, *arguments)
+
         results = {}
-        for name, future in {
-            name: processes[name].submit(worker.prepare, name, *entries[name]) for name in entries
-        }.items():
+        for name, future in {name: ask(name, worker.prepare, *entry) for name, entry in entries.items()}.items():
             try:
                 results[name] = future.result()
-            except ImportError as error:
+            except ModuleNotFoundError as error:
                 row.missing[name] = _package(error)
         row.disagreements = disagreements(entries, results)
         if row.disagreements:
             return
-        row.settings = {
-            name: processes[name].submit(worker.choose, name, self.seconds / 2).result() for name in results
-        }
+        pins = {name: self.pin and entries[name][0] not in NEVER_PINNED for name in results}
+        row.settings = {name: ask(name, worker.choose, self.seconds / 2, pins[name]).result() for name in results}
         turns: dict[str, list[np.ndarray]] = {name: [] for name in results}
         for index in range(self.rounds):
             for name, taken in turns.items():
-                if index < 3 or sum(map(np.sum, taken)) < max(PATIENCE, 2 * self.rounds) * self.seconds or least > 1:
-                    taken.append(processes[name].submit(worker.turn, name, self.seconds, least).result())
+                if index < LEAST_ROUNDS or sum(map(np.sum, taken)) < PATIENCE * self.rounds * self.seconds:
+                    taken.append(ask(name, worker.turn, self.seconds, least, pins[name]).result())
         for name, taken in turns.items():
             row.rounds[name] = [float(np.median(times)) for times in taken]
             row.values[name] = statistics.median(row.rounds[name])
@@ -105,7 +109,7 @@ class Runner:
 
     def _first_calls(self, row: Row, entries: Entries) -> None:
         """The first column finds an empty kernel cache, and fills it for the second."""
-        for _ in range(min(self.rounds, 3)):
+        for _ in range(min(self.rounds, LEAST_ROUNDS)):
             with tempfile.TemporaryDirectory() as cache:
                 for name, entry in entries.items():
                     row.rounds.setdefault(name, []).append(self._afresh(worker.first_call, *entry, cache))

@@ -10,6 +10,8 @@ import signal
 import statistics
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +57,26 @@ def _times(call: Call, seconds: float, least: int = 1) -> list[float]:
     return times
 
 
+@contextmanager
+def _apart(wanted: bool) -> Iterator[None]:
+    """Keep this thread on one core, and the process's other threads on the rest.
+
+    Beside other work, Linux may leave two of a pool's threads on one core, where each spins while the other should run.
+    """
+
+    def place(own: list[int], others: list[int]) -> None:
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, own if thread == threading.get_native_id() else others)
+
+    cores = sorted(os.sched_getaffinity(0)) if wanted else []
+    if len(cores) > 1:
+        place(cores[:1], cores[1:])
+    yield
+    if len(cores) > 1:
+        place(cores, cores)
+
+
 def _wait_for_quiet() -> None:
     """Thread pools spin after their work, and would take the cores from the next peer."""
     nap = 0.011  # the time of other threads is only counted at a tick of the scheduler, up to 10 ms apart
@@ -76,20 +98,22 @@ def prepare(column: str, peer: str, case: Case) -> list[list[np.ndarray]]:
     return found
 
 
-def choose(column: str, seconds: float) -> str:
+def choose(column: str, seconds: float, pin: bool) -> str:
     """Keep the fastest way, and return its name."""
     ways, medians = _offered.pop(column), {}
     for name, call in ways.items() if len(ways) > 1 else ():
-        medians[name] = statistics.median(_times(call, seconds))
+        with _apart(pin):
+            medians[name] = statistics.median(_times(call, seconds))
         _wait_for_quiet()
     name = min(ways, key=lambda name: medians.get(name, 0))
     _chosen[column] = ways[name]
     return name
 
 
-def turn(column: str, seconds: float, least: int) -> np.ndarray:
+def turn(column: str, seconds: float, least: int, pin: bool) -> np.ndarray:
     """The time of each call."""
-    times = _times(_chosen[column], seconds, least)
+    with _apart(pin):
+        times = _times(_chosen[column], seconds, least)
     _wait_for_quiet()
     return np.array(times[1:] or times)  # the first has to wake the threads and fill the caches
 

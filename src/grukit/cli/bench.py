@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -36,6 +37,7 @@ def bench(
     device: Annotated[str, typer.Option(help="cpu, or cuda for the GPU's tables.")] = "cpu",
     rounds: Annotated[int, typer.Option(min=1, help="In each, every peer has one turn.")] = 5,
     seconds: Annotated[float, typer.Option(min=0, max=60, help="The length of a turn; at least one call.")] = 0.04,
+    pin: Annotated[bool, typer.Option("--pin", help="On a busy Linux machine: keep a peer's threads apart.")] = False,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write all measurements here.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Write a chart of the speed-ups to this .svg file.")] = None,
 ) -> None:
@@ -52,6 +54,8 @@ def bench(
         raise ValueError(f"--threads is {threads}, but this process may use only {usable_cores()} core(s)")
     if unknown := set(cell or []) - set(sections.OTHER_CELLS):
         raise ValueError(f"--cell takes {', '.join(sections.OTHER_CELLS)}, not {min(unknown)!r}")
+    if sys.platform != "linux" and (pin or any(section.method == "memory" for section in chosen)):
+        raise ValueError("--pin and the sections memory and growth need Linux: name the other sections")
     for path, suffix in ((json_file, ".json"), (plot, ".svg")):
         if path and (path.suffix.lower() != suffix or not path.parent.is_dir()):
             raise ValueError(f"cannot write {path}: name a {suffix} file in a folder that exists")
@@ -62,7 +66,7 @@ def bench(
     print(f"{machine}\n{', '.join(f'{name} {version}' for name, version in versions.items())}", flush=True)
 
     tables, console = [], Console(stderr=True)
-    with Runner(threads, rounds, seconds) as runner:
+    with Runner(threads, rounds, seconds, pin) as runner:
         for section in chosen:
             cases = list(section.cases(shapes, drawn, cell or [], device=device, threads=threads, seed=seed))
             tables.append(table := Table(section, []))
@@ -74,7 +78,12 @@ def bench(
                 console.print(" " * (len(section.title) + 16), end="\r")
             _print(table)
             if json_file:  # after each table, so that an interrupted run keeps what it has
-                data = {"machine": machine, "versions": versions, "tables": [each.as_data() for each in tables]}
+                data = {
+                    "machine": machine,
+                    "versions": versions,
+                    "pinned": pin,
+                    "tables": [each.as_data() for each in tables],
+                }
                 atomic.write(json_file, json.dumps(data, indent=1).encode())
     if plot:
         atomic.write(plot, chart.svg(tables, machine))

@@ -15,3 +15,4 @@ PEERS = {
     "OpenVINO": "engines:openvino",
     "FMA peak": "peak:multiply_adds",
 }
+NEVER_PINNED = ("JAX", "OpenVINO")  # the one works in its pool alone, and the other places its own threads

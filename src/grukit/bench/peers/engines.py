@@ -1,7 +1,7 @@
-"""ONNX Runtime and OpenVINO, on a model that is one native GRU node with fixed shapes and nothing around it.
+"""ONNX Runtime and OpenVINO, on a model that is one native GRU operator with fixed shapes and nothing around it.
 
-Each is offered one thread and all threads, and its plain call and bound buffers. Bound buffers are reused: a step
-copies its frame in and its result out, and the result of a sequence is not copied at all.
+Each is offered one thread and all threads. Their buffers are bound beforehand, which is faster than their plain calls:
+a step copies its frame in and its result out, and a sequence's result is neither allocated nor copied.
 """
 
 import os
@@ -18,100 +18,80 @@ from grukit.bench.cases import Call, Case, Ways, stacked
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, np.ndarray]  # x, a step's state h, and the output y, which is a step's next state
 
 
 def onnx_runtime(case: Case) -> Ways:
     import onnxruntime
 
-    def ways(threads: int) -> Ways:
+    def call(threads: int) -> Call:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(_model(case), options, providers=["CPUExecutionProvider"])
-        (inputs, y), binding = _buffers(case), session.io_binding()
-        for name, array in inputs.items():
-            binding.bind_ortvalue_input(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
-        binding.bind_ortvalue_output("y", onnxruntime.OrtValue.ortvalue_from_numpy(y))
-        return {
-            "run": _plain(case, lambda feed: session.run(["y"], feed)[0]),
-            "bound": _bound(case, lambda: session.run_with_iobinding(binding), inputs, y),
-        }
+        session = onnxruntime.InferenceSession(_onnx_model(case), options, providers=["CPUExecutionProvider"])
+        buffers, binding = _buffers(case), session.io_binding()
+        for name, array in buffers.items():
+            bind = binding.bind_ortvalue_output if name == "y" else binding.bind_ortvalue_input
+            bind(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
+        return _call(case, lambda: session.run_with_iobinding(binding), buffers)
 
-    return _for_thread_counts(case, ways)
+    return {f"{threads} thread(s)": call(threads) for threads in {1, case.threads}}
 
 
 def openvino(case: Case) -> Ways:
     import openvino
 
-    def ways(threads: int) -> Ways:
+    def call(threads: int) -> Call:
         core = openvino.Core()
+        model = _openvino_cell(case) if case.job == "step" else core.read_model(_onnx_model(case))
         settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-        compiled = core.compile_model(core.read_model(_model(case)), "CPU", settings)
-        plain, bound = compiled.create_infer_request(), compiled.create_infer_request()
-        inputs = {name: bound.get_tensor(name).data for name in _buffers(case)[0]}
-        # The base class's call skips the Python wrapper's search through its arguments.
-        infer: Any = super(openvino.InferRequest, bound).infer
-        return {
-            "infer": _plain(case, lambda feed: plain.infer(feed, share_inputs=True, share_outputs=True)[0]),
-            "bound": _bound(case, lambda: infer({}, True, True), inputs, bound.get_tensor("y").data),
-        }
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+        tensors = [*request.input_tensors, *request.output_tensors]
+        buffers = {name: tensor.data for name, tensor in zip(_buffers(case), tensors, strict=True)}
+        infer: Any = super(openvino.InferRequest, request).infer  # the wrapper takes 50 µs to look at its arguments
+        return _call(case, lambda: infer({}, True, True), buffers)
 
-    return _for_thread_counts(case, ways)
+    return {f"{threads} thread(s)": call(threads) for threads in {1, case.threads}}
 
 
-def _for_thread_counts(case: Case, ways: Callable[[int], Ways]) -> Ways:
-    return {f"{name}, {count} thread(s)": call for count in {1, case.threads} for name, call in ways(count).items()}
+def _buffers(case: Case) -> Arrays:
+    time, batch, features, hidden, directions = case.shape
+    state = (1, batch, hidden)
+    others = {"h": state, "y": state} if case.job == "step" else {"y": (time, directions, batch, hidden)}
+    return {name: np.zeros(shape, np.float32) for name, shape in ({"x": (time, batch, features)} | others).items()}
 
 
-def _buffers(case: Case) -> tuple[Arrays, np.ndarray]:
-    """The inputs and the output: a step's is its state."""
-    time, batch, _, hidden, directions = case.shape
-    if case.job == "step":
-        state = np.zeros((1, batch, hidden), np.float32)
-        return {"x": case.x(), "h": state}, state.copy()
-    return {"x": case.x()}, np.zeros((time, directions, batch, hidden), np.float32)
-
-
-def _model(case: Case) -> bytes:
-    def described(name: str, array: np.ndarray) -> Any:
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape)
-
-    weights, (inputs, y) = case.weights(), _buffers(case)
-    constants = [
-        numpy_helper.from_array(
-            np.stack([np.concatenate([stacked(w, p, "zrh") for p in parts]) for w in weights]), name
-        )
-        for name, parts in {"W": ["W_"], "R": ["U_"], "B": ["b_i", "b_h"]}.items()
-    ]
+def _onnx_model(case: Case) -> bytes:
+    weights, buffers = case.weights(), _buffers(case)
+    constants = []
+    for name, prefixes in {"W": ["W_"], "R": ["U_"], "B": ["b_i", "b_h"]}.items():
+        directions = [np.concatenate([stacked(each, prefix, "zrh") for prefix in prefixes]) for each in weights]
+        constants.append(numpy_helper.from_array(np.stack(directions), name))
     ends = (["x", "W", "R", "B", "", "h"], ["", "y"]) if case.job == "step" else (["x", "W", "R", "B"], ["y"])
     direction = "bidirectional" if case.shape.directions == 2 else "forward"
     node = helper.make_node("GRU", *ends, hidden_size=case.shape.hidden, linear_before_reset=1, direction=direction)
-    graph = helper.make_graph(
-        [node], "gru", [described(*each) for each in inputs.items()], [described("y", y)], constants
-    )
+    *inputs, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, each.shape) for name, each in buffers.items())
+    graph = helper.make_graph([node], "gru", inputs, [y], constants)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8).SerializeToString()
 
 
-def _time_first(y: np.ndarray) -> list[np.ndarray]:
-    return [y.swapaxes(1, 2)]
+def _openvino_cell(case: Case) -> Any:
+    """Its own operator for one step, which is quicker than a sequence of one."""
+    from openvino import Model, opset13
+
+    (own,), (_, batch, features, hidden, _) = case.weights(), case.shape
+    x, h = (opset13.parameter([batch, size], np.float32) for size in (features, hidden))
+    bias = np.concatenate([stacked(own, "b_i", "zr") + stacked(own, "b_h", "zr"), own["b_ih"], own["b_hh"]])
+    constants = map(opset13.constant, (stacked(own, "W_", "zrh"), stacked(own, "U_", "zrh"), bias))
+    return Model([opset13.gru_cell(x, h, *constants, hidden, linear_before_reset=True)], [x, h])
 
 
-def _plain(case: Case, infer: Callable[[Arrays], np.ndarray]) -> Call:
-    feed, _ = _buffers(case)
-    state = feed.get("h")
-
-    def step() -> np.ndarray:
-        y = infer(feed)
-        state[...] = y  # type: ignore[index]
-        return y
-
-    return Call(step) if case.job == "step" else Call(lambda: infer(feed), _time_first)
-
-
-def _bound(case: Case, infer: Callable[[], object], inputs: Arrays, y: np.ndarray) -> Call:
-    for name, start in _buffers(case)[0].items():
-        inputs[name][...] = start
-    frame, x, state = case.x(), inputs["x"], inputs.get("h", y)
+def _call(case: Case, infer: Callable[[], object], buffers: Arrays) -> Call:
+    x, y = buffers["x"], buffers["y"]
+    x[...] = case.x()
+    if case.job == "sequence":
+        return Call(infer, lambda _: [y.swapaxes(1, 2)])
+    frame, state = x.copy(), buffers["h"]
+    state[...] = 0
 
     def step() -> np.ndarray:
         x[...] = frame
@@ -119,4 +99,4 @@ def _bound(case: Case, infer: Callable[[], object], inputs: Arrays, y: np.ndarra
         state[...] = y
         return y.copy()
 
-    return Call(step) if case.job == "step" else Call(infer, lambda _: _time_first(y))
+    return Call(step)

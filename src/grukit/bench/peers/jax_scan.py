@@ -1,5 +1,6 @@
-"""The GRU as a jitted `lax.scan`, with the input product outside it."""
+"""The GRU as a jitted `lax.scan`, with the input product outside it, rolled and unrolled."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from grukit.bench.cases import Call, Case, Ways, stacked
 jax.config.update("jax_platforms", "cpu")
 
 
-def _gru(weights: list[Any], x: Any) -> Any:
+def _gru(unroll: int, weights: list[Any], x: Any) -> Any:
     W, U, b_i, b_h = weights
 
     def step(h: Any, drive: Any) -> tuple[Any, Any]:
@@ -20,12 +21,12 @@ def _gru(weights: list[Any], x: Any) -> Any:
         h = z * h + (1 - z) * jnp.tanh(x_c + r * h_c)
         return h, h
 
-    return jax.lax.scan(step, jnp.zeros((x.shape[1], U.shape[0])), x @ W + b_i)[1]
+    return jax.lax.scan(step, jnp.zeros((x.shape[1], U.shape[0])), x @ W + b_i, unroll=unroll)[1]
 
 
-@jax.jit
-def _train(weights: list[Any], x: Any, gradient: Any) -> tuple[Any, ...]:
-    output, backward = jax.vjp(_gru, weights, x)
+@partial(jax.jit, static_argnums=0)
+def _train(unroll: int, weights: list[Any], x: Any, gradient: Any) -> tuple[Any, ...]:
+    output, backward = jax.vjp(partial(_gru, unroll), weights, x)
     return output, *backward(gradient)
 
 
@@ -38,4 +39,7 @@ def scan(case: Case) -> Ways:
         output, of_weights, of_x = found
         return [output, of_x, np.linalg.norm(np.concatenate([np.ravel(each) for each in of_weights], dtype=float))]
 
-    return {"": Call(lambda: jax.block_until_ready(_train(weights, x, gradient)), results)}
+    def run(unroll: int) -> tuple[Any, ...]:
+        return jax.block_until_ready(_train(unroll, weights, x, gradient))
+
+    return {f"unroll={unroll}": Call(partial(run, unroll), results) for unroll in (1, 4)}

@@ -5,11 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from grukit.extras import needs
-from grukit.formats import atomic, opening, own
+from grukit.formats import atomic, opening, writing
 from grukit.formats.source import Hints
 from grukit.network import Network
-from grukit.network.precision import PRECISIONS
 from grukit.runtime import Model
 
 __all__ = ["load", "load_layers", "save"]
@@ -23,21 +21,9 @@ def save(model: Any, path: str | os.PathLike[str], precision: str | None = None,
         lengths: give an ONNX model a second input, with the number of valid steps of each row.
     """
     network, target = _network_of(model), Path(path)
-    if precision not in (None, *PRECISIONS):
-        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r:.60}")
-    if target.suffix.lower() == ".onnx":
-        if precision not in (None, "float32"):
-            raise ValueError(f"ONNX files are written in float32: for {precision}, save as .safetensors")
-        with needs("onnx", "Writing ONNX files"):
-            from grukit.formats.onnx import writer
-        content = writer.encode(network, lengths)
-    elif target.suffix.lower() == ".safetensors":
-        if lengths:
-            raise ValueError("lengths is an option of ONNX files: a model from a .safetensors file always takes them")
-        content = own.encode(network, precision or (model.precision if isinstance(model, Model) else "float32"))
-    else:
-        raise ValueError(f"the name {target} must end in .safetensors or .onnx, which chooses the format")
-    atomic.write(target, content)
+    if precision is None:
+        precision = model.precision if isinstance(model, Model) and not writing.is_onnx(target) else "float32"
+    atomic.write(target, writing.encode(network, target, precision, lengths))
 
 
 def _network_of(model: Any) -> Network:

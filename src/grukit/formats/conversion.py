@@ -1,5 +1,6 @@
 """Converting a file, and checking the result against the program that the source comes from."""
 
+import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grukit.formats import atomic, load, opening, save
+from grukit.formats import atomic, load, opening, writing
 from grukit.formats.source import Found, Hints
 from grukit.network import Network
 from grukit.runtime import Model
 
+MAX_FRAMES = 2**20  # a source that fixes a larger input is not run
 STEPS, ROWS = 24, 2  # of the random input, where the source does not fix them
 # Of the largest output, or of 1. Rounding stays far below this, and a wrong gate or bias goes far above it.
 TOLERANCE = 1e-3
@@ -46,13 +48,10 @@ def convert(
     with opening.opened(file) as source:
         found = opening.read(source, layer, hints)
         hints.refuse_unused()
-    network, to_onnx = opening.laid_out(found.network, batch_first), target.suffix.lower() == ".onnx"
+    network, to_onnx = opening.laid_out(found.network, batch_first), writing.is_onnx(target)
     precision = precision or ("float32" if to_onnx else source.precision)
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, target.name)
-        save(network, result, precision, lengths=lengths)
-        content = result.read_bytes()
-        run = _in_onnx_runtime(content, network, lengths) if to_onnx else _in_grukit(load(result))
+    content = writing.encode(network, target, precision, lengths)
+    run = _in_onnx_runtime(content, network, lengths) if to_onnx else _in_grukit(content)
     check = _compared(found, run, "ONNX Runtime" if to_onnx else "grukit", network.batch_first)
     if precision == "float32" and not (check.difference or 0) <= TOLERANCE * max(1, check.largest_output):
         raise ValueError(
@@ -67,7 +66,10 @@ def convert(
 Run = Callable[[np.ndarray], np.ndarray]
 
 
-def _in_grukit(model: Model) -> Run:
+def _in_grukit(content: bytes) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "result.safetensors")).write_bytes(content)
+        model = load(path)
     return lambda x: model(x)[0]
 
 
@@ -85,11 +87,16 @@ def _compared(found: Found, run: Run, program: str, batch_first: bool) -> Check:
     network, original, random = found.network, found.original, np.random.default_rng(0)
     free = (ROWS, STEPS) if network.batch_first else (STEPS, ROWS)
     shape = tuple(fixed or size for fixed, size in zip(original.sizes, free, strict=True)) if original else free
+    notes = []
+    if original and math.prod(shape) > MAX_FRAMES:
+        notes.append(f"{original.program} did not check the source, whose input is fixed at {shape}")
+        original, shape = None, free
+    x: np.ndarray
     if network.tokens:
         x = random.integers(network.tokens, size=shape)
     else:
         x = random.standard_normal((*shape, network.sizes[0]), np.float32)
-    notes, expected, reference = [], None, "grukit"
+    expected, reference = None, "grukit"
     if original:
         try:
             expected, reference = original.run(x), original.program

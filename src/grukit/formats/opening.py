@@ -9,7 +9,7 @@ from pathlib import Path
 
 from grukit.extras import needs
 from grukit.formats import own
-from grukit.formats.source import Found, Hints, NoChainError, Source, blaming, check_size
+from grukit.formats.source import Found, Hints, NoChainError, Source, blaming, check_growth, check_size
 from grukit.formats.tensors import TensorFile
 from grukit.network import Network
 
@@ -70,7 +70,7 @@ def _tensor_file(path: Path) -> Source:
 def _archive(path: Path) -> Source:
     try:
         with zipfile.ZipFile(path) as archive:
-            check_size("its content", sum(each.file_size for each in archive.infolist()))
+            check_growth("its content", sum(each.file_size for each in archive.infolist()), path.stat().st_size)
             if "config.json" in archive.namelist():
                 return _keras(path, archive)
             if not any(name.endswith("/data.pkl") for name in archive.namelist()):

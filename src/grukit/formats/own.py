@@ -17,7 +17,8 @@ from grukit.network.precision import PRECISIONS, bfloat16_bits, quantized
 from grukit.network.standard import DIRECTIONS, direction_name
 
 VERSION = 1
-DESCRIPTION, CHECKSUM = "grukit", "grukit_sha256"  # the keys of the metadata
+DESCRIPTION = "grukit"  # the one key of the metadata: the library would write two in either order
+CHECKSUM = "sha256"  # a tensor
 
 _NUMBER = (int, float)
 _MODEL_FIELDS: dict[str, Any] = {"version": int, "precision": str, "batch_first": bool, "layers": list}
@@ -57,7 +58,7 @@ def encode(network: Network, precision: str) -> bytes:
     check_size("the model", sum(each.nbytes for each in tensors.values()))
     model = {"version": VERSION, "precision": precision, "batch_first": bool(network.batch_first), "layers": entries}
     text = json.dumps(model, separators=(",", ":"))
-    return safetensors.numpy.save(tensors, {DESCRIPTION: text, CHECKSUM: _checksum(text, tensors)})
+    return safetensors.numpy.save(tensors | {CHECKSUM: _checksum(text, tensors)}, {DESCRIPTION: text})
 
 
 def described(layer: Layer) -> tuple[dict[str, Any], Weights]:
@@ -100,11 +101,11 @@ def _prefixes(num_layers: int, reverse: tuple[bool, ...], shared: bool) -> list[
     return [f"l{layer}{'_reverse' * (back and not shared)}." for layer in range(num_layers) for back in reverse]
 
 
-def _checksum(text: str, tensors: Mapping[str, np.ndarray]) -> str:
+def _checksum(text: str, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
     digest = hashlib.sha256(text.encode())
     for name in sorted(tensors):
         digest.update(tensors[name].reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+    return np.frombuffer(digest.digest(), np.uint8)
 
 
 class OwnFile(Source):
@@ -117,8 +118,8 @@ class OwnFile(Source):
         model = _parsed(file.metadata[DESCRIPTION])
         self.precision = model["precision"]
         self._tensors = {name: file.read(name) for name in file.names}  # each is taken out when a layer claims it
-        checksum = file.metadata.get(CHECKSUM)
-        if checksum is not None and checksum != _checksum(file.metadata[DESCRIPTION], self._tensors):
+        checksum = self._tensors.pop(CHECKSUM, None)
+        if checksum is not None and not np.array_equal(checksum, _checksum(file.metadata[DESCRIPTION], self._tensors)):
             raise ValueError("it is damaged or was edited, for its checksum is wrong: copy or save it again")
         layers = []
         for index, entry in enumerate(model["layers"]):

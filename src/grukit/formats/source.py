@@ -15,6 +15,7 @@ from grukit.network import Activation, Layer, Network, Weights
 from grukit.network.standard import Function
 
 MAX_BYTES = 2**32  # of a model file of ours, and of what is unpacked or computed from a foreign one
+SPARE_BYTES, GROWTH = 2**27, 64  # a foreign file may unpack or compute this much, and this multiple of what it stores
 
 
 class NoChainError(ValueError):
@@ -85,6 +86,13 @@ class Source(ABC):
 def check_size(what: str, size: int) -> None:
     if size > MAX_BYTES:
         raise ValueError(f"{what} takes {size / 2**30:,.1f} GiB, and the limit is {MAX_BYTES // 2**30} GiB")
+
+
+def check_growth(what: str, size: int, stored: int) -> None:
+    """Before `size` bytes in all are made from a file that has `stored`."""
+    if size > SPARE_BYTES + GROWTH * stored:
+        raise ValueError(f"{what} would take {size / 2**20:,.0f} MiB, far more than the file holds")
+    check_size(what, size)
 
 
 def floats(name: str, array: np.ndarray, *shape: int | None) -> np.ndarray:

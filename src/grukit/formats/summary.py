@@ -42,9 +42,9 @@ def summarise(path: Path, hints: Hints) -> Summary:
             summary.notes.append(f"It does not open whole: {error}.")
             for name in opening.names(source):
                 try:
-                    _add(summary, [name], source.layer(name, hints))
-                except (ValueError, LookupError, TypeError) as refusal:
-                    summary.notes.append(f"The layer {name!r:.200} cannot be loaded: {refusal}.")
+                    _add(summary, [name], opening.read(source, name, hints))
+                except ValueError as refusal:
+                    summary.notes.append(f"Refused: {refusal}.")
         else:
             summary.whole = True
             _add(summary, source.names, whole)

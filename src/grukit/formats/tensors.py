@@ -8,7 +8,7 @@ import numpy as np
 import safetensors
 
 MAX_HEADER_BYTES = 2**24
-_NUMPY_TYPES = ("F64", "F32", "F16", "I8", "U16")
+_NUMPY_TYPES = ("F64", "F32", "F16", "I8", "U8", "U16")
 
 
 def from_bfloat16(bits: np.ndarray) -> np.ndarray:

@@ -3,15 +3,15 @@
 Cells are recognised by the form of their equations, so a user's own cell gets a native node too.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from grukit.equations import Equations, Node, clip, functions, where
 from grukit.equations.graph import INPUT, ONE, evaluate, lift, parameter, state
 
-Array = TypeVar("Array")
 Terms = dict[Node, float]  # a sum: each node times its factor
 
 DIRECTIONS: dict[str, tuple[bool, ...]] = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
@@ -87,8 +87,11 @@ class Standard:
         }
         return {name: value for name, value in attributes.items() if value}
 
-    def blocks(self, weights: Mapping[str, Array], zeros: tuple[Array, Array, Array]) -> list[list[Array]]:
-        """For one direction, the blocks of W, of R and (if there is any bias) of B. `zeros` has one block of each."""
+    def blocks(self, weights: Mapping[str, Any], zeros: tuple[Any, Any, Any]) -> list[list[Any]]:
+        """For one direction, the blocks of W, of R and (if there is any bias) of B, as arrays or as tensors.
+
+        `zeros` has one block of each.
+        """
 
         def total(terms: Terms, zero: Any) -> Any:
             values = [zero + 1 if each is ONE else weights[each.value] for each in terms]
@@ -105,6 +108,12 @@ class Standard:
 # In a pattern, each of these stands for any node, and each of the odd numbers for any constant.
 _A, _B, _C = _UNKNOWN = tuple(parameter(f"?{index}") for index in range(3))
 _NUMBERS = (1234.5, 2345.5)
+# A factor of 1 leaves no trace in equations, so each activation has patterns with its parameters at 1 too.
+_APPLICATIONS = [
+    (name, numbers, function(_A, *numbers))
+    for name, (function, defaults) in FUNCTIONS.items()
+    for numbers in itertools.product(*((each, 1.0) for each in _NUMBERS[: len(defaults)]))
+]
 _H, _CELL = state(0), state(1)
 _KEEPING = (_A * _H + (1 - _A) * _B, _B + _A * (_H - _B))  # a gate A near 1 keeps the state; B is the candidate
 _TAKING = ((1 - _A) * _H + _A * _B, _H + _A * (_B - _H))
@@ -219,9 +228,9 @@ def _as_sum(value: Node, args: list[Terms]) -> Terms:
 def _applications(value: Node) -> Iterator[tuple[Function, Node]]:
     """The ways to write `value` as a function of an argument. The last function is the identity."""
     readings = [
-        (Function(name, tuple(found[lift(each)].value for each in _NUMBERS[: len(defaults)])), found[_A])
-        for name, (function, defaults) in FUNCTIONS.items()
-        for found in _matches(function(_A, *_NUMBERS[: len(defaults)]), value)
+        (Function(name, tuple(found[lift(each)].value if each in _NUMBERS else each for each in numbers)), found[_A])
+        for name, numbers, pattern in _APPLICATIONS
+        for found in _matches(pattern, value)
     ]
     for function, argument in (*readings, (Function("Affine", (1.0, 0.0)), value)):
         yield function, argument

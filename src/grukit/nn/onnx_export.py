@@ -3,6 +3,7 @@
 Neither fixes the time or the batch. The default exporter gets a Scan, and the TorchScript one (dynamo=False) a Loop.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -123,10 +124,11 @@ _SCRIPT = """
 def run(start: List[Tensor], steps: List[Tensor], fixed: List[Tensor]):
     {states}, = start
     outputs = torch.jit.annotate(List[Tensor], [])
-    for t in range(steps[0].size(0)):
+    for step in range(steps[0].size(0)):
         {body}
     return {states}, torch.stack(outputs)
 """
+_units: list[Any] = []  # a traced graph points into these, and the exporter crashes if one is freed
 _SCRIPTED = {
     "less": "({0} < {1}).type_as(s0)",
     "less_equal": "({0} <= {1}).type_as(s0)",
@@ -141,8 +143,9 @@ def _scripted(
 ) -> Any:
     """This exporter unrolls a Python loop, and keeps one of TorchScript. No name from the cell enters the source."""
     names = {each: f"s{index}" for index, each in enumerate(plan.carried)}
-    states, lines = ", ".join(names.values()), []
-    names |= {each: f"steps[{index}][t]" for index, each in enumerate(leaves)}
+    states = ", ".join(names.values())
+    lines: list[str] = []
+    names |= {each: f"steps[{index}][step]" for index, each in enumerate(leaves)}
     names |= {each: f"fixed[{index}]" for index, each in enumerate(fixed)}
 
     def line(each: Node, args: list[str]) -> str:
@@ -158,4 +161,6 @@ def _scripted(
     output, *updates = (f"{each}.expand_as(s0)" for each in evaluate([plan.output, *plan.updates], names, line))
     lines += [f"outputs.append({output})", f"{states}, = {', '.join(updates)},"]
     source = _SCRIPT.format(states=states, body="\n        ".join(lines))
-    return torch.jit.CompilationUnit(source).run(start, steps, list(fixed.values()))
+    # The exporter remembers constants by their variables' names, so a name in two loops would mix their values up.
+    _units.append(torch.jit.CompilationUnit(re.sub(r"\b([sv]\d+|step)\b", rf"\1_of_{len(_units)}", source)))
+    return _units[-1].run(start, steps, list(fixed.values()))

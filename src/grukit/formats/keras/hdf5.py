@@ -11,11 +11,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from grukit.formats.source import check_size
+from grukit.formats.source import check_growth
 from grukit.formats.tensors import from_bfloat16
 
 MAX_OBJECTS = 200_000
-SPARE_BYTES, GROWTH = 2**24, 1100  # an array may take this much, or this multiple of its size in the file: gzip's best
 _BUILT_IN_FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_LZF)
 
 
@@ -35,18 +34,15 @@ class Hdf5File:
         self._unpacked = 0
         self._paths: dict[str, str] = {}  # Keras 2 on Windows wrote backslashes
 
-        def note(path: str, link: Any) -> None:
-            if not isinstance(link, h5py.HardLink):
-                refused.append(f"{path!r:.200} is a link to another place or file, which is not followed")
-            elif len(self._paths) == MAX_OBJECTS:
-                refused.append(f"it holds more than {MAX_OBJECTS:,} objects")
+        def refusal(path: str, link: Any) -> str | None:
             self._paths[path.replace("\\", "/")] = path
+            if not isinstance(link, h5py.HardLink):
+                return f"{path!r:.200} is a link to another place or file, which is not followed"
+            return f"it holds more than {MAX_OBJECTS:,} objects" if len(self._paths) > MAX_OBJECTS else None
 
-        refused: list[str] = []
         with self._opened() as file:
-            file.visititems_links(lambda path, link: note(path, link) or refused or None)  # a value ends the visit
-        if refused:
-            raise ValueError(refused[0])
+            if reason := file.visititems_links(refusal):  # the first value ends the visit
+                raise ValueError(reason)
 
     @contextmanager
     def _opened(self) -> Iterator[h5py.File]:
@@ -84,11 +80,8 @@ class Hdf5File:
                 raise ValueError(f"the data of {path!r:.200} lies in another file, which is not read")
             if any(layout.get_filter(index)[0] not in _BUILT_IN_FILTERS for index in range(layout.get_nfilters())):
                 raise ValueError(f"{path!r:.200} is compressed by a plug-in of HDF5, which is not loaded")
-            size = math.prod(dataset.shape) * dataset.dtype.itemsize
-            if size > max(SPARE_BYTES, GROWTH * min(dataset.id.get_storage_size(), file.id.get_filesize())):
-                raise ValueError(f"{path!r:.200} claims the shape {dataset.shape}, far more than the file holds")
-            self._unpacked += size
-            check_size("what was read so far", self._unpacked)
+            self._unpacked += math.prod(dataset.shape) * dataset.dtype.itemsize
+            check_growth(f"the array {path!r:.200}", self._unpacked, file.id.get_filesize())
             array = np.asarray(dataset[()])
             return from_bfloat16(array.view("<u2")) if dataset.attrs.get("dtype") == "bfloat16" else array
 

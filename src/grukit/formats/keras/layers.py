@@ -154,9 +154,8 @@ def framewise(stored: Stored) -> list[Layer]:
         on_features()
         return [Activation("softmax")]
     if kind in ("LeakyReLU", "ELU"):
-        return [
-            Activation("elu" if kind == "ELU" else "leaky_relu", (config.get("negative_slope", config.get("alpha")),))
-        ]
+        slope = config["negative_slope" if "negative_slope" in config else "alpha"]
+        return [Activation("elu" if kind == "ELU" else "leaky_relu", (slope,))]
     if kind == "ReLU" and not config["threshold"]:
         slope, top = config["negative_slope"], config["max_value"]
         below = Activation("leaky_relu", (slope,)) if slope else Activation("relu")

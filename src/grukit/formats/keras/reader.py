@@ -140,25 +140,28 @@ def _titled(entry: Entry) -> str:
 
 
 def _chain(model: Entry) -> Iterator[Entry]:
-    """The layers in order, for as long as each takes the output of the one before and nothing else."""
+    """The layers in order, for as long as each takes the output of the one before, and at most a state besides."""
     members = [each for each in model.inner if each.kind != "InputLayer"]
-    inputs = [each.name for each in model.inner if each.kind == "InputLayer"]
-    ends = [] if model.kind == "Sequential" else list(_tensors(model.config["input_layers"]))
-    previous = ends[0][0] if ends else next(iter(inputs), None)
+    wired = model.kind != "Sequential"
+    inputs = {(each.name, 0) for each in model.inner if each.kind == "InputLayer"}
+    previous = None
     for entry in members:
-        if model.kind != "Sequential":
-            taken = list(_tensors(entry.calls))
-            if [(name, index) for name, _, index in taken] != [(previous, 0)] or _has_options(entry.calls):
+        if wired:
+            first, *states = [(name, index) for name, _, index in _tensors(entry.calls)]
+            follows = first == previous if previous else first in inputs
+            inputs.discard(first)
+            fed = entry.recurrent and inputs.issuperset(states) and len(entry.calls) == 1
+            if not follows or (states and not fed) or _has_options(entry.calls):
                 raise NoChainError(
                     f"{_titled(entry)} does not fit a plain chain of layers: it takes more than the output of the "
                     "layer before it, or something else"
                 )
         yield from _chain(entry) if entry.kind in MODELS else [entry]
-        previous = entry.name
-    if model.kind != "Sequential":
+        previous = (entry.name, 0)
+    if wired:
         recurrent = {each.name for each in members if each.recurrent}
         outputs = [(name, index) for name, _, index in _tensors(model.config["output_layers"])]
-        if [each for each in outputs if not (each[0] in recurrent and each[1])] != [(previous, 0)]:
+        if [each for each in outputs if not (each[0] in recurrent and each[1])] != [previous]:
             raise NoChainError("it returns more or less than the last layer's output and states, as a plain chain does")
 
 
@@ -178,4 +181,4 @@ def _tensors(value: Any) -> Iterator[list[Any]]:
 def _has_options(calls: list[Any]) -> bool:
     """Whether a call has an argument such as training=True."""
     options = [call["kwargs"] if isinstance(call, dict) else (call[0][3:] or [{}])[0] for call in calls]
-    return any(value not in (None, False) for each in options for value in each.values())
+    return any(value not in (None, False) for each in options for key, value in each.items() if key != "initial_state")

@@ -211,10 +211,8 @@ class Chain:
         if len(outputs) != 1:
             raise NoChainError(f"it returns {len(outputs)} sequences, where a plain chain of layers returns one")
         flow = self.flows[outputs[0]]
-        network = Network(_stacked(flow.layers), bool(self.batch_first))
-        if sum(each.num_layers for each in network.recurrent) != sum(
-            operator(e) in nodes.GATES for e in self._needed()
-        ):
+        recurrent = sum(isinstance(each, Recurrent) for each in flow.layers)
+        if recurrent != sum(operator(each) in nodes.GATES for each in self._needed()):
             raise NoChainError("one of its recurrent layers lies on a side branch, and not in a plain chain")
         source = self.graph.producer(outputs[0])
         if source and operator(source) not in nodes.GATES:  # a node's own Y has an axis of directions
@@ -222,7 +220,7 @@ class Chain:
                 flow.check_features()
                 if real(*flow.axes[:-1]) != real(*self.start.axes[:2]):
                     raise ValueError("a model keeps the axes of time and batch in place")
-        return outputs[0], network
+        return outputs[0], Network(_stacked(flow.layers), bool(self.batch_first))
 
 
 def _vector(array: np.ndarray, size: int) -> np.ndarray:

@@ -12,11 +12,9 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, external_data_helper, helper, numpy_helper
 
-from grukit.formats.source import check_size
+from grukit.formats.source import check_growth, check_size
 
 MAX_NODES = 200_000
-# What may be computed from stored values: this much, and a multiple of what is stored.
-SPARE_BYTES, GROWTH = 2**27, 32
 FREE_SIZE = 101  # stands for an axis that the file leaves free
 
 # These rearrange the values of their first input.
@@ -75,7 +73,7 @@ class File:
             raise ValueError("it holds no ONNX graph, or is incomplete: copy or export it again")
         if len(self.model.graph.node) > MAX_NODES:
             raise ValueError(f"its graph has {len(self.model.graph.node):,} nodes, and the limit is {MAX_NODES:,}")
-        self.budget = SPARE_BYTES
+        self.stored = self.computed = 0  # bytes of the values read so far, and of those made from them
         self._folder = path.parent.resolve()
         self._external = [each for each in _tensors(self.model) if external_data_helper.uses_external_data(each)]
         for tensor in self._external:
@@ -86,7 +84,7 @@ class File:
     def array(self, tensor: TensorProto) -> np.ndarray:
         self._load(tensor)
         array = numpy_helper.to_array(tensor)
-        self.budget += GROWTH * array.nbytes
+        self.stored += array.nbytes
         return array
 
     def whole(self) -> bytes:
@@ -201,9 +199,8 @@ class Graph:
         from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
         inputs = {name: self._values[name] for name in node.input if name}
-        self.file.budget -= self._output_bytes(node, inputs)
-        if self.file.budget < 0:
-            raise ValueError(f"{titled(node)} computes far more values than the file stores, which is refused")
+        self.file.computed += self._output_bytes(node, inputs)
+        check_growth(f"the result of {titled(node)}", self.file.computed, self.file.stored)
         with np.errstate(all="ignore"):
             return [np.asarray(each) for each in ReferenceEvaluator(node, {"": self.file.opset}).run(None, inputs)]
 

@@ -2,7 +2,7 @@
 
 import inspect
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -51,8 +51,12 @@ class _Writer:
         self.several = len(network.recurrent) > 1
         if network.batch_first:
             x = g.Transpose(x, perm=[1, 0] if tokens else [1, 0, 2])
+        if lengths and tokens:  # the padding need not hold tokens
+            x = g.Where(g.Greater(g.Squeeze(self.valid, [2]), 0.0), x, 0)
         for index, layer in enumerate(network.layers):
             x = self.recurrent(layer.folded(), x, index) if isinstance(layer, Recurrent) else self.framewise(layer, x)
+        if lengths and not isinstance(network.layers[-1], Recurrent):
+            x = g.Where(g.Greater(self.valid, 0.0), x, 0.0)
         if network.batch_first:
             x = g.Transpose(x, perm=[1, 0, 2])
         g.output("output", x, FLOAT, [*axes, network.sizes[-1]])
@@ -102,7 +106,7 @@ class _Writer:
     def recurrent(self, layer: Recurrent, x: str, position: int) -> str:
         g, native = self.g, standard(layer.equations)
         names = [f"state_{name}" + f"_{position}" * self.several for name in layer.equations.states]
-        shape = [len(layer.weights), "batch", layer.hidden_size]
+        shape: list[Any] = [len(layer.weights), "batch", layer.hidden_size]
         full = g.Concat([1], self.batch, [1], axis=0)
         states = [g.Expand(g.input(name, FLOAT, shape, np.zeros((shape[0], 1, shape[2]))), full) for name in names]
         fresh = self.fresh(states) if layer.initial or layer.equations.uses("fresh") else None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from grukit.formats.source import check_size
+from grukit.formats.source import check_growth
 
 MAX_ITEMS, MAX_DEPTH = 1_000_000, 32
 
@@ -42,12 +42,12 @@ class Checkpoint:
                 f"it holds {f'the object {named[1]:.200}' if named else 'more than tensors, or is damaged'}, which "
                 "cannot be read without running code: save model.state_dict() instead"
             ) from error
-        except RuntimeError as error:
+        except Exception as error:  # torch has no one class for a damaged file
             if "TorchScript" not in str(error):
-                raise
+                raise ValueError(f"it is damaged, or not from torch.save ({error!r:.200})") from error
             raise ValueError("it is TorchScript, which is code: save the module's state_dict() instead") from error
         self._left = MAX_ITEMS
-        self._read = 0
+        self._read, self._stored = 0, path.stat().st_size
         # The tensors by the path of the dict that holds them.
         self.groups: dict[str, dict[str, torch.Tensor]] = {}
         for path_in_file, key, tensor in self._tensors(content, "", 0):
@@ -69,10 +69,8 @@ class Checkpoint:
         tensor = self.groups[group][key].detach()
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
             raise ValueError(f"{key} is sparse, quantised or without values: save plain float weights")
-        if tensor.nbytes > max(2**20, tensor.untyped_storage().nbytes()):
-            raise ValueError(f"{key} claims the shape {tuple(tensor.shape)}, far more than the file holds")
-        self._read += tensor.nbytes
-        check_size("what was read so far", self._read)
+        self._read += tensor.numel() * tensor.element_size()  # an expanded tensor has more elements than it stores
+        check_growth(f"the tensor {key!r:.200}", self._read, self._stored)
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 

@@ -1,0 +1,68 @@
+"""Other people's trained models: each layer, in generated kernels, against its own framework."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from formats.support import assert_close, node_result, noise, onnx_model, session
+
+import grukit
+
+
+@pytest.mark.parametrize(("name", "count"), [("gtcrn/gtcrn_simple.onnx", 14), ("deepfilternet3/enc.onnx", 1)])
+def test_onnx(name, count, shared):
+    path = shared / "models" / name
+    source, models = onnx.load(path), grukit.load_layers(path)
+    nodes = [each for each in source.graph.node if each.op_type == "GRU"]
+    assert list(models) == [each.name for each in nodes] and len(nodes) == count
+    # ONNX Runtime works the weights out too: they become outputs of the whole graph.
+    wanted = [name for node in nodes for name in node.input[1:4]]
+    source.graph.output.extend(onnx.ValueInfoProto(name=each) for each in wanted)
+    whole = session(source.SerializeToString())
+    zeros = {e.name: np.zeros([n if isinstance(n, int) else 1 for n in e.shape], "f4") for e in whole.get_inputs()}
+    weights = dict(zip(wanted, whole.run(wanted, zeros), strict=True))
+    for node, model in zip(nodes, models.values(), strict=True):
+        alone = onnx.helper.make_node("GRU", ["X", *node.input[1:4]], ["Y", "Y_h"])
+        alone.attribute.extend(node.attribute)
+        x, stored = noise(40, 2, model.input_size), {name: weights[name] for name in node.input[1:4]}
+        assert_close(model(x), node_result(onnx_model([alone], {"X": x.shape}, ["Y", "Y_h"], stored), X=x), 5e-5)
+    with pytest.raises(ValueError, match=r"the operation '(Pad|Pow|Gather)'"):
+        grukit.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("gtcrn/model_trained_on_dns3.tar", 14), ("neural-tape/gru64_akai_maxell_best.pth", 1)]
+)
+def test_pytorch(name, count, shared):
+    path = shared / "models" / name
+    state, models = torch.load(path, "cpu", weights_only=True), grukit.load_layers(path)
+    assert len(models) == count
+    for prefix, model in models.items():
+        own = {
+            key[len(prefix) + 1 :]: each for key, each in state.get("model", state).items() if key.startswith(prefix)
+        }
+        source = torch.nn.GRU(model.input_size, own["weight_hh_l0"].shape[1], bidirectional=len(own) == 8)
+        source.load_state_dict(own)
+        x = noise(40, 2, model.input_size, scale=0.3)
+        assert_close(model(x), source(torch.tensor(x)), 5e-5)
+
+
+@pytest.mark.filterwarnings("ignore:::keras")
+def test_keras(shared, keras):
+    import h5py
+
+    path = shared / "models/rnnoise/weights.hdf5"
+    models = grukit.load_layers(path)
+    assert list(models) == ["vad_gru", "noise_gru", "denoise_gru"]
+    with h5py.File(path) as file:
+        for name, model in models.items():
+            group, x = file["model_weights"][name], noise(1, 40, model.input_size, scale=0.3)
+            source = keras.layers.GRU(
+                model.output_size, "relu" if name == "noise_gru" else "tanh", return_sequences=True
+            )
+            source.build(x.shape)
+            source.set_weights([group[each][()] for each in group.attrs["weight_names"]])
+            assert_close(model(x)[0], source(x), 5e-5)
+    assert_close(model.stream().run(x[0]), source(x)[0], 5e-5)
+    with pytest.raises(ValueError, match="'Concatenate'"):
+        grukit.load(path)

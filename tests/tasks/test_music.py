@@ -110,6 +110,13 @@ def test_no_piece_of_a_folder_is_in_two_parts(tmp_path, caplog):
     assert "1 exact copies" in caplog.text
 
 
+def test_transposing_keeps_every_note_on_the_keyboard():
+    torch.manual_seed(0)
+    roll = torch.from_numpy(as_roll([[22], [106]]))
+    found = {tuple(music._transposed(roll).nonzero()[:, 1].tolist()) for _ in range(50)}
+    assert found == {(low, low + 84) for low in range(4)}
+
+
 def test_windows_predict_every_step_once():
     steps = torch.arange(3 * music.WINDOW + 5)
     windows = music._windows(steps)

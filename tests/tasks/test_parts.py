@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from grukit.tasks import batching
 from grukit.tasks.layers import Dropout
+from grukit.tasks.optimiser import orthogonalised
 from grukit.tasks.settings import Settings
 
 
@@ -28,6 +29,14 @@ def test_batches_hold_every_example_once(count, size, random):
 )
 def test_split_sizes(options, sizes):
     assert Settings("text", "data", **options).split_sizes(1000, "rows") == sizes
+
+
+def test_muon_keeps_the_singular_vectors_and_evens_out_the_values():
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(48, 16), full_matrices=False)
+    core = left.T @ orthogonalised(left * torch.logspace(0, -2, 16) @ right) @ right.T
+    torch.testing.assert_close(core, core.diag().diag(), atol=1e-4, rtol=0)
+    assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.99])

@@ -76,7 +76,10 @@ def test_the_seed_changes_the_model_but_not_the_split_nor_the_callers_generator(
 
 
 @pytest.mark.parametrize(("task", "step"), [("music", 1), ("music", 4), ("music", 7), ("music", 12), ("text", 15)])
-def test_an_interrupted_run_resumes_to_the_same_bits(task, step, scales, prose, tmp_path, frequent_checkpoints):
+def test_an_interrupted_run_resumes_to_the_same_bits(
+    task, step, scales, prose, tmp_path, frequent_checkpoints, monkeypatch
+):
+    monkeypatch.setattr(Music, "uses_muon", lambda task: True)
     data = scales if task == "music" else prose
     tasks.train(task, data, tmp_path / "whole", **SMALL)
     with pytest.raises(KeyboardInterrupt) as stopped:

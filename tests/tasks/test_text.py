@@ -58,6 +58,13 @@ def test_an_epoch_reads_all_of_the_text_and_carries_state_only_where_it_continue
     torch.testing.assert_close(halves, at_once)
 
 
+@pytest.mark.parametrize(("split", "parts"), [(None, ["b", "a", "c"]), ((3, 87, 10), ["a", "b", "c"])])
+def test_the_parts_are_separate_stretches_with_the_test_last(split, parts):
+    task = text.Text(Settings("text", "", split=split))
+    task._scored = lambda part, where: "".join(set(part))
+    assert list(task.split("a" * 3 + "b" * 87 + "c" * 10)) == parts
+
+
 def test_characters_that_only_the_test_has_are_unknown_and_reported(tmp_path, caplog):
     (tmp_path / "a.txt").write_text("ab" * 95 + "c😀" * 5, encoding="utf-8")
     task = text.Text(Settings("text", tmp_path / "a.txt"))

@@ -89,6 +89,15 @@ def test_a_wide_beam_over_a_padded_batch_agrees_with_trying_every_sentence(cell,
         assert tokens == max(every, key=lambda target: mean_log_probability(source, target))
 
 
+def test_the_loss_in_blocks_has_the_value_and_gradients_of_cross_entropy():
+    model = small_model("gru", True).double().requires_grad_()
+    features = torch.randn(2 * seq2seq.LOSS_BLOCK + 3, 32, dtype=torch.float64, requires_grad=True)
+    targets, inputs = torch.randint(6, (len(features),)), (features, model.target_embedding.weight, model.bias)
+    ours = model.summed_loss(features, targets)
+    theirs = torch.nn.functional.cross_entropy(model.logits(features), targets, reduction="sum")
+    torch.testing.assert_close(*((loss, torch.autograd.grad(0.3 * loss, inputs)) for loss in (ours, theirs)))
+
+
 def test_attention_can_be_turned_off(cli, tmp_path):
     data = write_pairs(tmp_path / "a.tsv", NUMBERS[:20])
     assert cli("train", "translate", data, "--out", tmp_path, "--hidden=32", "--epochs=1", "--no-attention")[0] == 0

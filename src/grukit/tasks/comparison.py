@@ -1,7 +1,6 @@
 """Several cells on the same data, at equal parameter counts and over several seeds."""
 
 import bisect
-import io
 import itertools
 import math
 import os
@@ -24,7 +23,7 @@ from grukit.tasks.layers import TORCH_GRU, check_cell, recurrent
 from grukit.tasks.processes import Processes
 from grukit.tasks.runs import PathLike, Prepared, count_parameters, earlier_run, train_prepared
 from grukit.tasks.settings import MAX_HIDDEN, Settings
-from grukit.tasks.tables import write_csv
+from grukit.tasks.tables import csv_text
 from grukit.tasks.task import Task, note
 
 TABLE, PLOT = "comparison.csv", "comparison.png"
@@ -111,9 +110,8 @@ def compare(
             entry.step_microseconds = processes.first(partial(step_microseconds, cell, run.model))
 
     def write_results() -> None:
-        summaries, text = [entry.summary() for entry in entries.values()], io.StringIO()
-        write_csv(text, list(summaries[0]), (list(summary.values()) for summary in summaries))
-        folder.write(path / TABLE, text.getvalue())
+        summaries = [entry.summary() for entry in entries.values()]
+        folder.write(path / TABLE, csv_text(list(summaries[0]), (list(summary.values()) for summary in summaries)))
         scores = {entry.cell: entry.test for entry in entries.values()}
         plot_comparison(path / PLOT, scores, [summary["seconds"] for summary in summaries], first.metric)
 

@@ -23,14 +23,18 @@ Rolls = list[torch.Tensor]  # each (steps, 88), bool
 WINDOW = 256  # training cuts longer pieces into stretches of at most this many steps
 SCORED_STEPS = 16_384  # in one batch, when scoring
 DEFAULT_GRID = 2  # steps per beat for rolls, which do not say how long a step is
-INPUT_DROPOUT = 0.1
-TRANSPOSE = (0.0, 0)
+
+# A small collection is limited by overfitting, so training varies it; a large one by how fast the model learns.
+FEW_STEPS, MANY_STEPS = 15_000, 50_000
+TRANSPOSED_SHARE, MAX_SEMITONES, KEY_DROPOUT = 0.6, 5, 0.1  # up to FEW_STEPS; beyond, the shares fall in proportion
 
 
 class NextChord(torch.nn.Module):
-    def __init__(self, layer: torch.nn.Module, hidden: int, dropout: float, frequencies: list[float]) -> None:
+    def __init__(
+        self, layer: torch.nn.Module, hidden: int, dropout: float, variation: float, frequencies: list[float]
+    ) -> None:
         super().__init__()
-        self.drop_keys, self.recurrent, self.drop = Dropout(INPUT_DROPOUT * (dropout > 0)), layer, Dropout(dropout)
+        self.drop_keys, self.recurrent, self.drop = Dropout(KEY_DROPOUT * variation), layer, Dropout(dropout)
         self.keys = torch.nn.Linear(hidden, KEYS)
         self.keys.bias.data = torch.logit(torch.tensor(frequencies))  # training starts from the baseline
 
@@ -41,11 +45,11 @@ class NextChord(torch.nn.Module):
 
 class Music(Task[Rolls]):
     defaults: ClassVar = {
-        "hidden": 256,
+        "hidden": 160,
         "layers": 1,
-        "dropout": 0.3,
+        "dropout": 0.15,
         "batch": 8,
-        "learning_rate": 5e-3,
+        "learning_rate": 1e-2,
         "weight_decay": 0.1,
     }
     request_options = ("length", "temperature", "seed")
@@ -68,7 +72,8 @@ class Music(Task[Rolls]):
         self.fitted["steps_per_beat"] = rolls.fitting_grid(parts["train"]) or DEFAULT_GRID
         train, valid, test = (self._rolls(parts[name], f"the {name} part") for name in ("train", "valid", "test"))
         down = torch.stack([roll.sum(0) for roll in train]).sum(0)
-        self.fitted["frequencies"] = ((down + 0.5) / (sum(map(len, train)) + 1)).tolist()
+        self.fitted["steps"] = sum(map(len, train))
+        self.fitted["frequencies"] = ((down + 0.5) / (self.fitted["steps"] + 1)).tolist()
         return Splits([window for roll in train for window in _windows(roll)], valid, test)
 
     def read(self, path: str) -> Rolls:
@@ -77,7 +82,7 @@ class Music(Task[Rolls]):
     def build(self) -> NextChord:
         settings = self.settings
         layer = recurrent(settings.cell, KEYS, settings.hidden, settings.layers, settings.dropout)
-        return NextChord(layer, settings.hidden, settings.dropout, self.fitted["frequencies"])
+        return NextChord(layer, settings.hidden, settings.dropout, self._variation, self.fitted["frequencies"])
 
     def batches(self, data: Rolls, rng: np.random.Generator) -> list[np.ndarray]:
         return batching.by_length(np.array([len(roll) for roll in data]), self.settings.batch, rng)
@@ -88,6 +93,10 @@ class Music(Task[Rolls]):
     def loss(self, model: NextChord, data: Rolls, rows: np.ndarray) -> tuple[torch.Tensor, float]:
         """Binary cross-entropy, summed over the keys, for every step but the first of each piece."""
         pieces = [data[row] for row in rows]
+        if model.training:
+            pieces = [
+                _transposed(piece) if torch.rand(()) < TRANSPOSED_SHARE * self._variation else piece for piece in pieces
+            ]
         chords = pad_sequence(pieces).to(self.device, torch.float32)  # (time, batch, keys)
         lengths = torch.tensor([len(piece) - 1 for piece in pieces])
         valid = (torch.arange(len(chords) - 1)[:, None] < lengths).to(self.device)
@@ -129,6 +138,14 @@ class Music(Task[Rolls]):
     def streamable(self, model: NextChord) -> torch.nn.Module:
         return nn.Sequential(model.recurrent, model.keys, torch.nn.Sigmoid())
 
+    def uses_muon(self) -> bool:
+        return self.fitted["steps"] >= MANY_STEPS
+
+    @property
+    def _variation(self) -> float:
+        """From 0 to 1. Without dropout, training has no noise of any kind."""
+        return min(1.0, FEW_STEPS / self.fitted["steps"]) if self.settings.dropout else 0.0
+
     def _divide(self, pieces: list[Piece]) -> dict[str, list[Piece]]:
         """Whole pieces go to the parts at random, always in the same way. Copies of a piece count once."""
         arrays = (piece.notes if isinstance(piece, rolls.Score) else piece for piece in pieces)
@@ -165,6 +182,13 @@ def _part_or_all(path: Path, part: str) -> list[Piece]:
         note(f"{path} is divided into parts: its {part} part is used.")
         return parts[part]
     return [piece for pieces in parts.values() for piece in pieces]
+
+
+def _transposed(roll: torch.Tensor) -> torch.Tensor:
+    """In a random nearby key, with no note pushed off the keyboard."""
+    used = np.flatnonzero(roll.numpy().any(0))
+    down, up = min(MAX_SEMITONES, used.min(initial=KEYS)), min(MAX_SEMITONES, KEYS - 1 - used.max(initial=0))
+    return roll.roll(int(torch.randint(-down, up + 1, ())), dims=1)
 
 
 def _windows(roll: torch.Tensor) -> Rolls:

@@ -1,6 +1,5 @@
 """Training a run into a folder, and using it afterwards."""
 
-import io
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +18,7 @@ from grukit.tasks import folder
 from grukit.tasks.layers import check_cell
 from grukit.tasks.processes import Processes, find_device
 from grukit.tasks.settings import Request, Settings, flag
-from grukit.tasks.tables import write_csv
+from grukit.tasks.tables import csv_text
 from grukit.tasks.task import Scores, Splits, Task, task_class
 from grukit.tasks.trainer import Progress, Trainer
 
@@ -232,9 +231,7 @@ def _write_results(out: Path, trainer: Trainer, model: torch.nn.Module) -> None:
     folder.write_weights(out / folder.WEIGHTS, model)
     if (streamable := task.streamable(model)) is not None:
         grukit.save(streamable, out / folder.MODEL)
-    curves = io.StringIO()
     header = ("epoch", "seconds", "training_loss", f"valid_{task.chosen_by}")
-    write_csv(curves, header, (list(point.values()) for point in progress.history))
-    folder.write(out / folder.CURVES, curves.getvalue())
+    folder.write(out / folder.CURVES, csv_text(header, (list(point.values()) for point in progress.history)))
     plot_curves(out / folder.CURVES_PLOT, progress, task.chosen_by)
     folder.write_json(out / folder.METRICS, metrics)

@@ -10,6 +10,7 @@ from grukit.tasks.layers import Dropout, map_state, recurrent
 from grukit.tasks.settings import Settings
 
 PAD, UNKNOWN, START, END = range(4)
+LOSS_BLOCK = 256  # tokens
 
 
 class Encoded(NamedTuple):
@@ -62,6 +63,41 @@ class EncoderDecoder(torch.nn.Module):
 
     def logits(self, features: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(features, self.target_embedding.weight, self.bias)
+
+    def summed_loss(self, features: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """Cross-entropy of the `logits` of (tokens, hidden) features."""
+        return _OutputLoss.apply(features, self.target_embedding.weight, self.bias, targets)
+
+
+class _OutputLoss(torch.autograd.Function):
+    """The output layer, its loss and their gradients, a block of tokens at a time.
+
+    All of a batch's logits would be its largest array by far, written and read again five times.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, features: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, targets: torch.Tensor
+    ) -> torch.Tensor:
+        loss, of_features = features.new_zeros(()), torch.empty_like(features)
+        of_weight, of_bias = torch.zeros_like(weight), torch.zeros_like(bias)
+        size = LOSS_BLOCK if features.is_cpu else len(features)
+        for block, wanted, of_block in zip(
+            *(part.split(size) for part in (features, targets[:, None], of_features)), strict=True
+        ):
+            log_chances = torch.addmm(bias, block, weight.T).log_softmax(1)
+            loss -= log_chances.gather(1, wanted).sum()
+            if ctx.needs_input_grad[0]:
+                errors = log_chances.exp_().scatter_add_(1, wanted, block.new_full(wanted.shape, -1))
+                torch.mm(errors, weight, out=of_block)
+                of_weight.addmm_(errors.T, block)
+                of_bias += errors.sum(0)
+        ctx.save_for_backward(of_features, of_weight, of_bias)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        return *(part * gradient for part in ctx.saved_tensors), None
 
 
 def beam_search(model: EncoderDecoder, source: torch.Tensor, width: int, limits: torch.Tensor) -> list[list[int]]:

@@ -88,6 +88,10 @@ class Task(ABC, Generic[Data]):
 
     writes_out: ClassVar[bool] = False  # instead, `predict` writes `request.out` itself and its text is only shown
 
+    def uses_muon(self) -> bool:
+        """Whether the recurrent matrices take Muon's updates, which learn long patterns sooner, and overfit sooner."""
+        return False
+
     def calibrate(self, model: Any, valid: Data) -> None:
         """Adjust the chosen weights on the validation split, before they are scored and saved."""
 

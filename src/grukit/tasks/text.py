@@ -21,7 +21,7 @@ STRETCH = 64  # characters that gradients flow back over
 CARRIED_STRETCHES = 16  # then the state starts afresh, so the model learns to start, and a checkpoint can be taken
 SCORED_ROW = 2048  # scoring reads up to 32 rows side by side, none shorter than this
 EMBEDDING = 64
-HELD_OUT = (0.05, 0.1)
+HELD_OUT = (0.03, 0.1)
 IGNORED = -100  # as a target of cross_entropy
 
 
@@ -58,10 +58,14 @@ class Text(Task[torch.Tensor]):
         return self.split(_read(Path(self.settings.data)))
 
     def split(self, text: str) -> Splits[torch.Tensor]:
-        """Training, validation and test text follow each other."""
+        """The test text is the end. Without --split the validation text is the start, and otherwise the middle.
+
+        That keeps the training text next to the test text, as in the customary split of nine tenths and one.
+        """
         settings = self.settings
         train, valid, test = settings.split_sizes(len(text), "characters", HELD_OUT)
-        counts = np.bincount(_code_points(text[:train]), minlength=ord(UNKNOWN) + 1)
+        train_start, valid_start = (0, train) if settings.split else (valid, 0)
+        counts = np.bincount(_code_points(text[train_start : train_start + train]), minlength=ord(UNKNOWN) + 1)
         alphabet = [ord(UNKNOWN), *(point for point in np.flatnonzero(counts).tolist() if point != ord(UNKNOWN))]
         self.fitted |= {"alphabet": "".join(map(chr, alphabet)), "counts": counts[alphabet].tolist()}
 
@@ -69,8 +73,8 @@ class Text(Task[torch.Tensor]):
             return self.read(path) if path else self._scored(text[start : start + size], f"the {name} part")
 
         return Splits(
-            part("training", None, 0, train),
-            part("validation", settings.valid, train, valid),
+            part("training", None, train_start, train),
+            part("validation", settings.valid, valid_start, valid),
             part("test", settings.test, train + valid, test),
         )
 

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from sacrebleu.metrics import BLEU
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
-from torch.nn.functional import cross_entropy
 
 from grukit.tasks import batching
 from grukit.tasks.pairs import Pair, read_pairs, sentence
@@ -100,14 +99,14 @@ class Translate(Task[Sentences]):
         return batching.by_length(data.lengths, self.settings.batch, rng)
 
     def default_epochs(self, batches: int) -> int:
-        return min(100, math.ceil(3000 / batches))
+        return min(100, math.ceil(2000 / batches))
 
     def loss(self, model: EncoderDecoder, data: Sentences, rows: np.ndarray) -> tuple[torch.Tensor, float]:
         encoded = model.encode(self._padded([[*data.sources[row], END] for row in rows]))
         target = self._padded([[START, *data.targets[row], END] for row in rows])
         wanted = target[:, 1:] != PAD
         features, _ = model.decode(target[:, :-1], encoded, lengths=wanted.sum(1))
-        return cross_entropy(model.logits(features[wanted]), target[:, 1:][wanted], reduction="sum"), int(wanted.sum())
+        return model.summed_loss(features[wanted], target[:, 1:][wanted]), int(wanted.sum())
 
     def score(self, model: EncoderDecoder, data: Sentences, final: bool) -> Scores:
         losses = [self.loss(model, data, rows) for rows in batching.by_length(data.lengths, self.settings.batch)]

@@ -6,6 +6,8 @@ import warnings
 
 import pytest
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 @pytest.fixture
 def plain_torch(monkeypatch):

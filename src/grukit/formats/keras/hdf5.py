@@ -2,7 +2,6 @@
 
 import io
 import math
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +21,7 @@ _BUILT_IN_FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.
 def _reading() -> Iterator[None]:
     try:
         yield
-    except (OSError, zlib.error) as error:
+    except (OSError, SystemError) as error:  # h5py raises the second for a damaged link
         raise ValueError(f"its HDF5 data is damaged or incomplete ({error!s:.200}): copy or save it again") from error
 
 

@@ -1,5 +1,6 @@
 """Running ONNX models in ONNX Runtime, to check a conversion."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ PROGRAM = "ONNX Runtime"
 
 def run(model: bytes, output: str, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
     """Inputs are cast to the types that the model declares."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # converting a file is nobody else's business
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

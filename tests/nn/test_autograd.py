@@ -96,8 +96,9 @@ def test_a_gradient_penalty_over_chained_calls(cell):
         close(penalty(layer), expected)
 
 
-def test_batched_gradients():
-    layer = make()
+@pytest.mark.parametrize("cell", ["gru", "ligru"])
+def test_batched_gradients(cell):
+    layer = make(cell)
     x, seeds = inputs(layer), torch.randn(2, 7, 3, 10, dtype=torch.float64)
     expected = torch.autograd.grad(oracle(layer, x)[0], x, seeds, is_grads_batched=True)
     output, _ = layer(x)
@@ -166,6 +167,8 @@ def test_the_private_torch_calls_still_mean_what_they_did():
 
     def look(x):
         seen.append((transforms.transformed(), transforms.intercepted(), transforms.batched(x)))
+        with torch.no_grad():
+            assert transforms.inferring() == transforms.eager() == (not any(seen[-1][:2]))
         return x.sum()
 
     x = torch.ones(2, requires_grad=True)
@@ -181,3 +184,18 @@ def test_the_private_torch_calls_still_mean_what_they_did():
     assert seen == [plain, *[transformed] * 3, *[intercepted] * 2, (False, False, True)]
     with pytest.raises(RuntimeError, match="no good"):
         transforms.require(torch.tensor(False), "no good")
+
+
+def test_a_cell_has_second_and_batched_derivatives():
+    ours, theirs = nn.GRUCell(10, 5), torch.nn.GRUCell(10, 5)
+    theirs.load_state_dict(ours.state_dict())
+    x, h, seeds = torch.randn(3, 10, requires_grad=True), torch.randn(3, 5, requires_grad=True), torch.randn(2, 3, 5)
+
+    def derivatives(cell):
+        output = cell(x, cell(x, h).mul_(2))
+        batched = torch.autograd.grad(output, (x, h), seeds, retain_graph=True, is_grads_batched=True)
+        slopes = torch.autograd.grad(loss_of(output), (x, h), create_graph=True)
+        return batched, with_gradients(slopes, x, h, list(cell.parameters()))
+
+    with slowly():
+        close(derivatives(ours), derivatives(theirs))

@@ -17,9 +17,11 @@ def test_padding_changes_nothing():
     close(*found)
 
 
-@pytest.mark.parametrize("sizes", [(10, 5), (3, 5)], ids=["from the products", "from the covariance"])
-def test_statistics_are_torchs(sizes):
-    layer, lengths = make("ligru", 1, sizes=sizes), torch.tensor([30, 4, 11])
+@pytest.mark.parametrize("sizes", [(40, 5), (3, 5)], ids=["from the products", "from the covariance"])
+@pytest.mark.parametrize("bias", [True, False])
+def test_statistics_are_torchs(sizes, bias, monkeypatch):
+    monkeypatch.setenv("GRUKIT_BACKEND", "torch")
+    layer, lengths = make("ligru", 1, sizes=sizes, bias=bias), torch.tensor([30, 4, 11])
     x = (inputs(layer, 30) * 3 + 100).detach().requires_grad_()
     norm = torch.nn.BatchNorm1d(5, momentum=0.05, dtype=torch.float64)
     statistics = layer.statistics(reverse=True)

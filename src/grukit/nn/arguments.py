@@ -82,7 +82,8 @@ def lengths(given: Any, time: int, batch: int, unbatched: bool) -> Tensor:
         raise ValueError(f"lengths has the shape {tuple(found.shape)}, but must be ({batch},): one for each row")
     if (found.is_floating_point() or found.is_complex() or found.dtype == torch.bool) and batch:
         raise TypeError(f"lengths must be whole numbers of steps, not {found.dtype}")
-    found = found.to("cpu", torch.int64).reshape(batch)
+    if not (found.is_cpu and found.dtype == torch.int64 and found.dim()):
+        found = found.to("cpu", torch.int64).reshape(batch)
     rows.check_lengths(found, time)
     return found
 

@@ -201,9 +201,12 @@ def _activation_from(activation: network.Activation) -> torch.nn.Module:
 
 @torch.no_grad()
 def _layer_from(source: network.Recurrent, batch_first: bool, made: dict[str, Any]) -> Recurrent:
-    equations, sizes = source.equations, (source.input_size, source.hidden_size, source.num_layers)
+    equations = source.equations
     initial = None if source.initial is None else tuple(map(_tensor, source.initial))
     settings: dict[str, Any] = made | {
+        "input_size": source.input_size,
+        "hidden_size": source.hidden_size,
+        "num_layers": source.num_layers,
         "batch_first": batch_first,
         "bidirectional": source.directions == 2,
         "recurrent_dropout": source.recurrent_dropout,
@@ -216,8 +219,8 @@ def _layer_from(source: network.Recurrent, batch_first: bool, made: dict[str, An
     options, kind = dict(equations.options), LAYERS.get(equations.name)
     with suppress(CellError):  # the options only describe: a "custom" activation is none that can be passed
         if kind and kind.cell.trace(**options).updates == equations.updates:
-            layer = kind(*sizes, **settings, **options)
-    layer = (layer or Recurrent(equations, *sizes, **settings)).to_empty(device="cpu")
+            layer = kind(**settings, **options)
+    layer = (layer or Recurrent(equations, **settings)).to_empty(device="cpu")
     layer.dropout = source.dropout
     for index, weights in enumerate(source.weights):
         views = layer.views(index // source.directions, source.reverse[index % source.directions], layer)

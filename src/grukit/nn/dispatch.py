@@ -7,11 +7,22 @@ import torch
 from torch import Tensor
 
 from grukit.network import Recurrence
-from grukit.nn import choice, gradients, lowering, operators, transforms
+from grukit.nn import choice, gradients, lowering, operators, precision, transforms
 from grukit.nn.backend import Call, Kernels
 from grukit.nn.transforms import PLAIN_TYPES
 
 Result = tuple[Tensor, list[Tensor]]  # the output and the final states
+
+
+class _Steps(dict[torch.dtype, Any]):
+    """By dtype: the CPU kernels' `step`, or None where they do not serve. GRUKIT_BACKEND is read once for each."""
+
+    def __init__(self, recurrence: Recurrence) -> None:
+        self.recurrence = recurrence
+
+    def __missing__(self, dtype: torch.dtype) -> Any:
+        kernels = choice.kernels_for(self.recurrence, torch.device("cpu"), dtype) if dtype in precision.FULL else None
+        return self.setdefault(dtype, getattr(kernels, "step", None))
 
 
 class Runner:
@@ -21,6 +32,7 @@ class Runner:
         self.key = key
         self.recurrence = Recurrence.from_key(key)
         self._kernels: dict[tuple[torch.device, torch.dtype, str], Kernels | None] = {}
+        self.steps = _Steps(self.recurrence)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.key,)
@@ -49,27 +61,51 @@ class Runner:
         if kernels is None:
             return lowering.run(self.recurrence, call)
         if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
-            output, *finals = _Differentiated.apply((self, kernels, call), *inputs)
+            output, *finals = _Differentiated.apply((self, kernels, call, False), *inputs)
             return output, finals
         return kernels.forward(call, False)[:2]
+
+    def run_cell(self, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor] | None) -> Tensor | None:
+        """The output of one step from x (batch, input) and one state (batch, hidden), or None if `run` must serve.
+
+        Adding and removing the time axis where autograd sees it would cost more than the step.
+        """
+        inputs = (x, *weights, *(states or ()))
+        if not (transforms.eager() and x.is_cpu and PLAIN_TYPES.issuperset(map(type, inputs))):
+            return None
+        if (kernels := self.kernels(x)) is None:
+            return None
+        return _Differentiated.apply((self, kernels, Call(x, weights, states), True), *inputs)[0]
 
 
 class _Differentiated(torch.autograd.Function):
     """Autograd sees x, the weights and the states as arguments; the call holds the same tensors."""
 
     @staticmethod
-    def forward(context: Any, job: tuple[Runner, Kernels, Call], *inputs: Tensor) -> tuple[Tensor, ...]:
-        context.runner, context.kernels, call = job
-        output, finals, kept = context.kernels.forward(call, True)
+    def forward(context: Any, job: tuple[Runner, Kernels, Call, bool], *inputs: Tensor) -> tuple[Tensor, ...]:
+        context.runner, context.kernels, call, context.is_cell = job
+        output, finals, kept = context.kernels.forward(_with_time(call) if context.is_cell else call, True)
         gradients.remember(context, call, kept)
-        return output, *finals
+        return (output.squeeze_(0),) if context.is_cell else (output, *finals)
 
     @staticmethod
     def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        runner, kernels = context.runner, context.kernels
+        runner, kernels, needs = context.runner, context.kernels, context.needs_input_grad[1:]
         if transforms.intercepted() or not PLAIN_TYPES.issuperset(type(each) for each in seeds if each is not None):
             kernels = operators.OperatorKernels(runner.key)
-        return None, *gradients.backward(context, runner.recurrence, kernels, seeds, context.needs_input_grad[1:])
+        call, kept = gradients.recall(context)
+        if not context.is_cell or seeds[0] is None:
+            return None, *gradients.backward(runner.recurrence, kernels, call, kept, seeds, needs)
+        with torch.set_grad_enabled(gradients.needs_recomputing(seeds)):
+            call = _with_time(call)
+        found = gradients.backward(runner.recurrence, kernels, call, kept, (seeds[0][None], None), needs)
+        for index in (0, -1) if call.states else (0,):
+            found[index] = None if (gradient := found[index]) is None else gradient.squeeze(0)
+        return None, *found
+
+
+def _with_time(call: Call) -> Call:
+    return Call(call.x[None], call.weights, call.states and [call.states[0][None]])
 
 
 def through_cudnn(runners: Sequence[Runner], call: Call) -> Result | None:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from grukit import cells
 from grukit.equations import Cell
-from grukit.nn import arguments
+from grukit.nn import arguments, precision, transforms
 from grukit.nn.backend import Call
 from grukit.nn.recurrent import Recurrent
-from grukit.nn.stack import MISFITS, Stack, traced
+from grukit.nn.stack import Stack, traced
 
 
 class Named(Recurrent):
@@ -179,21 +179,24 @@ class GRUCell(Stack):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """The next state, from input (batch, input) and hx (batch, hidden), or from both without the batch axis."""
         states = None if hx is None else [hx]
-        if self._allows_shortcut(input, states):
-            try:
-                kernels, arrays = self._shortcut(0, input)
-                return kernels.step(input, arrays, states)[0]
-            except MISFITS:
-                pass
+        quick = transforms.inferring() and self._quick_step(0, input, states, 0)
+        if quick and quick[0].dim() == 2:
+            return quick[0]
         arrays = self._arrays(0)
         arguments.check_input(input, arrays[0], self.input_size, (1, 2), "batch")
         shape = (*input.shape[:-1], self.hidden_size)
-        batch = input.shape[0] if input.dim() == 2 else 1
         if hx is not None:
-            arguments.states(hx, self._states, shape, "batch, hidden" if input.dim() == 2 else "hidden", input)
-            states = [hx.expand(1, batch, -1)]
-        _, (state,) = self._run(Call(input.expand(1, batch, -1), arrays, states), batch, one_step=True)
-        return state.view(shape)
+            arguments.states(hx, self._states, shape, "batch, hidden" if len(shape) == 2 else "hidden", input)
+        plain = input.dtype in precision.FULL and all(
+            each.dtype == input.dtype for each in (arrays[0], *(states or ()))
+        )
+        if plain and len(shape) == 2 and not self._masked_runners:
+            state = self._runners[0].run_cell(input, arrays, states)
+            if state is not None:
+                return state
+        batch = shape[0] if len(shape) == 2 else 1
+        call = Call(input.expand(1, batch, -1), arrays, None if hx is None else [hx.expand(1, batch, -1)])
+        return self._run(call, batch, one_step=True)[1][0].view(shape)
 
     def extra_repr(self) -> str:
         options = [f"{name}={value!r}" for name, value in self.equations.options]

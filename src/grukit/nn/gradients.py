@@ -1,6 +1,6 @@
 """The backward pass of a kernel call, for eager mode and for the operators alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,17 +21,29 @@ def remember(context: Any, call: Call, kept: Tensor | None) -> None:
     context.set_materialize_grads(False)
 
 
+def recall(context: Any) -> tuple[Call, Tensor]:
+    kept, x, lengths, batch_sizes, resets, mask, *rest = context.saved_tensors
+    return Call(x, rest[: context.arrays], rest[context.arrays :] or None, lengths, batch_sizes, resets, mask), kept
+
+
+def needs_recomputing(seeds: Sequence[Tensor | None]) -> bool:
+    batched = any(seed is not None and transforms.batched(seed) for seed in seeds)
+    return batched or torch.is_grad_enabled() or transforms.transformed()
+
+
 def backward(
-    context: Any, recurrence: Recurrence, kernels: Any, seeds: Sequence[Tensor | None], needs: Sequence[bool]
+    recurrence: Recurrence,
+    kernels: Any,
+    call: Call,
+    kept: Tensor,
+    seeds: Sequence[Tensor | None],
+    needs: Sequence[bool],
 ) -> list[Tensor | None]:
     """From the gradients of the output and the final states to those of x, the weights and the states, as needed."""
-    kept, x, lengths, batch_sizes, resets, mask, *rest = context.saved_tensors
-    weights, states = rest[: context.arrays], rest[context.arrays :]
-    call = Call(x, weights, states or None, lengths, batch_sizes, resets, mask)
-    given = [seed for seed in seeds if seed is not None]
-    if not given:
+    weights, states = call.weights, call.states or ()
+    if all(seed is None for seed in seeds):
         return [None] * len(needs)
-    if torch.is_grad_enabled() or transforms.transformed() or any(map(transforms.batched, given)):
+    if needs_recomputing(seeds):
         return _recomputed(recurrence, call, seeds, needs)
     if not kept.numel():  # the call was traced without gradients
         kept = kernels.forward(call, True)[2]
@@ -44,19 +56,31 @@ def backward(
 def _recomputed(
     recurrence: Recurrence, call: Call, seeds: Sequence[Tensor | None], needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    """By plain operations, which can be batched and differentiated again."""
     choice.warn_slow(WHY_RECOMPUTED)
+    arrays = len(call.weights)
+
+    def plain(x: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+        output, finals = lowering.run(
+            recurrence, call._replace(x=x, weights=rest[:arrays], states=rest[arrays:] or None)
+        )
+        return output, *finals
+
+    return through(plain, (call.x, *call.weights, *(call.states or ())), seeds, needs)
+
+
+def through(
+    plain: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], seeds: Sequence[Tensor | None], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """A backward pass that runs `plain(*inputs)` again, so that it can be batched and differentiated in turn."""
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         # Without aliases, a weight's gradient would also take the paths through earlier calls that made x or a state.
-        inputs = [each.view_as(each) for each in (call.x, *call.weights, *(call.states or ()))]
-        x, weights, states = inputs[0], inputs[1 : 1 + len(call.weights)], inputs[1 + len(call.weights) :]
-        output, finals = lowering.run(recurrence, call._replace(x=x, weights=weights, states=states or None))
-    results = zip((output, *finals), seeds, strict=True)
+        aliases: list[Any] = [each if each is None else each.view_as(each) for each in inputs]
+        results = zip(plain(*aliases), seeds, strict=True)
     pairs = [(result, seed) for result, seed in results if seed is not None and result.requires_grad]
     if not pairs:
         return [None] * len(needs)
-    wanted = [each for each, needed in zip(inputs, needs, strict=True) if needed]
+    wanted = [each for each, needed in zip(aliases, needs, strict=True) if needed]
     roots, given = zip(*pairs, strict=True)
     found = iter(torch.autograd.grad(roots, wanted, given, create_graph=again, allow_unused=True))
     return [next(found) if needed else None for needed in needs]

@@ -143,8 +143,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _differentiate(context: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
     _, needs_input, needs_weights, needs_states, *rest = context.needs_input_grad
     needs = [needs_input, *needs_weights, *needs_states]
-    recurrence = Recurrence.from_key(context.key)
-    of_x, *found = gradients.backward(context, recurrence, OperatorKernels(context.key), seeds[:-1], needs)
+    recurrence, (call, kept) = Recurrence.from_key(context.key), gradients.recall(context)
+    of_x, *found = gradients.backward(recurrence, OperatorKernels(context.key), call, kept, seeds[:-1], needs)
     return None, of_x, found[: context.arrays], found[context.arrays :], *[None] * len(rest)
 
 

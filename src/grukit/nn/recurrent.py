@@ -10,10 +10,10 @@ from torch.nn.utils.rnn import PackedSequence
 from grukit.equations import Cell, Equations
 from grukit.equations.graph import Node
 from grukit.network.layers import MAX_LAYERS
-from grukit.nn import arguments, lowering, rows
+from grukit.nn import arguments, lowering, rows, transforms
 from grukit.nn.backend import Call
 from grukit.nn.dispatch import Result, Runner, joined_states, states_by_layer
-from grukit.nn.stack import MISFITS, Stack, traced
+from grukit.nn.stack import Stack, traced
 
 State = Any  # a tensor, or a tuple of them for a cell with several states
 
@@ -98,9 +98,12 @@ class Recurrent(Stack):
             lengths: the valid steps of each row, in any order. Outputs past them are zero, and the state stops there.
             resets: bool, shaped as the input without its features. The state restarts before each flagged step.
         """
-        whole_rows = lengths is None and resets is None and not (self.training and self._normalises)
-        if whole_rows and (result := self._quick_step(input, hx, self.batch_first)):
-            return result
+        if lengths is None and resets is None and transforms.inferring() and type(input) is Tensor:
+            swaps, measures = self.batch_first, self._normalises and self.training
+            if input.dim() == 3 and input.size(int(swaps)) == 1 and not measures:
+                result = self._quick_steps(input.transpose(0, 1) if swaps else input, hx)
+                if result:
+                    return (result[0].transpose(0, 1), result[1]) if swaps else result
         call, batch = self._call(input, hx, lengths, resets)
         output, finals = self._run(call, batch)
         if self.flip_output:
@@ -118,8 +121,13 @@ class Recurrent(Stack):
         """
         if True in self.directions:
             raise ValueError("a layer that runs in reverse needs the whole sequence, so it cannot take single steps")
-        if type(x) is Tensor and not torch.is_grad_enabled() and (result := self._quick_step(x[None], state, False)):
-            return result[0][0], result[1]
+        if (
+            transforms.inferring()
+            and type(x) is Tensor
+            and x.dim() == 2
+            and (quick := self._quick_steps(x[None], state))
+        ):
+            return quick[0].squeeze_(0), quick[1]
         arrays = self._arrays(0)
         arguments.check_input(x, arrays[0], self.input_size, (1, 2), "batch")
         unbatched = x.dim() == 1
@@ -128,7 +136,9 @@ class Recurrent(Stack):
         call = Call(frames, arrays, self._starting_states(state, x, batch, unbatched))
         output, finals = self._run(call, batch, one_step=True)
         finals = [each.squeeze(1) for each in finals] if unbatched else finals
-        return output[0, 0] if unbatched else output[0], finals[0] if len(finals) == 1 else tuple(finals)
+        return output.view(self.hidden_size) if unbatched else output.squeeze(0), finals[0] if len(
+            finals
+        ) == 1 else tuple(finals)
 
     def gates(
         self, input: Any, hx: State = None, lengths: Any = None, resets: Any = None, *, layer: int = -1
@@ -155,24 +165,22 @@ class Recurrent(Stack):
             values = {name: rows.flipped(each, call.lengths, call.batch_sizes) for name, each in values.items()}
         return {name: self._laid_out_as(input, each) for name, each in values.items()}
 
-    def _quick_step(self, x: Any, hx: State, batch_first: bool) -> tuple[Tensor, State] | None:
-        """`forward` by the shortcut, if x is a batch with one step and all else allows it."""
-        single = len(self._states) == 1
-        states = None if hx is None else hx if type(hx) is tuple and not single else [hx]
-        if not self._allows_shortcut(x, states) or self._initial_names:
+    def _quick_steps(self, x: Tensor, hx: State) -> tuple[Tensor, State] | None:
+        """Each layer's `_quick_step` on x (1, batch, input), if all else allows it."""
+        single, layers = len(self._states) == 1, self.num_layers
+        states = None if hx is None else hx if type(hx) is tuple and len(hx) > 1 and not single else [hx]
+        if self.bidirectional or self._initial_names or (self._drops and self.training):
             return None
-        try:
-            if x.shape[batch_first] != 1:
+        if layers > 1 and not all(type(each) is Tensor and each.shape[:1] == (layers,) for each in states or ()):
+            return None
+        finals = []
+        for layer, own in enumerate(states_by_layer(states, layers)):
+            if not (results := self._quick_step(layer, x, own, 1)):
                 return None
-            x, finals = x.transpose(0, 1) if batch_first else x, []
-            for layer, own in enumerate(states_by_layer(states, self.num_layers)):
-                kernels, arrays = self._shortcut(layer, x)
-                x, final, _ = kernels.forward(Call(x, arrays, own), False)
-                finals.append(final)
-        except MISFITS:
-            return None
+            x = results.pop()
+            finals.append(results)
         final = joined_states(finals)
-        return x.transpose(0, 1) if batch_first else x, final[0] if single else tuple(final)
+        return x, final[0] if single else tuple(final)
 
     def _call(self, x: Any, hx: State, lengths: Any, resets: Any) -> tuple[Call, int]:
         """The checked arguments, time first and with a batch axis, and the number of rows."""

@@ -14,7 +14,7 @@ def check_lengths(lengths: Tensor, time: int) -> None:
         lengths = torch.func.debug_unwrap(lengths)
     if type(lengths) is not Tensor or torch.jit.is_tracing():
         return
-    values = lengths.flatten().tolist()
+    values = (lengths if lengths.dim() == 1 else lengths.flatten()).tolist()
     if values and (min(values) < 0 or max(values) > time):
         row, length = next((row, length) for row, length in enumerate(values) if not 0 <= length <= time)
         fault = "is negative" if length < 0 else f"is more than the input's {time} steps"

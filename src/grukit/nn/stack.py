@@ -1,6 +1,5 @@
 """What layers and cells share: the weights of a stack, and its run on checked arguments."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -163,28 +162,22 @@ class Stack(torch.nn.Module):
         parameters: dict[str, Any] = self._parameters
         return [parameters[name] if name in parameters else getattr(self, name) for name in self._layer_names[layer]]
 
-    def _allows_shortcut(self, x: Any, states: Any) -> bool:
-        """Whether a single step needs nothing but the CPU kernels: no gradient, dropout, transform or conversion.
+    def _quick_step(self, layer: int, x: Tensor, states: Sequence[Any] | None, copies: int) -> list[Tensor] | None:
+        """`CpuKernels.step` for one layer. The caller knows that no gradient is needed and that the call is eager.
 
-        Such a step is mostly overhead, so the kernels' own checks are its only ones. When they raise one of MISFITS,
-        the caller goes the long way, which either converts the argument or says what is wrong with it.
+        Such a step is mostly overhead, so the kernels' own checks are its only ones. None sends the caller the long
+        way, which either converts the argument that did not fit or says what is wrong with it.
         """
-        return (
-            not torch.is_grad_enabled()
-            and transforms.eager()
-            and type(x) is Tensor
-            and x.is_cpu
-            and x.dtype in precision.FULL
-            and (states is None or PLAIN_TYPES.issuperset(map(type, states)))
-            and not (self.training and (self._drops or self._masked_runners))
-        )
-
-    def _shortcut(self, layer: int, x: Tensor) -> tuple[Any, list[Tensor]]:
-        """A layer's CPU kernels for single steps, and its weights."""
-        kernels, arrays = self._step_runners[layer].kernels(x), self._arrays(layer)
-        if not hasattr(kernels, "step") or not PLAIN_TYPES.issuperset(map(type, arrays)):
-            raise ValueError("another back end is forced, or the weights are not plain tensors")
-        return kernels, arrays
+        arrays = self._arrays(layer)
+        if self._masked_runners and self.training:
+            return None
+        if not PLAIN_TYPES.issuperset(map(type, (x, *arrays, *(states or ())))):
+            return None
+        try:
+            step = self._step_runners[layer].steps[x.dtype] if x.is_cpu else None
+            return step and step(x, arrays, states, copies)
+        except MISFITS:
+            return None
 
     def _run(self, call: Call, batch: int, *, one_step: bool = False, run: Run | None = None) -> Result:
         """The whole stack, on the first layer's call with all layers' states. `run` stands in for `Runner.run`."""
@@ -245,30 +238,25 @@ class Stack(torch.nn.Module):
         """A layer's arrays without batch norm: by x's own statistics if it `measures`, else by the running ones."""
         dtype, count, names = precision.accumulator(x.dtype), len(self._groups), self._names[layer]
         shares = len(names) == 2 and names[0] == names[1]
-        outputs = arrays[0].shape[0] * (len(names) - shares)
-        result: list[Tensor] = []
-        with precision.without_autocast(x):
-            frames = batch_norm.valid_frames(x.to(dtype), lengths, outputs, self.share_statistics) if measures else None
-            for direction in range(len(names) - shares):
-                own = arrays[direction * count : (direction + 1) * count]
-                matrix, *others, mean, variance = _as(dtype, own)
-                shift = others.pop() if self._groups[-3].name == "norm_shift" else None
-                gain = others.pop()
-                if frames is not None:
-                    mean, variance = frames.moments(matrix)
-                    if tracks:
-                        self._track(own[-2:], (mean, variance), frames.count)
-                matrix, shift = batch_norm.folded(matrix, gain, shift, mean, variance)
-                result += [matrix, *others, shift]
+        own = [arrays[start : start + count] for start in range(0, count * (len(names) - shares), count)]
+        end = -4 if self._groups[-3].name == "norm_shift" else -3  # of the arrays that no norm touches
+        norms = []
+        for each in own:
+            matrix, gain, *shift = _as(dtype, [each[0], *each[end:-2]])
+            norms.append(batch_norm.Norm(matrix, gain, shift[0] if shift else None))
+        folded: list[batch_norm.Folded] = []
+        if measures:
+            with precision.without_autocast(x):
+                folded, frames = batch_norm.measure(norms, x.to(dtype), lengths, self.share_statistics)
+            for each, batch in zip(own, folded, strict=False) if tracks else ():
+                batch_norm.track(each[-2], each[-1], batch, frames, self.momentum)
+        folded = folded or [
+            batch_norm.fold(norm, *_as(dtype, each[-2:])) for norm, each in zip(norms, own, strict=True)
+        ]
+        result = [
+            array for each, new in zip(own, folded, strict=True) for array in (new.matrix, *each[1:end], new.bias)
+        ]
         return result * (1 + shares)
-
-    def _track(self, running: Sequence[Tensor], moments: tuple[Tensor, Tensor], count: Tensor | int) -> None:
-        try:
-            batch_norm.track(running, moments, count, self.momentum)
-        except RuntimeError:
-            if not transforms.transformed():
-                raise
-            warnings.warn("batch norm's running statistics stay as they are inside vmap and grad", stacklevel=1)
 
 
 def _as(dtype: torch.dtype, tensors: Sequence[Tensor]) -> list[Tensor]:

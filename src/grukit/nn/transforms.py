@@ -30,6 +30,18 @@ def eager() -> bool:
     return not (is_compiling() or transformed() or intercepted())
 
 
+def inferring() -> bool:
+    """`eager`, and without gradients. It is spelled out, since single steps ask and three calls would show."""
+    return not (
+        torch.is_grad_enabled()
+        or is_compiling()
+        or _transform() is not None
+        or forward_ad._current_level >= 0
+        or _dispatch_modes()
+        or _is_tracing()
+    )
+
+
 def batched(gradient: Tensor) -> bool:
     """Whether it stands for many gradients, as with `is_grads_batched=True` or a vectorised Jacobian."""
     return _is_batched(gradient)

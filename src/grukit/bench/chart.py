@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import matplotlib
 from matplotlib.figure import Figure
 
-from grukit.bench.report import Table
+from grukit.bench.report import Summary, Table
 
 
 def svg(tables: Sequence[Table], caption: str) -> bytes:
-    bars = {}
+    bars: dict[str, Summary] = {}
     for table in tables:
         for summary in table.summaries():
             peers = [name for name in summary.figure.over if any(name in row.values for row in table.rows)]
@@ -18,7 +18,7 @@ def svg(tables: Sequence[Table], caption: str) -> bytes:
             if summary.figure.mean:
                 bars.setdefault(f"{table.section.title}\nagainst {against}", summary)
     if not bars:
-        raise ValueError("there is nothing to plot: choose a section that has a peer, such as training")
+        raise ValueError("there is nothing to plot, because no peer was timed: grukit's 'bench' extra installs them")
     figure = Figure(figsize=(9, 1 + 0.5 * len(bars)), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="times as fast: the geometric mean, and a dot for each shape")
     for line, summary in enumerate(bars.values()):

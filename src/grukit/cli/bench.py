@@ -22,6 +22,7 @@ SECTIONS_HELP = (
     "By default training, sequences and steps, in about a minute. Also cells, speechbrain, lstm, int8, one-step, "
     "options, packed, silence, peak, memory, growth and start; or all."
 )
+MOST_VALUES = 2**28  # a gigabyte, of which the peers together hold some tens
 PACKAGES = ("torch", "jax", "onnxruntime", "openvino", "speechbrain", "llvmlite", "triton")
 
 
@@ -60,6 +61,8 @@ def bench(
         if path and (path.suffix.lower() != suffix or not path.parent.is_dir()):
             raise ValueError(f"cannot write {path}: name a {suffix} file in a folder that exists")
     if plot:
+        if not any(figure.mean for section in chosen for figure in section.figures):
+            raise ValueError("there is nothing to plot: add a section that shows a speed-up, such as training")
         with needs("bench", "--plot"):
             from grukit.bench import chart
     machine, versions = _machine(device, threads), _versions()
@@ -99,7 +102,10 @@ def _shape(text: str) -> "Shape":
         raise ValueError(
             f"--shape takes four positive sizes, TIME,BATCH,INPUT,HIDDEN as in 100,32,64,128: got {text!r}"
         )
-    return Shape(*sizes)
+    time, batch, features, hidden = sizes
+    if max(time * batch, hidden) * (features + hidden) > MOST_VALUES:
+        raise ValueError(f"--shape {text} is too large: its sequences or weights pass {MOST_VALUES:,} values")
+    return Shape(time, batch, features, hidden)
 
 
 def _machine(device: str, threads: int) -> str:

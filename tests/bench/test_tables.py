@@ -1,0 +1,91 @@
+"""Shapes, the check of agreement, and the arithmetic of the tables, on made-up measurements."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from grukit.bench import chart
+from grukit.bench.cases import Case, Shape
+from grukit.bench.peers import PEERS
+from grukit.bench.report import Table
+from grukit.bench.runner import Row, disagreements
+from grukit.bench.sections import OTHER_CELLS, SECTIONS, SHAPES, named
+from grukit.cli.bench import SECTIONS_HELP
+
+CASE = Case("train", Shape(9, 3, 5, 7))
+(TRAINING,), (CELLS,), (INT8,) = SECTIONS["training"], SECTIONS["cells"], SECTIONS["int8"]
+
+
+@pytest.mark.parametrize("name", SECTIONS)
+def test_a_section_is_in_the_help_and_refers_only_to_what_exists(name):
+    assert name in SECTIONS_HELP or name == "gpu"
+    for section in SECTIONS[name]:
+        assert list(section.cases())
+        assert {column.peer for column in section.columns.values()} <= PEERS.keys()
+        assert {each for figure in section.figures for each in (*figure.over, figure.under)} <= {*section.columns, None}
+
+
+def test_names_choose_sections():
+    assert named([], "cpu") == ["training", "sequences", "steps"]
+    assert named(["all"], "cpu") == [name for name in SECTIONS if name != "gpu"]
+    assert named([], "cuda") == ["gpu"]
+
+
+def test_the_other_cells_cover_all_shapes_between_them_and_a_chosen_cell_has_all():
+    assert {case.shape for case in CELLS.cases()} == set(SHAPES["train"])
+    assert {case.cell for case in CELLS.cases()} == set(OTHER_CELLS)
+    assert [(case.cell, case.shape) for case in CELLS.cases(only=["mgu"])] == [("mgu", s) for s in SHAPES["train"]]
+
+
+def test_drawn_shapes_follow_the_seed_and_suit_their_section():
+    first, again, other = ([case.shape for case in INT8.cases(drawn=20, seed=seed)] for seed in (1, 1, 2))
+    assert first == again != other
+    assert len(first) == 40
+    assert all(shape.hidden >= 256 for shape in first)
+    assert all(shape.time == 1 for shape in first[20:])
+
+
+@pytest.mark.parametrize(
+    ("changes", "factor", "agrees"),
+    [
+        ({}, 1 + 1e-6, True),
+        ({}, 1.001, False),
+        ({}, np.nan, False),
+        ({"precision": "int8"}, 1.01, True),
+        ({"precision": "int8"}, 1.2, False),
+        ({"lengths": "full", "packed": True}, 2, False),
+        ({"cell": "mgu"}, 2, True),  # another function
+    ],
+)
+def test_results_of_the_same_function_must_agree(changes, factor, agrees):
+    values = np.arange(10.0)
+    entries = {"theirs": ("torch", replace(CASE, **changes)), "ours": ("layer", CASE)}
+    found = disagreements(entries, {"ours": [[values], [values]], "theirs": [[values * factor]]})
+    assert (not found) == agrees
+
+
+def table_of(section, *values, **notes):
+    return Table(section, [Row(CASE, each, **notes) for each in values])
+
+
+def test_a_figure_takes_the_faster_peer_of_each_row_and_the_geometric_mean():
+    table = table_of(TRAINING, {"grukit": 1, "torch": 50, "JAX": 8}, {"grukit": 2, "torch": 2.25, "JAX": 9})
+    assert [line[-2:] for line in table.cells()[1:]] == [["50.0", "8.00"], ["1.12", "1.12"]]
+    assert table.verdicts() == [
+        ["× torch", "7.50", "≥ 10.0", "1.12", "≥ 1.25", "MISSED"],
+        ["× faster peer", "3.00", "≥ 3.00", "1.12", "≥ 1.20", "MISSED"],
+    ]
+    assert "7.5×" in chart.svg([table], "a machine").decode()
+
+
+@pytest.mark.parametrize(("ours", "met"), [(1.2, True), (1.4, False)])
+def test_a_cost_is_judged_by_its_highest_row(ours, met):
+    table = table_of(CELLS, {"grukit": 0.5, "our GRU": 1}, {"grukit": ours, "our GRU": 1})
+    assert [(summary.worst, summary.met) for summary in table.summaries()] == [(ours, met)]
+
+
+def test_a_target_is_not_called_met_without_all_its_peers():
+    table = table_of(TRAINING, {"grukit": 1, "torch": 50}, missing={"JAX": "jax"})
+    assert [summary.met for summary in table.summaries()] == [True, None]
+    assert table.notes() == ["Skipped JAX: jax is not installed."]

@@ -105,12 +105,14 @@ def packed_batch(packed: PackedSequence) -> int:
     sizes, frames = packed.batch_sizes, packed.data.shape[0]
     if sizes.dim() != 1 or sizes.dtype != torch.int64 or not sizes.numel():
         raise ValueError(f"a packed sequence's batch_sizes must be int64, one for each step, not {described(sizes)}")
-    counts = sizes.tolist() if transforms.eager() else None
-    if counts and (counts[-1] < 1 or sum(counts) != frames or counts != sorted(counts, reverse=True)):
+    if not transforms.eager():
+        batch = int(sizes[0])
+    elif (counts := sizes.numpy())[-1] < 1 or counts.sum() != frames or (counts[1:] > counts[:-1]).any():
         raise ValueError(
             f"a packed sequence's batch_sizes must be positive, never rise, and sum to its {frames} frames"
         )
-    batch = counts[0] if counts else int(sizes[0])
+    else:
+        batch = int(counts[0])
     for order in (packed.sorted_indices, packed.unsorted_indices):
         if order is not None and order.shape != (batch,):
             raise ValueError(f"a packed sequence of {batch} rows cannot be ordered by {described(order)}")

@@ -79,7 +79,7 @@ def _become(module: torch.nn.Module, twin: Stack) -> None:
         raise ValueError(f"grukit's layer needs the name of its attribute {min(taken)}")
     if parametrize.is_parametrized(module):  # its class was made for it alone, and holds a property for each tensor
         kind = type(f"Parametrized{kind.__name__}", (kind,), dict(vars(type(module))))
-    for name in ("_flat_weights", "_flat_weight_refs", "_all_weights", "nonlinearity", "mode"):
+    for name in ("_flat_weights", "_flat_weight_refs", "_all_weights", "nonlinearity", "mode", "dropout"):
         vars(module).pop(name, None)
     vars(module).update(settings)
     module.__class__ = kind

@@ -28,7 +28,7 @@ def valid_steps(lengths: Tensor, time: int, device: torch.device) -> Tensor:
 
 def unpacking(batch_sizes: Tensor, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """For packed frames: each row's length, the frame at each (time, batch) place, and each frame's flat place."""
-    valid = torch.arange(int(batch_sizes[0])) < batch_sizes[:, None]
+    valid = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
     frame_at = valid.flatten().cumsum(0).view_as(valid) - 1  # padding repeats the frame before it
     return valid.sum(0), frame_at.to(device), valid.flatten().nonzero()[:, 0].to(device)
 

@@ -1,5 +1,6 @@
 import os
 import random
+from functools import cache
 
 import pytest
 import reference
@@ -210,3 +211,21 @@ def test_cpu_tensors_need_the_interpreter(triton_device, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
         nn.MGU(3, 5)(torch.zeros(2, 2, 3))
+
+
+def test_the_watch_notices_a_race(triton_device, stepwise, monkeypatch):
+    if triton_device != "cpu":
+        pytest.skip("only the interpreter is watched")
+    from grukit.gpu.launch import Launcher
+
+    run = Launcher.__call__  # with one buffer for both steps, a program overwrites the state that another reads
+    monkeypatch.setattr(Launcher, "__call__", lambda self, ways, new, **rest: run(self, ways, cache(new), **rest))
+    with pytest.raises(AssertionError, match="both read and written"):
+        check("rnn", triton_device)
+
+
+def test_a_compiled_graph_runs_the_kernels(triton_device):
+    layer, x = nn.MGU(3, 5, device=triton_device), torch.randn(2, 2, 3, device=triton_device, requires_grad=True)
+    output = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)[0]
+    want = reference.run("mgu", [layer.weights()], x)[0]
+    agree(*([each, *torch.autograd.grad(each.sum(), [x, *layer.parameters()])] for each in (output, want)), 2e-5)

@@ -4,6 +4,7 @@ import statistics
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from grukit.bench.peers import ROOFLINE
 from grukit.bench.runner import Row
 from grukit.bench.sections import Figure, Section
 
@@ -40,16 +41,17 @@ class Table:
         return " ".join([*parts, str(case.shape)])
 
     def cells(self) -> list[list[str]]:
-        """As text: the header, the rows, the geometric means and the targets."""
-        columns = [name for name in self.section.columns if any(name in row.values for row in self.rows)]
+        """As text: the header and the rows."""
         ratios = [summary for summary in self.summaries() if summary.figure.under]
+        shown = {name for row in self.rows for name in row.values} - {each.figure.title for each in ratios}
+        columns = [name for name in self.section.columns if name in shown]  # a ratio replaces the column of its name
         spelled = _megabytes if self.section.method == "memory" else _duration
 
         def measured(row: Row, name: str) -> str:
             if name not in row.values:
                 return ""
             tail = f" ({spelled(row.tails[name])})" if name in row.tails else ""
-            rate = f" ({row.case.operations / row.values[name] / 1e9:.0f} GFLOP/s)" if "FMA peak" in columns else ""
+            rate = f" ({row.case.operations / row.values[name] / 1e9:.0f} GFLOP/s)" if ROOFLINE in columns else ""
             return spelled(row.values[name]) + tail + rate
 
         lines = [["time,batch,input,hidden", *columns, *(each.figure.title for each in ratios)]]

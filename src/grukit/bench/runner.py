@@ -12,7 +12,7 @@ import numpy as np
 
 from grukit.bench import worker
 from grukit.bench.cases import Case
-from grukit.bench.peers import NEVER_PINNED
+from grukit.bench.peers import NEVER_PINNED, ROOFLINE
 from grukit.bench.sections import Section
 
 # The relative error, in the Euclidean norm, of the output and of the gradients. Those are looser because a ReLU
@@ -103,7 +103,9 @@ class Runner:
                     taken.append(ask(name, worker.turn, self.seconds, least, pins[name]).result())
         for name, taken in turns.items():
             row.rounds[name] = [float(np.median(times)) for times in taken]
-            row.values[name] = statistics.median(row.rounds[name])
+            row.values[name] = (
+                float(min(map(np.min, taken))) if name == ROOFLINE else statistics.median(row.rounds[name])
+            )
             if least > 1:
                 row.tails[name] = float(np.percentile(np.concatenate(taken), 99.9))
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from grukit.bench.cases import NOISY_FRAMES, Case, Job, Shape
+from grukit.bench.peers import ROOFLINE
 from grukit.cells import CELLS
 
 MEDIUM = [Shape(100, 16, 32, 64), Shape(100, 32, 64, 128)]
@@ -104,7 +105,7 @@ def draw(job: Job, count: int, seed: int, where: Callable[[Shape], bool]) -> lis
 
 
 LAYER, RUNTIME = {"grukit": Column("layer")}, {"grukit": Column("runtime")}
-TORCH, LOOP = {"torch": Column("torch")}, {"loop": Column("torch loop")}
+TORCH, LOOP = {"torch": Column("torch")}, {"torch loop": Column("torch loop")}
 ENGINES = {name: Column(name) for name in ("ONNX Runtime", "OpenVINO")}
 RAGGED = {"ragged": varied("layer", lengths="ragged"), "packed": varied("layer", lengths="ragged", packed=True)}
 OPTIONS = {  # each with the most that it may cost
@@ -121,8 +122,8 @@ def _against(*peers: str, **targets: Any) -> Figure:
 
 
 def _share_of_peak(title: str, job: Job, peer: str, least: float) -> Section:
-    columns = {"grukit": Column(peer), "FMA peak": Column("FMA peak")}
-    figures = [Figure("share", ("FMA peak",), worst=least)]
+    columns = {"grukit": Column(peer), ROOFLINE: Column(ROOFLINE)}
+    figures = [Figure("share", (ROOFLINE,), worst=least)]
     return Section(title, (job,), columns, figures, where=lambda shape: shape.batch >= 32 and shape.hidden >= 256)
 
 
@@ -177,7 +178,7 @@ SECTIONS: dict[str, list[Section]] = {
             "The other cells, forward and backward",
             ("train",),
             LAYER | LOOP | {"our GRU": varied("layer", cell="gru")},
-            [_against("loop", mean=10), cost("grukit", "our GRU", 1.3)],
+            [_against("torch loop", mean=10), cost("grukit", "our GRU", 1.3)],
             cells=OTHER_CELLS,
         )
     ],
@@ -208,9 +209,9 @@ SECTIONS: dict[str, list[Section]] = {
             | ENGINES
             | {"torch int8": varied("torch int8", precision="int8")},
             [
-                Figure("× faster float32 peer", tuple(ENGINES), "int8", mean=3),
+                Figure("× float32 peer", tuple(ENGINES), "int8", mean=3),
                 _against("torch int8", under="int8", mean=2),
-                Figure("bfloat16: × faster float32 peer", tuple(ENGINES), "bfloat16"),
+                Figure("bfloat16 × peer", tuple(ENGINES), "bfloat16"),
             ],
             where=lambda shape: shape.hidden >= 256,
         )
@@ -224,10 +225,10 @@ SECTIONS: dict[str, list[Section]] = {
     ],
     "options": [
         Section(
-            "The options of nn.GRU, forward and backward",
+            "The options of nn.GRU, forward and backward, as multiples of the plain call",
             ("train",),
             {"plain": Column("layer")} | {name: column for name, (column, _) in OPTIONS.items()},
-            [cost(name, "plain", most) for name, (_, most) in OPTIONS.items()],
+            [cost(name, "plain", most)._replace(title=name) for name, (_, most) in OPTIONS.items()],
             [Shape(128, 8, 88, 46), Shape(200, 1, 64, 128), MEDIUM[1], LARGE[0]],
         )
     ],
@@ -274,7 +275,7 @@ SECTIONS: dict[str, list[Section]] = {
             "The other cells on a GPU, forward and backward",
             ("train",),
             LAYER | LOOP,
-            [_against("loop", mean=20)],
+            [_against("torch loop", mean=20)],
             cells=OTHER_CELLS,
         ),
     ],

@@ -15,4 +15,5 @@ PEERS = {
     "OpenVINO": "engines:openvino",
     "FMA peak": "peak:multiply_adds",
 }
+ROOFLINE = "FMA peak"  # a bound, so its fastest call counts and not its median
 NEVER_PINNED = ("JAX", "OpenVINO")  # the one works in its pool alone, and the other places its own threads

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Development is pinned to one torch; the package itself takes any from 2.10.
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint test-base test-gpu bench
+
+demo: .venv/torch
+	$(BIN)/grukit demo
+
+test: .venv/dev
+	$(BIN)/pytest -q -n auto --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The wheel, with its base requirements alone.
+test-base:
+	$(PYTHON) -m venv --clear .venv-base
+	.venv-base/bin/pip install -q .
+	.venv-base/bin/python tests/base_install.py
+
+test-gpu: .venv/dev
+	GRUKIT_TEST_DEVICE=cuda $(BIN)/pytest -q
+
+bench: .venv/dev
+	$(BIN)/pip install -q -e ".[bench]"
+	$(BIN)/grukit bench all
+
+.venv/torch: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q $(TORCH) -e .
+	touch $@
+
+# SpeechBrain's layers are an oracle and a peer. They do not need the torchaudio that it asks for.
+.venv/dev: .venv/torch
+	$(BIN)/pip install -q $(TORCH) -e ".[dev]" hyperpyyaml joblib requests
+	$(BIN)/pip install -q --no-deps speechbrain==1.1.2
+	touch $@

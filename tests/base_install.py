@@ -1,0 +1,32 @@
+"""`make test-base` runs this with the base requirements alone: a saved model runs, streams and compiles."""
+
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+import grukit
+from grukit.cells import gru
+from grukit.network import Network, Recurrent
+
+assert find_spec("torch") is None and "site-packages" in grukit.__file__
+DATA = Path(__file__).parent / "formats/data"
+stored, model = np.load(DATA / "version1.npz"), grukit.load(DATA / "version1.safetensors")
+np.testing.assert_allclose(model(stored["x"])[0], stored["output"], atol=1e-5)
+
+with tempfile.TemporaryDirectory() as folder:
+    equations, rng = gru.trace(), np.random.default_rng(0)
+    weights = {symbol: rng.normal(size=shape).astype(np.float32) for symbol, shape in equations.shapes(3, 4).items()}
+    grukit.save(Network((Recurrent(equations, (weights,)),)), path := Path(folder, "small.safetensors"), "int8")
+    small, frames = grukit.load(path), rng.normal(size=(5, 3))
+    stream = small.stream()
+    np.testing.assert_array_equal([stream.step(frame) for frame in frames], small(frames)[0])
+
+    command = Path(sys.executable).with_name("grukit")
+    for arguments in (["info"], ["inspect", path], ["compile", path, "--target", "aarch64", "--out", folder]):
+        subprocess.run([command, *arguments], check=True)
+    refused = subprocess.run([command, "demo"], capture_output=True, text=True)
+    assert refused.returncode == 1 and "extra" in refused.stderr, refused.stderr

@@ -41,7 +41,7 @@ class Kernel:
         batch = draw.choice([1, 1, 2, 3, 5, 7, 13, 70]) if batch is None else batch
         groups, members, chunk = draw.randint(1, min(3, batch)), draw.choice([1, 1, 2, 3]), draw.choice([1, 2, 5, 30])
         blocks = draw.randint(max(groups, ceiling(batch, 64)), min(batch, groups + 2))
-        chosen = Split(groups, members, blocks, ceiling(batch, blocks), chunk, draw.random() < 0.7)
+        chosen = Split(groups, members, blocks, ceiling(batch, blocks), chunk, draw.randint(0, 1), draw.random() < 0.7)
 
         def new(_, *shape):
             kind = torch.empty(0, dtype=self.dtype).numpy().dtype

@@ -65,7 +65,9 @@ def test_a_chain_under_any_split_between_guard_pages(tokens, reverse):
         steps, batch = draw.choice([0, 1, 5, 43]), draw.choice([1, 3, 9])
         groups = draw.randint(1, min(batch, 2))
         blocks = draw.randint(groups, batch)
-        chosen = Split(groups, draw.randint(1, 3), blocks, -(-batch // blocks), draw.choice([1, 2, 7]), True)
+        chosen = Split(
+            groups, draw.randint(1, 3), blocks, -(-batch // blocks), draw.choice([1, 2, 7]), seed // 2 % 2, True
+        )
         x = rng.integers(0, 17, (steps, batch)) if tokens else guarded((steps, batch, 5), np.float32)
         if not tokens:
             x[...] = rng.normal(size=x.shape)

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from grukit.cpu.block import Frames
+from grukit.cpu.block import Block, Frames
 from grukit.cpu.dots import Dot
 from grukit.cpu.ir import Index, Pointer, Truth, Value, Variable, ceiling, loop, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
-from grukit.cpu.products import Outer, Panels
+from grukit.cpu.products import Outer, Panels, Share
 from grukit.cpu.split import Load
-from grukit.cpu.step import Context, States, Step
+from grukit.cpu.step import Chunks, Context, States, Step
 from grukit.cpu.target import Target
 from grukit.cpu.team import Alone
 from grukit.cpu.vectors import Record, Width
@@ -73,9 +73,10 @@ class BackwardSweep(Step):
         weights = forward.recurrent_weights + forward.other_weights
         return forward._replace(other_weights=forward.other_weights + weights, own_weights=weights)
 
-    def work_size(self, rows: Index, chunk: Index, steps: Index) -> Index:
-        checkpoints = ceiling(steps, chunk) * rows * self._checkpoint_size if self.back.replays else 0
-        return self.sums.stride + rows * (self.row.stride + chunk * self.frame.stride) + self.whole_lines(checkpoints)
+    def work_size(self, rows: int, chunks: Chunks, steps: int) -> int:
+        checkpoints = ceiling(steps, chunks.steps) * rows * self._checkpoint_size if self.back.replays else 0
+        frames = rows * chunks.steps * (1 + chunks.lag) * self.frame.stride
+        return self.sums.stride + rows * self.row.stride + frames + self.whole_lines(checkpoints)
 
     @property
     def _checkpoint_size(self) -> int:
@@ -100,78 +101,76 @@ class BackwardSweep(Step):
         gradients: Gradients,
         work: Pointer,
         most_rows: Index,
-        chunk: Index,
+        chunks: Chunks,
     ) -> None:
         block, back, stride = context.block, self.back, self.frame.stride
-        frames = self._record(work, most_rows)
-        checkpoints = frames + most_rows * chunk * stride
-        longest = block.length(0)
-        chunks = ceiling(longest, chunk)
-        state_row = self.width.sized(self._checkpoint_size)
+        buffers, buffer_size = self._record(work, most_rows), most_rows * chunks.steps * stride
+        checkpoints, longest = buffers + (1 + chunks.lag) * buffer_size, block.length(0)
+        count = ceiling(longest, chunks.steps)
 
-        def checkpoint(index: Index, slot: Index) -> Pointer:
-            return checkpoints + (index * most_rows + slot) * self._checkpoint_size
-
-        with team.share(block.count) as share:
+        def checkpoint(index: Index, share: Share, restore: bool) -> None:
             with loop(*share) as slot:
-                self.load_states(gradients.final, block.row(slot), self._record(work, slot), back.seeds)
-                if back.replays:
-                    self.load_states(context.initial, block.row(slot), self._record(work, slot), self.plan.states)
-                    self.restart(block, slot, 0, self._record(work, slot), self.plan.states)
-            if back.replays:
-                with loop(0, chunks) as index:
-                    with loop(*share) as slot:
-                        state_row.copy(self._record(work, slot), checkpoint(index, slot))
-                    start = index * chunk
-                    with when(index + 1 < chunks), block.each_frame(start, start + chunk, share) as (slot, step, _):
-                        self._prepare(self._replay, context, self._record(work, slot), None, slot, step)
+                ends = self._record(work, slot), checkpoints + (index * most_rows + slot) * self._checkpoint_size
+                self.width.sized(self._checkpoint_size).copy(ends[restore], ends[not restore])
 
-        with loop(0, chunks) as from_end:
-            index = chunks - 1 - from_end
-            start = index * chunk
-            stop = smaller(start + chunk, longest)
-            with team.share(block.count) as share:
-                if back.replays:
-                    with loop(*share) as slot:
-                        state_row.copy(checkpoint(index, slot), self._record(work, slot))
-                with block.each_frame(start, stop, share) as (slot, step, frame):
-                    self._prepare(
-                        self._preparation, context, self._record(work, slot), frames + frame * stride, slot, step
-                    )
-                    with when(gradients.of_weights):
-                        self.input_width.copy(block.at(x, slot, step), frames + (frame * stride + self.frame["x"]))
-            count = block.frames_between(start, stop)
-            frames_before = Variable(count)
-            with loop(0, stop - start) as steps_done:
-                step = stop - 1 - steps_done
-                running = block.running(step)
-                frames_before.value -= running
-                first = frames + frames_before.value * stride
-                for phase in back.phases:
-                    for node in (node for nodes in phase.products for node in nodes):
-                        panels, result = (
-                            self.transposes[node][1],
-                            (self._record(work, 0) + self.row[node], self.row.stride),
-                        )
-                        with team.share(panels.pieces) as share:
-                            panels.multiply([weights[node]], (first, stride), result, running, share, step & 1 != 0)
-                    with team.each(running) as slot:
-                        self._passes(
-                            phase, context, gradients, self._record(work, slot), first + slot * stride, slot, step
-                        )
-            with when(gradients.of_weights):
-                self._add_weight_gradients(team, work, frames, count)
-            with when(gradients.x.pointer.is_given()):
-                panels, result = self.transposes[INPUT][1], (frames + self.frame["x gradient"], stride)
-                with team.share(panels.pieces) as share:
-                    panels.multiply([weights[INPUT]], (frames, stride), result, count, share, False)
-                with team.share(block.count) as share, block.each_frame(start, stop, share) as (slot, step, frame):
-                    self.input_width.copy(result[0] + frame * stride, block.at(gradients.x, slot, step))
+        with team.each(block.count) as slot:
+            self.load_states(gradients.final, block.row(slot), self._record(work, slot), back.seeds)
+            if back.replays:
+                self.load_states(context.initial, block.row(slot), self._record(work, slot), self.plan.states)
+                self.restart(block, slot, 0, self._record(work, slot), self.plan.states)
+        if back.replays:
+            with team.share(block.count) as share, loop(0, count) as index:
+                checkpoint(index, share, restore=False)
+                start = index * chunks.steps
+                with when(index + 1 < count), block.each_frame(start, start + chunks.steps, share) as (slot, step, _):
+                    self._prepare(self._replay, context, self._record(work, slot), None, slot, step)
+
+        with team.relay(count, chunks.lag) as leg:
+            index, frames = count - 1 - leg.chunk, buffers + leg.buffer * buffer_size
+            span = index * chunks.steps, smaller((index + 1) * chunks.steps, longest)
+            with when(leg.first_half):
+                with leg.team.share(block.count) as share:
+                    if back.replays:
+                        checkpoint(index, share, restore=True)
+                    with block.each_frame(*span, share) as (slot, step, frame):
+                        record = self._record(work, slot)
+                        self._prepare(self._preparation, context, record, frames + frame * stride, slot, step)
+                self._steps(leg.team, context, weights, gradients, work, frames, span)
+            with when(leg.second_half & gradients.of_weights):
+                self._add_weight_gradients(leg.team, block, x, work, frames, span)
+            with when(leg.second_half & gradients.x.pointer.is_given()):
+                self._input_gradients(leg.team, block, weights[INPUT], gradients.x, frames, span)
 
         with team.each(block.count) as slot:
             self.store_states(gradients.initial, block.row(slot), self._record(work, slot), back.seeds)
             with when(gradients.x.pointer.is_given()), block.each_padding(gradients.x, slot) as padding:
                 self.input_width.clear(padding)
+
+    def _steps(
+        self,
+        team: Alone,
+        context: Context,
+        weights: Mapping[Node, Pointer],
+        gradients: Gradients,
+        work: Pointer,
+        frames: Pointer,
+        span: Share,
+    ) -> None:
+        block, stride = context.block, self.frame.stride
+        frames_before = Variable(block.frames_between(*span))
+        with loop(0, span[1] - span[0]) as steps_done:
+            step = span[1] - 1 - steps_done
+            running = block.running(step)
+            frames_before.value -= running
+            first = frames + frames_before.value * stride
+            for phase in self.back.phases:
+                for node in (node for nodes in phase.products for node in nodes):
+                    _, panels = self.transposes[node]
+                    result = self._record(work, 0) + self.row[node], self.row.stride
+                    with team.share(panels.pieces) as share:
+                        panels.multiply([weights[node]], (first, stride), result, running, share, step & 1 != 0)
+                with team.each(running) as slot:
+                    self._passes(phase, context, gradients, self._record(work, slot), first + slot * stride, slot, step)
 
     def _prepare(
         self, program: RowProgram, context: Context, record: Pointer, frame: Pointer | None, slot: Index, step: Index
@@ -209,8 +208,21 @@ class BackwardSweep(Step):
         if phase is back.phases[-1]:
             self.restart(block, slot, step, record, back.seeds)
 
-    def _add_weight_gradients(self, team: Alone, work: Pointer, frames: Pointer, count: Index) -> None:
-        stride = self.frame.stride
+    def _input_gradients(
+        self, team: Alone, block: Block, weights: Pointer, to: Frames, frames: Pointer, span: Share
+    ) -> None:
+        (_, panels), stride, results = self.transposes[INPUT], self.frame.stride, frames + self.frame["x gradient"]
+        with team.share(panels.pieces) as share:
+            panels.multiply([weights], (frames, stride), (results, stride), block.frames_between(*span), share, False)
+        with team.share(block.count) as share, block.each_frame(*span, share) as (slot, step, frame):
+            self.input_width.copy(results + frame * stride, block.at(to, slot, step))
+
+    def _add_weight_gradients(
+        self, team: Alone, block: Block, x: Frames, work: Pointer, frames: Pointer, span: Share
+    ) -> None:
+        stride, count = self.frame.stride, block.frames_between(*span)
+        with team.share(block.count) as share, block.each_frame(*span, share) as (slot, step, frame):
+            self.input_width.copy(block.at(x, slot, step), frames + (frame * stride + self.frame["x"]))
         with team.share(next(iter(self.outers.values())).panels.pieces) as share:
             for product, gradient in self.back.product_gradients.items():
                 operand = frames + self.frame["x" if product.args[0] is INPUT else product.args[0]]

@@ -9,6 +9,7 @@ from grukit.cpu.dots import dot_for
 from grukit.cpu.ir import BYTES, Index, ceiling, loop
 from grukit.cpu.split import Load
 from grukit.cpu.stages import Framewise, Lookup, Scope, Stage, StatePlace, Sweeps, WeightStore
+from grukit.cpu.step import Chunks
 from grukit.cpu.target import Target
 from grukit.cpu.vectors import CACHE_LINE
 from grukit.network import Activation, Embedding, LayerNorm, Linear, Network, Recurrent
@@ -28,7 +29,7 @@ class Chain:
         self.store, self.stages = WeightStore(), list[Stage]()
         places, dot = state_places(network), dot_for(precision, target)
         self.state_size = places[-1].values.stop
-        self.causal = network.causal
+        self.causal, self._cost = network.causal, dot.cost
         sizes = network.sizes
         for index, layer in enumerate(network.layers):
             if isinstance(layer, Recurrent):
@@ -49,14 +50,15 @@ class Chain:
     def load(self) -> Load:
         """Of its heaviest layer, which the split has to suit."""
         loads = [stage.sweep.load for stage in self.stages if isinstance(stage, Sweeps)]
-        return max(loads, key=lambda load: load.recurrent_weights + load.other_weights)
+        load = max(loads, key=lambda load: load.recurrent_weights + load.other_weights)
+        return Load(int(load.recurrent_weights * self._cost), int(load.other_weights * self._cost), *load[2:])
 
     def buffer_size(self, rows: Index, window: Index) -> Index:
         """For the frames between stages, at the start of the work area."""
         return self._buffers * rows * window * self._between
 
-    def stage_size(self, rows: int, chunk: int) -> int:
-        return max(stage.work_size(rows, chunk) for stage in self.stages)
+    def stage_size(self, rows: int, chunks: Chunks) -> int:
+        return max(stage.work_size(rows, chunks) for stage in self.stages)
 
     def emit(self, scope: Scope, x: Frames, output: Frames, window: Index) -> None:
         """Unless the network is causal, `window` must cover all steps."""

@@ -19,6 +19,7 @@ class Dot:
     group = 1
     parts = 1  # multiply-adds of each sum in a step
     scratch_registers = 0  # besides the sums, one panel of weights and one operand
+    cost = 1.0  # of a weight, against one of float32, when threads share out the work
     operand_step = 1  # elements that a step moves on in a prepared operand
 
     @property
@@ -117,6 +118,7 @@ class Int8(_Pairs):
     """int8 weights against an operand scaled, row by row, to 16 bits. The sums are exact, so all targets agree."""
 
     scratch_registers = 1
+    cost = 0.45
     stored = "i8"
     summed = "i32"
 

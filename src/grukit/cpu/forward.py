@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from grukit.cpu.block import Frames
 from grukit.cpu.dots import Dot
-from grukit.cpu.ir import Index, Pointer, Truth, Variable, loop, smaller
+from grukit.cpu.ir import Index, Pointer, Truth, Variable, ceiling, loop, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
 from grukit.cpu.products import InPlace, Panels
-from grukit.cpu.step import Context, States, Step
+from grukit.cpu.step import Chunks, Context, States, Step
 from grukit.cpu.target import Target
 from grukit.cpu.team import Alone
 from grukit.cpu.vectors import Record, Width
@@ -75,8 +75,8 @@ class ForwardSweep(Step):
             self.groups[operand] = group(nodes, self.width, self.row, self.row.add(operand, hidden_size))
         self.program = RowProgram(self.width, phases, self.row, placed=plan.operands)
 
-    def work_size(self, rows: Index, chunk: Index) -> Index:
-        return rows * (self.row.stride + chunk * self.frame.stride)
+    def work_size(self, rows: Index, chunks: Chunks) -> Index:
+        return rows * (self.row.stride + chunks.steps * (1 + chunks.lag) * self.frame.stride)
 
     def emit(
         self,
@@ -86,30 +86,32 @@ class ForwardSweep(Step):
         x: Frames,
         output: Frames,
         final: States,
-        work: Pointer,
-        chunk: Index,
+        rows: Pointer,  # the work area, which starts with their records
+        chunks: Chunks,
     ) -> None:
         block, states = context.block, self.plan.states
         weights_of = dict(zip(self.groups, weights, strict=True))
-        rows, frames = work, work + block.count * self.row.stride
         with team.each(block.count) as slot:
             record = rows + slot * self.row.stride
             self.load_states(context.initial, block.row(slot), record, states)
             self.restart(block, slot, 0, record, states)
         longest = block.length(0)
-        with loop(0, longest, chunk) as start:
-            stop = smaller(start + chunk, longest)
-            with team.share(block.count) as share, block.each_frame(start, stop, share) as (slot, step, frame):
-                self.input_width.copy(block.at(x, slot, step), frames + (frame * self.frame.stride + self.frame["x"]))
-            self.groups[INPUT].emit(team, weights_of[INPUT], frames, block.frames_between(start, stop), False)
+        with team.relay(ceiling(longest, chunks.steps), chunks.lag) as leg:
+            start, stride = leg.chunk * chunks.steps, self.frame.stride
+            stop = smaller(start + chunks.steps, longest)
+            frames = rows + block.count * (self.row.stride + leg.buffer * chunks.steps * stride)
+            with when(leg.first_half):
+                with leg.team.share(block.count) as share, block.each_frame(start, stop, share) as (slot, step, frame):
+                    self.input_width.copy(block.at(x, slot, step), frames + (frame * stride + self.frame["x"]))
+                self.groups[INPUT].emit(leg.team, weights_of[INPUT], frames, block.frames_between(start, stop), False)
             frames_before = Variable(0)
-            with loop(start, stop) as step:
+            with when(leg.second_half), loop(start, stop) as step:
                 running = block.running(step)
                 for phase in self.program.phases:
                     for operand in (nodes[0].args[0] for nodes in phase.products):
-                        self.groups[operand].emit(team, weights_of[operand], rows, running, step & 1 != 0)
-                    with team.each(running) as slot:
-                        frame = frames + (frames_before.value + slot) * self.frame.stride
+                        self.groups[operand].emit(leg.team, weights_of[operand], rows, running, step & 1 != 0)
+                    with leg.team.each(running) as slot:
+                        frame = frames + (frames_before.value + slot) * stride
                         self._passes(phase, context, output, rows + slot * self.row.stride, frame, slot, step)
                 frames_before.value += running
         with team.each(block.count) as slot:

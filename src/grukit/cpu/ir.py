@@ -253,10 +253,6 @@ class Pointer(Value):
     def is_given(self) -> Value:
         return instruction(Type("i1"), f"icmp ne {self}, null")
 
-    def prefetch(self) -> None:
-        read, keep, data = (constant(Type("i32"), each) for each in (0, 3, 1))
-        external("llvm.prefetch.p0", None, self, read, keep, data)
-
 
 def on_stack(type: Type, count: int = 1) -> Pointer:
     name = "%" + fresh_name("local")

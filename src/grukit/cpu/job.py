@@ -4,32 +4,20 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
 from grukit.cpu.block import Block
-from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, as_value, call, define, loop, select, subroutine, when
+from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, define, loop, subroutine
+from grukit.cpu.split import Split
+from grukit.cpu.step import Chunks
 from grukit.cpu.team import FLAGS_BYTES, Team, flushing_denormals
 from grukit.cpu.vectors import CACHE_LINE
 
 KEPT_WORK_BYTES = 256 * 2**20  # a thread keeps its work area up to this size, which spares each call the page faults
 
 # The fields that every job starts with: its split, where its teams' work areas lie, and its rows.
-SPLIT_FIELDS = (
-    "groups",
-    "members",
-    "blocks",
-    "rows",
-    "chunk",
-    "threaded",
-    "team_stride",
-    "steps",
-    "batch",
-    "work",
-    "order",
-    "lengths",
-)
+SPLIT_FIELDS = (*Split._fields, "team_stride", "steps", "batch", "work", "order", "lengths")
 
 
 class Fields:
@@ -56,21 +44,22 @@ class Job:
         loaded = (self.word(name) + index).to("ptr").load()
         return Pointer(element or self.element, loaded.name)
 
+    def flags(self, shared_size: int, team: Index) -> Pointer:
+        """A team's memory lies past the `shared_size` elements that all use: its flags, then its work area."""
+        return self.address("work") + (shared_size + team * self.team_stride)
+
     def team_area(self, shared_size: int, team: Index) -> Pointer:
-        """Past the `shared_size` elements that all teams use, and this team's flags."""
-        return self.address("work") + (shared_size + team * self.team_stride + flags_size(self.element))
+        return self.flags(shared_size, team) + flags_size(self.element)
 
     def team(self, shared_size: int, task: Value) -> tuple[Team, Value, Pointer]:
         """The team that a task belongs to, that team's number, and its work area."""
         number = task // self.members
-        area = self.team_area(shared_size, number)
-        return Team(area + -flags_size(self.element), task % self.members, self.members), number, area
+        team = Team(self.flags(shared_size, number), task % self.members, self.members)
+        return team, number, self.team_area(shared_size, number)
 
-    def clear_flags(self, shared_size: int, teams: Index) -> None:
-        with when(self.members > 1), loop(0, teams) as team:
-            flags = (self.team_area(shared_size, team) + -flags_size(self.element)).to("i64")
-            with loop(0, FLAGS_BYTES // 8, CACHE_LINE // 8) as word:
-                flags[word] = 0
+    @property
+    def chunks(self) -> Chunks:
+        return Chunks(self.chunk, self.lag)
 
     @contextmanager
     def each_block(self, team: Value) -> Iterator[Block]:
@@ -83,7 +72,7 @@ def flags_size(element: str) -> int:
     return FLAGS_BYTES // BYTES[element]
 
 
-def define_tasks(name: str, task: Callable[[Pointer, Value], None]) -> Pointer:
+def define_tasks(task: Callable[[Pointer, Value], None]) -> Pointer:
     """A function of (first, last, job), as a parallel-for takes it, that runs `task(job, index)` for that range."""
     run = subroutine(task)
 
@@ -91,16 +80,7 @@ def define_tasks(name: str, task: Callable[[Pointer, Value], None]) -> Pointer:
         with flushing_denormals(), loop(first, last) as index:
             run(job, index)
 
-    return define(name, [Type("i64"), Type("i64"), "i8"], body, exported=False)
-
-
-def run_tasks(tasks: Pointer, count: Index, job: Pointer, parallel_for: Pointer, threaded: Any) -> None:
-    """`parallel_for` is a C function of (first, last, grain, tasks, job)."""
-    first, last = as_value(0), as_value(count)
-    with when(threaded):
-        call(parallel_for.name, Type("i32"), first, last, as_value(1), tasks, job)
-    with when(select(threaded, 0, 1) != 0):
-        call(tasks.name, None, first, last, job)
+    return define("tasks", [Type("i64"), Type("i64"), "i8"], body, exported=False)
 
 
 class WorkArea:

@@ -11,19 +11,19 @@ from grukit.cpu.block import Block, Frames
 from grukit.cpu.compiler import Library, generated
 from grukit.cpu.dots import Dot
 from grukit.cpu.forward import ForwardSweep
-from grukit.cpu.ir import BYTES, Index, Pointer, Value, as_value, define, select, when
-from grukit.cpu.job import Fields, Job, define_tasks, flags_size, run_tasks, work_area
+from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, as_value, call, define, loop, select, subroutine, when
+from grukit.cpu.job import Fields, Job, define_tasks, flags_size, work_area
 from grukit.cpu.products import Panels, pack, pack_transpose
 from grukit.cpu.split import Split, split
-from grukit.cpu.step import Context, States, Step
+from grukit.cpu.step import Chunks, Context, States, Step
 from grukit.cpu.target import Target
+from grukit.cpu.team import FLAG_BYTES, Team, clear_flags
 from grukit.cpu.vectors import Record
 from grukit.equations.graph import INPUT
 from grukit.equations.plan import plan_of
 from grukit.network import Recurrence
 
 START_COST = 6000  # nanoseconds that a parallel-for takes
-THREADED_PACKING = 60_000  # weights from which it pays to pack them on all threads
 
 
 def _frames(name: str) -> tuple[str, ...]:
@@ -65,7 +65,7 @@ class _Entry:
         chosen = split(self.sweep.load, steps, batch, self.directions, threads, START_COST)
         stride = flags_size(self.element) + self._team_size(chosen, steps)
         size = (self._shared_size + self.directions * chosen.groups * stride) * BYTES[self.element]
-        return (*chosen, stride, steps, batch), size
+        return (*chosen, stride, steps, batch), size + self.directions * chosen.groups * chosen.members * FLAG_BYTES
 
     @property
     def _shared_size(self) -> int:
@@ -81,21 +81,35 @@ class _Entry:
         raise NotImplementedError
 
     def _emit(self) -> None:
-        define("entry", ["i8"], self._stages)
+        """All stages run in one parallel region, as a crew of all threads: on a busy machine each region is dear."""
 
-    def _stages(self, pointer: Pointer) -> None:
-        job = Job(self.fields, pointer, self.element)
-        teams = self.directions * job.groups
-        job.clear_flags(self._shared_size, teams)
-        self._over_weights(pointer, define_tasks("packing", self._pack))
-        sweeps = define_tasks("sweeps", self._sweep)
-        run_tasks(sweeps, teams * job.members, pointer, job.address("parallel_for"), job.threaded != 0)
+        def crew(job: Job) -> tuple[Pointer, Value]:
+            size = select(job.threaded != 0, self.directions * job.groups * job.members, 1)
+            return job.flags(self._shared_size, self.directions * job.groups), size
 
-    def _over_weights(self, pointer: Pointer, tasks: Pointer) -> None:
-        """One task for each direction and vector's worth of hidden units."""
+        def member(pointer: Pointer, index: Value) -> None:
+            flags, size = crew(Job(self.fields, pointer, self.element))
+            self._stages(Team(flags, index, size), pointer)
+
+        def entry(pointer: Pointer) -> None:
+            job, members = Job(self.fields, pointer, self.element), define_tasks(member)
+            flags, size = crew(job)
+            clear_flags(flags, size)
+            with loop(0, self.directions * job.groups) as team:
+                clear_flags(job.flags(self._shared_size, team), job.members)
+            with when(size > 1):  # a C function of (first, last, grain, tasks, job)
+                call(job.address("parallel_for").name, Type("i32"), as_value(0), size, as_value(1), members, pointer)
+            with when(size == 1):
+                call(members.name, None, as_value(0), size, pointer)
+
+        define("entry", ["i8"], entry)
+
+    def _stages(self, crew: Team, pointer: Pointer) -> None:
         job = Job(self.fields, pointer, self.element)
-        threaded = (job.threaded != 0) & (self.packed.used * self.directions >= THREADED_PACKING)
-        run_tasks(tasks, self.directions * self.sweep.width.vectors, pointer, job.address("parallel_for"), threaded)
+        with crew.each(self.directions * self.sweep.width.vectors) as task:
+            self._pack(pointer, task)
+        with crew.each(self.directions * job.groups * job.members) as task:
+            subroutine(self._sweep)(pointer, task)
 
     def _pack(self, pointer: Pointer, task: Value) -> None:
         job = Job(self.fields, pointer, self.element)
@@ -170,7 +184,9 @@ class Forward(_Entry):
         return run
 
     def _team_size(self, chosen: Split, steps: int) -> int:
-        return self.sweep.whole_lines(self.kept_width) + self.sweep.work_size(chosen.rows, chosen.chunk)
+        return self.sweep.whole_lines(self.kept_width) + self.sweep.work_size(
+            chosen.rows, Chunks(chosen.chunk, chosen.lag)
+        )
 
     def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
         for operand, group in self.sweep.groups.items():
@@ -190,7 +206,7 @@ class Forward(_Entry):
         final, work = self._states(job, "final", direction), area + self.sweep.whole_lines(self.kept_width)
         with job.each_block(number) as block:
             self.sweep.emit(
-                team, self._context(job, block, direction, area), weights, x, output, final, work, job.chunk
+                team, self._context(job, block, direction, area), weights, x, output, final, work, job.chunks
             )
 
 
@@ -208,7 +224,7 @@ class Backward(_Entry):
             self.packed.add(node, panels.size)
 
     def _team_size(self, chosen: Split, steps: int) -> int:
-        return self.sweep.work_size(chosen.rows, chosen.chunk, steps)
+        return self.sweep.work_size(chosen.rows, Chunks(chosen.chunk, chosen.lag), steps)
 
     def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
         for node, (symbols, panels) in self.sweep.transposes.items():
@@ -216,10 +232,11 @@ class Backward(_Entry):
                 for index, symbol in enumerate(symbols):
                     pack_transpose(panels, weights[symbol], packed + self.packed[node], as_value(index), block)
 
-    def _stages(self, pointer: Pointer) -> None:
-        super()._stages(pointer)
-        with when(Job(self.fields, pointer, self.element).address("weight_gradients").is_given()):
-            self._over_weights(pointer, define_tasks("summing", self._sum))
+    def _stages(self, crew: Team, pointer: Pointer) -> None:
+        super()._stages(crew, pointer)
+        needed = Job(self.fields, pointer, self.element).address("weight_gradients").is_given()
+        with when(needed), crew.each(self.directions * self.sweep.width.vectors) as task:
+            self._sum(pointer, task)
 
     def _sweep(self, pointer: Pointer, task: Value) -> None:
         job = Job(self.fields, pointer, self.element)
@@ -237,7 +254,7 @@ class Backward(_Entry):
         self.sweep.clear_sums(team, area, job.rows, gradients.of_weights)
         with job.each_block(number) as block:
             context = self._context(job, block, direction, area)
-            self.sweep.emit(team, context, weights, self._frames_of(job, "x"), gradients, area, job.rows, job.chunk)
+            self.sweep.emit(team, context, weights, self._frames_of(job, "x"), gradients, area, job.rows, job.chunks)
 
     def _sum(self, pointer: Pointer, task: Value) -> None:
         job = Job(self.fields, pointer, self.element)

@@ -11,10 +11,12 @@ MULTIPLY_ADD = 0.022
 CACHED_WEIGHT, DISTANT_WEIGHT = 0.04, 0.065  # reading one, from the core's own cache and from the shared one
 CACHED_WEIGHTS = 110_000  # as many as fit the core's own cache
 UNIT = 1.5  # the pointwise work of one hidden unit
-MEETING = 1500  # a team's waits in one phase of a step, with the cache lines that change hands
+MEETING = 2200  # a team's waits in one phase of a step, with the cache lines that change hands
+HANDED_BYTE = 0.2  # of a frame that one member of a relay writes and the other reads
 CHUNK_BYTES = 192 * 1024  # of frames, which should still be cached when they are read back
 LEAST_CHUNK_FRAMES = 96  # to repay bringing in the weights of the products that run once a chunk
 MOST_CHUNK_FRAMES = 128
+LEAST_RELAY_FRAMES = 24
 
 
 class Load(NamedTuple):
@@ -34,30 +36,50 @@ class Split(NamedTuple):
     blocks: int  # of rows, which the groups take in turn
     rows: int  # in the largest block
     chunk: int  # steps
+    lag: int  # 1: a team is a relay of two, in which one member runs the steps and the other the chunks' products
     threaded: bool
+
+
+class _Choice(NamedTuple):
+    directions_at_once: int = 1
+    groups: int = 1
+    members: int = 1
+    lag: int = 0
 
 
 def split(load: Load, steps: int, batch: int, directions: int, threads: int, start_cost: float) -> Split:
     """The split that the model finds fastest. `start_cost` is what it takes to set other threads going."""
 
-    def time(choice: tuple[int, int, int]) -> float:
-        at_once, groups, members = choice
-        rows, weights = ceiling(batch, groups), load.recurrent_weights / members
+    def planned(choice: _Choice) -> Split:
+        blocks = choice.groups * ceiling(ceiling(batch, choice.groups), MOST_BLOCK_ROWS)
+        rows = ceiling(batch, blocks)
+        frames = min(max(CHUNK_BYTES // load.frame_bytes, LEAST_CHUNK_FRAMES), MOST_CHUNK_FRAMES)
+        if choice.lag:  # one member idles during the first chunk, and the other during the last
+            frames = min(frames, max(rows * steps // 12, LEAST_RELAY_FRAMES))
+        chunk = max(1, min(ceiling(frames, rows), steps))
+        return Split(choice.groups, choice.members, blocks, rows, chunk, choice.lag, choice != _Choice())
+
+    def time(choice: _Choice) -> float:
+        rows, sharing = ceiling(batch, choice.groups), 1 if choice.lag else choice.members
+        weights = load.recurrent_weights / sharing
         reading = weights * (CACHED_WEIGHT if weights <= CACHED_WEIGHTS else DISTANT_WEIGHT)
-        step = max(rows * weights * MULTIPLY_ADD, reading) + 0.3 * reading
-        step += rows * load.other_weights * MULTIPLY_ADD / members + ceiling(rows, members) * (load.units * UNIT + 10)
-        step += (members > 1) * max(load.phases, 1) * MEETING * (1 + members / 8 + rows * load.units / 2000)
-        once = load.own_weights * DISTANT_WEIGHT * 6 / members
-        return (steps * step + once) * directions / at_once + (choice != (1, 1, 1)) * start_cost
+        step = max(rows * weights * MULTIPLY_ADD, reading) + 0.1 * reading
+        step += ceiling(rows, sharing) * (load.units * UNIT + 10)
+        step += (sharing > 1) * max(load.phases, 1) * MEETING * (1 + sharing / 8 + rows * load.units / 2000)
+        in_chunks = rows * load.other_weights * MULTIPLY_ADD / sharing
+        total = steps * (step + in_chunks)
+        if choice.lag:
+            chunk = planned(choice).chunk
+            total += steps * (rows * load.frame_bytes * HANDED_BYTE + MEETING / chunk) - (steps - chunk) * min(
+                step, in_chunks
+            )
+        total += load.own_weights * DISTANT_WEIGHT * 6 / choice.members
+        return total * directions / choice.directions_at_once + (choice != _Choice()) * start_cost
 
     at_once = min(directions, threads)
     share = threads // at_once
-    choices = [(1, 1, 1)]
+    choices = [_Choice()]
     for members in range(1, min(share, MOST_MEMBERS) + 1):
-        choices += [(at_once, groups, members) for groups in (1, max(1, min(share // members, batch)))]
-    best = min(choices, key=time)
-    _, groups, members = best
-    blocks = groups * ceiling(ceiling(batch, groups), MOST_BLOCK_ROWS)
-    rows = ceiling(batch, blocks)
-    frames = min(max(CHUNK_BYTES // load.frame_bytes, LEAST_CHUNK_FRAMES), MOST_CHUNK_FRAMES)
-    return Split(groups, members, blocks, rows, max(1, min(ceiling(frames, rows), steps)), best != (1, 1, 1))
+        for groups in (1, max(1, min(share // members, batch))):
+            choices += [_Choice(at_once, groups, members, lag) for lag in range(1 + (members == 2))]
+    return planned(min(choices, key=time))

@@ -12,7 +12,7 @@ from grukit.cpu.forward import ForwardSweep, Group
 from grukit.cpu.ir import Index, Pointer, ceiling, index_type, loop, select, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
 from grukit.cpu.products import Panels
-from grukit.cpu.step import Context, States
+from grukit.cpu.step import Chunks, Context, States
 from grukit.cpu.target import Target
 from grukit.cpu.team import Alone
 from grukit.cpu.vectors import CACHE_LINE, Record, Width
@@ -54,13 +54,13 @@ class Scope:
     state: Pointer  # (rows, state_size)
     state_size: int
     work: Pointer
-    chunk: Index
+    chunks: Chunks
 
 
 class Stage(Protocol):
     output_size: int
 
-    def work_size(self, rows: Index, chunk: Index) -> Index: ...
+    def work_size(self, rows: Index, chunks: Chunks) -> Index: ...
 
     def emit(self, scope: Scope, source: Frames, result: Frames) -> None: ...
 
@@ -70,7 +70,7 @@ class Lookup:
         self.output_size = layer.output_size
         self._width, self._table = Width.fitting(layer.output_size, "float", target), store.add(layer.weight)
 
-    def work_size(self, rows: Index, chunk: Index) -> Index:
+    def work_size(self, rows: Index, chunks: Chunks) -> Index:
         return 0
 
     def emit(self, scope: Scope, source: Frames, result: Frames) -> None:
@@ -121,14 +121,14 @@ class Framewise:
         self._result = value
         self._program = RowProgram(self._width, schedule((self._given, *self._vectors), (), [value]), self._frame)
 
-    def work_size(self, rows: Index, chunk: Index) -> Index:
-        return rows * chunk * self._frame.stride
+    def work_size(self, rows: Index, chunks: Chunks) -> Index:
+        return rows * chunks.steps * self._frame.stride
 
     def emit(self, scope: Scope, source: Frames, result: Frames) -> None:
         team, block, stride = scope.team, scope.block, self._frame.stride
         longest = block.length(0)
-        with loop(0, longest, scope.chunk) as start:
-            stop = smaller(start + scope.chunk, longest)
+        with loop(0, longest, scope.chunks.steps) as start:
+            stop = smaller(start + scope.chunks.steps, longest)
             with team.share(block.count) as share, block.each_frame(start, stop, share) as (slot, step, frame):
                 self._input_width.copy(block.at(source, slot, step), scope.work + frame * stride)
             if self._group:
@@ -184,8 +184,8 @@ class Sweeps:
             offsets.append(store.add(group.matrices.packed([weights[node.value] for node in group.nodes])))
         return offsets
 
-    def work_size(self, rows: Index, chunk: Index) -> Index:
-        return self.sweep.work_size(rows, chunk)
+    def work_size(self, rows: Index, chunks: Chunks) -> Index:
+        return self.sweep.work_size(rows, chunks)
 
     def emit(self, scope: Scope, source: Frames, result: Frames) -> None:
         stack, block, (states, sweeps, hidden) = self._stack, scope.block, self._place.shape
@@ -203,7 +203,7 @@ class Sweeps:
             last = self._layer == stack.num_layers - 1
             output = result._replace(pointer=result.pointer + direction * hidden, by_step=stack.flip_output and last)
             weights = [[each] for each in panels]
-            self.sweep.emit(scope.team, context, weights, source, output, carried, scope.work, scope.chunk)
+            self.sweep.emit(scope.team, context, weights, source, output, carried, scope.work, scope.chunks)
         if last:
             with scope.team.each(block.count) as slot, when(block.length(slot) > 0):
                 flags[block.row(slot) * scope.state_size] = 1

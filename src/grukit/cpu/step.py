@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from grukit.cpu.block import Block
 from grukit.cpu.ir import BYTES, Index, Pointer, Truth, Value, as_value, ceiling, when
@@ -39,6 +40,13 @@ class Context:
     kept: Pointer | None = None  # (frames, kept width)
     kept_stride: Index = 0  # 0 sends all frames to one place, when nothing is to be kept
     batch: Index = 0
+
+
+class Chunks(NamedTuple):
+    """How a sweep cuts up time."""
+
+    steps: Index
+    lag: Index = 0  # as in `Team.relay`; with 1, the work area holds two chunks of frames
 
 
 class Step:

@@ -4,12 +4,15 @@ A stage is cut into one piece for each member. A member claims its own piece, th
 any that nobody has claimed. So a team finishes, with the same result, even if its members run one after the other.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from grukit.cpu.ir import (
     Index,
     Pointer,
+    Truth,
     Type,
     Value,
     Variable,
@@ -30,12 +33,21 @@ from grukit.cpu.ir import (
 
 MOST_MEMBERS = 16  # each waits on every other's flag
 LINE = 16  # 64-bit words between flags: two cache lines, which some processors fetch as a pair
-FLAGS_BYTES = 8 * 2 * LINE * MOST_MEMBERS  # for each piece, the last stage claimed and the last done; zero at the start
+FLAG_BYTES = 8 * 2 * LINE  # of one member's piece: the last stage claimed and the last done, both zero at the start
+FLAGS_BYTES = FLAG_BYTES * MOST_MEMBERS
 SPINS_BEFORE_STEALING = 200  # a few microseconds
 SPINS_BEFORE_YIELDING = 2000
 
 # A member's private words.
 _MEMBER, _MEMBERS, _STAGE, _PIECE, _PATIENCE, _FIRST, _LAST = range(7)
+
+
+class Leg(NamedTuple):
+    team: "Alone"
+    first_half: Truth
+    second_half: Truth
+    chunk: Index
+    buffer: Index  # 0, or 1 for every other chunk of a relay with a lag
 
 
 class Alone:
@@ -51,6 +63,23 @@ class Alone:
         with self.share(count) as (first, last), loop(first, last) as index:
             yield index
 
+    def only_if(self, condition: Truth) -> "Alone":
+        """This team where the condition holds; otherwise each member by itself."""
+        return self
+
+    @contextmanager
+    def relay(self, chunks: Index, lag: Index) -> Iterator[Leg]:
+        """Run the two halves of the work on each chunk.
+
+        With lag 0 the team does one after the other. With lag 1 two members take a half each, the second a chunk
+        behind, and meet only once a chunk.
+        """
+        with loop(0, chunks + lag) as turn, self.only_if(lag != 0).each(2) as piece:
+            second = piece != lag  # with a lag, the first member takes the second half
+            index = turn - select(second, lag, 0)
+            with when((index >= 0) & (index < chunks)):
+                yield Leg(self.only_if(lag == 0), second == 0, second, index, index & lag)
+
 
 class Team(Alone):
     """All members must pass through the same stages with the same counts."""
@@ -60,6 +89,11 @@ class Team(Alone):
         self._own = on_stack(Type("i64"), _LAST + 1)
         for word, value in ((_MEMBER, member), (_MEMBERS, members), (_STAGE, 0), (_PIECE, -1), (_PATIENCE, 0)):
             self._own[word] = value
+
+    def only_if(self, condition: Truth) -> "Team":
+        team = copy.copy(self)
+        team._several = self._several & condition
+        return team
 
     @contextmanager
     def share(self, count: Index) -> Iterator[tuple[Index, Index]]:
@@ -75,6 +109,11 @@ class Team(Alone):
         with repeat_while(next_piece):
             yield first.value, last.value
             more.value = False
+
+
+def clear_flags(flags: Pointer, members: Value) -> None:
+    with when(members > 1), loop(0, 2 * members) as flag:
+        flags.to("i64")[flag * LINE] = 0
 
 
 def read_flag(flag: Pointer) -> Value:

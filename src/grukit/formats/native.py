@@ -25,6 +25,7 @@ from grukit.cpu.ir import (
     when,
 )
 from grukit.cpu.stages import Scope
+from grukit.cpu.step import Chunks
 from grukit.cpu.target import Target, described, host
 from grukit.cpu.team import Alone, flushing_denormals
 from grukit.cpu.vectors import Width
@@ -72,7 +73,7 @@ class NativeModel:
             raise ValueError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or _")
         self._network, self._name, self._target, self._precision = network, name, target, precision
         self._chain = Chain(network, precision, target)
-        self._chunk = 1 if target.architecture.startswith("thumb") else CHUNK
+        self._chunks = Chunks(1 if target.architecture.startswith("thumb") else CHUNK)
         self._words = np.empty(self._chain.store.size, "<f4")
         self._chain.store.move_to(self._words)
 
@@ -88,9 +89,11 @@ class NativeModel:
         @subroutine
         def sweep(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer) -> None:
             scope = Scope(
-                Alone(), Block(1, frames), Pointer("float", "@weights"), state, chain.state_size, work, self._chunk
+                Alone(), Block(1, frames), Pointer("float", "@weights"), state, chain.state_size, work, self._chunks
             )
-            chain.emit(scope, Frames(x, features, 0), Frames(y, outputs, 0), self._chunk if chain.causal else frames)
+            chain.emit(
+                scope, Frames(x, features, 0), Frames(y, outputs, 0), self._chunks.steps if chain.causal else frames
+            )
 
         def run(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer | None = None) -> Value:
             failed = Variable(False)
@@ -117,9 +120,9 @@ class NativeModel:
         frame = "const int32_t *input" if tokens else "const float *input"
         common = f"{name}_state *state, {frame}, float *output"
         outcome = f"0, or -1 without any change if a token is not below {upper}_TOKENS" if tokens else "0"
-        stages = chain.stage_size(1, self._chunk)
+        stages = chain.stage_size(1, self._chunks)
         if chain.causal:
-            work = f"\n    float work[{chain.buffer_size(1, self._chunk) + stages}]; /* scratch: need not be saved */"
+            work = f"\n    float work[{chain.buffer_size(1, self._chunks.steps) + stages}]; /* scratch: need not be saved */"
             functions = f"""/* One frame. Returns {outcome}. */
 int {name}_step({common});
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from grukit.network import Network
+
 FLOAT, TOKEN = np.dtype(np.float32), np.dtype(np.int32)
 
 
@@ -27,6 +29,19 @@ def tokens(values: Any, known: int, valid: np.ndarray | None = None) -> np.ndarr
     if used.size and not 0 <= used.min() <= used.max() < known:
         raise ValueError(f"the model knows the tokens 0 to {known - 1}, but got {used.min()} to {used.max()}")
     return array.astype(TOKEN, order="C")
+
+
+def layout(network: Network, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int, int, tuple[int, ...]]:
+    """From a sequence's shape: the output's shape, the steps, the rows, and the time and row strides of both."""
+    features, *_, outputs = network.sizes
+    axes = shape if network.tokens else shape[:-1] if shape[-1:] == (features,) else ()
+    if len(axes) not in (1, 2):
+        wanted = ("batch, time" if network.batch_first else "time, batch") + ("" if network.tokens else f", {features}")
+        raise ValueError(f"x must have the shape ({wanted}), or that without the batch, not {shape}")
+    batch_first = network.batch_first and len(axes) == 2
+    steps, batch = axes[::-1] if batch_first else (*axes, 1)[:2]
+    time, row = (1, steps) if batch_first else (batch, 1)
+    return (*axes, outputs), steps, batch, (time * features, row * features, time * outputs, row * outputs)
 
 
 def address(array: Any) -> int:

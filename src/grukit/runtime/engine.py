@@ -12,6 +12,7 @@ from grukit.cpu.ir import Pointer, Type, Value, Variable, as_value, call, define
 from grukit.cpu.job import Fields, Job, WorkArea, define_tasks, flags_size, work_area
 from grukit.cpu.split import split
 from grukit.cpu.stages import Scope
+from grukit.cpu.step import Chunks
 from grukit.cpu.target import host
 from grukit.cpu.team import FLAGS_BYTES, pause, read_flag
 from grukit.network import Network
@@ -20,7 +21,7 @@ from grukit.runtime import pool
 START_COST = 70_000  # nanoseconds until a sleeping thread is at work
 WINDOW_CHUNKS = 8  # a stage keeps its weights in the cache for this many chunks before the next stage's turn
 
-_SEQUENCES = ("x", "x_time_stride", "x_row_stride", "output", "output_time_stride", "output_row_stride")
+_SEQUENCES = ("x", "output", "x_time_stride", "x_row_stride", "output_time_stride", "output_row_stride")
 _FIELDS = Fields("state", *_SEQUENCES, "weights", "window", "claimed", "done")
 
 
@@ -60,7 +61,9 @@ class Engine:
         chain, chosen = self._chain, split(self._load, steps, batch, 1, threads, START_COST / self._sweeps)
         window = min(steps, WINDOW_CHUNKS * chosen.chunk) if chain.causal and len(chain.stages) > 1 else steps
         stride = (
-            flags_size("float") + chain.buffer_size(chosen.rows, window) + chain.stage_size(chosen.rows, chosen.chunk)
+            flags_size("float")
+            + chain.buffer_size(chosen.rows, window)
+            + chain.stage_size(chosen.rows, Chunks(chosen.chunk, chosen.lag))
         )
         tail = (self._weights.address, max(window, 1), 0, 0)
         return (*chosen, stride, steps, batch), tail, 4 * stride * chosen.groups, chosen.groups * chosen.members
@@ -72,12 +75,12 @@ class Engine:
         output = Frames(job.address("output"), job.output_time_stride, job.output_row_stride)
         with job.each_block(number) as block:
             scope = Scope(
-                team, block, job.address("weights"), job.address("state"), self._chain.state_size, area, job.chunk
+                team, block, job.address("weights"), job.address("state"), self._chain.state_size, area, job.chunks
             )
             self._chain.emit(scope, x, output, job.window)
 
     def _emit(self) -> None:
-        tasks = define_tasks("tasks", self._task)
+        tasks = define_tasks(self._task)
 
         def counted(pointer: Pointer, field: str) -> Value:
             counter = Job(_FIELDS, pointer, "float").word(field)

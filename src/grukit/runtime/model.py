@@ -1,6 +1,6 @@
 """A trained network that runs on NumPy arrays."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from grukit.cpu.job import sorted_rows
 from grukit.extras import needs
 from grukit.network import Network
 from grukit.network.precision import PRECISIONS
-from grukit.runtime.arrays import FLOAT, address, numbers, tokens
+from grukit.runtime.arrays import FLOAT, address, layout, numbers, tokens
 from grukit.runtime.engine import Engine
 from grukit.runtime.pool import usable_cores
 from grukit.runtime.stream import Stream
@@ -27,6 +27,8 @@ class Model:
         self._network, self._precision, self._threads = network, precision, threads or usable_cores()
         self._input_size, *_, self._output_size = network.sizes
         self._places, self._tokens = state_places(network), network.tokens
+        self._spans = [(place.values, place.shape) for place in self._places]
+        self._layout = lru_cache(maxsize=64)(partial(layout, network))
         self._state_size, self._bare = self._places[-1].values.stop, len(network.layers) == 1
 
     network = property(lambda self: self._network, doc="The layers and their float weights, as plain data.")
@@ -56,43 +58,32 @@ class Model:
         A state is (layers × directions, batch, hidden), or a tuple of such for a cell with several states. That of
         a chain is a tuple with an entry for each recurrent layer. Past a row's length the output is zero.
         """
-        features = self._input_size
-        if self._tokens:
-            x = np.asarray(x)
-            axes = x.shape
-        else:
-            x = numbers(x, "x")
-            axes = x.shape[:-1] if x.shape[-1:] == (features,) else ()
-        if len(axes) == 2:
-            batch_first = self._network.batch_first
-            steps, batch = axes[::-1] if batch_first else axes
-            time_stride, row_stride = (1, steps) if batch_first else (batch, 1)
-        elif len(axes) == 1:
-            steps, batch, time_stride, row_stride = axes[0], 1, 1, 1
-        else:
-            wanted = ("batch, time" if self.batch_first else "time, batch") + ("" if self._tokens else f", {features}")
-            raise ValueError(f"x must have the shape ({wanted}), or that without the batch, not {x.shape}")
-        order = valid = None
+        x = np.asarray(x) if self._tokens else numbers(x, "x")
+        shape, steps, batch, strides = self._layout(x.shape)
+        rows, valid = (0, 0), None
         if lengths is not None:
-            order = sorted_rows(np.atleast_1d(lengths), batch, steps)
+            table = sorted_rows(np.atleast_1d(lengths), batch, steps)
+            rows = address(table), address(table[1])
+            if self._tokens:
+                valid = np.arange(steps)[:, None] < table[1]
+                valid = (valid.T if self.batch_first else valid).reshape(x.shape)
         if self._tokens:
-            if order is not None:
-                valid = np.arange(steps)[:, None] < order[1]
-                valid = (valid.T if self.batch_first else valid).reshape(axes)
             x = tokens(x, self._tokens, valid)
-        carried = self._carried(state, batch, len(axes) == 2)
-        outputs = self._output_size
-        output = np.empty((*axes, outputs), FLOAT)
+        output, batched = np.empty(shape, FLOAT), len(shape) == 3
+        carried = self._carried(state, batch, batched)
         if batch:
-            rows = (0, 0) if order is None else (address(order), address(order[1]))
-            source = address(x), time_stride * features, row_stride * features
-            result = address(output), time_stride * outputs, row_stride * outputs
-            self._engine.run(steps, batch, self._threads, *rows, address(carried), *source, *result)
+            self._engine.run(
+                steps, batch, self._threads, *rows, address(carried), address(x), address(output), *strides
+            )
         finals = []
-        for place in self._places:
-            values = carried[:, place.values].reshape(batch, *place.shape)
-            values = values.transpose(1, 2, 0, 3).copy() if len(axes) == 2 else values[0]
-            finals.append(values[0] if len(values) == 1 else tuple(values))
+        for span, (count, sweeps, hidden) in self._spans:
+            if batched and batch > 1:
+                values = carried[:, span].reshape(batch, count, sweeps, hidden).transpose(1, 2, 0, 3).copy()
+            else:
+                values = carried[:, span].reshape(
+                    (count, sweeps, batch, hidden) if batched else (count, sweeps, hidden)
+                )
+            finals.append(values[0] if count == 1 else tuple(values))
         return output, finals[0] if self._bare else tuple(finals)
 
     def _carried(self, state: Any, batch: int, batched: bool) -> np.ndarray:

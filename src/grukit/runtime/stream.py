@@ -1,12 +1,13 @@
 """A model run frame by frame."""
 
 import ctypes
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from grukit.network import Network
-from grukit.runtime.arrays import FLOAT, TOKEN, address, numbers, tokens
+from grukit.runtime.arrays import FLOAT, TOKEN, address, layout, numbers, tokens
 from grukit.runtime.engine import Engine
 
 
@@ -20,10 +21,10 @@ class Stream:
         self._network, self._engine, self._state = network, engine, state
         self._rows, self._batch = state.shape[:-1], state.size // state.shape[-1]
         features, *_, outputs = network.sizes
-        self._tokens = network.tokens
+        self._tokens, self._layout = network.tokens, lru_cache(maxsize=16)(partial(layout, network))
         self._frame = np.zeros(self._rows, TOKEN) if self._tokens else np.zeros((*self._rows, features), FLOAT)
         self._shape, self._output = self._frame.shape, np.zeros((*self._rows, outputs), FLOAT)
-        sequences = address(self._frame), 0, features, address(self._output), 0, outputs
+        sequences = address(self._frame), address(self._output), 0, features, 0, outputs
         job, self._area = engine.prepared(self._batch, 0, 0, address(state), *sequences)
         self._job, self._advance = ctypes.c_char_p(job), engine.alone
 
@@ -57,11 +58,9 @@ class Stream:
         if x.ndim != len(self._shape) + 1 or x.shape[:time_axis] + x.shape[time_axis + 1 :] != self._shape:
             wanted = [*map(str, self._shape[:time_axis]), "time", *map(str, self._shape[time_axis:])]
             raise ValueError(f"frames must have the shape ({', '.join(wanted)}), not {x.shape}")
-        steps, features, outputs = x.shape[time_axis], self._frame.size // self._batch, self._output.shape[-1]
-        output = np.empty((*x.shape[: 1 + len(self._rows)], outputs), FLOAT)
-        time, row = (1, steps) if time_axis else (self._batch, 1)
-        sequences = address(x), time * features, row * features, address(output), time * outputs, row * outputs
-        self._engine.run(steps, self._batch, 1, 0, 0, address(self._state), *sequences)
+        shape, steps, batch, strides = self._layout(x.shape)
+        output = np.empty(shape, FLOAT)
+        self._engine.run(steps, batch, 1, 0, 0, address(self._state), address(x), address(output), *strides)
         return output
 
     def reset(self, rows: Any = None) -> None:

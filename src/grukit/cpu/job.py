@@ -2,6 +2,7 @@
 
 import struct
 import threading
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -109,17 +110,16 @@ def work_area(size: int) -> WorkArea:
     return area
 
 
-def sorted_rows(lengths: np.ndarray, batch: int, steps: int) -> np.ndarray:
-    """(2, batch): the rows from longest to shortest, and a private, checked copy of their lengths."""
+def sorted_rows(lengths: np.ndarray, batch: int, steps: int) -> "tuple[array[int], array[int]] | tuple[()]":
+    """The rows from longest to shortest, and a checked copy of their lengths; nothing if all rows are whole."""
     if lengths.shape != (batch,) or (lengths.dtype.kind not in "iu" and batch):
         raise ValueError(
             f"lengths must be {batch} whole numbers, one for each row, not {lengths.dtype} {lengths.shape}"
         )
-    table = np.empty((2, batch), np.int64)
-    table[1] = lengths
-    table[0] = order = (-table[1]).argsort(kind="stable")
-    if batch and not (table[1, order[0]] <= steps and table[1].min() >= 0):
-        raise ValueError(
-            f"lengths must lie between 0 and the {steps} steps, but run from {lengths.min()} to {lengths.max()}"
-        )
-    return table
+    values = lengths.tolist()  # a batch is small, and each NumPy call costs as much as all of this
+    shortest, longest = min(values, default=steps), max(values, default=steps)
+    if shortest < 0 or longest > steps:
+        raise ValueError(f"lengths must lie between 0 and the {steps} steps, but run from {shortest} to {longest}")
+    if shortest == steps:
+        return ()
+    return array("q", sorted(range(batch), key=values.__getitem__, reverse=True)), array("q", values)

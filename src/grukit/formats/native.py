@@ -122,7 +122,8 @@ class NativeModel:
         outcome = f"0, or -1 without any change if a token is not below {upper}_TOKENS" if tokens else "0"
         stages = chain.stage_size(1, self._chunks)
         if chain.causal:
-            work = f"\n    float work[{chain.buffer_size(1, self._chunks.steps) + stages}]; /* scratch: need not be saved */"
+            size = chain.buffer_size(1, self._chunks.steps) + stages
+            work = f"\n    float work[{size}]; /* scratch: need not be saved */"
             functions = f"""/* One frame. Returns {outcome}. */
 int {name}_step({common});
 

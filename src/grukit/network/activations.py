@@ -11,6 +11,10 @@ from grukit.equations.graph import node
 _ERFC_SCALE, _ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
+def _clip(a: Node, low: float = -1.0, high: float = 1.0) -> Node:
+    return clip(a, low, high)
+
+
 def _gelu(a: Node) -> Node:
     t = 1 / (1 + abs(a) * (_ERFC_SCALE / math.sqrt(2)))
     tail = t * _ERFC_TERMS[0]
@@ -33,7 +37,7 @@ def _log_softmax(a: Node, size: int) -> Node:
 # Each takes the value, then as many of its parameters as are given.
 UNIT_BY_UNIT: dict[str, Callable[..., Node]] = {
     **ACTIVATIONS,
-    "clip": lambda a, low=-1.0, high=1.0: clip(a, low, high),
+    "clip": _clip,
     "silu": lambda a: a * sigmoid(a),
     "mish": lambda a: a * tanh(softplus(a)),
     "hard_swish": lambda a: a * hard_sigmoid(a),

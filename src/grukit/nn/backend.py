@@ -1,8 +1,10 @@
 """What a back end with generated kernels offers the layers."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 
@@ -19,6 +21,22 @@ class Call(NamedTuple):
     batch_sizes: Tensor | None = None  # of a packed sequence, int64 on the CPU; rows are then in its sorted order
     resets: Tensor | None = None  # bool, as x without its last axis: a boundary lies before each flagged step
     mask: Tensor | None = None  # (directions, batch, hidden), already scaled, if the equations have recurrent dropout
+
+
+def packed_rows(batch_sizes: Tensor, frames: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of a packed sequence, checked: the length of each row, and the first frame of each step."""
+    return _packed_rows(batch_sizes.numpy().astype(np.int64, copy=False).tobytes(), frames)
+
+
+@lru_cache(maxsize=1)  # each layer of a stack asks for the same ones, forward and backward
+def _packed_rows(data: bytes, frames: int) -> tuple[np.ndarray, np.ndarray]:
+    sizes = np.frombuffer(data, np.int64)
+    valid = len(sizes) and 0 < sizes[-1] <= sizes[0] <= frames and not (sizes[1:] > sizes[:-1]).any()
+    if not valid or (ends := sizes.cumsum())[-1] != frames:
+        raise ValueError(
+            f"a packed sequence's batch_sizes must be positive, never rise, and sum to its {frames} frames"
+        )
+    return np.searchsorted(-sizes, -np.arange(sizes[0])).astype(np.int64), ends - sizes
 
 
 class Kernels(Protocol):

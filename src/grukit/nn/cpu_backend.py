@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,8 @@ from grukit.cpu.job import sorted_rows
 from grukit.cpu.layer import Backward, Forward
 from grukit.cpu.target import Target, host
 from grukit.network import Recurrence
-from grukit.nn.backend import Call
+from grukit.nn.backend import Call, packed_rows
+from grukit.runtime.arrays import address
 
 IN_PLACE_FRAMES = 64  # a call with no more frames than this does not repay packing the weights
 HUGE_PAGE = 2**21  # bytes
@@ -30,6 +30,8 @@ _forked = False  # torch's threads do not exist in a forked child, and waiting f
 def _note_fork() -> None:
     global _forked
     _forked = True
+    if _kernels.cache_info().currsize:  # they have been in use, so torch's own operations would hang too
+        torch.set_num_threads(1)
 
 
 os.register_at_fork(after_in_child=_note_fork)
@@ -51,11 +53,14 @@ class _Arguments:
         if batch_sizes is None:
             self.steps, self.batch = leading
             self.frames = self.steps * self.batch
-            if lengths is not None:
-                table = sorted_rows(lengths.numpy(), self.batch, self.steps)
-                self.rows = (self._address(table), self._address(table[1]), 0)
+            if lengths is not None and (tables := sorted_rows(lengths.numpy(), self.batch, self.steps)):
+                self.held += tables
+                self.rows = (tables[0].buffer_info()[0], tables[1].buffer_info()[0], 0)
         else:
-            self._unpack(batch_sizes.numpy().astype(np.int64), leading[0])
+            row_lengths, starts = packed_rows(batch_sizes, leading[0])
+            self.held += row_lengths, starts
+            self.steps, self.batch, self.frames = len(starts), len(row_lengths), leading[0]
+            self.rows = (0, address(row_lengths), address(starts))
         self.inputs = self.sequence(x, kernels.input_size)
         if resets is None:
             self.inputs += 0, 0, 0
@@ -65,18 +70,6 @@ class _Arguments:
         self.inputs += self.arrays([mask], shape) if kernels.masked else [0]
         self.inputs += _addresses(weights, kernels.weight_shapes, self.dtype, self.held)
         self.inputs += kernels.no_states if states is None else self.arrays(states, shape, len(kernels.no_states))
-
-    def _unpack(self, sizes: np.ndarray, frames: int) -> None:
-        valid = sizes.ndim == 1 and len(sizes) and 0 <= sizes[-1] <= sizes[0] <= frames
-        if not valid or (sizes[1:] > sizes[:-1]).any() or sizes.sum() != frames:
-            raise ValueError(f"the batch sizes of a packed sequence must never rise, and add up to its {frames} frames")
-        self.steps, self.batch, self.frames = len(sizes), int(sizes[0]), frames
-        lengths = np.searchsorted(-sizes, -np.arange(self.batch)).astype(np.int64)
-        self.rows = (0, self._address(lengths), self._address(sizes.cumsum() - sizes))
-
-    def _address(self, array: np.ndarray) -> int:
-        self.held.append(array)
-        return array.ctypes.data
 
     def arrays(self, tensors: Sequence[Any], shape: tuple[int, ...], count: int = 1) -> list[int]:
         return _addresses(tensors, [shape] * count, self.dtype, self.held)
@@ -92,9 +85,9 @@ class _Arguments:
             tensor = distinct.resolve_neg().contiguous().expand(shape)
             strides = tensor.stride()
             self.held.append(tensor)
-        if not (address := tensor.data_ptr()) and tensor.numel():
+        if not (start := tensor.data_ptr()) and tensor.numel():
             _refuse(tensor, shape, self.dtype)
-        return [address, strides[0], strides[-2]]
+        return [start, strides[0], strides[-2]]
 
 
 def _addresses(tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, held: list) -> list[int]:
@@ -105,9 +98,9 @@ def _addresses(tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype:
             _refuse(tensor, shape, dtype)
         if not tensor.is_contiguous() or tensor.is_neg():
             held.append(tensor := tensor.resolve_neg().contiguous())
-        if not (address := tensor.data_ptr()) and tensor.numel():
+        if not (start := tensor.data_ptr()) and tensor.numel():
             _refuse(tensor, shape, dtype)
-        addresses.append(address)
+        addresses.append(start)
     return addresses
 
 

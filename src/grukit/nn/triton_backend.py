@@ -14,7 +14,7 @@ from grukit.extras import needs
 from grukit.gpu.sweeps import Sweep, sweeps_of
 from grukit.network import Recurrence
 from grukit.nn import choice, lowering, precision, rows
-from grukit.nn.backend import Call
+from grukit.nn.backend import Call, packed_rows
 from grukit.nn.storage import by_symbol
 
 if TYPE_CHECKING:
@@ -58,13 +58,10 @@ class _Frames:
         self.count = call.x.shape[:-1].numel()
         self.starts: Tensor | None = None
         self.padded = False
-        if (sizes := call.batch_sizes) is not None:
-            valid = sizes.dim() == 1 and len(sizes) and 0 <= sizes[-1] <= sizes[0] <= self.count
-            if not valid or (sizes.diff() > 0).any() or sizes.sum() != self.count:
-                raise ValueError(f"packed batch sizes must never rise, and add up to the {self.count} frames")
-            self.steps, self.batch = len(sizes), int(sizes[0])
-            self.lengths = self._sent(torch.searchsorted(-sizes, -torch.arange(self.batch, device=sizes.device)))
-            self.starts = self._sent(sizes.cumsum(0) - sizes)
+        if call.batch_sizes is not None:
+            lengths, starts = packed_rows(call.batch_sizes, self.count)
+            self.steps, self.batch = len(starts), len(lengths)
+            self.lengths, self.starts = self._sent(torch.tensor(lengths)), self._sent(torch.tensor(starts))
             return
         self.steps, self.batch = self.leading
         if call.lengths is None or not self.batch:

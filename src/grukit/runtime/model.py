@@ -61,11 +61,10 @@ class Model:
         x = np.asarray(x) if self._tokens else numbers(x, "x")
         shape, steps, batch, strides = self._layout(x.shape)
         rows, valid = (0, 0), None
-        if lengths is not None:
-            table = sorted_rows(np.atleast_1d(lengths), batch, steps)
-            rows = address(table), address(table[1])
+        if lengths is not None and (tables := sorted_rows(np.atleast_1d(lengths), batch, steps)):
+            rows = address(tables[0]), address(tables[1])
             if self._tokens:
-                valid = np.arange(steps)[:, None] < table[1]
+                valid = np.arange(steps)[:, None] < np.asarray(tables[1])
                 valid = (valid.T if self.batch_first else valid).reshape(x.shape)
         if self._tokens:
             x = tokens(x, self._tokens, valid)

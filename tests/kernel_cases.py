@@ -43,6 +43,9 @@ class Kernel:
         blocks = draw.randint(max(groups, ceiling(batch, 64)), min(batch, groups + 2))
         chosen = Split(groups, members, blocks, ceiling(batch, blocks), chunk, draw.randint(0, 1), draw.random() < 0.7)
 
+        def split(load, steps, batch, directions, threads, start_cost, whole):
+            return chosen._replace(groups=1, blocks=1, rows=batch, chunk=steps, lag=0) if whole else chosen
+
         def new(_, *shape):
             kind = torch.empty(0, dtype=self.dtype).numpy().dtype
             return torch.from_numpy(guarded(shape, kind, at_end=draw.random() < 0.8))
@@ -51,7 +54,7 @@ class Kernel:
             mock.patch.dict(os.environ, GRUKIT_VECTOR_BITS=self.bits),
             mock.patch.object(layer, "work_area", GuardedArea),
             mock.patch.object(cpu_backend, "IN_PLACE_FRAMES", draw.choice([0, 0, 64])),
-            mock.patch.object(layer, "split", lambda *_: chosen),
+            mock.patch.object(layer, "split", split),
             mock.patch.object(cpu_backend.CpuKernels, "_new", new),
         ):
             self._compare(draw, steps, batch, lambda values: new(None, *values.shape).copy_(values.detach()))

@@ -29,7 +29,10 @@ def assembly(source, target):
 def test_the_layers_compile(target, instruction):
     equations = gru.trace()
     recurrence = Recurrence(equations, 9, 40, tuple((symbol,) for symbol in equations.symbols))
-    for entry in (Forward(recurrence, "float", target, in_place=False), Backward(recurrence, "float", target)):
+    for entry in (
+        Forward(recurrence, "float", target, in_place=False),
+        Backward(recurrence, "float", target, in_place=False),
+    ):
         assert instruction in assembly(entry.source(), target)
 
 

@@ -1,11 +1,12 @@
 """The backward sweep of one direction over a block of rows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from grukit.cpu.block import Block, Frames
 from grukit.cpu.dots import Dot
-from grukit.cpu.ir import Index, Pointer, Truth, Value, Variable, ceiling, loop, smaller, when
+from grukit.cpu.in_place import InPlaceTranspose, write_outer
+from grukit.cpu.ir import Index, Pointer, Truth, Value, Variable, ceiling, larger, loop, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
 from grukit.cpu.products import Outer, Panels, Share
 from grukit.cpu.split import Load
@@ -27,6 +28,7 @@ class Gradients:
     x: Frames  # null if nobody needs it
     initial: States
     of_weights: Truth
+    weights: Mapping[str, Pointer]
 
 
 class BackwardSweep(Step):
@@ -36,23 +38,29 @@ class BackwardSweep(Step):
     the states at the start of each chunk, where the plan replays them.
     """
 
-    def __init__(self, plan: Plan, input_size: int, hidden_size: int, element: str, target: Target) -> None:
+    def __init__(
+        self, plan: Plan, input_size: int, hidden_size: int, element: str, target: Target, in_place: bool
+    ) -> None:
+        """`in_place` needs a call that is one block and one chunk, whose gradients then go straight to their place."""
         super().__init__(plan, input_size, hidden_size, element, target)
         self.back = back = plan.backward
         self.sums = Record(self.width)
         self.outers: dict[str, Outer] = {}
         for product in plan.products:
-            outer = Outer(target, input_size if product in plan.input_products else hidden_size, self.width)
-            self.outers[product.value] = outer
-            self.sums.add(product.value, outer.panels.size)
+            if not in_place:
+                outer = Outer(target, input_size if product in plan.input_products else hidden_size, self.width)
+                self.outers[product.value] = outer
+                self.sums.add(product.value, outer.panels.size)
             self.frame.add(("gradient", back.product_gradients[product]), hidden_size)
         for node in back.prepared:
             self.frame.add(node, hidden_size)
         for node in (*back.seeds, *back.totals.values()):
             self.row.add(node, hidden_size)
 
-        def panels(gradients: tuple[Node, ...], result: Width) -> Panels:
+        def panels(gradients: tuple[Node, ...], result: Width) -> Panels | InPlaceTranspose:
             segments = tuple(self.frame["gradient", each] for each in gradients)
+            if in_place:
+                return InPlaceTranspose(target, self.width, result, segments)
             return Panels(target, Dot(element), self.width, result, segments=segments, reorder=True)
 
         # By the node that it computes, each transposed product's symbols and panels.
@@ -71,10 +79,10 @@ class BackwardSweep(Step):
     def load(self) -> Load:
         forward = super().load
         weights = forward.recurrent_weights + forward.other_weights
-        return forward._replace(other_weights=forward.other_weights + weights, own_weights=weights)
+        return forward._replace(other_weights=forward.other_weights + weights, own_weights=self.sums.used)
 
     def work_size(self, rows: int, chunks: Chunks, steps: int) -> int:
-        checkpoints = ceiling(steps, chunks.steps) * rows * self._checkpoint_size if self.back.replays else 0
+        checkpoints = max(ceiling(steps, chunks.steps), 1) * rows * self._checkpoint_size if self.back.replays else 0
         frames = rows * chunks.steps * (1 + chunks.lag) * self.frame.stride
         return self.sums.stride + rows * self.row.stride + frames + self.whole_lines(checkpoints)
 
@@ -96,7 +104,7 @@ class BackwardSweep(Step):
         self,
         team: Alone,
         context: Context,
-        weights: Mapping[Node, Pointer],
+        weights: Mapping[Node, Sequence[Pointer]],
         x: Frames,
         gradients: Gradients,
         work: Pointer,
@@ -106,7 +114,7 @@ class BackwardSweep(Step):
         block, back, stride = context.block, self.back, self.frame.stride
         buffers, buffer_size = self._record(work, most_rows), most_rows * chunks.steps * stride
         checkpoints, longest = buffers + (1 + chunks.lag) * buffer_size, block.length(0)
-        count = ceiling(longest, chunks.steps)
+        count = larger(ceiling(longest, chunks.steps), 1)  # even without frames, weight gradients get written
 
         def checkpoint(index: Index, share: Share, restore: bool) -> None:
             with loop(*share) as slot:
@@ -137,7 +145,7 @@ class BackwardSweep(Step):
                         self._prepare(self._preparation, context, record, frames + frame * stride, slot, step)
                 self._steps(leg.team, context, weights, gradients, work, frames, span)
             with when(leg.second_half & gradients.of_weights):
-                self._add_weight_gradients(leg.team, block, x, work, frames, span)
+                self._add_weight_gradients(leg.team, block, x, gradients, work, frames, span)
             with when(leg.second_half & gradients.x.pointer.is_given()):
                 self._input_gradients(leg.team, block, weights[INPUT], gradients.x, frames, span)
 
@@ -150,7 +158,7 @@ class BackwardSweep(Step):
         self,
         team: Alone,
         context: Context,
-        weights: Mapping[Node, Pointer],
+        weights: Mapping[Node, Sequence[Pointer]],
         gradients: Gradients,
         work: Pointer,
         frames: Pointer,
@@ -168,7 +176,7 @@ class BackwardSweep(Step):
                     _, panels = self.transposes[node]
                     result = self._record(work, 0) + self.row[node], self.row.stride
                     with team.share(panels.pieces) as share:
-                        panels.multiply([weights[node]], (first, stride), result, running, share, step & 1 != 0)
+                        panels.multiply(weights[node], (first, stride), result, running, share, step & 1 != 0)
                 with team.each(running) as slot:
                     self._passes(phase, context, gradients, self._record(work, slot), first + slot * stride, slot, step)
 
@@ -209,26 +217,33 @@ class BackwardSweep(Step):
             self.restart(block, slot, step, record, back.seeds)
 
     def _input_gradients(
-        self, team: Alone, block: Block, weights: Pointer, to: Frames, frames: Pointer, span: Share
+        self, team: Alone, block: Block, weights: Sequence[Pointer], to: Frames, frames: Pointer, span: Share
     ) -> None:
         (_, panels), stride, results = self.transposes[INPUT], self.frame.stride, frames + self.frame["x gradient"]
         with team.share(panels.pieces) as share:
-            panels.multiply([weights], (frames, stride), (results, stride), block.frames_between(*span), share, False)
+            panels.multiply(weights, (frames, stride), (results, stride), block.frames_between(*span), share, False)
         with team.share(block.count) as share, block.each_frame(*span, share) as (slot, step, frame):
             self.input_width.copy(results + frame * stride, block.at(to, slot, step))
 
     def _add_weight_gradients(
-        self, team: Alone, block: Block, x: Frames, work: Pointer, frames: Pointer, span: Share
+        self, team: Alone, block: Block, x: Frames, gradients: Gradients, work: Pointer, frames: Pointer, span: Share
     ) -> None:
         stride, count = self.frame.stride, block.frames_between(*span)
         with team.share(block.count) as share, block.each_frame(*span, share) as (slot, step, frame):
             self.input_width.copy(block.at(x, slot, step), frames + (frame * stride + self.frame["x"]))
-        with team.share(next(iter(self.outers.values())).panels.pieces) as share:
+        pieces = next(iter(self.outers.values())).panels.pieces if self.outers else self.width.size
+        with team.share(pieces) as share:
+            written = set()
             for product, gradient in self.back.product_gradients.items():
-                operand = frames + self.frame["x" if product.args[0] is INPUT else product.args[0]]
-                gradients = frames + self.frame["gradient", gradient]
-                total = work + self.sums[product.value]
-                self.outers[product.value].add(total, (operand, stride), (gradients, stride), count, share)
+                symbol, of_input = product.value, product.args[0] is INPUT
+                operand = frames + self.frame["x" if of_input else product.args[0]], stride
+                factors = operand, (frames + self.frame["gradient", gradient], stride), count, share
+                if self.outers:
+                    self.outers[symbol].add(work + self.sums[symbol], *factors)
+                else:
+                    width = self.input_width if of_input else self.width
+                    write_outer(self.target, width, gradients.weights[symbol], *factors, adds=symbol in written)
+                    written.add(symbol)
 
     def write_matrices(
         self, work: Pointer, stride: Index, teams: Index, to: Mapping[str, Pointer], block: Index

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from grukit.cpu.block import Frames
 from grukit.cpu.dots import Dot
+from grukit.cpu.in_place import InPlace
 from grukit.cpu.ir import Index, Pointer, Truth, Variable, ceiling, loop, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
-from grukit.cpu.products import InPlace, Panels
+from grukit.cpu.products import Panels
 from grukit.cpu.step import Chunks, Context, States, Step
 from grukit.cpu.target import Target
 from grukit.cpu.team import Alone

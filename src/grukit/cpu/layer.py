@@ -19,7 +19,7 @@ from grukit.cpu.step import Chunks, Context, States, Step
 from grukit.cpu.target import Target
 from grukit.cpu.team import FLAG_BYTES, Team, clear_flags
 from grukit.cpu.vectors import Record
-from grukit.equations.graph import INPUT
+from grukit.equations.graph import INPUT, Node
 from grukit.equations.plan import plan_of
 from grukit.network import Recurrence
 
@@ -34,6 +34,7 @@ class _Entry:
     """What forward and backward share. The work area starts with each direction's constants and packed weights."""
 
     sweep: Step
+    _whole = False  # whether a call must be one block and one chunk
 
     def __init__(self, recurrence: Recurrence, sweep: Step, *own_fields: str) -> None:
         self.recurrence, self.sweep = recurrence, sweep
@@ -62,7 +63,7 @@ class _Entry:
         return Library(description, self.target, self._emit).function("entry")
 
     def _plan_call(self, steps: int, batch: int, threads: int) -> tuple[tuple[int, ...], int]:
-        chosen = split(self.sweep.load, steps, batch, self.directions, threads, START_COST)
+        chosen = split(self.sweep.load, steps, batch, self.directions, threads, START_COST, self._whole)
         stride = flags_size(self.element) + self._team_size(chosen, steps)
         size = (self._shared_size + self.directions * chosen.groups * stride) * BYTES[self.element]
         return (*chosen, stride, steps, batch), size + self.directions * chosen.groups * chosen.members * FLAG_BYTES
@@ -121,6 +122,13 @@ class _Entry:
 
     def _packed_of(self, job: Job, direction: Value) -> Pointer:
         return job.address("work") + direction * self.packed.stride
+
+    def _read_from(self, job: Job, direction: Value, key: Node, symbols: Sequence[str], packed: bool) -> list[Pointer]:
+        """Where a product finds its matrices."""
+        if packed:
+            return [self._packed_of(job, direction) + self.packed[key]]
+        in_place = self._by_symbol(job, "weights", direction)
+        return [in_place[symbol] for symbol in symbols]
 
     def _by_symbol(self, job: Job, field: str, direction: Index) -> dict[str, Pointer]:
         pointers: dict[str, Pointer] = {}
@@ -197,9 +205,8 @@ class Forward(_Entry):
         job = Job(self.fields, pointer, self.element)
         team, number, area = job.team(self._shared_size, task)
         direction = number // job.groups
-        in_place, packed = self._by_symbol(job, "weights", direction), self._packed_of(job, direction)
-        weights: list[Sequence[Pointer]] = [
-            [packed + self.packed[operand]] if group.matrices.size else [in_place[node.value] for node in group.nodes]
+        weights = [
+            self._read_from(job, direction, operand, [node.value for node in group.nodes], group.matrices.size > 0)
             for operand, group in self.sweep.groups.items()
         ]
         x, output = self._frames_of(job, "x"), self._frames_of(job, "output", direction * self.recurrence.hidden_size)
@@ -213,9 +220,10 @@ class Forward(_Entry):
 class Backward(_Entry):
     sweep: BackwardSweep
 
-    def __init__(self, recurrence: Recurrence, element: str, target: Target) -> None:
+    def __init__(self, recurrence: Recurrence, element: str, target: Target, in_place: bool) -> None:
+        self._whole = in_place
         plan = plan_of(recurrence.equations)
-        sweep = BackwardSweep(plan, recurrence.input_size, recurrence.hidden_size, element, target)
+        sweep = BackwardSweep(plan, recurrence.input_size, recurrence.hidden_size, element, target, in_place)
         states, arrays = len(plan.states), len(recurrence.reverse) * len(recurrence.layout)
         incoming = (*_frames("output_gradient"), *["final_gradient"] * states)
         outgoing = (*_frames("x_gradient"), *["initial_gradient"] * states, *["weight_gradients"] * arrays)
@@ -229,7 +237,7 @@ class Backward(_Entry):
     def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
         for node, (symbols, panels) in self.sweep.transposes.items():
             with when(node is not INPUT or job.address("x_gradient").is_given()):
-                for index, symbol in enumerate(symbols):
+                for index, symbol in enumerate(symbols if isinstance(panels, Panels) else ()):
                     pack_transpose(panels, weights[symbol], packed + self.packed[node], as_value(index), block)
 
     def _stages(self, crew: Team, pointer: Pointer) -> None:
@@ -242,7 +250,10 @@ class Backward(_Entry):
         job = Job(self.fields, pointer, self.element)
         team, number, area = job.team(self._shared_size, task)
         direction = number // job.groups
-        weights = {node: self._packed_of(job, direction) + self.packed[node] for node in self.sweep.transposes}
+        weights = {
+            node: self._read_from(job, direction, node, symbols, packed=panels.size > 0)
+            for node, (symbols, panels) in self.sweep.transposes.items()
+        }
         x_offset = select(job.address("x_gradient").is_given(), direction * job.frames * self.recurrence.input_size, 0)
         gradients = Gradients(
             output=self._frames_of(job, "output_gradient", direction * self.recurrence.hidden_size),
@@ -250,6 +261,7 @@ class Backward(_Entry):
             x=self._frames_of(job, "x_gradient", x_offset),  # each direction has its own
             initial=self._states(job, "initial_gradient", direction),
             of_weights=job.address("weight_gradients").is_given(),
+            weights=self._by_symbol(job, "weight_gradients", direction),
         )
         self.sweep.clear_sums(team, area, job.rows, gradients.of_weights)
         with job.each_block(number) as block:

@@ -1,4 +1,4 @@
-"""Matrix products: over packed weights, over weights in place, and the outer products that make weight gradients."""
+"""Matrix products over packed weights, and the outer products that make weight gradients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,6 @@ from grukit.cpu.ir import (
     Truth,
     Variable,
     ceiling,
-    fused,
     loop,
     select,
     smaller,
@@ -23,7 +22,7 @@ from grukit.cpu.ir import (
 )
 from grukit.cpu.target import Target
 from grukit.cpu.tiles import BUSY_SUMS, in_tiles, most_sums, tile, tile_rows, tile_vectors
-from grukit.cpu.vectors import CACHE_LINE, Width, lane_sums, transposed
+from grukit.cpu.vectors import CACHE_LINE, Width, transposed
 
 
 @dataclass(frozen=True)
@@ -167,7 +166,7 @@ def _multiply(
 def pack(panels: Panels, matrix: Pointer, packed: Pointer, index: Index, block: Index) -> None:
     """One vector's worth of the rows of matrix `index`, (outputs, depth), for the product with it."""
     width, depth = panels.result, panels.depth
-    rows = _clipped_rows(matrix, block * width.lanes, width, depth.size)
+    rows = clipped_rows(matrix, block * width.lanes, width, depth.size)
     destination = panels.vector_at(packed, index * width.vectors + block)
 
     def emit(column: Index, count: int) -> None:
@@ -191,63 +190,10 @@ def pack_transpose(panels: Panels, matrix: Pointer, packed: Pointer, index: Inde
         width.cover(emit, panels.vectors)
 
 
-def _clipped_rows(matrix: Pointer, first: Index, width: Width, stride: int) -> list[Pointer]:
+def clipped_rows(matrix: Pointer, first: Index, width: Width, stride: int) -> list[Pointer]:
     """As many rows as a vector has lanes; past the matrix's end, its last row again."""
     rows = [first + lane for lane in range(width.lanes)]
     return [matrix + (smaller(row, width.size - 1) if width.size % width.lanes else row) * stride for row in rows]
-
-
-@dataclass(frozen=True)
-class InPlace:
-    """As `Panels`, for calls too short to repay packing: dot products along the rows of the matrices as they are."""
-
-    dot: Dot
-    depth: Width
-    result: Width
-    matrices: int
-
-    size = 0
-
-    @property
-    def pieces(self) -> int:
-        return self.result.vectors
-
-    @property
-    def columns(self) -> int:
-        return self.matrices * self.result.padded
-
-    def multiply(
-        self, weights: Sequence[Pointer], operand: Rows, result: Rows, rows: Index, share: Share, flip: Truth
-    ) -> None:
-        for index, matrix in enumerate(weights):
-            _multiply_in_place(self, matrix, *operand, result[0] + index * self.result.padded, result[1], rows, *share)
-
-
-@subroutine
-def _multiply_in_place(
-    shape: InPlace,
-    matrix: Pointer,
-    operand: Pointer,
-    operand_stride: int,
-    result: Pointer,
-    result_stride: int,
-    rows: Index,
-    first: Index,
-    last: Index,
-) -> None:
-    width = shape.result
-    with loop(first, last) as block:
-        weights = _clipped_rows(matrix, block * width.lanes, width, shape.depth.size)
-        with loop(0, rows) as row:
-            sums = [Variable(width.zero()) for _ in weights]
-
-            def emit(column: Index, count: int) -> None:
-                values = (operand + (row * operand_stride + column)).load(count).resized(width.lanes)
-                for total, each in zip(sums, weights, strict=True):
-                    total.value = fused((each + column).load(count).resized(width.lanes), values, total.value)
-
-            width.sized(shape.depth.size).cover(emit)
-            (result + (row * result_stride + block * width.lanes)).store(lane_sums([total.value for total in sums]))
 
 
 @dataclass(frozen=True)
@@ -300,7 +246,7 @@ def _add_outer(
 @subroutine
 def _write_outer(panels: Panels, totals: Pointer, stride: Index, count: Index, matrix: Pointer, block: Index) -> None:
     width, depth = panels.result, panels.depth
-    rows = _clipped_rows(matrix, block * width.lanes, width, depth.size)
+    rows = clipped_rows(matrix, block * width.lanes, width, depth.size)
     source = panels.vector_at(totals, block)
 
     def emit(column: Index, steps: int) -> None:

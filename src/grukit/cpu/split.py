@@ -47,8 +47,13 @@ class _Choice(NamedTuple):
     lag: int = 0
 
 
-def split(load: Load, steps: int, batch: int, directions: int, threads: int, start_cost: float) -> Split:
-    """The split that the model finds fastest. `start_cost` is what it takes to set other threads going."""
+def split(
+    load: Load, steps: int, batch: int, directions: int, threads: int, start_cost: float, whole: bool = False
+) -> Split:
+    """The split that the model finds fastest. `start_cost` is what it takes to set other threads going.
+
+    With `whole`, the call is one block and one chunk.
+    """
 
     def planned(choice: _Choice) -> Split:
         blocks = choice.groups * ceiling(ceiling(batch, choice.groups), MOST_BLOCK_ROWS)
@@ -56,7 +61,7 @@ def split(load: Load, steps: int, batch: int, directions: int, threads: int, sta
         frames = min(max(CHUNK_BYTES // load.frame_bytes, LEAST_CHUNK_FRAMES), MOST_CHUNK_FRAMES)
         if choice.lag:  # one member idles during the first chunk, and the other during the last
             frames = min(frames, max(rows * steps // 12, LEAST_RELAY_FRAMES))
-        chunk = max(1, min(ceiling(frames, rows), steps))
+        chunk = max(1, steps if whole else min(ceiling(frames, rows), steps))
         return Split(choice.groups, choice.members, blocks, rows, chunk, choice.lag, choice != _Choice())
 
     def time(choice: _Choice) -> float:
@@ -82,4 +87,4 @@ def split(load: Load, steps: int, batch: int, directions: int, threads: int, sta
     for members in range(1, min(share, MOST_MEMBERS) + 1):
         for groups in (1, max(1, min(share // members, batch))):
             choices += [_Choice(at_once, groups, members, lag) for lag in range(1 + (members == 2))]
-    return planned(min(choices, key=time))
+    return planned(min((each for each in choices if not whole or (each.groups, each.lag) == (1, 0)), key=time))

@@ -37,10 +37,12 @@ def tile(
     steps: Index,
     segments: Sequence[int] = (0,),
     reorder: bool = False,
+    final: int = 0,
 ) -> list[list[Value]]:
     """sums[row][column] over `steps` steps of each segment of the operands; the columns run on through all segments.
 
     With `reorder`, a small tile sums alternate steps apart, which changes the rounding but fills the pipeline.
+    With `final`, only that many lanes of the last column are read.
     """
     size = len(operands) * len(columns)
     chains = max(1, BUSY_SUMS // size) if reorder else 1
@@ -52,7 +54,10 @@ def tile(
         at_columns = [each + (first * column_step + column_offset) for each in columns]
         for step in range(count):
             for part in range(dot.parts):
-                weights = [dot.weights(each + step * column_step, lanes, part) for each in at_columns]
+                weights = [
+                    dot.weights(each + step * column_step, lanes, part) for each in at_columns[: -1 if final else None]
+                ]
+                weights += [(at_columns[-1] + step * column_step).load(final).resized(lanes)] if final else []
                 for pointer, row in zip(at_operands, sums[step % chains], strict=True):
                     operand = dot.operand(pointer + step * operand_step, lanes, part)
                     for total, each in zip(row, weights, strict=True):
@@ -80,8 +85,8 @@ def tile(
     ]
 
 
-def in_tiles(count: Index, size: int, emit: Callable[[Index, int], None], smallest: int = 1) -> None:
-    """Cover `count` with calls `emit(start, how many)`: of `size`, then of the rest, which is at least `smallest`."""
+def in_tiles(count: Index, size: int, emit: Callable[[Index, int], None]) -> None:
+    """Cover `count` with calls `emit(start, how many)`: of `size`, then of the rest."""
     whole = count // size * size
     if isinstance(count, int):
         if whole:
@@ -92,6 +97,6 @@ def in_tiles(count: Index, size: int, emit: Callable[[Index, int], None], smalle
         return
     with loop(0, whole, size) as start:
         emit(start, size)
-    for rest in range(smallest, size):
+    for rest in range(1, size):
         with when(count - whole == rest):
             emit(whole, rest)

@@ -18,7 +18,7 @@ from grukit.network import Recurrence
 from grukit.nn.backend import Call, packed_rows
 from grukit.runtime.arrays import address
 
-IN_PLACE_FRAMES = 64  # a call with no more frames than this does not repay packing the weights
+IN_PLACE_FRAMES = 64  # a call with no more frames than this does not repay packing the weights; backward, half
 HUGE_PAGE = 2**21  # bytes
 
 _C_LIBRARY = ctypes.CDLL(None)
@@ -130,7 +130,11 @@ class CpuKernels:
 
     @cached_property
     def _backward(self) -> Backward:
-        return Backward(*self._specialised)
+        return Backward(*self._specialised, in_place=False)
+
+    @cached_property
+    def _backward_in_place(self) -> Backward:
+        return Backward(*self._specialised, in_place=True)
 
     def source(self) -> str:
         return f"; forward\n{self._packed.source()}\n; backward\n{self._backward.source()}"
@@ -194,7 +198,13 @@ class CpuKernels:
         weights = [self._new(*shape) for shape in self.weight_shapes] if needs_weights else None
         fields += [0] * len(self.weight_shapes) if weights is None else [each.data_ptr() for each in weights]
         if given.batch:
-            _run(self._backward, given, given.arrays([kept], (given.frames, self.kept_width))[0], fields)
+            short = 0 < given.steps * given.batch <= IN_PLACE_FRAMES // 2  # then it is also a single block of rows
+            _run(
+                self._backward_in_place if short else self._backward,
+                given,
+                given.arrays([kept], (given.frames, self.kept_width))[0],
+                fields,
+            )
         else:
             for each in weights or ():
                 each.zero_()

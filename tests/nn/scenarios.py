@@ -20,7 +20,7 @@ def in_children(count, work):
     for child in children:
         child.start()
     for child in children:
-        child.join(200)
+        child.join(120)
     codes = [child.exitcode for child in children]
     for child in children:
         child.kill()
@@ -28,7 +28,7 @@ def in_children(count, work):
 
 
 def threads_and_forks():
-    layer, x = nn.RNN(8, 32), torch.randn(50, 64, 8)
+    layer, x = nn.RNN(32, 32), torch.randn(50, 64, 32)
 
     def run(_=None):
         output, _ = layer(x)
@@ -47,12 +47,13 @@ def threads_and_forks():
     report = {"threads agree": all(same(each, expected) for each in results)}
     report["threads started under a limit of one"] = max(running() - before, 0)
     torch.set_num_threads(2)
-    run()
+    stack, wide = nn.RNN(32, 32, 2), torch.randn(2, 2048, 32)  # joining these states is a parallel operation of torch's
 
     def child(_):
-        with torch.no_grad():
-            sys.exit(not same([layer(x)[0].numpy()], expected[:1]))
+        sys.exit(not (same(run(), expected) and torch.allclose(stack(wide)[1], state, atol=1e-5)))
 
+    run()
+    state = stack(wide)[1]
     return report | {"child agrees": in_children(1, child) == [0]}
 
 

@@ -50,12 +50,14 @@ def test_a_bad_call_is_explained(arguments, message):
         make(dtype=torch.float32)(**{"input": X} | arguments)
 
 
-@torch.no_grad()
-def test_the_shortcut_for_single_steps_explains_as_well():
-    cell, layer, lstm = nn.GRUCell(10, 5), make(dtype=torch.float32), make("lstm", dtype=torch.float32)
+@pytest.mark.parametrize("gradients", [True, False])
+def test_the_shortcuts_for_single_steps_explain_as_well(gradients):
+    cell, layer, lstm = nn.GRUCell(10, 5), nn.GRU(10, 5, 4), nn.LSTM(10, 5, 4)
     for call, message in [
         (lambda: cell(X[0, :, :9]), r"takes \(batch, 10\)"),
         (lambda: cell(X[0], H[0, :2]), r"must be \(3, 5\)"),
+        (lambda: cell(X[:1], H[:1]), r"shape \(1, 3, 10\)"),
+        (lambda: cell(X[0], 0.0), "must be a dense tensor"),
         (lambda: cell(X), r"shape \(7, 3, 10\)"),
         (lambda: cell(X[0].to_sparse()), "dense"),
         (lambda: layer(X[:1], torch.zeros(6, 3, 5)), r"must be \(4, 3, 5\)"),
@@ -63,9 +65,9 @@ def test_the_shortcut_for_single_steps_explains_as_well():
         (lambda: layer(X[:1].double()), "input is torch.float64"),
         (lambda: lstm(X[:1], H), r"tuple \(h, c\)"),
         (lambda: lstm(X[:1], (H, None)), "state c must be"),
-        (lambda: layer.step(X[0]), "cannot take single steps"),
+        (lambda: make().step(X[0]), "cannot take single steps"),
     ]:
-        with pytest.raises((ValueError, TypeError), match=message):
+        with torch.set_grad_enabled(gradients), pytest.raises((ValueError, TypeError), match=message):
             call()
 
 

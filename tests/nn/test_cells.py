@@ -69,15 +69,11 @@ def test_no_steps_and_no_rows(cell, time, batch, lengths, backend):
 
 
 @every_cell
-@pytest.mark.parametrize("where", ["rare", "first", "all"])
-def test_resets(cell, where, backend):
-    layer, time = make(cell), 24 if where == "rare" else 7
-    resets = torch.full((time, 3), where == "all")
-    resets[0] |= where == "first"
-    if where == "rare":
-        resets[5, 0] = resets[17, 2] = True
-    check(layer, inputs(layer, time), states(layer), resets=resets)
-    check(layer, inputs(layer, time), None, [time, 2, time - 2], resets)
+def test_resets_seldom_at_the_first_step_and_at_every_step(cell, backend):
+    layer, resets = make(cell), torch.zeros(20, 3, dtype=torch.bool)
+    resets[11, 0] = resets[0, 1] = resets[:, 2] = True
+    check(layer, inputs(layer, 20), states(layer), resets=resets)
+    check(layer, inputs(layer, 20), None, [11, 20, 3], resets)
 
 
 @every_cell

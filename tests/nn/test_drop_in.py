@@ -113,3 +113,18 @@ def test_other_cells_do_not_take_torchs_checkpoints():
 def test_dropout_on_one_layer_warns_as_torchs_does():
     with pytest.warns(UserWarning, match="num_layers=1"):
         nn.GRU(4, 4, dropout=0.5)
+
+
+@KINDS
+@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("batch_first", [True, False])
+@torch.no_grad()
+def test_one_step_without_gradients(kind, layers, batch_first):
+    ours, theirs = pair(kind, 5, 5, layers, batch_first=batch_first)
+    x, hx = inputs(ours, *((3, 1) if batch_first else (1, 3))), states(ours)
+    close(ours(x), theirs(x))
+    output, state = ours(x, hx)
+    expected = theirs(x, hx)
+    close([output, state], expected)
+    output.zero_()  # shares no memory with the state
+    close(state, expected[1])

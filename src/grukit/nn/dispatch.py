@@ -12,17 +12,18 @@ from grukit.nn.backend import Call, Kernels
 from grukit.nn.transforms import PLAIN_TYPES
 
 Result = tuple[Tensor, list[Tensor]]  # the output and the final states
+MISFITS = (ValueError, RuntimeError, IndexError)  # what kernels and tensors raise at an argument that does not fit
 
 
-class _Steps(dict[torch.dtype, Any]):
-    """By dtype: the CPU kernels' `step`, or None where they do not serve. GRUKIT_BACKEND is read once for each."""
+class _StepKernels(dict[torch.dtype, Any]):
+    """By dtype: the CPU's kernels, or None where they do not serve. GRUKIT_BACKEND is read once for each."""
 
     def __init__(self, recurrence: Recurrence) -> None:
         self.recurrence = recurrence
 
     def __missing__(self, dtype: torch.dtype) -> Any:
         kernels = choice.kernels_for(self.recurrence, torch.device("cpu"), dtype) if dtype in precision.FULL else None
-        return self.setdefault(dtype, getattr(kernels, "step", None))
+        return self.setdefault(dtype, kernels if hasattr(kernels, "step") else None)
 
 
 class Runner:
@@ -32,7 +33,7 @@ class Runner:
         self.key = key
         self.recurrence = Recurrence.from_key(key)
         self._kernels: dict[tuple[torch.device, torch.dtype, str], Kernels | None] = {}
-        self.steps = _Steps(self.recurrence)
+        self.for_steps = _StepKernels(self.recurrence)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.key,)
@@ -68,14 +69,18 @@ class Runner:
     def run_cell(self, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor] | None) -> Tensor | None:
         """The output of one step from x (batch, input) and one state (batch, hidden), or None if `run` must serve.
 
-        Adding and removing the time axis where autograd sees it would cost more than the step.
+        Adding and removing the time axis where autograd sees it would cost more than the step. The kernels' checks are
+        the only ones here.
         """
         inputs = (x, *weights, *(states or ()))
-        if not (transforms.eager() and x.is_cpu and PLAIN_TYPES.issuperset(map(type, inputs))):
+        if not (transforms.eager() and PLAIN_TYPES.issuperset(map(type, inputs)) and x.is_cpu):
             return None
-        if (kernels := self.kernels(x)) is None:
+        if (kernels := self.for_steps[x.dtype]) is None:
             return None
-        return _Differentiated.apply((self, kernels, Call(x, weights, states), True), *inputs)[0]
+        try:
+            return _Differentiated.apply((self, kernels, Call(x, weights, states), True), *inputs)[0]
+        except MISFITS:
+            return None
 
 
 class _Differentiated(torch.autograd.Function):
@@ -98,14 +103,14 @@ class _Differentiated(torch.autograd.Function):
             return None, *gradients.backward(runner.recurrence, kernels, call, kept, seeds, needs)
         with torch.set_grad_enabled(gradients.needs_recomputing(seeds)):
             call = _with_time(call)
-        found = gradients.backward(runner.recurrence, kernels, call, kept, (seeds[0][None], None), needs)
+        found = gradients.backward(runner.recurrence, kernels, call, kept, (seeds[0].unsqueeze(0), None), needs)
         for index in (0, -1) if call.states else (0,):
             found[index] = None if (gradient := found[index]) is None else gradient.squeeze(0)
         return None, *found
 
 
 def _with_time(call: Call) -> Call:
-    return Call(call.x[None], call.weights, call.states and [call.states[0][None]])
+    return Call(call.x.unsqueeze(0), call.weights, call.states and [call.states[0].unsqueeze(0)])
 
 
 def through_cudnn(runners: Sequence[Runner], call: Call) -> Result | None:

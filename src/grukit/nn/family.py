@@ -7,7 +7,7 @@ from torch import Tensor
 
 from grukit import cells
 from grukit.equations import Cell
-from grukit.nn import arguments, precision, transforms
+from grukit.nn import arguments, transforms
 from grukit.nn.backend import Call
 from grukit.nn.recurrent import Recurrent
 from grukit.nn.stack import Stack, traced
@@ -179,21 +179,19 @@ class GRUCell(Stack):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """The next state, from input (batch, input) and hx (batch, hidden), or from both without the batch axis."""
         states = None if hx is None else [hx]
-        quick = transforms.inferring() and self._quick_step(0, input, states, 0)
-        if quick and quick[0].dim() == 2:
-            return quick[0]
-        arrays = self._arrays(0)
+        if transforms.inferring():
+            if (quick := self._quick_step(0, input, states, 0)) and quick[0].dim() == 2:
+                return quick[0]
+            arrays = self._arrays(0)
+        else:
+            arrays = self._arrays(0)
+            state = None if self._masked_runners else self._runners[0].run_cell(input, arrays, states)
+            if state is not None:
+                return state
         arguments.check_input(input, arrays[0], self.input_size, (1, 2), "batch")
         shape = (*input.shape[:-1], self.hidden_size)
         if hx is not None:
             arguments.states(hx, self._states, shape, "batch, hidden" if len(shape) == 2 else "hidden", input)
-        plain = input.dtype in precision.FULL and all(
-            each.dtype == input.dtype for each in (arrays[0], *(states or ()))
-        )
-        if plain and len(shape) == 2 and not self._masked_runners:
-            state = self._runners[0].run_cell(input, arrays, states)
-            if state is not None:
-                return state
         batch = shape[0] if len(shape) == 2 else 1
         call = Call(input.expand(1, batch, -1), arrays, None if hx is None else [hx.expand(1, batch, -1)])
         return self._run(call, batch, one_step=True)[1][0].view(shape)

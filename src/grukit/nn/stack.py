@@ -12,11 +12,10 @@ from grukit.network import Recurrence
 from grukit.network.layers import MAX_FEATURES, MAX_LAYERS
 from grukit.nn import arguments, batch_norm, choice, precision, storage, transforms
 from grukit.nn.backend import Call
-from grukit.nn.dispatch import Result, Runner, joined_states, states_by_layer, through_cudnn
+from grukit.nn.dispatch import MISFITS, Result, Runner, joined_states, states_by_layer, through_cudnn
 from grukit.nn.transforms import PLAIN_TYPES
 
 Run = Callable[[Runner, Call], Result]
-MISFITS = (ValueError, RuntimeError, IndexError)  # what kernels and tensors raise at an argument that does not fit
 
 
 def traced(cell: Cell | Equations, bias: bool, options: dict[str, Any]) -> Equations:
@@ -174,8 +173,8 @@ class Stack(torch.nn.Module):
         if not PLAIN_TYPES.issuperset(map(type, (x, *arrays, *(states or ())))):
             return None
         try:
-            step = self._step_runners[layer].steps[x.dtype] if x.is_cpu else None
-            return step and step(x, arrays, states, copies)
+            kernels = self._step_runners[layer].for_steps[x.dtype] if x.is_cpu else None
+            return kernels and kernels.step(x, arrays, states, copies)
         except MISFITS:
             return None
 
@@ -229,7 +228,7 @@ class Stack(torch.nn.Module):
 
     def _mask(self, x: Tensor, batch: int) -> Tensor:
         shape, dtype = (len(self.directions), batch, self.hidden_size), precision.accumulator(x.dtype)
-        kept = torch.rand(shape, device=x.device) >= self._recurrent_dropout
+        kept = torch.rand(shape, device=x.device, dtype=torch.float32) >= self._recurrent_dropout
         return kept.to(dtype) / (1 - self._recurrent_dropout)
 
     def _folded(

@@ -2,8 +2,9 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,9 +21,10 @@ from grukit.tasks.tables import csv_text, listed
 from grukit.tasks.task import Scores, Splits, Task, note
 
 UNSEEN = -1  # the class of a label that training never had
-STEPS = {"text": 1200, "audio": 2500, "array": 5000}  # of a run with default settings,
-EPOCHS = (3, 60)  # within these bounds
+STEPS = {"text": 1500, "audio": 2000, "array": 5000}  # of a run with default settings,
+EPOCHS = (3, 200)  # within these bounds
 SMOOTHING = 0.05
+NUDGE = 0.3  # of the dropout rate
 
 
 class Labelled(NamedTuple):
@@ -47,7 +49,9 @@ class Classifier(torch.nn.Module):
         self.output = torch.nn.Linear(2 * settings.hidden, classes)
 
     def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        x, lengths = self.encoder(x, lengths)
+        return self.decide(*self.encoder(x, lengths))
+
+    def decide(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         states, _ = self.recurrent(x, lengths=lengths)
         # Each unit's peak over time. States are zero in the padding, which the relu makes immaterial.
         return self.output(self.dropout(states.max(dim=1).values.relu()))
@@ -94,9 +98,17 @@ class Classify(Task[Labelled]):
         return int(np.clip(math.ceil(STEPS[self.fitted["kind"]] / batches), *EPOCHS))
 
     def loss(self, model: Classifier, data: Labelled, rows: np.ndarray) -> tuple[torch.Tensor, float]:
-        logits = model(*data.inputs.batch(rows, self.device))
+        x, lengths = model.encoder(*data.inputs.batch(rows, self.device))
         classes = data.classes[rows].to(self.device)
-        return functional.cross_entropy(logits, classes, reduction="sum", label_smoothing=SMOOTHING), len(rows)
+
+        def loss_at(x: torch.Tensor) -> torch.Tensor:
+            return functional.cross_entropy(
+                model.decide(x, lengths), classes, reduction="sum", label_smoothing=SMOOTHING
+            )
+
+        if self.fitted["kind"] == "text" and self.settings.dropout:
+            x = x + _worst_nudge(x.detach(), loss_at, self.settings.dropout * NUDGE)
+        return loss_at(x), len(rows)
 
     def score(self, model: Classifier, data: Labelled, final: bool) -> Scores:
         return _accuracy(self._likeliest(model, data.inputs)[1], data.classes)
@@ -132,9 +144,19 @@ class Classify(Task[Labelled]):
         return Labelled(Inputs(examples, self.fitted), torch.tensor(classes))
 
 
+def _worst_nudge(x: torch.Tensor, loss_at: Callable[[torch.Tensor], torch.Tensor], most: float) -> torch.Tensor:
+    """The change to each example's embeddings, up to this share of their size, that raises the loss fastest.
+
+    Training against it (Miyato et al., 2017) keeps the model from staking everything on a rare word.
+    """
+    size = x.norm(dim=(1, 2), keepdim=True)
+    (slope,) = torch.autograd.grad(loss_at(x.requires_grad_()), x)
+    return functional.normalize(slope, dim=(1, 2)) * size * most * torch.rand_like(size)  # type: ignore[arg-type]
+
+
 def _class_key(label: str) -> str:
     """What spellings of one class share: Spam and spam, 1 and 1.0. Single letters keep their case."""
-    label = re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(label.split()))
+    label = re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFKC", label).split()))
     return label if len(label) == 1 else label.casefold()
 
 
@@ -148,6 +170,8 @@ def _check_classes(train: Examples, spellings: dict[str, Counter[str]]) -> None:
         )
     if merged := [" = ".join(names) for names in spellings.values() if len(names) > 1]:
         note(f"{train.source}: took these spellings for one class each: {listed(merged)}.")
+    if lone := [name for names in spellings.values() if names.total() == 1 for name in names]:
+        note(f"{train.source}: these classes have one training example only, and may be slips: {listed(lone)}.")
 
 
 def _accuracy(guesses: torch.Tensor, classes: torch.Tensor) -> Scores:

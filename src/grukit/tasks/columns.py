@@ -14,7 +14,7 @@ from grukit.tasks.task import note
 
 LABELS = ("label", "class", "category", "target", "sentiment", "tag", "intent", "y")
 INPUTS = ("text", "sentence", "review", "message", "transcript", "path", "file", "filename", "audio")
-NO_LABEL = re.compile(r"|NA|N/A|n/a|NaN|nan|NULL|#N/A")
+NO_LABEL = re.compile(r"|NA|N/A|n/a|NaN|nan|NULL|#N/A|#[A-Z/0]+[!?]")
 
 Chooser = Callable[[Table, list[str], str | None], tuple[list[str], str]]  # completes --input and --label
 

@@ -69,7 +69,7 @@ def read_dates(table: Table, names: Sequence[str], date_format: str | None = Non
     readings: dict[str, list[Moment]] = {}
     failures = []
     for order in [date_format] if date_format else ORDERS:
-        moments = []
+        moments: list[Moment] = []
         for cell in cells:
             if (moment := _formatted(cell, order) if date_format else _moment(cell, order)) is None:
                 failures.append(len(moments))
@@ -93,11 +93,12 @@ def read_dates(table: Table, names: Sequence[str], date_format: str | None = Non
     if day_first == month_first:
         return Dates(_timeline(table, day_first), None)
     if known:
+        note(f"{table.path}: read its dates {known}, like those that the model was trained on.")
         return Dates(_timeline(table, readings[known]), known)
     row = next(row for row in range(len(cells)) if day_first[row] != month_first[row])
     raise ValueError(
         f"{table.where(row)}: {cells[row]!r} could be {day_first[row].local:%d %B} or {month_first[row].local:%d %B}, "
-        "and no row settles it. Say which with --date-format day-first or --date-format month-first."
+        "and no row settles it. Train with --date-format day-first or month-first, or write dates as 2024-12-31."
     )
 
 
@@ -110,7 +111,8 @@ def _joined(table: Table, names: Sequence[str]) -> Sequence[str]:
     for name, kind in zip(names, kinds, strict=True):
         spelling = {"quarter": " Q{}", "hour": " {}" if "minute" in kinds else " {}:00"}.get(kind, " {}")
         spelling = ":{:0>2}" if kind in ("minute", "second") else spelling
-        columns.append([spelling.format(cell) if cell.isdecimal() else f" {cell}" for cell in table.columns[name]])
+        cells = (cell.removesuffix(".0") for cell in table.columns[name])
+        columns.append([spelling.format(cell) if cell.isdecimal() else f" {cell}" for cell in cells])
     return ["".join(cells).strip() for cells in zip(*columns, strict=True)]
 
 
@@ -151,11 +153,11 @@ def _day(text: str, order: str) -> Moment | None:
         return None
     words = [word[:3] if word.isalpha() else word for word in re.findall(r"\d+|[^\W\d]+", text)]
     words = [word for word in words if word not in (*WEEKDAYS, "m", "年", "月", "日")]
-    text, spellings = " ".join(words), (*PLAIN, *ORDERS[order])
+    text, spellings = " ".join(words), [*PLAIN, *ORDERS[order]]
     if quarter := re.fullmatch(r"(\d{4}) q ([1-4])", text) or re.fullmatch(r"q (?=. (\d{4})$)([1-4]).*", text):
         text = f"{quarter[1]} {3 * int(quarter[2]) - 2}"
     elif re.fullmatch(r"\d{4} w \d\d?", text):
-        text, spellings = f"{text} 1", ("%G w %V %u",)
+        text, spellings = f"{text} 1", ["%G w %V %u"]
     for spelling in spellings:
         try:
             value = datetime.strptime(text, spelling)

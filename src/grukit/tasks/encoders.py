@@ -101,7 +101,8 @@ class TokenEncoder(torch.nn.Module):
 
     def forward(self, tokens: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self.training and self.hiding:
-            tokens = tokens.masked_fill(torch.rand(tokens.shape, device=tokens.device) < self.hiding, UNKNOWN)
+            hidden = (torch.rand(tokens.shape, device=tokens.device) < self.hiding) & (tokens != PADDING)
+            tokens = tokens.masked_fill(hidden, UNKNOWN)
         return self.embedding(tokens), lengths
 
 

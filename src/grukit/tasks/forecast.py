@@ -26,7 +26,7 @@ PATCHES = 20  # of the past that the model sees, where the series is long enough
 MAX_SEASON = 1000
 EPOCH_WINDOWS = (2**11, 2**14)  # an epoch repeats the windows where there are fewer, and samples where there are more
 SAMPLE_WINDOWS = 2**13  # that choose the epoch and calibrate the intervals
-STEPS = 1500  # of a run with default settings
+PASSES, STEPS = 3, (500, 8000)  # windows overlap so much that more passes over them only teach the series by heart
 PLOTTED = 12
 
 
@@ -39,7 +39,14 @@ class Windows(NamedTuple):
 
 
 class Forecast(Task[Windows]):
-    defaults: ClassVar = {"hidden": 96, "layers": 1, "dropout": 0.2, "batch": 128, "learning_rate": 2e-3}
+    defaults: ClassVar = {
+        "hidden": 64,
+        "layers": 1,
+        "dropout": 0.2,
+        "batch": 128,
+        "learning_rate": 4e-3,
+        "weight_decay": 0.5,
+    }
     options = ("horizon", "input", "label", "date", "date_format")
     metric = "mse"
     chosen_by = "mae"
@@ -48,9 +55,8 @@ class Forecast(Task[Windows]):
 
     def prepare(self) -> Splits[Windows]:
         settings = self.settings
-        series = read_series(
-            Path(settings.data), settings.label, settings.input or (), settings.date, settings.date_format
-        )
+        targets, covariates = (settings.label, settings.input or ()) if settings.label else (settings.input, ())
+        series = read_series(Path(settings.data), targets, covariates, settings.date, settings.date_format)
         sizes = settings.split_sizes(len(series.values), "rows", HELD_OUT)
         self._fit(series, sizes[0])
         ends = np.cumsum(sizes)
@@ -62,6 +68,7 @@ class Forecast(Task[Windows]):
                 series, start = self._continued(series, file)
                 end = len(series.values)
             parts.append(self._windows(series, start, end, file or f"the {name} part of {settings.data}"))
+        self.fitted["windows"] = len(parts[0].examples)
         return Splits(*parts)
 
     def read(self, path: str) -> Windows:
@@ -72,16 +79,15 @@ class Forecast(Task[Windows]):
 
     def build(self) -> Forecaster:
         fitted = self.fitted
-        return Forecaster(
-            self.settings, fitted["context"], fitted["horizon"], fitted["patch"], len(fitted["covariates"])
-        )
+        covariates = len(fitted["columns"]) - fitted["targets"]
+        return Forecaster(self.settings, fitted["context"], fitted["horizon"], fitted["patch"], covariates)
 
     def batches(self, data: Windows, rng: np.random.Generator) -> list[np.ndarray]:
         chosen = np.resize(rng.permutation(len(data.examples)), np.clip(len(data.examples), *EPOCH_WINDOWS))
         return [chosen[rows] for rows in shuffled(len(chosen), self.settings.batch, rng)]
 
     def default_epochs(self, batches: int) -> int:
-        return min(math.ceil(STEPS / batches), 30)
+        return math.ceil(np.clip(PASSES * self.fitted["windows"] // self.settings.batch, *STEPS) / batches)
 
     def loss(self, model: Forecaster, data: Windows, rows: np.ndarray) -> tuple[torch.Tensor, float]:
         return pinball(*self._forecast(model, data, data.examples[rows]))
@@ -154,12 +160,10 @@ class Forecast(Task[Windows]):
         if 2 * horizon > steps:
             raise ValueError(f"--horizon {horizon} is too far for {steps:,} training rows: at most {steps // 2:,}.")
         patch = season * math.ceil(horizon / (PATCHES * season))
-        covariates = [name for name in series.names if name.casefold() in map(str.casefold, self.settings.input or ())]
         deviation = np.nanstd(train, axis=0)
         self.fitted.update(
             columns=series.names,
             targets=series.targets,
-            covariates=[series.names.index(name) for name in covariates],
             date_columns=series.date_columns,
             date_order=series.date_order,
             interval=series.timeline.interval,
@@ -230,7 +234,8 @@ class Forecast(Task[Windows]):
     def _forecast(self, model: Forecaster, data: Windows, examples: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """The model's output for these windows, and what really came."""
         series, origins = examples.T
-        columns = np.column_stack([series, np.tile(np.array(self.fitted["covariates"], int), (len(series), 1))])
+        covariates = np.arange(self.fitted["targets"], len(data.past))
+        columns = np.column_stack([series, np.tile(covariates, (len(series), 1))])
         past = sliding_window_view(data.past, self.fitted["context"], axis=1)[columns, origins[:, None]]
         return model(torch.from_numpy(past).to(self.device)), self._future(data, examples).to(self.device)
 

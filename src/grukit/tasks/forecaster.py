@@ -11,12 +11,14 @@ from grukit.tasks.settings import Settings
 LEVEL = 0.8  # the share of values that an interval is meant to hold
 QUANTILES = ((1 - LEVEL) / 2, (1 + LEVEL) / 2)
 EMBEDDING = 64
+RECENT = 7  # the patches that say what is usual
 
 
 class Forecaster(torch.nn.Module):
     """Reads a window patch by patch, then takes one more step for each patch of the horizon.
 
-    What those steps give corrects a weighted mean of the past patches, so training starts from a sound forecast.
+    What those steps give corrects a linear forecast, so that training starts from a sound one: a weighted mean of the
+    past patches, and the echo of what was unusual in the last.
     """
 
     widening: torch.Tensor
@@ -27,6 +29,7 @@ class Forecaster(torch.nn.Module):
         ahead = math.ceil(horizon / patch)
         recency = 0.7 ** torch.arange(context // patch).flip(0)
         self.mixing = torch.nn.Parameter((recency / recency.sum()).repeat(ahead, 1))
+        self.echo = torch.nn.Parameter(torch.zeros(patch, ahead * patch))
         self.embedding = torch.nn.Linear(patch * (1 + covariates), EMBEDDING)
         self.positions = torch.nn.Parameter(0.1 * torch.randn(ahead, EMBEDDING))
         self.dropout = Dropout(settings.dropout)
@@ -46,7 +49,8 @@ class Forecaster(torch.nn.Module):
         steps = torch.cat([steps, self.positions.expand(len(past), -1, -1)], dim=1)
         states = self.recurrent(self.dropout(steps))[0][:, -len(self.positions) :]
         change, below, above = self.output(self.dropout(states)).chunk(3, dim=2)
-        middle = latest[:, None] + self.mixing @ patches[:, 0] + change
+        unusual = patches[:, 0, -1] - patches[:, 0, -RECENT:].mean(dim=1)
+        middle = latest[:, None] + self.mixing @ patches[:, 0] + (unusual @ self.echo).view_as(change) + change
         # Intervals grow with the window's own spread, which carries them to levels that training never saw.
         spread = self.widening * ((past[:, :1] - past[:, :1].mean(dim=2, keepdim=True)).abs().mean(2, True) + 0.01)
         lower = middle.detach() - spread * functional.softplus(below)

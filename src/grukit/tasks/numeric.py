@@ -11,6 +11,7 @@ from grukit.tasks.tables import NUMBER, Table
 MISSING = re.compile(r"|[-–—?.]+|n/?a|n\.a\.|nan|null|none|missing|#[a-z/0]+[!?]?", re.IGNORECASE)
 GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+([.,]\d*)?") for mark in ".,"}
 SPACED = re.compile(r"(?<=\d)[ '’](?=\d{3}(\D|$))")
+ACCOUNTING = re.compile(r"^\(([\d.,]+)\)$|^([\d.,]+)-$")  # negative numbers: (12) and 12-
 UNITS = "$€£¥₹% "
 
 
@@ -83,6 +84,7 @@ def _number(cell: str, decimal_mark: str) -> float | None:
         if MISSING.fullmatch(cell):
             return np.nan
         cell = SPACED.sub("", unicodedata.normalize("NFKC", cell).replace("−", "-").strip(UNITS))
+        cell = ACCOUNTING.sub(r"-\1\2", cell)
         thousands_mark = "," if decimal_mark == "." else "."
         if thousands_mark in cell:
             grouped = GROUPED[thousands_mark].fullmatch(cell)

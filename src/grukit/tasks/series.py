@@ -14,6 +14,8 @@ from grukit.tasks.task import note
 from grukit.tasks.timeline import Timeline, fit_timeline, spelt
 
 MAX_STEPS_PER_ROW = 10  # beyond that, the rows are not an even series with gaps
+SPREADSHEET_EPOCH = np.datetime64("1899-12-30", "us")
+ROW_NUMBERS = ("no", "no.", "nr", "id", "index", "row", "#")
 MAX_VALUE = 1e100  # its square still sums in float64
 
 
@@ -41,7 +43,7 @@ def read_series(
     if not dated and len(table.columns) > 1:
         dated = [name for name in list(table.columns)[:1] if table.counts_rows(name)]
     extra = [table.find(name) for name in covariates]
-    names = [table.find(name) for name in targets] if targets else _numeric_columns(table, [*dated, *extra])
+    names = [table.find(name) for name in targets] if targets else _numeric_columns(table, dated)
     names, count = list(dict.fromkeys([*names, *extra])), len({*names})
     if dated:
         undated = [row for row, cell in enumerate(table.columns[dated[0]]) if MISSING.fullmatch(cell)]
@@ -67,7 +69,9 @@ def _numeric_columns(table: Table, taken: Sequence[str]) -> list[str]:
         name
         for name in others
         if is_numeric(table.columns[name])
-        and not (len(others) > 1 and (name.casefold() in PARTS or (name == first and table.counts_rows(name))))
+        and not (
+            len(others) > 1 and (name.casefold() in PARTS + ROW_NUMBERS or (name == first and table.counts_rows(name)))
+        )
     ]
     if not names:
         raise ValueError(f"{table.path} has no column of numbers to forecast. Its columns are {listed(table.columns)}.")
@@ -88,7 +92,11 @@ def _times(table: Table, names: list[str], spelling: str | None, order: str | No
     ends = (cells[0], cells[-1])
     plain = all(re.fullmatch(r"-?\d*[.,]\d{1,3}|-?\d+[.,]\d{5,}|-?\d{1,4}", cell) for cell in ends)
     if len(names) == 1 and not spelling and is_numeric(cells) and (plain or not all(map(is_date, ends))):
-        return read_numbers(table, names)[:, 0], None  # years, step numbers or seconds
+        numbers = read_numbers(table, names)[:, 0]
+        if re.search("date|stamp", names[0].casefold()) and 10_000 < numbers.min() <= numbers.max() < 100_000:
+            note(f"{table.path}: read the numbers in column {names[0]!r} as a spreadsheet's dates.")
+            return SPREADSHEET_EPOCH + (numbers * 86_400).round().astype("timedelta64[s]"), None
+        return numbers, None  # years, step numbers or seconds
     return read_dates(table, names, spelling, order)
 
 

@@ -22,7 +22,8 @@ MAX_BYTES = 2**29
 MAX_CELL = 2**24
 SAMPLE_ROWS = 200  # rows that decide the separator and the header
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-NUMBER_OR_DATE = re.compile(r"[+-]?[.,]?\d[\d\s.,:/+TZeE-]*|NA|NaN|nan")
+NUMBER_OR_DATE = re.compile(r"[+-]?[.,]?\d[\d\s.,:/+TZQWeE-]*|NA|NaN|nan")
+MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*(?=[\s.,-]+\d)", re.IGNORECASE)
 FILE_NAME = re.compile(r".+(\.[A-Za-z]\w{2,3})")
 
 
@@ -132,7 +133,7 @@ def read_table(path: Path, expect: Collection[str] = ()) -> Table:
     has_header = first is not None
     if first is None:
         first = _first_full_row(rows)
-        has_header = not _is_data(rows[first].cells, rows[first + 1 : first + SAMPLE_ROWS])
+        has_header = not _is_data(rows[first].cells, rows[first + 1 : first + SAMPLE_ROWS], expect)
     if first:
         note(f"{path}: took what is above line {rows[first].line} for a title, and left it out.")
     top, body = rows[first], rows[first + has_header :]
@@ -193,16 +194,15 @@ def _sheet_rows(path: Path) -> list[Row]:
 
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            for name in book.sheet_names:
-                values = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                rows = [Row(line, [as_text(value) for value in row]) for line, row in enumerate(values, 1)]
-                if rows := [row for row in rows if row.width]:
-                    if len(book.sheet_names) > 1:
-                        note(f"{path}: read the sheet {name!r} only.")
-                    return rows
+            sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names]
+            sheet = max(sheets, key=lambda sheet: sheet.height * sheet.width)
+            values = sheet.to_python(skip_empty_area=False)
     except CalamineError as error:
         raise ValueError(f"{path} is damaged, or is not a spreadsheet: {error}.") from error
-    return []
+    if sum(other.height > 0 for other in sheets) > 1:
+        note(f"{path}: read only its largest sheet, {sheet.name!r}.")
+    rows = (Row(line, [as_text(value) for value in row]) for line, row in enumerate(values, 1))
+    return [row for row in rows if row.width]
 
 
 def _split(lines: Iterable[str], separator: str, quoted: bool, strict: bool = False) -> Iterable[Row]:
@@ -262,6 +262,8 @@ def _text_rows(path: Path, text: str, separator: str) -> list[Row]:
         spanning = next((row for row in gaps if any("\n" in cell for cell in row.cells)), None)
         if spanning is None or not even(bare := split(quoted=False)) or len(bare[-1].cells) == 1:
             return rows
+        if all(cell.startswith('"') and cell.endswith('"') for cell in bare[0].cells):
+            return rows  # written by a program that quotes every cell
     except csv.Error as error:
         raise ValueError(f"{path}, {error}.") from error
     if separator == "\t":
@@ -279,20 +281,21 @@ def _first_full_row(rows: list[Row]) -> int:
     return next(n for n, row in enumerate(rows) if row.width >= usual)
 
 
-def _is_data(cells: list[str], below: list[Row]) -> bool:
-    """Whether a first row is like those below it: all numbers, or with a label or a file type that recurs."""
+def _is_data(cells: list[str], below: list[Row], expect: Collection[str]) -> bool:
+    """Whether a first row is like those below it: numbers and dates, or with a label or a file type that recurs."""
     names = [cell for cell in cells if cell]
     if len(names) > 1 and names == [str(number) for number in range(len(names))]:
         return False  # the header that pandas writes by default
-    if all(NUMBER_OR_DATE.fullmatch(name) for name in names):
+    if all(NUMBER_OR_DATE.fullmatch(MONTH.sub("1", name)) for name in names):
         return True
+    alike = []
     for index, cell in enumerate(cells):
         column = [row.cells[index] for row in below if index < len(row.cells) and row.cells != cells]
-        if cell and column.count(cell) > 1 and not any(name.isidentifier() for name in names if name != cell):
-            return True
-        if column and (file := FILE_NAME.fullmatch(cell)) and column[0].endswith(file[1]):
-            return True
-    return False
+        file = FILE_NAME.fullmatch(cell)
+        alike.append(bool(cell and column.count(cell) > 1) or bool(column and file and column[0].endswith(file[1])))
+        if cell.casefold() in expect and not alike[-1]:
+            return False
+    return any(alike)
 
 
 def _is_total(row: Row) -> bool:

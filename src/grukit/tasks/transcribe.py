@@ -24,7 +24,7 @@ from grukit.tasks.task import Scores, Splits, Task, note
 
 BLANK = 0
 STRIDE = 2  # 50 steps a second leave room for the fastest speech
-STEPS = 3500  # of a run with default settings,
+STEPS = 2000  # of a run with default settings,
 EPOCHS = (20, 150)  # within these bounds
 
 

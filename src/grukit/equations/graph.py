@@ -5,7 +5,7 @@ import numbers
 import operator
 import threading
 from collections.abc import Callable, Container, Iterable, MutableMapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -141,9 +141,9 @@ def lift(value: Any) -> Node:
     """A node, or a plain number as a constant."""
     if isinstance(value, Node):
         return value
-    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise CellError(f"equations are made of x, the states, parameters (p.name) and numbers, not {value!r:.60}")
-    if not -3.4e38 <= value <= 3.4e38:
+    if not abs(cast(float, value)) <= 3.4e38:
         raise CellError(f"a constant must be finite in float32, not {value!r:.60}")
     return _intern("constant", (), float(value))
 

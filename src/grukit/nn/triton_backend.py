@@ -59,9 +59,9 @@ class _Frames:
         self.starts: Tensor | None = None
         self.padded = False
         if call.batch_sizes is not None:
-            lengths, starts = packed_rows(call.batch_sizes, self.count)
-            self.steps, self.batch = len(starts), len(lengths)
-            self.lengths, self.starts = self._sent(torch.tensor(lengths)), self._sent(torch.tensor(starts))
+            row_lengths, starts = packed_rows(call.batch_sizes, self.count)
+            self.steps, self.batch = len(starts), len(row_lengths)
+            self.lengths, self.starts = self._sent(torch.tensor(row_lengths)), self._sent(torch.tensor(starts))
             return
         self.steps, self.batch = self.leading
         if call.lengths is None or not self.batch:

@@ -40,7 +40,7 @@ PACKED = pack_sequence([torch.zeros(3, 10), torch.zeros(2, 10)])
         ({"resets": torch.zeros(3, 7, dtype=torch.bool)}, r"resets has the shape \(3, 7\), but must be \(7, 3\)"),
         ({"resets": torch.zeros(7, 3)}, "resets must be bool, not torch.float32"),
         ({"input": PACKED, "lengths": [3, 2]}, "knows its lengths"),
-        ({"input": PACKED._replace(batch_sizes=torch.tensor([2, 2, 2]))}, "sum to its 5 frames"),
+        ({"input": PACKED._replace(batch_sizes=torch.tensor([2, 2, 2]))}, "its 5 frames"),
         ({"input": PACKED._replace(batch_sizes=torch.tensor([1, 2, 2]))}, "never rise"),
         ({"input": PACKED, "resets": pack_sequence([torch.zeros(5, dtype=torch.bool)])}, "same lengths"),
     ],

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from grukit.nn import precision, rows, transforms
+from grukit.nn.backend import packed_rows
 
 
 def described(value: object) -> str:
@@ -105,14 +106,7 @@ def packed_batch(packed: PackedSequence) -> int:
     sizes, frames = packed.batch_sizes, packed.data.shape[0]
     if sizes.dim() != 1 or sizes.dtype != torch.int64 or not sizes.numel():
         raise ValueError(f"a packed sequence's batch_sizes must be int64, one for each step, not {described(sizes)}")
-    if not transforms.eager():
-        batch = int(sizes[0])
-    elif (counts := sizes.numpy())[-1] < 1 or counts.sum() != frames or (counts[1:] > counts[:-1]).any():
-        raise ValueError(
-            f"a packed sequence's batch_sizes must be positive, never rise, and sum to its {frames} frames"
-        )
-    else:
-        batch = int(counts[0])
+    batch = len(packed_rows(sizes, frames)[0]) if transforms.eager() else int(sizes[0])
     for order in (packed.sorted_indices, packed.unsorted_indices):
         if order is not None and order.shape != (batch,):
             raise ValueError(f"a packed sequence of {batch} rows cannot be ordered by {described(order)}")

@@ -14,7 +14,7 @@ CASES = {
     "carried": ("text", {"batch": 8}),
     "normalised": ("music", {"batch": 5, "cell": "ligru"}),
 }
-COMMON = {"hidden": 16, "epochs": 2, "dropout": 0.0, "device": "cpu"}
+COMMON = {"hidden": 16, "layers": 1, "epochs": 2, "dropout": 0.0, "device": "cpu"}
 SCRIPT = """
 from grukit.cli import main
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from grukit import tasks
 from grukit.tasks import folder, trainer
 from grukit.tasks.music import Music
 
-SMALL = {"hidden": 16, "epochs": 3, "batch": 8}
+SMALL = {"hidden": 16, "layers": 1, "epochs": 3, "batch": 8}
 FLAGS = [f"--{name}={value}" for name, value in SMALL.items()]
 
 
@@ -130,6 +131,16 @@ def test_a_full_disk_loses_nothing(writes, cli, scales, whole, tmp_path, monkeyp
     assert set(contents(tmp_path)) <= set(folder.FILES) - {"metrics.json"}
     assert cli("train", "music", scales, "--out", tmp_path, "--resume", *FLAGS)[0] == 0
     assert result(tmp_path) == result(whole)
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "advice"), [(KeyboardInterrupt, 130, "--resume"), (torch.OutOfMemoryError, 1, "smaller --batch")]
+)
+def test_the_command_says_how_to_go_on(error, code, advice, cli, scales, tmp_path, monkeypatch):
+    monkeypatch.setattr(Music, "loss", Mock(side_effect=error))
+    found, _, err = cli("train", "music", scales, "--out", tmp_path, *FLAGS)
+    assert found == code
+    assert advice in err
 
 
 def test_a_finished_run_can_be_made_longer(scales, run):

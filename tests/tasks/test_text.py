@@ -15,7 +15,9 @@ from grukit.tasks.settings import Settings
 
 @pytest.fixture(scope="module")
 def run(prose, tmp_path_factory):
-    return tasks.train("text", prose, tmp_path_factory.mktemp("run"), hidden=16, batch=8, epochs=8, learning_rate=0.03)
+    return tasks.train(
+        "text", prose, tmp_path_factory.mktemp("run"), hidden=16, layers=1, batch=8, epochs=8, learning_rate=0.03
+    )
 
 
 def test_the_test_score_is_the_saved_model_on_the_last_tenth(run, prose):
@@ -41,7 +43,7 @@ def test_scoring_in_rows_counts_every_character_once(run, prose):
 
 
 def test_an_epoch_reads_all_of_the_text_and_carries_state_only_where_it_continues(prose):
-    task = text.Text(Settings("text", prose, batch=4))
+    task = text.Text(Settings("text", prose, hidden=16, batch=4))
     train = task.prepare().train
     batches = task.batches(train, np.random.default_rng(0))
     positions = np.concatenate(batches)[:, :1] + np.arange(text.STRETCH)

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from grukit.cli import bench, deploy, files, training
+from grukit.cli import bench, deploy, files, reports, training
 
 app = typer.Typer(
     help="Gated recurrent units: train them on your files, compare them, convert and deploy them.",
@@ -34,7 +34,8 @@ class _Notes(logging.Handler):
     """Looks `sys.stderr` up for each note, because a progress bar redirects it while it is drawn."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"note: {record.getMessage()}", file=sys.stderr)
+        if reports.is_first_process():
+            print(f"note: {record.getMessage()}", file=sys.stderr)
 
 
 def main(arguments: list[str] | None = None) -> None:

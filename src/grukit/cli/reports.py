@@ -46,7 +46,11 @@ def progress_bar() -> Iterator[Callable[..., None]]:
                 printed = mark
                 console.print(f"{state.done:4.0%} {state.seconds:4.0f} s  {text}")
 
-        yield show
+        try:
+            yield show
+        except KeyboardInterrupt as stop:
+            console.print("Stopped.", *getattr(stop, "__notes__", ()))
+            raise
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

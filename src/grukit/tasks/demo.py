@@ -51,7 +51,9 @@ class Demo:
         return ours, theirs
 
     def _trainer(self, cell: str) -> Trainer:
-        settings = Settings("text", "Python's reference", cell=cell, hidden=128, batch=16, minutes=self.seconds / 60)
+        settings = Settings(
+            "text", "Python's reference", cell=cell, hidden=128, layers=1, batch=16, minutes=self.seconds / 60
+        )
         processes = Processes("cpu")
         task = Text(settings)
         return Trainer(task, task.split(self.text), processes)

@@ -21,7 +21,7 @@ from grukit.tasks.task import Scores, Splits, Task, note, sampler
 Rolls = list[torch.Tensor]  # each (steps, 88), bool
 
 WINDOW = 256  # training cuts longer pieces into stretches of at most this many steps
-SCORED_STEPS = 16_384  # in one batch, when scoring
+SCORED_STEPS = 65_536  # in one batch, when scoring
 DEFAULT_GRID = 2  # steps per beat for rolls, which do not say how long a step is
 
 # A small collection is limited by overfitting, so training varies it; a large one by how fast the model learns.
@@ -105,7 +105,7 @@ class Music(Task[Rolls]):
 
     def score(self, model: NextChord, data: Rolls, final: bool) -> Scores:
         lengths = np.array([len(roll) for roll in data])
-        batches = batching.by_length(lengths, max(1, min(32, SCORED_STEPS // int(lengths.mean()))))
+        batches = batching.by_length(lengths, max(1, min(32, SCORED_STEPS // int(lengths.max()))))
         total = sum(float(self.loss(model, data, rows)[0]) for rows in batches)
         return {"nll": total / (lengths - 1).sum()}
 

@@ -21,7 +21,7 @@ def rate_factor(step: int, planned_steps: float, done: float) -> float:
 
 
 def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
-    """A tall matrix with its singular values moved near 1, by the Newton-Schulz iteration of Muon (Jordan et al. 2024)."""
+    """A tall matrix with its singular values moved near 1, by the iteration of Muon (Jordan et al. 2024)."""
     x = matrix.T / (matrix.norm() + 1e-20)
     for _ in range(5):
         gram = x @ x.T

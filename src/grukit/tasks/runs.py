@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 import grukit
 from grukit.extras import needs
 from grukit.tasks import folder
-from grukit.tasks.layers import check_cell
+from grukit.tasks.layers import TORCH_GRU, check_cell
 from grukit.tasks.processes import Processes, find_device
 from grukit.tasks.settings import Request, Settings, flag
 from grukit.tasks.tables import csv_text
@@ -128,7 +128,7 @@ def train_prepared(
 ) -> Run:
     task, sources = prepared.task, prepared.sources
     settings = task.settings.given() | {name: os.path.abspath(getattr(task.settings, name)) for name in sources}
-    with ExitStack() as stack, torch.random.fork_rng(devices=[]):
+    with ExitStack() as stack, _memory_advice(), torch.random.fork_rng(devices=[]):
         trainer = Trainer(task, prepared.splits, processes)
 
         def claim() -> None:
@@ -185,6 +185,16 @@ def earlier_run(out: Path, resume: bool, overwrite: bool) -> dict[str, Any] | No
     return stored
 
 
+@contextmanager
+def _memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise MemoryError("training ran out of memory. Try a smaller --batch, --hidden or --layers.") from error
+        raise
+
+
 def _check_same(out: Path, started: Settings, asked: Settings, names: Iterable[str]) -> None:
     for name in names:
         before, now = getattr(started, name), getattr(asked, name)
@@ -229,7 +239,7 @@ def _write_results(out: Path, trainer: Trainer, model: torch.nn.Module) -> None:
     }
     (out / folder.METRICS).unlink(missing_ok=True)  # of an earlier end: it must not stand beside the new weights
     folder.write_weights(out / folder.WEIGHTS, model)
-    if (streamable := task.streamable(model)) is not None:
+    if check_cell(task.settings.cell) != TORCH_GRU and (streamable := task.streamable(model)) is not None:
         grukit.save(streamable, out / folder.MODEL)
     header = ("epoch", "seconds", "training_loss", f"valid_{task.chosen_by}")
     folder.write(out / folder.CURVES, csv_text(header, (list(point.values()) for point in progress.history)))

@@ -43,11 +43,11 @@ class Text(Task[torch.Tensor]):
     """A split is the indices of its characters in `fitted["alphabet"]`."""
 
     defaults: ClassVar = {
-        "hidden": 256,
-        "layers": 1,
+        "hidden": 192,
+        "layers": 2,
         "dropout": 0.1,
         "batch": 32,
-        "learning_rate": 5e-3,
+        "learning_rate": 8e-3,
         "weight_decay": 0.1,
     }
     request_options = ("length", "temperature", "seed")
@@ -103,7 +103,7 @@ class Text(Task[torch.Tensor]):
         ]
 
     def default_epochs(self, batches: int) -> int:
-        return min(100, math.ceil(4000 / batches))
+        return min(100, math.ceil(2800 / batches))
 
     def loss(self, model: NextCharacter, data: torch.Tensor, rows: np.ndarray) -> tuple[torch.Tensor, float]:
         positions = (rows[:, 0] + np.arange(STRETCH + 1)[:, None]) % len(data)

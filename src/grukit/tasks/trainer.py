@@ -153,7 +153,7 @@ class Trainer:
     def _diverged(self, what: str) -> FloatingPointError:
         settings = self.task.settings
         return FloatingPointError(
-            f"the {what} is not finite at step {self.progress.step + 1:,}, so training has stopped. Start again with a "
-            f"smaller rate, such as --learning-rate {settings.learning_rate / 10:.2g}, or with a cell whose state is "
-            "bounded, such as --cell gru."
+            f"the {what} is not finite at step {self.progress.step + 1:,}, so training has stopped. Start again with "
+            f"--overwrite and a smaller rate, such as --learning-rate {settings.learning_rate / 10:.2g}, or a cell "
+            "whose state is bounded, such as --cell gru."
         )

@@ -55,7 +55,7 @@ class Kernel:
             mock.patch.object(layer, "work_area", GuardedArea),
             mock.patch.object(cpu_backend, "IN_PLACE_FRAMES", draw.choice([0, 0, 64])),
             mock.patch.object(layer, "split", split),
-            mock.patch.object(cpu_backend.CpuKernels, "_new", new),
+            mock.patch.multiple(cpu_backend.memory, empty=new, recycled=new),
         ):
             self._compare(draw, steps, batch, lambda values: new(None, *values.shape).copy_(values.detach()))
 

@@ -1,9 +1,7 @@
 """Tensors in and out of the CPU kernels, which run on torch's own threads."""
 
 import ctypes
-import mmap
 import os
-import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn
@@ -15,13 +13,12 @@ from grukit.cpu.job import sorted_rows
 from grukit.cpu.layer import Backward, Forward
 from grukit.cpu.target import Target, host
 from grukit.network import Recurrence
+from grukit.nn import memory
 from grukit.nn.backend import Call, packed_rows
 from grukit.runtime.arrays import address
 
 IN_PLACE_FRAMES = 64  # a call with no more frames than this does not repay packing the weights; backward, half
-HUGE_PAGE = 2**21  # bytes
 
-_C_LIBRARY = ctypes.CDLL(None)
 _ELEMENTS = {torch.float32: "float", torch.float64: "double"}
 _PARALLEL_FOR: Any = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
 _forked = False  # torch's threads do not exist in a forked child, and waiting for them hangs
@@ -85,9 +82,10 @@ class _Arguments:
             tensor = distinct.resolve_neg().contiguous().expand(shape)
             strides = tensor.stride()
             self.held.append(tensor)
-        if not (start := tensor.data_ptr()) and tensor.numel():
-            _refuse(tensor, shape, self.dtype)
-        return [start, strides[0], strides[-2]]
+        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if 0 not in shape and tensor.untyped_storage().nbytes() <= last * tensor.itemsize:
+            _refuse(tensor, shape, tensor.dtype)
+        return [tensor.data_ptr(), strides[0], strides[-2]]
 
 
 def _addresses(tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, held: list) -> list[int]:
@@ -98,7 +96,8 @@ def _addresses(tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype:
             _refuse(tensor, shape, dtype)
         if not tensor.is_contiguous() or tensor.is_neg():
             held.append(tensor := tensor.resolve_neg().contiguous())
-        if not (start := tensor.data_ptr()) and tensor.numel():
+        storage, start = tensor.untyped_storage(), tensor.data_ptr()
+        if start + tensor.nbytes > storage.data_ptr() + storage.nbytes() and 0 not in shape:
             _refuse(tensor, shape, dtype)
         addresses.append(start)
     return addresses
@@ -107,7 +106,7 @@ def _addresses(tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype:
 def _refuse(tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> NoReturn:
     came = None if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
     raise ValueError(
-        f"the CPU kernels need {dtype} {tuple(shape)} in the CPU's memory, not freed or sharded; got {came}"
+        f"the CPU kernels need {dtype} {tuple(shape)} in the CPU's memory, not freed or cut short; got {came}"
     )
 
 
@@ -142,9 +141,9 @@ class CpuKernels:
     def forward(self, call: Call, keep: bool) -> tuple[Tensor, list[Tensor], Tensor | None]:
         given = _Arguments(self, call)
         batch, features = given.batch, self.directions * self.hidden_size
-        output = self._new(*given.leading, features)
-        final = [self._new(self.directions, batch, self.hidden_size) for _ in self.no_states]
-        kept = self._new(given.frames, self.kept_width) if keep else None
+        output = memory.empty(self.dtype, *given.leading, features)
+        final = [memory.empty(self.dtype, self.directions, batch, self.hidden_size) for _ in self.no_states]
+        kept = memory.recycled(self.dtype, given.frames, self.kept_width) if keep else None
         if batch:
             kernel = self._in_place if given.frames <= IN_PLACE_FRAMES else self._packed
             results = (output.data_ptr(), batch * features, features, *[each.data_ptr() for each in final])
@@ -168,7 +167,7 @@ class CpuKernels:
     def _plan_step(self, shape: torch.Size, fresh: bool, threads: int) -> tuple[list[Any], Tensor, Callable[..., None]]:
         if self.directions != 1 or self.masked or len(shape) < 2 or shape[:-2] not in ((), (1,)) or not shape[-2]:
             raise ValueError("a single step has a batch, one direction and no recurrent dropout")
-        batch, count, like = shape[-2], len(self.no_states), self._new(*shape[:-1], self.hidden_size)
+        batch, count, like = shape[-2], len(self.no_states), memory.empty(self.dtype, *shape[:-1], self.hidden_size)
         shapes = [(*shape[:-1], self.input_size), *self.weight_shapes, *[like.shape] * (0 if fresh else count)]
         kernel = self._in_place if batch <= IN_PLACE_FRAMES else self._packed
         return shapes, like, kernel.single_step(batch, threads, _PARALLEL_FOR)
@@ -185,17 +184,17 @@ class CpuKernels:
         given = _Arguments(self, call)
         features, state_shape = self.directions * self.hidden_size, (self.directions, given.batch, self.hidden_size)
         if output_gradient is None:
-            output_gradient = self._new(features).zero_().expand(*given.leading, features)
+            output_gradient = memory.empty(self.dtype, features).zero_().expand(*given.leading, features)
         fields = given.sequence(output_gradient, features)
         for each, _ in zip(state_gradients, self.no_states, strict=True):
             fields += [0] if each is None else given.arrays([each], state_shape)
         x = None
         if needs_input:  # one for each direction
-            x = self._new(*[2] * (self.directions - 1), *given.leading, self.input_size)
+            x = memory.empty(self.dtype, *[2] * (self.directions - 1), *given.leading, self.input_size)
         fields += 0 if x is None else x.data_ptr(), given.batch * self.input_size, self.input_size
-        states = None if call.states is None else [self._new(*state_shape) for _ in self.no_states]
+        states = None if call.states is None else [memory.empty(self.dtype, *state_shape) for _ in self.no_states]
         fields += self.no_states if states is None else [each.data_ptr() for each in states]
-        weights = [self._new(*shape) for shape in self.weight_shapes] if needs_weights else None
+        weights = [memory.empty(self.dtype, *shape) for shape in self.weight_shapes] if needs_weights else None
         fields += [0] * len(self.weight_shapes) if weights is None else [each.data_ptr() for each in weights]
         if given.batch:
             short = 0 < given.steps * given.batch <= IN_PLACE_FRAMES // 2  # then it is also a single block of rows
@@ -209,23 +208,6 @@ class CpuKernels:
             for each in weights or ():
                 each.zero_()
         return x[0] + x[1] if x is not None and self.directions == 2 else x, weights, states
-
-    def _new(self, *shape: int) -> Tensor:
-        tensor = torch.empty(*shape, dtype=self.dtype, device=_CPU)
-        if tensor.nbytes >= 2 * HUGE_PAGE:
-            _ask_for_huge_pages(tensor)
-        return tensor
-
-
-_CPU = torch.device("cpu")
-
-
-def _ask_for_huge_pages(tensor: Tensor) -> None:
-    """Fresh memory faults page by page, which can take longer than the kernel that fills it."""
-    if sys.platform == "linux":
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
-        _C_LIBRARY.madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 def _run(kernel: Forward | Backward, given: _Arguments, kept: int, own_fields: Sequence[int]) -> None:

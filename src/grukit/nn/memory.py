@@ -1,0 +1,49 @@
+"""Large CPU tensors without their page faults, which can take longer than the kernel that fills them."""
+
+import ctypes
+import mmap
+import sys
+import weakref
+from collections import deque
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from grukit.cpu.job import WorkArea
+
+HUGE_PAGE = 2**21  # bytes
+RECYCLED_BYTES = range(2**19, 2**26)  # malloc reuses smaller blocks by itself, and larger ones are too much to hold
+MOST_SPARES = 4
+
+_CPU = torch.device("cpu")
+_C_LIBRARY = ctypes.CDLL(None)
+_spares: deque[WorkArea] = deque(maxlen=MOST_SPARES)
+
+
+def empty(dtype: torch.dtype, *shape: int) -> Tensor:
+    tensor = torch.empty(*shape, dtype=dtype, device=_CPU)
+    if tensor.nbytes >= 2 * HUGE_PAGE and sys.platform == "linux":
+        start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+        _C_LIBRARY.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def recycled(dtype: torch.dtype, rows: int, columns: int) -> Tensor:
+    """For what backward keeps: once autograd lets go of it, its memory serves a later call."""
+    size = rows * columns * dtype.itemsize
+    if size not in RECYCLED_BYTES:
+        return empty(dtype, rows, columns)
+    area = _spare(size) or WorkArea(size)
+    lent = area.bytes[:size]
+    weakref.finalize(lent, _spares.append, area).atexit = False
+    return torch.frombuffer(lent, dtype=dtype).view(rows, columns)
+
+
+def _spare(size: int) -> WorkArea | None:
+    for area in reversed(_spares.copy()):
+        if size <= area.size <= 2 * size:
+            with suppress(ValueError, IndexError, RuntimeError):  # another thread was quicker
+                _spares.remove(area)
+                return area
+    return None

@@ -66,6 +66,12 @@ def test_another_file_is_forecast_to_a_table_and_a_plot(run, shop, tmp_path):
         run.predict(out=tmp_path / "next.csv")
 
 
+def test_a_series_that_has_turned_negative_is_not_held_at_zero(run, shop, tmp_path):
+    shop.assign(sales=shop["sales"] - 500).to_csv(tmp_path / "debts.csv", index=False)
+    forecast = pd.read_csv(io.StringIO(run.predict(tmp_path / "debts.csv")))
+    np.testing.assert_allclose(forecast["sales"], weekly(np.arange(600, 607)) - 500, atol=3)
+
+
 def test_a_file_with_other_steps_or_columns_is_refused(run, shop, tmp_path):
     for frame, message in ((shop[::7], "1 week apart"), (shop[["date", "sales"]], "no column '=rain'")):
         frame.to_csv(tmp_path / "new.csv", index=False)

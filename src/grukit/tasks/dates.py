@@ -27,6 +27,7 @@ CLOCK = re.compile(
 )
 WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 UNIX_EPOCH = datetime(1970, 1, 1)
+MAX_LENGTH = 64
 YEARS_AHEAD = 10  # a two-digit year is the latest that is at most this far in the future
 
 
@@ -43,7 +44,9 @@ class Dates(NamedTuple):
 
 def date_columns(table: Table) -> list[str]:
     """The columns that hold the date, in the order in which it is read; none if the rows have no dates."""
-    first = {name: next((cell for cell in cells if cell), "") for name, cells in table.columns.items()}
+    first = {
+        name: next((cell for cell in cells if cell), "")[: MAX_LENGTH + 1] for name, cells in table.columns.items()
+    }
     parts = [name for part in PARTS for name in table.named([part])[:1]]
     clocks = [name for name, cell in first.items() if CLOCK.fullmatch(cell)]
     named = [name for wanted in NAMES for name in table.named([wanted]) if name not in clocks]
@@ -83,8 +86,8 @@ def read_dates(table: Table, names: Sequence[str], date_format: str | None = Non
             raise ValueError(f"{table.where(row)}: {cells[row]!r} does not fit --date-format {date_format!r}.")
         cause = "has day and month in another order than the rows above" if is_date(cells[row]) else "is not a date"
         raise ValueError(
-            f"{table.where(row)}: {cells[row]!r} {cause}. Correct it, name the column of dates with --date, or give "
-            "their spelling, as in --date-format %d/%m/%Y."
+            f"{table.where(row)}: {cells[row][:MAX_LENGTH]!r} {cause}. Correct it, name the column of dates "
+            "with --date, or give their spelling, as in --date-format %d/%m/%Y."
         )
     if len(readings) == 1:
         found, moments = readings.popitem()
@@ -127,7 +130,7 @@ def _formatted(cell: str, date_format: str) -> Moment | None:
 
 
 def _moment(cell: str, order: str) -> Moment | None:
-    if len(cell) > 64:
+    if len(cell) > MAX_LENGTH:
         return None
     if re.fullmatch(r"1\d{9}(\d{3})?", cell):  # Unix time, in seconds or milliseconds
         return Moment(UNIX_EPOCH + timedelta(milliseconds=int(cell.ljust(13, "0"))), timedelta())

@@ -79,8 +79,8 @@ class Forecast(Task[Windows]):
 
     def build(self) -> Forecaster:
         fitted = self.fitted
-        covariates = len(fitted["columns"]) - fitted["targets"]
-        return Forecaster(self.settings, fitted["context"], fitted["horizon"], fitted["patch"], covariates)
+        series, covariates = fitted["targets"], len(fitted["columns"]) - fitted["targets"]
+        return Forecaster(self.settings, fitted["context"], fitted["horizon"], fitted["patch"], series, covariates)
 
     def batches(self, data: Windows, rng: np.random.Generator) -> list[np.ndarray]:
         chosen = np.resize(rng.permutation(len(data.examples)), np.clip(len(data.examples), *EPOCH_WINDOWS))
@@ -106,13 +106,15 @@ class Forecast(Task[Windows]):
         return _scores(map(naive, _chunks(data, sample=False)))
 
     def calibrate(self, model: Forecaster, valid: Windows) -> None:
-        """Scale the intervals so that they hold LEVEL of the validation values: training's errors are too small."""
-        distances = []
-        for examples in _chunks(valid, sample=True):
+        """Scale each series' intervals to hold LEVEL of its validation values: training's errors are too small."""
+        chunks, parts = _chunks(valid, sample=True), []
+        for examples in chunks:
             (middle, lower, upper), future = self._forecast(model, valid, examples)
             reach = torch.where(future > middle, upper - middle, middle - lower).clamp(min=1e-9)
-            distances.append(((future - middle).abs() / reach).flatten().cpu().numpy())
-        model.widening *= float(np.nanquantile(np.concatenate(distances), LEVEL, method="higher"))
+            parts.append(((future - middle).abs() / reach).cpu().numpy())
+        distances, series = np.concatenate(parts), np.concatenate(chunks)[:, 0]
+        for number in np.unique(series):
+            model.widening[number] *= float(np.nanquantile(distances[series == number], LEVEL, method="higher"))
 
     def predict(self, model: Forecaster, request: Request) -> Iterator[str]:
         fitted, settings = self.fitted, self.settings
@@ -134,7 +136,8 @@ class Forecast(Task[Windows]):
         )
         scale, mean = (np.array(fitted[key])[: len(names), None] for key in ("scale", "mean"))
         forecast = standard * scale + mean  # (3, series, horizon)
-        forecast = np.where(np.array(fitted["unsigned"])[: len(names), None], forecast.clip(min=0), forecast)
+        unsigned = np.array(fitted["unsigned"]) & ~(series.values < 0).any(axis=0)
+        forecast = np.where(unsigned[: len(names), None], forecast.clip(min=0), forecast)
         times = series.timeline.at(steps + np.arange(fitted["horizon"]))
         header = [name + end for name in names for end in ("", "_lower", "_upper")]
         digits = np.repeat(5 - np.floor(np.log10(scale[:, 0])).astype(int), 3).tolist()
@@ -237,7 +240,8 @@ class Forecast(Task[Windows]):
         covariates = np.arange(self.fitted["targets"], len(data.past))
         columns = np.column_stack([series, np.tile(covariates, (len(series), 1))])
         past = sliding_window_view(data.past, self.fitted["context"], axis=1)[columns, origins[:, None]]
-        return model(torch.from_numpy(past).to(self.device)), self._future(data, examples).to(self.device)
+        forecast = model(torch.from_numpy(past).to(self.device), torch.tensor(series, device=self.device))
+        return forecast, self._future(data, examples).to(self.device)
 
 
 def _chunks(data: Windows, sample: bool) -> list[np.ndarray]:

@@ -23,7 +23,9 @@ class Forecaster(torch.nn.Module):
 
     widening: torch.Tensor
 
-    def __init__(self, settings: Settings, context: int, horizon: int, patch: int, covariates: int) -> None:
+    def __init__(
+        self, settings: Settings, context: int, horizon: int, patch: int, series: int, covariates: int
+    ) -> None:
         super().__init__()
         self.horizon, self.patch = horizon, patch
         ahead = math.ceil(horizon / patch)
@@ -39,9 +41,9 @@ class Forecaster(torch.nn.Module):
         self.output = torch.nn.Linear(settings.hidden, 3 * patch)
         for parameter in self.output.parameters():
             torch.nn.init.zeros_(parameter)
-        self.register_buffer("widening", torch.ones(()))
+        self.register_buffer("widening", torch.ones(series, 1, 1))  # of each series' intervals
 
-    def forward(self, past: torch.Tensor) -> torch.Tensor:
+    def forward(self, past: torch.Tensor, series: torch.Tensor) -> torch.Tensor:
         """From (batch, 1 + covariates, context) to (3, batch, horizon): the forecast and its interval's two ends."""
         latest = past[:, 0, -1:]
         patches = torch.cat([past[:, :1] - latest[:, None], past[:, 1:]], dim=1).unflatten(2, (-1, self.patch))
@@ -52,7 +54,8 @@ class Forecaster(torch.nn.Module):
         unusual = patches[:, 0, -1] - patches[:, 0, -RECENT:].mean(dim=1)
         middle = latest[:, None] + self.mixing @ patches[:, 0] + (unusual @ self.echo).view_as(change) + change
         # Intervals grow with the window's own spread, which carries them to levels that training never saw.
-        spread = self.widening * ((past[:, :1] - past[:, :1].mean(dim=2, keepdim=True)).abs().mean(2, True) + 0.01)
+        deviations = (past[:, :1] - past[:, :1].mean(dim=2, keepdim=True)).abs()
+        spread = self.widening[series] * (deviations.mean(dim=2, keepdim=True) + 0.01)
         lower = middle.detach() - spread * functional.softplus(below)
         upper = middle.detach() + spread * functional.softplus(above)
         return torch.stack([middle, lower, upper]).flatten(2)[..., : self.horizon]

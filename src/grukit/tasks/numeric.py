@@ -65,7 +65,7 @@ def _readings(table: Table, name: str) -> dict[str, np.ndarray]:
         mixed = any(_number(cells[row], mark) is not None for mark in ".,")
         cause = "has another decimal mark than the rows above" if mixed else "is not a finite number"
         raise ValueError(
-            f"{table.where(row)}: {cells[row]!r} in column {name!r} {cause}. Correct it or empty the cell."
+            f"{table.where(row)}: {cells[row][:40]!r} in column {name!r} {cause}. Correct it or empty the cell."
         )
     return found
 

@@ -21,9 +21,9 @@ SEPARATORS = "\t;,|"  # the first wins a tie: commas also occur inside numbers a
 MAX_BYTES = 2**29
 MAX_CELL = 2**24
 SAMPLE_ROWS = 200  # rows that decide the separator and the header
-NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?")
 NUMBER_OR_DATE = re.compile(r"[+-]?[.,]?\d[\d\s.,:/+TZQWeE-]*|NA|NaN|nan")
-MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*(?=[\s.,-]+\d)", re.IGNORECASE)
+MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}(?=[ .,-]{1,2}\d)", re.IGNORECASE)
 FILE_NAME = re.compile(r".+(\.[A-Za-z]\w{2,3})")
 
 
@@ -170,7 +170,7 @@ def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[objec
         if not isinstance(cell, str) or NUMBER.fullmatch(cell):
             return cell
         # A spreadsheet that is set to semicolons or tabs starts a new cell after each, whatever the quotes say.
-        return re.sub(r"""(^|[;\t\r\n])(?=[\s"]*[=+@-])""", r"\1'", cell)
+        return re.sub(r"""(^|[;\t\r\n])(?=(?:[^\S\t\r\n]|")*[=+@-])""", r"\1'", cell)
 
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(inert, header))

@@ -13,9 +13,9 @@ import torch
 from torch.nn import functional
 
 from grukit.tasks.columns import Columns, class_columns
-from grukit.tasks.encoders import ArrayEncoder, AudioEncoder, Inputs, TokenEncoder, fit_inputs
+from grukit.tasks.encoders import ArrayEncoder, AudioEncoder, Inputs, TokenEncoder, bidirectional, fit_inputs
 from grukit.tasks.examples import Examples, read_examples, split_examples
-from grukit.tasks.layers import Dropout, recurrent
+from grukit.tasks.layers import Dropout
 from grukit.tasks.settings import Request, Settings
 from grukit.tasks.tables import csv_text, listed
 from grukit.tasks.task import Scores, Splits, Task, note
@@ -36,15 +36,7 @@ class Classifier(torch.nn.Module):
     def __init__(self, encoder: Any, settings: Settings, classes: int) -> None:
         super().__init__()
         self.encoder = encoder
-        self.recurrent = recurrent(
-            settings.cell,
-            encoder.size,
-            settings.hidden,
-            settings.layers,
-            settings.dropout,
-            batch_first=True,
-            bidirectional=True,
-        )
+        self.recurrent = bidirectional(settings, encoder.size)
         self.dropout = Dropout(settings.dropout)
         self.output = torch.nn.Linear(2 * settings.hidden, classes)
 

@@ -14,6 +14,8 @@ from torch.nn import functional
 from grukit.tasks import audio
 from grukit.tasks.batching import by_length
 from grukit.tasks.examples import Examples
+from grukit.tasks.layers import recurrent
+from grukit.tasks.settings import Settings
 
 PADDING, UNKNOWN = 0, 1
 MAX_WORDS = 30_000
@@ -132,6 +134,12 @@ class ArrayEncoder(torch.nn.Module):
 
     def forward(self, steps: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return steps, lengths
+
+
+def bidirectional(settings: Settings, input_size: int) -> Any:
+    """The recurrent layers that follow an encoder."""
+    sizes = input_size, settings.hidden, settings.layers
+    return recurrent(settings.cell, *sizes, settings.dropout, batch_first=True, bidirectional=True)
 
 
 def _tokens(text: str, unit: str) -> list[str]:

@@ -15,9 +15,9 @@ from torch.nn import functional
 
 from grukit.tasks.audio import is_audio
 from grukit.tasks.columns import Columns, transcript_columns
-from grukit.tasks.encoders import AudioEncoder, Inputs, fit_inputs
+from grukit.tasks.encoders import AudioEncoder, Inputs, bidirectional, fit_inputs
 from grukit.tasks.examples import Examples, read_examples, split_examples
-from grukit.tasks.layers import Dropout, recurrent
+from grukit.tasks.layers import Dropout
 from grukit.tasks.settings import Request, Settings
 from grukit.tasks.tables import csv_text, listed
 from grukit.tasks.task import Scores, Splits, Task, note
@@ -38,15 +38,7 @@ class Transcriber(torch.nn.Module):
     def __init__(self, settings: Settings, characters: int) -> None:
         super().__init__()
         self.encoder = AudioEncoder(STRIDE, augment=settings.dropout > 0)
-        self.recurrent = recurrent(
-            settings.cell,
-            self.encoder.size,
-            settings.hidden,
-            settings.layers,
-            settings.dropout,
-            batch_first=True,
-            bidirectional=True,
-        )
+        self.recurrent = bidirectional(settings, self.encoder.size)
         self.dropout = Dropout(settings.dropout)
         self.output = torch.nn.Linear(2 * settings.hidden, characters + 1)
 

@@ -7,9 +7,7 @@ import pytest
 from networks import chain, expected
 
 from grukit.cells import gru
-from grukit.cpu import chain as chains
 from grukit.cpu import compiler, dots
-from grukit.cpu.ir import fused
 from grukit.cpu.layer import Backward, Forward
 from grukit.cpu.split import Load, split
 from grukit.formats.native import NativeModel, target_named
@@ -42,15 +40,9 @@ def test_dot_product_instructions_are_used(precision, instruction):
     assert instruction in assembly(source, ZEN4)
 
 
-def test_the_bfloat16_dot_product_with_its_instruction_spelt_out(monkeypatch, tmp_path):
-    class Emulated(dots.NativeBfloat16):
-        def added(self, total, weights, operand):
-            for half in (lambda pairs: pairs << 16, lambda pairs: pairs & -(2**16)):
-                total = fused(*(half(each.bits_as("i32")).bits_as("float") for each in (weights, operand)), total)
-            return total
-
+def test_the_bfloat16_dot_product_on_any_machine(monkeypatch, tmp_path):
     monkeypatch.setenv("GRUKIT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(chains, "dot_for", lambda *_: Emulated("float"))
+    monkeypatch.setattr(dots, "has_bfloat16", lambda target: True)
     x = np.random.default_rng(0).normal(size=(9, 5, 5))
     error = np.abs(Model(chain(), "bfloat16")(x)[0] - expected(chain(), x)[0]).max()
     assert 0 < error < 2e-3

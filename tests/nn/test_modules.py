@@ -5,6 +5,7 @@ import io
 import pickle
 
 import pytest
+import reference
 import torch
 from layer_checks import check, close, equal, inputs, make, oracle, states, with_gradients
 from torch.func import functional_call
@@ -12,6 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from grukit import nn
+from grukit.cpu import dots
 from grukit.nn import choice
 
 
@@ -62,9 +64,33 @@ def test_a_layer_follows_its_dtype():
     check(layer), check(layer.float()), check(layer.double())
 
 
+@pytest.fixture
+def without_bfloat16_instructions(monkeypatch):
+    monkeypatch.setattr(dots, "has_bfloat16", lambda target: False)
+
+
+@pytest.mark.parametrize("cell", ["gru", "mgu"])
+def test_bfloat16_instructions_round_the_factors_of_products_and_nothing_else(cell, monkeypatch):
+    """Where the processor lacks them, their arithmetic is spelt out."""
+    monkeypatch.setattr(dots, "has_bfloat16", lambda target: True)
+    layer, x = nn.LAYERS[cell](21, 37), torch.randn(30, 5, 21)
+    exact, _ = layer(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        output, state = layer(x)
+
+    def product(step, matrix, operand):
+        return operand.bfloat16().double() @ step.weights[matrix].bfloat16().double().T
+
+    monkeypatch.setattr(reference.Step, "product", product)
+    rounded, _ = reference.run(cell, [layer.weights()], x)
+    assert state.dtype == torch.float32 and (output - rounded).abs().mean() < (output - exact).abs().mean() / 10
+    got, want = (torch.autograd.grad(each.square().sum(), list(layer.parameters())) for each in (output, exact))
+    assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(got, want, strict=True))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("cell", ["gru", "ligru"])
-def test_sixteen_bits_are_rounded_once(cell, dtype, backend):
+def test_sixteen_bits_are_rounded_once(cell, dtype, backend, without_bfloat16_instructions):
     layer = make(cell, dtype=dtype)
     x, hx = inputs(layer, 30), states(layer)
     sources = x, hx, list(layer.parameters())
@@ -77,7 +103,7 @@ def test_sixteen_bits_are_rounded_once(cell, dtype, backend):
 
 
 @pytest.mark.parametrize("cell", ["gru", "ligru"])
-def test_under_autocast_the_state_stays_float32(cell, backend):
+def test_under_autocast_the_state_stays_float32(cell, backend, without_bfloat16_instructions):
     first, layer = torch.nn.Linear(3, 10), make(cell, dtype=torch.float32)
     hx = states(layer)
     with torch.autocast("cpu", torch.bfloat16):

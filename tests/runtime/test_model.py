@@ -12,6 +12,7 @@ from guarded import GuardedArea, guarded
 from networks import chain, expected, stack
 
 from grukit.cells import CELLS
+from grukit.cpu import dots
 from grukit.cpu.split import Split
 from grukit.network import Activation, Network
 from grukit.network.activations import OVER_FEATURES, UNIT_BY_UNIT
@@ -102,7 +103,7 @@ def test_a_precision_is_the_same_as_rounding_the_weights(precision, bits, monkey
             matrix[...] = values * scales[:, None]
         elif symbol[0] in "WU" and precision == "bfloat16":
             matrix[...] = torch.from_numpy(matrix).bfloat16().float().numpy()
-    rounds_operands = precision == "bfloat16" and engine.host().has("avx512bf16")
+    rounds_operands = precision == "bfloat16" and dots.has_bfloat16(engine.host())
     tolerance = 1e-2 if rounds_operands else 2e-4 if precision == "int8" else 2e-5
     output, state = expected(network, x)
     agree(results, ((output, state), (output[:, 0], state[:, 0])), tolerance)

@@ -34,6 +34,10 @@ class Dot:
         """The stored weights, and a scale for each output if they need one."""
         return matrix.astype(np.float32, copy=False), None
 
+    def words(self, weights: Value) -> Value:
+        """As `encoded`, in generated code, with a step's group in each lane: for the dots that layers use."""
+        return weights
+
     def prepared_size(self, depth: Width) -> int:
         """Elements that `prepare` writes; 0 if the operand is used as it is."""
         return 0
@@ -58,7 +62,7 @@ class Bfloat16(Dot):
     """Two weights in each 32-bit lane, widened to float32 by a shift or a mask."""
 
     group = parts = operand_step = 2
-    scratch_registers = 1
+    scratch_registers = 3
     stored = "i16"
 
     def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, None]:
@@ -97,12 +101,14 @@ class NativeBfloat16(_Pairs):
     stored = "i16"
     encoded = Bfloat16.encoded
 
+    def words(self, weights: Value) -> Value:
+        bits = weights.bits_as("i32")
+        rounded = select(weights == weights, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        return rounded.to("i16").bits_as("float")
+
     def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
         def emit(column: Index, count: int) -> None:
-            values = (operand + column).load(count).resized(depth.lanes)
-            bits = values.bits_as("i32")
-            rounded = select(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-            (prepared.to("i16") + column).store(rounded.to("i16"))
+            (prepared.to("i16") + column).store(self.words((operand + column).load(count).resized(depth.lanes)))
 
         depth.cover(emit)
 
@@ -110,6 +116,12 @@ class NativeBfloat16(_Pairs):
         return pointer.load(2 * lanes)
 
     def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        if not module().target.has("avx512bf16"):  # the instruction spelt out, so that any machine can test the rest
+            for half in (lambda pairs: pairs << 16, lambda pairs: pairs & -(2**16)):
+                total = fused(
+                    half(weights.bits_as("i32")).bits_as("float"), half(operand.bits_as("i32")).bits_as("float"), total
+                )
+            return total
         name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.type.lanes}"
         return external(name, total.type, total, weights.bits_as("bfloat"), operand.bits_as("bfloat"))
 
@@ -166,8 +178,12 @@ _PAIRED_PRODUCTS = {
 }
 
 
+def has_bfloat16(target: Target) -> bool:
+    return target.has("avx512bf16")
+
+
 def dot_for(precision: str, target: Target) -> Dot:
-    bfloat16 = NativeBfloat16 if target.has("avx512bf16") else Bfloat16
+    bfloat16 = NativeBfloat16 if has_bfloat16(target) else Bfloat16
     return {"float32": Dot, "bfloat16": bfloat16, "int8": Int8}[precision]("float")
 
 

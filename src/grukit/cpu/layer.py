@@ -9,7 +9,7 @@ from typing import Any
 from grukit.cpu.backward import BackwardSweep, Gradients
 from grukit.cpu.block import Block, Frames
 from grukit.cpu.compiler import Library, generated
-from grukit.cpu.dots import Dot
+from grukit.cpu.dots import Dot, NativeBfloat16
 from grukit.cpu.forward import ForwardSweep
 from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, as_value, call, define, loop, select, subroutine, when
 from grukit.cpu.job import Fields, Job, define_tasks, flags_size, work_area
@@ -34,6 +34,7 @@ class _Entry:
     """What forward and backward share. The work area starts with each direction's constants and packed weights."""
 
     sweep: Step
+    _variant: str
     _whole = False  # whether a call must be one block and one chunk
 
     def __init__(self, recurrence: Recurrence, sweep: Step, *own_fields: str) -> None:
@@ -59,7 +60,7 @@ class _Entry:
 
     @cached_property
     def _function(self) -> Any:
-        description = f"{type(self).__name__} {self.element} {self.recurrence.key} {self.packed.used}"
+        description = f"{type(self).__name__} {self.element} {self.recurrence.key} {self._variant}"
         return Library(description, self.target, self._emit).function("entry")
 
     def _plan_call(self, steps: int, batch: int, threads: int) -> tuple[tuple[int, ...], int]:
@@ -168,9 +169,15 @@ class _Entry:
 class Forward(_Entry):
     sweep: ForwardSweep
 
-    def __init__(self, recurrence: Recurrence, element: str, target: Target, in_place: bool) -> None:
+    def __init__(
+        self, recurrence: Recurrence, element: str, target: Target, in_place: bool, bfloat16: bool = False
+    ) -> None:
+        """With `bfloat16`, the products round their factors to that and use the processor's instructions for it."""
+        self._variant = f"{in_place=} {bfloat16=}"
         plan, sizes = plan_of(recurrence.equations), (recurrence.input_size, recurrence.hidden_size)
-        sweep = ForwardSweep(plan, *sizes, Dot(element), target, keep=True, in_place=in_place)
+        sweep = ForwardSweep(
+            plan, *sizes, (NativeBfloat16 if bfloat16 else Dot)(element), target, keep=True, in_place=in_place
+        )
         super().__init__(recurrence, sweep, *_frames("output"), *["final"] * len(plan.states))
         for operand, group in sweep.groups.items():
             self.packed.add(operand, group.matrices.size)
@@ -221,7 +228,7 @@ class Backward(_Entry):
     sweep: BackwardSweep
 
     def __init__(self, recurrence: Recurrence, element: str, target: Target, in_place: bool) -> None:
-        self._whole = in_place
+        self._whole, self._variant = in_place, f"{in_place=}"
         plan = plan_of(recurrence.equations)
         sweep = BackwardSweep(plan, recurrence.input_size, recurrence.hidden_size, element, target, in_place)
         states, arrays = len(plan.states), len(recurrence.reverse) * len(recurrence.layout)

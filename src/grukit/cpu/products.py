@@ -145,7 +145,8 @@ def _multiply(
 
     def wide(height: int) -> None:
         """So few rows fill the pipeline only with several panels at once."""
-        count = min(panels.pieces, max(1, most_sums(panels.target) // (height * panels.vectors)), BUSY_SUMS)
+        room = min(most_sums(panels.target), panels.target.registers - height * dot.parts - 1 - dot.scratch_registers)
+        count = min(panels.pieces, max(1, room // (height * panels.vectors)), BUSY_SUMS)
         in_tiles(last - first, count, lambda offset, count: emit(0, height, offset, count))
 
     def tall() -> None:
@@ -167,14 +168,16 @@ def pack(panels: Panels, matrix: Pointer, packed: Pointer, index: Index, block: 
     """One vector's worth of the rows of matrix `index`, (outputs, depth), for the product with it."""
     width, depth = panels.result, panels.depth
     rows = clipped_rows(matrix, block * width.lanes, width, depth.size)
-    destination = panels.vector_at(packed, index * width.vectors + block)
+    dot = panels.dot
+    destination = panels.vector_at(packed.to(dot.stored), index * width.vectors + block)
 
     def emit(column: Index, count: int) -> None:
-        square = transposed([(row + column).load(count).resized(width.lanes) for row in rows])
-        for step, vector in enumerate(square[:count]):
-            (destination + column * panels.step_size + step * panels.step_size).store(vector)
+        square = transposed([dot.words((row + column).load(count).resized(width.lanes * dot.group)) for row in rows])
+        start = destination + column // dot.group * panels.step_size
+        for step, vector in enumerate(square[: ceiling(count, dot.group)]):
+            (start + step * panels.step_size).store(vector)
 
-    width.sized(depth.size).cover(emit)
+    width.sized(depth.size).cover(emit, dot.group)
 
 
 @subroutine

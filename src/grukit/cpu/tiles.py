@@ -1,6 +1,8 @@
 """Register tiles: the inner loop of every matrix product, and the choice of its size."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import product
 
 from grukit.cpu.dots import Dot, zero_sum
 from grukit.cpu.ir import Index, Pointer, Value, ceiling, loop, select, when
@@ -46,22 +48,29 @@ def tile(
     """
     size = len(operands) * len(columns)
     chains = max(1, BUSY_SUMS // size) if reorder else 1
-    unrolled = chains * min(4, ceiling(UNROLLED, size * chains))
+    unrolled = chains * min(4, ceiling(UNROLLED, size * chains * dot.parts))
     sums = [[[zero_sum(dot, lanes) for _ in columns] for _ in operands] for _ in range(chains)]
+    order = list(product(range(dot.parts), range(len(operands)), range(len(columns))))
+    if len(columns) > len(operands):  # the shorter side stays in registers while the longer one passes by
+        order.sort(key=lambda each: each[2])
 
     def emit_steps(first: Index, count: int, operand_offset: Index, column_offset: Index) -> None:
         at_operands = [each + (first * operand_step + operand_offset) for each in operands]
         at_columns = [each + (first * column_step + column_offset) for each in columns]
+
+        @cache
+        def weights(step: int, column: int, part: int) -> Value:
+            pointer, cut = at_columns[column] + step * column_step, final and column == len(columns) - 1
+            return pointer.load(final).resized(lanes) if cut else dot.weights(pointer, lanes, part)
+
+        @cache
+        def operand(step: int, row: int, part: int) -> Value:
+            return dot.operand(at_operands[row] + step * operand_step, lanes, part)
+
         for step in range(count):
-            for part in range(dot.parts):
-                weights = [
-                    dot.weights(each + step * column_step, lanes, part) for each in at_columns[: -1 if final else None]
-                ]
-                weights += [(at_columns[-1] + step * column_step).load(final).resized(lanes)] if final else []
-                for pointer, row in zip(at_operands, sums[step % chains], strict=True):
-                    operand = dot.operand(pointer + step * operand_step, lanes, part)
-                    for total, each in zip(row, weights, strict=True):
-                        total.value = dot.added(total.value, each, operand)
+            for part, row, column in order:
+                total = sums[step % chains][row][column]
+                total.value = dot.added(total.value, weights(step, column, part), operand(step, row, part))
 
     with loop(0, len(segments)) as segment:
         offset: Index = segments[0]

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from grukit.cpu import dots
 from grukit.cpu.job import sorted_rows
 from grukit.cpu.layer import Backward, Forward
 from grukit.cpu.target import Target, host
@@ -116,13 +117,15 @@ def _threads() -> int:
 
 class CpuKernels:
     def __init__(self, recurrence: Recurrence, dtype: torch.dtype, target: Target) -> None:
-        self.dtype, self._specialised = dtype, (recurrence, _ELEMENTS[dtype], target)
+        """Kernels for bfloat16 take float32 tensors too, and differ only in the forward products of long calls."""
+        self.dtype = torch.float32 if dtype == torch.bfloat16 else dtype
+        self._specialised = recurrence, _ELEMENTS[self.dtype], target
         self.input_size, self.hidden_size = recurrence.input_size, recurrence.hidden_size
         self.directions = len(recurrence.reverse)
         self.weight_shapes = recurrence.shapes * self.directions
         self.no_states = [0] * len(recurrence.equations.states)
         self.masked = recurrence.equations.uses("mask")
-        self._packed = Forward(*self._specialised, in_place=False)
+        self._packed = Forward(*self._specialised, in_place=False, bfloat16=dtype != self.dtype)
         self._in_place = Forward(*self._specialised, in_place=True)
         self._step_plan = lru_cache(maxsize=16)(self._plan_step)
         self.kept_width = self.directions * self._packed.kept_width
@@ -218,7 +221,8 @@ def _run(kernel: Forward | Backward, given: _Arguments, kept: int, own_fields: S
 
 
 def kernels(recurrence: Recurrence, dtype: torch.dtype) -> CpuKernels:
-    return _kernels(recurrence, dtype, host())
+    plain = dtype == torch.bfloat16 and not dots.has_bfloat16(host())
+    return _kernels(recurrence, torch.float32 if plain else dtype, host())
 
 
 _kernels = lru_cache(maxsize=128)(CpuKernels)

@@ -38,14 +38,16 @@ class Runner:
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.key,)
 
-    def kernels(self, x: Tensor) -> Kernels | None:
-        setting = x.device, x.dtype, choice.forced()
+    def kernels(self, x: Tensor, bfloat16: bool = False) -> Kernels | None:
+        dtype = torch.bfloat16 if bfloat16 and choice.forced() in ("", "llvm") else x.dtype
+        setting = x.device, dtype, choice.forced()
         try:
             return self._kernels[setting]
         except KeyError:
-            return self._kernels.setdefault(setting, choice.kernels_for(self.recurrence, x.device, x.dtype))
+            return self._kernels.setdefault(setting, choice.kernels_for(self.recurrence, x.device, dtype))
 
-    def run(self, call: Call) -> Result:
+    def run(self, call: Call, bfloat16: bool = False) -> Result:
+        """`bfloat16`: the call is on the CPU in float32, but its user asked for no more than that precision."""
         if torch.compiler.is_compiling():
             return operators.run(self.key, call)
         if transforms.transformed():  # jvp through an operator would give zeros
@@ -58,7 +60,7 @@ class Runner:
             return operators.run(self.key, call)
         if x.is_cuda and (result := through_cudnn([self], call)):
             return result
-        kernels = self.kernels(x)
+        kernels = self.kernels(x, bfloat16)
         if kernels is None:
             return lowering.run(self.recurrence, call)
         if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):

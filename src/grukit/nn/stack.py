@@ -185,14 +185,18 @@ class Stack(torch.nn.Module):
         if precision.autocasts(x):
             output_dtype, state_dtype = dtype if x.is_cuda else x.dtype, torch.float32
         elif dtype == x.dtype and dtype in precision.FULL:
-            return self._run_layers(call, batch, one_step, run, converts=False)
+            return self._run_layers(call, batch, one_step, run)
         else:
             output_dtype, state_dtype = x.dtype, states[0].dtype if states else x.dtype
+        asked = torch.get_autocast_dtype(x.device.type) if precision.autocasts(x) else x.dtype
         call = call._replace(x=x.to(dtype), states=states and _as(torch.float32, states))
-        output, finals = self._run_layers(call, batch, one_step, run, converts=True)
+        output, finals = self._run_layers(call, batch, one_step, run, asked)
         return output.to(output_dtype), _as(state_dtype, finals)
 
-    def _run_layers(self, call: Call, batch: int, one_step: bool, run: Run | None, converts: bool) -> Result:
+    def _run_layers(
+        self, call: Call, batch: int, one_step: bool, run: Run | None, asked: torch.dtype | None = None
+    ) -> Result:
+        """`asked` is the precision that the user chose, where the call has been converted from it."""
         x, arrays, states, lengths, batch_sizes, resets, _ = call
         drops, masks = self.training and self._drops, self.training and bool(self._masked_runners)
         runners, layers = self._masked_runners if masks else self._runners, self.num_layers
@@ -200,7 +204,7 @@ class Stack(torch.nn.Module):
             every = [array for layer in range(layers) for array in (self._arrays(layer) if layer else arrays)]
             if result := through_cudnn(runners, call._replace(weights=_as(x.dtype, every))):
                 return result
-        finals = []
+        finals, bfloat16 = [], x.is_cpu and asked == torch.bfloat16
         for layer, own in enumerate(states_by_layer(states, layers)):
             if layer:
                 arrays = self._arrays(layer)
@@ -208,9 +212,9 @@ class Stack(torch.nn.Module):
             if self._normalises:
                 arrays = self._folded(layer, arrays, x, lengths, self.training and not one_step, tracks=run is None)
             mask = self._mask(x, batch) if masks else None
-            call = Call(x, _as(x.dtype, arrays) if converts else arrays, own, lengths, batch_sizes, resets, mask)
+            call = Call(x, _as(x.dtype, arrays) if asked else arrays, own, lengths, batch_sizes, resets, mask)
             try:
-                x, final = runners[layer].run(call) if run is None else run(runners[layer], call)
+                x, final = runners[layer].run(call, bfloat16) if run is None else run(runners[layer], call)
             except MISFITS:
                 self._explain_weights(layer, x)
                 raise

@@ -24,6 +24,11 @@ def test_equations_survive_json_and_pickle(name):
     assert not equations.biases
 
 
+def test_a_cell_as_deep_as_the_limit_can_be_pickled():
+    equations = cell(lambda p, x, h: sum([h] * 990, p.W @ x)).trace()
+    assert pickle.loads(pickle.dumps(equations)) == equations
+
+
 def test_equations_print_with_their_own_names():
     assert str(cells.mgu.trace()).splitlines() == [
         "f = sigmoid(W_f @ x + U_f @ h + b_f)",
@@ -51,6 +56,8 @@ def test_gates_of_parameters_alone_leave_the_time_loop():
 MISTAKES = {
     "only through a product": lambda p, x, h: tanh(x + p.U @ h),
     "left side of @": lambda p, x, h: p.W @ x + h @ p.U,
+    r"r \* \(p.U @ h\)": lambda p, x, h: p.W @ x + 0.5 * p.U @ h,
+    "== and != cannot see values": lambda p, x, h: p.W @ x if h != 0 else h,
     "use where or maximum": lambda p, x, h: max(p.W @ x, h),
     "cannot call torch": lambda p, x, h: torch.tanh(p.W @ x),
     "cannot call torch, NumPy or math": lambda p, x, h: math.tanh(p.W @ x),
@@ -82,6 +89,7 @@ def test_a_mistake_is_named_with_its_line(message):
         ("gru", {"gate_activation": lambda a: 1.01 * sigmoid(a)}, r"stay in \[0, 1\]"),
         ("libru", {"activation": "tanh"}, r"stay in \[0, 1\]"),
         ("gru", {"activation": "swish"}, "one of tanh"),
+        ("gru", {"activation": torch.relu}, 'its name, such as "relu"'),
         ("gru", {"reset_after": "no"}, "True or False"),
         ("mgu", {"reset_after": False}, "no option 'reset_after'"),
         ("rnn", {"gate_activation": "sigmoid"}, "no option"),

@@ -53,8 +53,12 @@ class Node:
     args: tuple["Node", ...]
     value: Any
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _intern, (self.op, self.args, self.value)
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Node and isinstance(other, numbers.Number):  # `if a != 0` would always hold
+            raise CellError("== and != cannot see values: compare with <, <=, > or >=, and choose with where")
+        return self is other
 
     def __repr__(self) -> str:
         return f"<{self.op}>" if self.value is None else f"<{self.op} {self.value}>"
@@ -108,14 +112,17 @@ class Node:
 
     def __matmul__(self, operand: "Operand") -> "Node":
         if self.op != "parameter":
-            raise CellError("the left side of @ must be a parameter: write p.W @ x, or p.U @ (r * h)")
+            raise CellError("the left side of @ must be a parameter alone: write p.W @ x, r * (p.U @ h) or -(p.U @ h)")
         return node("product", operand, value=self.value)
 
     def __bool__(self) -> NoReturn:
         raise CellError("a cell is traced once, so `if`, `min` and `max` cannot see values: use where or maximum")
 
     def _foreign(*arguments: Any, **keywords: Any) -> NoReturn:
-        raise CellError("a cell cannot call torch, NumPy or math on its values: use the functions of grukit.equations")
+        raise CellError(
+            "a cell cannot call torch, NumPy or math on its values: use the functions of grukit.equations, "
+            'or for an activation its name, such as "relu"'
+        )
 
     __float__ = __array__ = _foreign
     __torch_function__: Any = classmethod(_foreign)

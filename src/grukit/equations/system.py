@@ -175,6 +175,9 @@ class Equations:
         named = tuple((name, at(index)) for name, index in data["named"].items() if at(index) in alive)
         return cls(data["name"], tuple(data["states"]), updates, named, tuple(data["options"].items()))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Equations.from_data, (self.to_data(),)  # pickle would recurse as deep as the graph is
+
     @cached_property
     def key(self) -> str:
         """`to_data` as text: the same in every process."""

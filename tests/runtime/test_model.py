@@ -17,7 +17,7 @@ from grukit.cpu.split import Split
 from grukit.network import Activation, Network
 from grukit.network.activations import OVER_FEATURES, UNIT_BY_UNIT
 from grukit.network.precision import quantized
-from grukit.runtime import Model, engine
+from grukit.runtime import Model, engine, pool
 
 rng = np.random.default_rng(0)
 
@@ -167,3 +167,23 @@ def test_tokens_are_checked_except_in_padding():
         assert np.array_equal(model([[1], [bad]], lengths=[1])[0], model([[1], [0]], lengths=[1])[0])
     with pytest.raises(TypeError, match="one integer"):
         model([[1.0]])
+
+
+def test_a_call_needs_no_thread_to_start(monkeypatch):
+    network, x = chain(), rng.normal(size=(200, 64, 5))
+    monkeypatch.setattr(pool, "_pool", pool._Pool())
+    with mock.patch("threading.Thread.start", side_effect=RuntimeError("can't start new thread")) as start:
+        output, _ = Model(network, threads=np.int64(2))(x)
+    assert start.called and pool._pool.requests.empty()
+    np.testing.assert_array_equal(output, Model(network, threads=1)(x)[0])
+
+
+def test_an_interrupted_call_leaves_no_work_to_its_helpers():
+    model = Model(chain(), threads=2)
+    with (
+        mock.patch.object(model._engine, "_lead", wraps=model._engine._lead) as lead,
+        mock.patch.object(pool, "offer", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        model(rng.normal(size=(200, 64, 5)))
+    lead.assert_called_once()

@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,3 +129,9 @@ def test_a_refused_call_changes_nothing(model):
         with pytest.raises(ValueError, match=message):
             call()
     np.testing.assert_array_equal(stream.state, before)
+
+
+def test_a_pickled_stream_carries_on(model):
+    x, stream = rng.normal(size=(6, 2, 5)), model.stream(batch=np.int64(2))
+    stream.run(x[:5])
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(stream)).step(x[5]), stream.step(x[5]))

@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class Engine:
     """Nothing is checked here: `Model` and `Stream` do that."""
 
     def __init__(self, network: Network, precision: str) -> None:
-        target = host()
+        target, self._made_from = host(), (network, precision)
         self._chain = chain = Chain(network, precision, target)
         self._weights = WorkArea(4 * chain.store.size)
         chain.store.move_to(self._weights.bytes.view(np.float32))
@@ -37,6 +38,9 @@ class Engine:
         self.alone, self._lead, self._help = (library.function(name) for name in ("alone", "lead", "help"))
         self._load, self._sweeps = chain.load, sum(len(stack.weights) for stack in network.recurrent)
         self._planned = lru_cache(maxsize=256)(self._plan)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, self._made_from
 
     def run(self, steps: int, batch: int, threads: int, *arguments: int) -> None:
         """`arguments` are the fields from `order` to the output's strides."""
@@ -48,8 +52,10 @@ class Engine:
             return
         area.bytes[:size].reshape(head[0], -1)[:, :FLAGS_BYTES] = 0
         shared = ctypes.create_string_buffer(job)  # a helper that comes late reads only this, and keeps it alive
-        pool.offer(self._help, shared, tasks - 1)
-        self._lead(shared)
+        try:
+            pool.offer(self._help, shared, tasks - 1)
+        finally:  # even after Ctrl-C, the caller's arrays must outlive the helpers' work
+            self._lead(shared)
 
     def prepared(self, batch: int, *arguments: int) -> tuple[bytes, WorkArea]:
         """A job of one step that `alone` can run again and again, and the memory that it needs to be kept."""

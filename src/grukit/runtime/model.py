@@ -16,15 +16,19 @@ from grukit.runtime.pool import usable_cores
 from grukit.runtime.stream import Stream
 
 
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
+
+
 class Model:
     """What `grukit.load` returns. It compiles at first use, and may be called from several threads at once."""
 
     def __init__(self, network: Network, precision: str = "float32", threads: int | None = None) -> None:
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
-        if threads is not None and (type(threads) is not int or not 1 <= threads <= 1024):
+        if threads is not None and not (_is_count(threads) and threads <= 1024):
             raise ValueError(f"threads must be from 1 to 1024, or None for all cores, not {threads!r}")
-        self._network, self._precision, self._threads = network, precision, threads or usable_cores()
+        self._network, self._precision, self._threads = network, precision, int(threads or usable_cores())
         self._input_size, *_, self._output_size = network.sizes
         self._places, self._tokens = state_places(network), network.tokens
         self._spans = [(place.values, place.shape) for place in self._places]
@@ -113,7 +117,7 @@ class Model:
                 "a bidirectional or reverse layer needs the end of the sequence, so it cannot stream: "
                 "call the model on whole sequences"
             )
-        if batch is not None and (isinstance(batch, bool) or not isinstance(batch, int | np.integer) or batch < 1):
+        if batch is not None and not _is_count(batch):
             raise ValueError(f"batch must be a positive whole number, or None for a single stream, not {batch!r}")
         carried = self._carried(state, int(batch or 1), batch is not None)
         return Stream(self._network, self._engine, carried if batch else carried[0])

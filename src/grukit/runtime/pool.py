@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -24,11 +25,11 @@ def usable_cores() -> int:
 def offer(function: Callable[[Any], None], argument: Any, helpers: int) -> None:
     """Have `helpers` threads call `function(argument)` soon. The caller must not depend on their coming."""
     if _pool.size < helpers:
-        with _pool.growing:
+        with _pool.growing, suppress(RuntimeError):  # the system allows no more threads, or Python is exiting
             while _pool.size < helpers:
                 threading.Thread(target=_serve, args=(_pool.requests,), name="grukit", daemon=True).start()
                 _pool.size += 1
-    for _ in range(helpers):
+    for _ in range(min(helpers, _pool.size)):
         _pool.requests.put((function, argument))
 
 

@@ -18,21 +18,24 @@ class Stream:
     """
 
     def __init__(self, network: Network, engine: Engine, state: np.ndarray) -> None:
-        self._network, self._engine, self._state = network, engine, state
+        self._network, self._engine, self._state = network, engine, np.array(state, FLOAT)  # a copy of its own
         self._rows, self._batch = state.shape[:-1], state.size // state.shape[-1]
         features, *_, outputs = network.sizes
         self._tokens, self._layout = network.tokens, lru_cache(maxsize=16)(partial(layout, network))
         self._frame = np.zeros(self._rows, TOKEN) if self._tokens else np.zeros((*self._rows, features), FLOAT)
         self._shape, self._output = self._frame.shape, np.zeros((*self._rows, outputs), FLOAT)
         sequences = address(self._frame), address(self._output), 0, features, 0, outputs
-        job, self._area = engine.prepared(self._batch, 0, 0, address(state), *sequences)
+        job, self._area = engine.prepared(self._batch, 0, 0, address(self._state), *sequences)
         self._job, self._advance = ctypes.c_char_p(job), engine.alone
 
     def __copy__(self, _: object = None) -> "Stream":
         """An independent stream that carries on from the same state."""
-        return Stream(self._network, self._engine, self._state.copy())
+        return Stream(self._network, self._engine, self._state)
 
     __deepcopy__ = __copy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stream, (self._network, self._engine, self._state)
 
     def step(self, frame: Any) -> np.ndarray:
         """(features,) or a token, to (outputs,). The result is a new array."""

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ["SB_DISABLE_QUIRKS"] = "allow_tf32"  # importing SpeechBrain would turn TF32 on for all later tests
 
 
 @pytest.fixture

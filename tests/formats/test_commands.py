@@ -91,7 +91,7 @@ def test_convert_says_when_the_sources_runtime_is_absent(command, monkeypatch):
 
 
 def test_convert_writes_nothing_when_the_result_is_wrong(command, monkeypatch):
-    monkeypatch.setitem(layers.GATES, 3, ("GRU", "zrh"))
+    monkeypatch.setitem(layers._BY_GATE_COUNT, 3, ("GRU", "zrh"))
     torch.save(shaken(torch.nn.GRU(3, 5)).state_dict(), "m.pt")
     code, text = command("convert", "m.pt", "m.onnx")
     assert code == 1 and "differs from the source in PyTorch" in text and os.listdir() == ["m.pt"]

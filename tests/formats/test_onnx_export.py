@@ -71,11 +71,31 @@ def test_lengths_with_an_empty_row_and_nan_in_the_padding(name, options, exporte
     assert_close(model.run(None, {"input": x, "lengths": lengths} | states)[: len(expected)], expected)
 
 
-def test_lengths_in_a_chain_of_tokens(exported):
+def test_lengths_in_a_chain_of_tokens(exported, tmp_path):
     net = shaken(nn.Sequential(torch.nn.Embedding(4, 3), nn.GRU(3, 5, batch_first=True), torch.nn.Linear(5, 2)))
     tokens, lengths = np.array([[1, 2, 3], [2, -100, -100]]), np.array([3, 1])
     output = exported(net, lengths=True)[0].run(None, {"input": tokens, "lengths": lengths})[0]
     assert_close(output, net(torch.tensor(tokens).clamp_min(0), lengths=lengths)[0])
+    assert_close(output, run(grukit.load(tmp_path / "m.onnx"), tokens, lengths=lengths)[0])
+
+
+@pytest.mark.parametrize(
+    "options", [{"bidirectional": True, "batch_first": True}, {"reverse": True, "flip_output": True}]
+)
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_an_export_with_lengths_comes_back(kind, options, tmp_path):
+    layer, x, lengths = shaken(kind(3, 5, 2, **options)), noise(3, 3, 3), [3, 0, 2]
+    grukit.save(layer, tmp_path / "m.onnx", lengths=True)
+    assert_close(run(grukit.load(tmp_path / "m.onnx"), x, lengths=lengths), layer(torch.tensor(x), lengths=lengths))
+
+
+@pytest.mark.parametrize("operator", ["Equal", "Less"])
+def test_another_mask_than_that_of_the_lengths_is_refused(operator, written, tmp_path):
+    grukit.save(nn.Sequential(nn.GRU(3, 5), torch.nn.Linear(5, 2)), tmp_path / "m.onnx", lengths=True)
+    model = onnx.load(tmp_path / "m.onnx")
+    next(node for node in model.graph.node if node.op_type == operator).op_type = "Greater"
+    with pytest.raises(ValueError, match=r"'Where'.*does not fit a plain chain"):
+        grukit.load(written(model))
 
 
 @cell

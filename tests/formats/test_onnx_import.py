@@ -226,3 +226,23 @@ def test_an_imported_layer_trains(written):
     layer = grukit.load(written(one_node("LSTM", {"P": noise(1, 15)}, clip=3.0))).to_torch().train()
     layer(torch.tensor(X))[0].sum().backward()
     assert all(each.grad.abs().sum() > 0 for each in layer.parameters())
+
+
+@pytest.mark.parametrize("bound", [float("inf"), float(np.finfo(np.float32).max)])
+def test_a_clip_that_bounds_nothing(bound, written):
+    clipped, plain = (grukit.load(written(one_node(**each))).network.layers[0] for each in ({"clip": bound}, {}))
+    assert clipped.equations == plain.equations
+
+
+def test_missing_external_data_is_not_blamed_on_the_chain(tmp_path):
+    onnx.save(one_node(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, location="m.data")
+    (tmp_path / "m.data").unlink()
+    with pytest.raises(ValueError, match=r"m\.onnx: layer 'node': its external data cannot be read"):
+        grukit.load(tmp_path / "m.onnx")
+
+
+def test_a_file_past_protobufs_limit_is_not_read(written):
+    with (path := written(one_node())).open("r+b") as file:
+        file.truncate(2**31)
+    with pytest.raises(ValueError, match="end at 2 GiB"):
+        grukit.load(path)

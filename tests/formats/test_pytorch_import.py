@@ -35,6 +35,26 @@ def test_a_bare_state_dict(kind, options, stored):
     torch.testing.assert_close(model.to_torch().state_dict(), source.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (nn.GRU, {"reset_after": False}),
+        (nn.GRU, {"reverse": True}),
+        (nn.GRU, {"bidirectional": True, "share_directions": True}),
+        (nn.GRU, {"initial_state": torch.ones(1, 4)}),
+        (nn.GRUCell, {"gate_activation": "hard_sigmoid"}),
+        (nn.LSTM, {"activation": "relu"}),
+        (nn.RNN, {"activation": "elu"}),
+    ],
+)
+def test_a_layer_with_torchs_keys_and_another_function_is_not_taken_for_torchs(kind, options, stored):
+    modules = torch.nn.ModuleDict({"plain": shaken(nn.GRU(3, 4, recurrent_dropout=0.5)), "odd": kind(3, 4, **options)})
+    for content in (modules["odd"].state_dict(), {"model": modules.state_dict()}):
+        with pytest.raises(ValueError, match="one of grukit's own layers"):
+            grukit.load_layers(path := stored(content), defaults=True)
+    assert_close(run(grukit.load(path, layer="plain"), X), modules["plain"](torch.tensor(X)))
+
+
 def test_batch_first_when_told_and_the_format_before_zip(stored):
     source = shaken(torch.nn.GRU(3, 4, batch_first=True))
     path = stored(source.state_dict(), _use_new_zipfile_serialization=False)

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from grukit import nn
-from grukit.nn import cudnn
+from grukit.nn import cudnn, storage
 
 # Second derivatives take the slow path.
 pytestmark = pytest.mark.filterwarnings("ignore::grukit.nn.choice.SlowPathWarning")
@@ -46,7 +46,7 @@ def calls(device, monkeypatch):
 
         return run
 
-    for name in cudnn.STANDARD:
+    for name in storage.TORCH_CELLS:
         monkeypatch.setattr(torch, name, watched(getattr(torch, name)))
     if device == "cpu":
         monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)

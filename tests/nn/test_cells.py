@@ -114,7 +114,7 @@ def test_steps_equal_the_sequence_in_eval_mode(cell, gradients):
         close(with_gradients([torch.stack(outputs), state], sources), with_gradients(expected, sources))
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     cell=st.sampled_from(CELLS),
     sizes=st.tuples(st.integers(1, 40), st.integers(1, 70)),

@@ -171,3 +171,16 @@ def test_an_unknown_back_end_is_refused(monkeypatch):
     monkeypatch.setenv("GRUKIT_BACKEND", "fast")
     with pytest.raises(ValueError, match="'fast', but must be llvm, triton or torch"):
         layer(inputs(layer))
+
+
+def test_sequential_takes_a_layers_keywords():
+    layer = make(layers=1)
+    x, keywords = inputs(layer), {"lengths": [7, 0, 2], "resets": None}
+    hx = states(layer)
+    equal(nn.Sequential(layer)(input=x, hx=(hx,), **keywords), layer(input=x, hx=hx, **keywords))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+def test_scripting_says_what_to_use_instead():
+    with pytest.raises(TypeError, match=r"use torch\.export or torch\.jit\.trace"):
+        torch.jit.script(torch.nn.ModuleList([nn.GRU(3, 4)]))

@@ -30,8 +30,9 @@ def check_with_dropout(layer, masks, **options):
     close(found, with_gradients(expected, sources))
 
 
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("name", [name for name in CELLS if name not in ("gru1", "gru2", "mgu1", "mgu2")])
 def test_all_options_together(name, masks, backend):
+    """The cells left out only lack terms that GRU0 and MGU have, and each would take two kernels to compile."""
     options = {"layer_norm": True, "gate_activation": "hard_sigmoid", "activation": "softsign"}
     options |= {"activation": "sigmoid"} if name == "libru" else {}
     options.pop({"mingru": "activation", "rnn": "gate_activation"}.get(name), None)

@@ -95,7 +95,7 @@ def _checkpoint(path: Path) -> Source:
     from grukit.formats.pytorch.reader import StateDicts
 
     checkpoint = Checkpoint(path)
-    return StateDicts("PyTorch checkpoint", checkpoint.groups, checkpoint.array)
+    return StateDicts("PyTorch checkpoint", checkpoint.groups, checkpoint.array, checkpoint.unlike_torch)
 
 
 def names(source: Source) -> list[str]:
@@ -116,6 +116,8 @@ def read(source: Source, layer: str | None, hints: Hints) -> Found:
     except NoChainError as error:
         if not source.names:
             raise NoChainError(f"no recurrent layer was found in it, and {error}") from error
+        if len(source.names) == 1:  # if the fault lies in that layer, it is no use to suggest it
+            read(source, source.names[0], Hints(hints.given, defaults=True))
         raise NoChainError(
             f"{error}. load_layers gives its recurrent layers, and layer=NAME (--layer NAME) one of them: "
             f"{_listed(source.names)}"

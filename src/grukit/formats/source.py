@@ -12,6 +12,7 @@ import numpy as np
 from grukit.equations import Cell, Equations
 from grukit.equations.functions import ACTIVATIONS
 from grukit.network import Activation, Layer, Network, Weights
+from grukit.network.layers import check_shape
 from grukit.network.standard import Function
 
 MAX_BYTES = 2**32  # of a model file of ours, and of what is unpacked or computed from a foreign one
@@ -99,8 +100,7 @@ def floats(name: str, array: np.ndarray, *shape: int | None) -> np.ndarray:
     """Weights as a network holds them: narrow floats are widened. None in `shape` allows any size."""
     if "float" not in array.dtype.name:
         raise ValueError(f"{name} holds {array.dtype} values, not floats: use the model as it was before quantisation")
-    if array.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, array.shape, strict=True)):
-        raise ValueError(f"{name} has the shape {array.shape}, where {str(shape).replace('None', 'any')} is expected")
+    check_shape(name, array, shape)
     return np.ascontiguousarray(array, np.float64 if array.dtype.itemsize > 4 else np.float32)
 
 

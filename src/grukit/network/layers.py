@@ -17,12 +17,16 @@ MAX_FEATURES = 2**20
 Weights = dict[str, np.ndarray]  # by symbol
 
 
-def _check(name: str, array: object, shape: tuple[int | None, ...]) -> None:
-    """None in `shape` allows any size within the limit."""
-    if not isinstance(array, np.ndarray) or array.dtype not in (np.float32, np.float64):
-        raise ValueError(f"{name} must be a float32 or float64 array, not {getattr(array, 'dtype', type(array))}")
+def check_shape(name: str, array: np.ndarray, shape: tuple[int | None, ...]) -> None:
+    """None in `shape` allows any size."""
     if array.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, array.shape, strict=True)):
         raise ValueError(f"{name} has the shape {array.shape}, where {str(shape).replace('None', 'any')} is expected")
+
+
+def _check(name: str, array: object, shape: tuple[int | None, ...]) -> None:
+    if not isinstance(array, np.ndarray) or array.dtype not in (np.float32, np.float64):
+        raise ValueError(f"{name} must be a float32 or float64 array, not {getattr(array, 'dtype', type(array))}")
+    check_shape(name, array, shape)
     if not all(1 <= size <= MAX_FEATURES for size in array.shape):
         raise ValueError(f"{name} has the shape {array.shape}, but sizes run from 1 to {MAX_FEATURES:,}")
 
@@ -37,9 +41,7 @@ class Recurrent:
     weights: tuple[Weights, ...]
     reverse: tuple[bool, ...] = (False,)  # of each direction: (False,), (True,) or (False, True)
     flip_output: bool = False  # each row's valid outputs are returned last step first, as Keras's go_backwards does
-    initial: tuple[np.ndarray, ...] | None = (
-        None  # for each state, (layers × directions, hidden): used if none is given
-    )
+    initial: tuple[np.ndarray, ...] | None = None  # each (layers × directions, hidden), for a call without a state
     dropout: float = 0.0  # these two only matter to training
     recurrent_dropout: float = 0.0
 

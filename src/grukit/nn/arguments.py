@@ -102,7 +102,7 @@ def resets(given: Any, x: Tensor) -> Tensor:
 
 
 def packed_batch(packed: PackedSequence) -> int:
-    """The number of rows."""
+    """The number of rows. While tracing, the sizes have no values to check: the operator does that when it runs."""
     sizes, frames = packed.batch_sizes, packed.data.shape[0]
     if sizes.dim() != 1 or sizes.dtype != torch.int64 or not sizes.numel():
         raise ValueError(f"a packed sequence's batch_sizes must be int64, one for each step, not {described(sizes)}")

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
+Result = tuple[Tensor, list[Tensor]]  # the output and the final states
+
 
 class Call(NamedTuple):
     """The arguments of one layer, all directions together. Tensors may have any strides.

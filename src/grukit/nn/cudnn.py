@@ -5,39 +5,20 @@ and a gradient that is to be differentiated again goes round it, through plain o
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from grukit import cells
 from grukit.network import Recurrence
-from grukit.nn import precision, storage, transforms
-from grukit.nn.backend import Call
+from grukit.nn import gradients, precision, storage
+from grukit.nn.backend import Call, Result
 
-Result = tuple[Tensor, list[Tensor]]  # the output and the final states
 Plain = Callable[[Call], Result]
 
 MAX_STEPS = 65_535  # cuDNN refuses more
 MAX_ELEMENTS = 2**31 - 1  # it indexes with 32 bits
-# By the name of torch's function.
-STANDARD: dict[str, tuple[Any, dict[str, str]]] = {
-    "gru": (cells.gru, {}),
-    "lstm": (cells.lstm, {}),
-    "rnn_tanh": (cells.rnn, {}),
-    "rnn_relu": (cells.rnn, {"activation": "relu"}),
-}
-
-
-@cache
-def _names() -> dict[tuple[Any, ...], str]:
-    """By equations and weight layout, so a cell is known by what it computes, whatever it is called."""
-    traced = [
-        (name, cell.trace(bias=bias, **options)) for name, (cell, options) in STANDARD.items() for bias in (True, False)
-    ]
-    return {(each.updates, tuple(group.symbols for group in storage.groups_of(each))): name for name, each in traced}
 
 
 def hand_over(recurrences: Sequence[Recurrence], call: Call, plain: Plain) -> Result | None:
@@ -46,8 +27,8 @@ def hand_over(recurrences: Sequence[Recurrence], call: Call, plain: Plain) -> Re
     The call holds the weights and states of all the layers. `plain` runs such a call by plain operations.
     """
     first, x = recurrences[0], call.x
-    name = _names().get((first.equations.updates, first.layout))
-    if name is None or first.reverse not in ((False,), (False, True)) or call.resets is not None or not x.numel():
+    name = storage.torch_function(first)
+    if name is None or call.resets is not None or not x.numel():
         return None
     steps = len(x if call.batch_sizes is None else call.batch_sizes)
     widest = max(first.input_size, len(first.reverse) * len(call.weights[0]))
@@ -132,9 +113,7 @@ class _Switch(torch.autograd.Function):
     def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         batch_sizes, *inputs = context.saved_tensors
         given = [seed for seed in seeds if seed is not None]
-        if not given or not (
-            torch.is_grad_enabled() or transforms.transformed() or any(map(transforms.batched, given))
-        ):
+        if not given or not gradients.needs_recomputing(given):
             return None, *seeds, *[None] * len(inputs)
 
         def run(x: Tensor, *rest: Tensor) -> list[Tensor]:

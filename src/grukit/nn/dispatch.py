@@ -8,10 +8,9 @@ from torch import Tensor
 
 from grukit.network import Recurrence
 from grukit.nn import choice, gradients, lowering, operators, precision, transforms
-from grukit.nn.backend import Call, Kernels
+from grukit.nn.backend import Call, Kernels, Result
 from grukit.nn.transforms import PLAIN_TYPES
 
-Result = tuple[Tensor, list[Tensor]]  # the output and the final states
 MISFITS = (ValueError, RuntimeError, IndexError)  # what kernels and tensors raise at an argument that does not fit
 
 

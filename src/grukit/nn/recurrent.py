@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from grukit.equations import Cell, Equations
-from grukit.equations.graph import Node
 from grukit.network.layers import MAX_LAYERS
 from grukit.nn import arguments, lowering, rows, transforms
-from grukit.nn.backend import Call
-from grukit.nn.dispatch import Result, Runner, joined_states, states_by_layer
+from grukit.nn.backend import Call, Result
+from grukit.nn.dispatch import Runner, joined_states, states_by_layer
 from grukit.nn.stack import Stack, traced
 
 State = Any  # a tensor, or a tuple of them for a cell with several states
@@ -112,7 +111,7 @@ class Recurrent(Stack):
             finals = finals if input.dim() == 3 else [each.squeeze(1) for each in finals]
         elif input.unsorted_indices is not None:
             finals = [each.index_select(1, input.unsorted_indices) for each in finals]
-        return self._laid_out_as(input, output), finals[0] if len(finals) == 1 else tuple(finals)
+        return self._laid_out_as(input, output), _as_state(finals)
 
     def step(self, x: Tensor, state: State = None) -> tuple[Tensor, State]:
         """One step, for decoders: x is (batch, input) or (input,), and the state is as `forward` has it.
@@ -121,12 +120,8 @@ class Recurrent(Stack):
         """
         if True in self.directions:
             raise ValueError("a layer that runs in reverse needs the whole sequence, so it cannot take single steps")
-        if (
-            transforms.inferring()
-            and type(x) is Tensor
-            and x.dim() == 2
-            and (quick := self._quick_steps(x[None], state))
-        ):
+        plain = transforms.inferring() and type(x) is Tensor and x.dim() == 2
+        if plain and (quick := self._quick_steps(x[None], state)):
             return quick[0].squeeze_(0), quick[1]
         arrays = self._arrays(0)
         arguments.check_input(x, arrays[0], self.input_size, (1, 2), "batch")
@@ -135,10 +130,9 @@ class Recurrent(Stack):
         batch = frames.shape[1]
         call = Call(frames, arrays, self._starting_states(state, x, batch, unbatched))
         output, finals = self._run(call, batch, one_step=True)
-        finals = [each.squeeze(1) for each in finals] if unbatched else finals
-        return output.view(self.hidden_size) if unbatched else output.squeeze(0), finals[0] if len(
-            finals
-        ) == 1 else tuple(finals)
+        if unbatched:
+            return output.view(self.hidden_size), _as_state([each.squeeze(1) for each in finals])
+        return output.squeeze(0), _as_state(finals)
 
     def gates(
         self, input: Any, hx: State = None, lengths: Any = None, resets: Any = None, *, layer: int = -1
@@ -151,9 +145,7 @@ class Recurrent(Stack):
 
         def watch(runner: Runner, call: Call) -> Result:
             equations = runner.recurrence.equations
-            watched: dict[str, Node] = dict(zip(equations.states, equations.updates, strict=True)) | dict(
-                equations.named
-            )
+            watched = dict(zip(equations.states, equations.updates, strict=True)) | dict(equations.named)
             values, finals = lowering.watch(runner.recurrence, call, list(watched.values()))
             found.append(dict(zip(watched, values, strict=True)))
             return values[0], finals
@@ -236,6 +228,9 @@ class Recurrent(Stack):
             return output.squeeze(1)
         return output.transpose(0, 1) if self.batch_first else output
 
+    def _is_like_torchs(self) -> bool:
+        return super()._is_like_torchs() and not (self.share_directions or self._initial_names)
+
     @property
     def initial_states(self) -> list[Tensor]:
         """The buffers that hold `initial_state`, if one was given."""
@@ -260,3 +255,7 @@ class Recurrent(Stack):
         options = [f"{name}={value!r}" for name, value in (changed | dict(self.equations.options)).items()]
         cell = [] if hasattr(self, "cell") else [self.equations.name]
         return ", ".join([*cell, str(self.input_size), str(self.hidden_size), *options])
+
+
+def _as_state(finals: list[Tensor]) -> State:
+    return finals[0] if len(finals) == 1 else tuple(finals)

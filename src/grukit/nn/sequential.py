@@ -19,20 +19,20 @@ class Sequential(torch.nn.Sequential):
     """
 
     def forward(
-        self, input: Any, state: Sequence[State] | None = None, lengths: Any = None, resets: Any = None
+        self, input: Any, hx: Sequence[State] | None = None, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, tuple[State, ...]]:
         modules = list(self)
         count = sum(isinstance(module, Recurrent | Sequential | torch.nn.RNNBase) for module in modules)
-        if state is not None and not (isinstance(state, tuple | list) and len(state) == count):
+        if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == count):
             raise ValueError(
                 f"the state must be a tuple with an entry for each of {count} recurrent layer(s), "
-                f"not {arguments.described(state)}"
+                f"not {arguments.described(hx)}"
             )
         valid = None if lengths is None else self._valid_steps(input, lengths)
         x = input if valid is None or isinstance(modules[0], Recurrent) else _zeroed(input, valid)
         finals: list[State] = []
         for module in modules:
-            given = state[len(finals)] if state is not None and len(finals) < count else None
+            given = hx[len(finals)] if hx is not None and len(finals) < count else None
             if isinstance(module, Recurrent | Sequential):
                 x, final = module(x, given, lengths, resets)
                 finals.append(final)

@@ -1,18 +1,18 @@
 """What layers and cells share: the weights of a stack, and its run on checked arguments."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from grukit.equations import Cell, CellError, Equations
 from grukit.equations.rewrites import fold_batch_norm, with_recurrent_dropout
-from grukit.network import Recurrence
+from grukit.network import Recurrence, torch_keys
 from grukit.network.layers import MAX_FEATURES, MAX_LAYERS
 from grukit.nn import arguments, batch_norm, choice, precision, storage, transforms
-from grukit.nn.backend import Call
-from grukit.nn.dispatch import MISFITS, Result, Runner, joined_states, states_by_layer, through_cudnn
+from grukit.nn.backend import Call, Result
+from grukit.nn.dispatch import MISFITS, Runner, joined_states, states_by_layer, through_cudnn
 from grukit.nn.transforms import PLAIN_TYPES
 
 Run = Callable[[Runner, Call], Result]
@@ -119,6 +119,18 @@ class Stack(torch.nn.Module):
         for layer in range(self.num_layers):
             for name, group in self._groups_by_name(layer).items():
                 storage.initialise(getattr(self, name), group)
+
+    def _is_like_torchs(self) -> bool:
+        return storage.torch_function(self._runners[0].recurrence) is not None
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """An option such as `reset_after` leaves no trace in the keys, so the importer would take them for torch's."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata") and not self._is_like_torchs():
+            destination._metadata[prefix[:-1]][torch_keys.UNLIKE_TORCH] = True
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError("torch.jit.script cannot compile grukit's layers: use torch.export or torch.jit.trace")
 
     def weights(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
         """Views of the parameters, by the equations' symbols. Write to them under `torch.no_grad()`."""

@@ -2,16 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from grukit import cells
 from grukit.equations import CellError, Equations
+from grukit.network import Recurrence
+from grukit.network.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
-# The order in which torch stacks the gates of the cells that it has too.
-TORCH_GATES = {"gru": "rzh", "lstm": "ifgo", "rnn": "h"}
-TORCH_PREFIXES = {"weight_ih": "W_", "weight_hh": "U_", "bias_ih": "b_i", "bias_hh": "b_h"}
+# The cells that torch has too, by the name of its function.
+TORCH_CELLS: dict[str, tuple[Any, dict[str, str]]] = {
+    "gru": (cells.gru, {}),
+    "lstm": (cells.lstm, {}),
+    "rnn_tanh": (cells.rnn, {}),
+    "rnn_relu": (cells.rnn, {"activation": "relu"}),
+}
 STATISTICS = ("running_mean", "running_var")
 
 
@@ -55,6 +63,22 @@ def groups_of(equations: Equations) -> tuple[Group, ...]:
         groups.append(group._replace(symbols=tuple(sorted(left.intersection(group.symbols)))))
         left -= set(group.symbols)
     return tuple(group for group in groups + of_norms if group.symbols)
+
+
+def torch_function(recurrence: Recurrence) -> str | None:
+    """The name of torch's function that takes these weights and computes the same, whatever the cell is called."""
+    if recurrence.reverse not in ((False,), (False, True)):
+        return None
+    return _torch_functions().get((recurrence.equations.updates, recurrence.layout))
+
+
+@cache
+def _torch_functions() -> dict[tuple[Any, ...], str]:
+    found = {}
+    for name, (cell, options) in TORCH_CELLS.items():
+        for equations in (cell.trace(bias=bias, **options) for bias in (True, False)):
+            found[equations.updates, tuple(group.symbols for group in groups_of(equations))] = name
+    return found
 
 
 def by_symbol(layout: Sequence[Sequence[str]], arrays: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from grukit.formats.onnx import nodes
 from grukit.formats.onnx.activations import OPERATORS
 from grukit.formats.onnx.flow import Flow, Part, real, rejoined
 from grukit.formats.onnx.graph import FREE_SIZE, MOVING, Graph, attributes, declared_shape, operator, titled
-from grukit.formats.source import NoChainError, blaming, floats
+from grukit.formats.source import NoChainError, blaming, check_growth, floats
 from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent
 from grukit.network.activations import OVER_FEATURES
 
@@ -23,7 +23,6 @@ class Chain:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.batch_first: bool | None = None  # the first recurrent node shows it
-        self.lengths: set[str | None] = set()  # the graph's inputs from which recurrent nodes take theirs
         steps = self._needed()
         self.sequence = self._sequence(steps)
         declared = graph.inputs[self.sequence]
@@ -37,6 +36,8 @@ class Chain:
         graph.shapes[self.sequence] = self.start.shape
         self.fed = set(graph.inputs) - {self.sequence}  # states and lengths on their way in
         self.final: set[str] = set()  # states on their way out
+        self.masks: set[str] = set()  # comparisons of lengths, which are judged where they are used
+        self.lengths_input = self._lengths_input(steps)
         for node in steps:
             with blaming(f"{titled(node)} does not fit a plain chain of layers", NoChainError):
                 self._visit(node)
@@ -56,21 +57,33 @@ class Chain:
         node = next((each for each in steps if operator(each) in nodes.GATES), None)
         name = next(iter(self.graph.inputs), "")
         while node and (live := list(filter(self.graph.is_live, node.input))):
-            name, node = live[0], self.graph.producer(live[0])
+            name = live[-1 if operator(node) == "Where" else 0]  # a Where's first input is its mask
+            node = self.graph.producer(name)
         if name not in self.graph.inputs:
             raise NoChainError("its outputs do not follow from an input sequence")
         return name
 
+    def _lengths_input(self, steps: list[NodeProto]) -> str | None:
+        """The graph's input from which the recurrent nodes take their lengths."""
+        found = set()
+        for node in (each for each in steps if operator(each) in nodes.GATES):
+            with blaming(f"{titled(node)} does not fit a plain chain of layers", NoChainError):
+                found.add(self._input_behind(nodes.inputs_of(node).get("sequence_lens", "")))
+                if len(found) > 1:
+                    raise ValueError("its sequence_lens are not those of the recurrent layers before it")
+        return next(iter(found), None)
+
     def _visit(self, node: NodeProto) -> None:
         kind, live = operator(node), list(filter(self.graph.is_live, node.input))
         if live and not self.flows.keys() & live:
-            for states in (self.fed, self.final):
-                if kind in {*MOVING, "Concat"} and states.issuperset(live):
-                    states.update(node.output)
-                    return
-            raise ValueError("it acts on a state or on a second input, not on the sequence")
+            self._beside(node, live).update(node.output)
+            return
         if kind in nodes.GATES:
             flow = self._recurrent(node)
+        elif kind == "Where" and node.input[0] in self.masks:
+            flow = self._without_padding(node)
+        elif kind == "ReverseSequence" and node.input[0] in self.flows:
+            flow = self._turned(node, self.flows[node.input[0]])
         elif kind == "Mul" and len(live) == 2:
             flow = self._silu(*live)
         elif kind == "Concat" and len(live) == len(node.input) == 2 and self.flows.keys() >= set(live):
@@ -82,6 +95,54 @@ class Chain:
         else:
             flow = self._moved(node, self.flows[live[0]]) or self._layer(node, self.flows[live[0]])
         self.flows[node.output[0]], self.graph.shapes[node.output[0]] = flow, flow.shape
+
+    def _beside(self, node: NodeProto, live: list[str]) -> set[str]:
+        """Which of the sets of values beside the sequence a node's results belong to."""
+        kind = operator(node)
+        for values in (self.fed, self.final, self.masks):
+            if kind in {*MOVING, "Concat", *["Or"] * (values is self.masks)} and values.issuperset(live):
+                return values
+        if self.lengths_input and kind in ("Equal", "Less", "Greater") and self.fed.issuperset(live):
+            return self.masks
+        if kind == "Where" and node.input[0] in self.masks and self._keeps_empty_rows(*node.input):
+            return self.final
+        raise ValueError("it acts on a state or on a second input, not on the sequence")
+
+    def _mask(self, name: str, time: int, batch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Some lengths from 0 to `time`, and the value of a mask for them."""
+        assert self.lengths_input
+        check_growth(f"the mask {name!r:.200}", 8 * time * batch, 0)
+        lengths = np.linspace(0, time, batch).astype(np.int64)
+        return lengths, self.graph.given(self.lengths_input, lengths).constant(name)
+
+    def _keeps_empty_rows(self, mask: str, given: str, final: str) -> bool:
+        """Whether a Where returns a node's starting state for the rows without steps, as a model does."""
+        source = self.graph.producer(final)
+        if not source or (given, final) not in zip(source.input[5:], source.output[1:], strict=False):
+            return False
+        lengths, value = self._mask(mask, self.start.shape[bool(self.batch_first)], self.graph.shape(final)[1])
+        return not nodes.is_batch_first(source) and np.array_equal(value, lengths[:, None] == 0)
+
+    def _without_padding(self, node: NodeProto) -> Flow:
+        """After a Where that puts zeros past each row's length, as a model does."""
+        mask, kept, other = node.input
+        flow = self.flows.get(kept)
+        if flow and not self.graph.is_live(other) and self.graph.is_zero(other):
+            lengths, value = self._mask(mask, *flow.shape[:2])
+            valid = np.arange(flow.shape[0])[:, None] < lengths
+            if np.array_equal(value, valid if flow.tokens else valid[..., None]) and value.ndim == len(flow.axes):
+                return flow
+        raise ValueError("it does not just put zeros past each row's length")
+
+    def _turned(self, node: NodeProto, flow: Flow) -> Flow:
+        """A reverse layer's output turned round within each row's length."""
+        last, given = flow.layers[-1] if flow.layers else None, attributes(node)
+        axes = (flow.axes[given.get(name, usual)] for name, usual in (("time_axis", 0), ("batch_axis", 1)))
+        along_time = real(*axes) == real(*self.start.axes[:2][:: -1 if self.batch_first else 1])
+        by_lengths = self.lengths_input and self._input_behind(node.input[1]) == self.lengths_input
+        if not (isinstance(last, Recurrent) and last.reverse == (True,) and along_time and by_lengths):
+            raise ValueError("it reverses something other than the valid steps of a reverse layer")
+        return flow.flipped(last)
 
     def _argument(self, node: NodeProto, index: int, attribute: str = "", default: Any = None) -> Any:
         """An input, which older versions of the operator had as an attribute."""
@@ -156,9 +217,9 @@ class Chain:
         if len(bounds[0]) == 1:
             (start,), (stop,), (axis,), (step,) = bounds
             along, time = real(flow.axes[axis], self.start.axes[bool(self.batch_first)])
-            turns = (start, step) == (-1, -1) and stop <= -(2**31) and not any(self.lengths)
+            turns = (start, step) == (-1, -1) and stop <= -(2**31) and not self.lengths_input
             if turns and along == time and last.reverse == (True,) and (along or flow.shape[axis] == 1):
-                return replace(flow, layers=(*flow.layers[:-1], replace(last, flip_output=not last.flip_output)))
+                return flow.flipped(last)
             if along == ["direction"] and len(kept := range(2)[start:stop:step]) == 1:
                 axes = tuple(() if each is flow.axes[axis] else each for each in flow.axes)
                 return replace(flow, axes=axes, half=kept[0])
@@ -180,9 +241,6 @@ class Chain:
         for role, name in inputs.items():
             if self.graph.is_live(name) and name not in self.fed:
                 raise ValueError(f"its {role} is computed from the sequence")
-        self.lengths.add(self._input_behind(inputs.get("sequence_lens", "")))
-        if len(self.lengths) > 1:
-            raise ValueError("its sequence_lens are not those of the recurrent layers before it")
         first, second, _ = flow.then(layer).axes
         time, batch = (second, first) if layout else (first, second)
         if self.batch_first is None:

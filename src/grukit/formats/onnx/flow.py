@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from grukit.network import Layer
+from grukit.network import Layer, Recurrent
 from grukit.network.layers import MAX_LAYERS
 
 
@@ -53,6 +53,10 @@ class Flow:
             raise ValueError(f"a model may have at most {MAX_LAYERS} layers")
         features = Part("feature", getattr(layer, "output_size", self.shape[-1]))
         return Flow((*self.axes[:-1], (features,)), (*self.layers, layer))
+
+    def flipped(self, last: Recurrent) -> "Flow":
+        """With the output of its last layer turned round in time."""
+        return replace(self, layers=(*self.layers[:-1], replace(last, flip_output=not last.flip_output)))
 
     def reshaped(self, shape: tuple[int, ...]) -> "Flow":
         parts, axes = [part for axis in self.axes for part in axis if part.size != 1], []

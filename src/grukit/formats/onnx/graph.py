@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, external_data_h
 
 from grukit.formats.source import check_growth, check_size
 
+MAX_FILE_BYTES = 2**31  # of a protobuf message
 MAX_NODES = 200_000
 FREE_SIZE = 101  # stands for an axis that the file leaves free
 
@@ -63,7 +64,8 @@ def _tensors(message: Message) -> Iterator[TensorProto]:
 
 class File:
     def __init__(self, path: Path) -> None:
-        check_size("the file", path.stat().st_size)
+        if path.stat().st_size >= MAX_FILE_BYTES:
+            raise ValueError("it is damaged, or not an ONNX file: those end at 2 GiB, and keep more in external data")
         try:
             self.model = ModelProto.FromString(path.read_bytes())
         except DecodeError as error:
@@ -117,14 +119,17 @@ class File:
 class Graph:
     """An input that has a default counts as that constant."""
 
-    def __init__(self, file: File, graph: GraphProto, outer: "Graph | None" = None) -> None:
+    def __init__(
+        self, file: File, graph: GraphProto, outer: "Graph | None" = None, known: Mapping[str, np.ndarray] = {}
+    ) -> None:
         self.file, self.nodes, self.outputs = file, list(graph.node), [each.name for each in graph.output]
         stored = {each.name: each for each in graph.initializer}
         self.inputs = {each.name: each for each in graph.input if each.name not in stored}
         self.shapes: dict[str, tuple[int, ...]] = {}  # of live values, where a caller knows them better than ONNX
-        self._values: dict[str, np.ndarray] = {}
+        self._values = dict(known)
         self._origins: MutableMapping[str, NodeProto | TensorProto | None] = dict.fromkeys(self.inputs) | stored
-        self._live: MutableMapping[str, bool] = dict.fromkeys(self.inputs, True) | dict.fromkeys(stored, False)
+        self._live: MutableMapping[str, bool] = dict.fromkeys(self.inputs, True)
+        self._live.update(dict.fromkeys((*stored, *known), False))
         if outer:
             self._origins, self._live = ChainMap(self._origins, outer._origins), ChainMap(self._live, outer._live)
         for node in self.nodes:
@@ -177,6 +182,12 @@ class Graph:
                 assert origin is not None
                 self._values[waiting[-1]] = self.file.array(origin)
         return self._values[name]
+
+    def given(self, name: str, value: np.ndarray) -> "Graph":
+        """The file's own graph, with one of its inputs as a constant."""
+        graph = Graph(self.file, self.file.model.graph, known={name: value})
+        graph.shapes = self.shapes
+        return graph
 
     def shape(self, name: str) -> tuple[int, ...]:
         if not self.is_live(name):

@@ -136,6 +136,8 @@ def _functions(kind: str, given: dict[str, Any], directions: int) -> list[Functi
         raise ValueError(f"it has {len(names)} activations, where {count * directions} are expected")
     if bound is not None and not bound > 0:
         raise ValueError(f"its clip is {bound!r:.40}, which is not positive")
+    if bound is not None and bound > 3.4e38:  # the largest float32, or infinity, bounds nothing
+        bound = None
     spelled = {name.lower(): name for name in FUNCTIONS}
     supplies = [iter(given.get(name, ())) for name in ("activation_alpha", "activation_beta")]
     functions = []

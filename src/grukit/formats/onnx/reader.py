@@ -51,7 +51,7 @@ class OnnxFile(Source):
         """Other inputs get zeros for a state and the full time for lengths."""
         time, batch = x.shape[:2][:: -1 if chain.network.batch_first else 1]
         inputs = {
-            name: np.full([size or batch for size in declared_shape(each) or []], time if name in chain.lengths else 0)
+            name: np.full([size or batch for size in declared_shape(each) or []], time * (name == chain.lengths_input))
             for name, each in chain.graph.inputs.items()
         }
         y = running.run(self._file.whole(), chain.output, inputs | {chain.sequence: x})

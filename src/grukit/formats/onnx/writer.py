@@ -11,13 +11,14 @@ from grukit import __version__
 from grukit.equations.graph import INPUT
 from grukit.formats.onnx.activations import OPERATORS
 from grukit.formats.onnx.builder import Builder, Lowering
+from grukit.formats.onnx.graph import MAX_FILE_BYTES
 from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent, Weights
 from grukit.network.activations import UNIT_BY_UNIT
 from grukit.network.loop import VALID, Loop, loop
 from grukit.network.standard import Standard, standard
 
 FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
-MAX_WEIGHT_BYTES = 2**31 - 2**24  # a protobuf message ends at 2 GiB
+MAX_WEIGHT_BYTES = MAX_FILE_BYTES - 2**24  # the rest is for the nodes
 
 
 class _Result(NamedTuple):
@@ -52,11 +53,11 @@ class _Writer:
         if network.batch_first:
             x = g.Transpose(x, perm=[1, 0] if tokens else [1, 0, 2])
         if lengths and tokens:  # the padding need not hold tokens
-            x = g.Where(g.Greater(g.Squeeze(self.valid, [2]), 0.0), x, 0)
+            x = g.Where(g.Squeeze(self.valid, [2]), x, 0)
         for index, layer in enumerate(network.layers):
             x = self.recurrent(layer.folded(), x, index) if isinstance(layer, Recurrent) else self.framewise(layer, x)
         if lengths and not isinstance(network.layers[-1], Recurrent):
-            x = g.Where(g.Greater(self.valid, 0.0), x, 0.0)
+            x = g.Where(self.valid, x, 0.0)
         if network.batch_first:
             x = g.Transpose(x, perm=[1, 0, 2])
         g.output("output", x, FLOAT, [*axes, network.sizes[-1]])
@@ -77,9 +78,9 @@ class _Writer:
 
     @cached_property
     def valid(self) -> str:
-        """(time, batch, 1): 1 within a row's length."""
+        """(time, batch, 1) bool: within a row's length."""
         steps = self.g.Range(0, self.g.Squeeze(self.time), 1)
-        return self.g.Cast(self.g.Less(self.g.Unsqueeze(steps, [1, 2]), self.g.Unsqueeze(self.lengths, [1])), to=FLOAT)
+        return self.g.Less(self.g.Unsqueeze(steps, [1, 2]), self.g.Unsqueeze(self.lengths, [1]))
 
     def framewise(self, layer: Layer, x: str) -> str:
         g = self.g
@@ -165,7 +166,7 @@ class _Writer:
         """One direction, from states of the shape (batch, hidden)."""
         g, body = self.g, Builder(self.g)
         sequences = dict(zip(plan.ahead, lowering.emit(g, plan.ahead, {INPUT: x}), strict=True))
-        sequences |= {VALID: self.valid} if self.lengths else {}
+        sequences |= {VALID: g.Cast(self.valid, to=FLOAT)} if self.lengths else {}
         known = {each: body.input(g.name("step"), FLOAT, [None, None]) for each in (*plan.carried, *sequences)}
         roots = [*plan.updates, plan.output]
         for root, value in zip(roots, lowering.emit(body, roots, known), strict=True):

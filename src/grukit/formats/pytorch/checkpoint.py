@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from grukit.formats.source import check_growth
+from grukit.network.torch_keys import UNLIKE_TORCH
 
 MAX_ITEMS, MAX_DEPTH = 1_000_000, 32
 
@@ -50,15 +51,18 @@ class Checkpoint:
         self._read, self._stored = 0, path.stat().st_size
         # The tensors by the path of the dict that holds them.
         self.groups: dict[str, dict[str, torch.Tensor]] = {}
+        self.unlike_torch: set[tuple[str, str]] = set()  # the path and the keys' prefix of each module marked as such
         for path_in_file, key, tensor in self._tensors(content, "", 0):
             self.groups.setdefault(path_in_file, {})[key] = tensor
 
     def _tensors(self, value: Any, path: str, depth: int) -> Iterator[tuple[str, str, torch.Tensor]]:
         if not isinstance(value, dict | list | tuple):
             return
-        self._left -= len(value)
+        metadata = getattr(value, "_metadata", None) or {}  # of a state dict, by module
+        self._left -= len(value) + len(metadata)
         if self._left < 0 or depth > MAX_DEPTH:
             raise ValueError(f"it nests more than {MAX_ITEMS:,} items, or deeper than {MAX_DEPTH} levels")
+        self.unlike_torch |= {(path, name and f"{name}.") for name, entry in metadata.items() if UNLIKE_TORCH in entry}
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(each, torch.Tensor):
                 yield path, str(key), each

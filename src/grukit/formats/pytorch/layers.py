@@ -9,14 +9,15 @@ import numpy as np
 from grukit import cells
 from grukit.formats.source import Found, Hints, Original, by_gate, floats, traced
 from grukit.network import Activation, Network, Recurrent, Weights
+from grukit.network.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
 # Any key of such a module, with what hooks and parametrisations make of it, and those of grukit's other cells.
 KEY = re.compile(
     r"(?P<module>(?:.*?\.)??)(?P<own>(?:parametrizations\.)?"
     r"(?:(?:weight|bias)_(?:ih|hh|hr)(?![a-z]).*|(?:weight_x|weight_h|weight_norm_x|gain)_l\d+(?:_reverse)?))"
 )
-GATES = {3: ("GRU", "rzh"), 4: ("LSTM", "ifgo"), 1: ("RNN", "h")}  # by their number
-_PREFIXES = {"weight_ih": "W_", "weight_hh": "U_", "bias_ih": "b_i", "bias_hh": "b_h"}
+OWN_LAYER = "it is one of grukit's own layers, not torch's: load the state dict into that layer, then use grukit.save"
+_BY_GATE_COUNT = {len(gates): (name.upper(), gates) for name, gates in TORCH_GATES.items()}
 
 
 def read(arrays: Mapping[str, np.ndarray], hints: Hints) -> Found:
@@ -25,13 +26,12 @@ def read(arrays: Mapping[str, np.ndarray], hints: Hints) -> Found:
     if any(key.startswith("weight_hr") for key in arrays):
         raise ValueError("an LSTM with proj_size is not supported")
     if any(key.startswith(("weight_x", "weight_h_", "weight_norm_x", "gain")) for key in arrays):
-        raise ValueError("it is one of grukit's own layers: load the state dict into that layer, then use grukit.save")
-    layers = [f"_l{index}" for index in range(sum(bool(re.fullmatch(r"weight_ih_l\d+", key)) for key in arrays))] or [
-        ""
-    ]
+        raise ValueError(OWN_LAYER)
+    count = sum(bool(re.fullmatch(r"weight_ih_l\d+", key)) for key in arrays)
+    layers = [f"_l{index}" for index in range(count)] or [""]  # a cell's keys have no suffix
     directions = ["", "_reverse"] if any(key.endswith("_reverse") for key in arrays) else [""]
     bias = any(key.startswith("bias") for key in arrays)
-    names = list(_PREFIXES)[: 4 if bias else 2]
+    names = list(TORCH_PREFIXES)[: 4 if bias else 2]
     expected = [name + layer + direction for layer in layers for direction in directions for name in names]
     if unknown := [key for key in arrays if key not in expected]:
         raise ValueError(
@@ -41,15 +41,15 @@ def read(arrays: Mapping[str, np.ndarray], hints: Hints) -> Found:
         raise ValueError(f"its key {missing[0]} is missing")
 
     rows, hidden = floats(expected[1], arrays[expected[1]], None, None).shape
-    if not hidden or rows / hidden not in GATES:
+    if not hidden or rows / hidden not in _BY_GATE_COUNT:
         raise ValueError(f"its {expected[1]} of the shape {(rows, hidden)} is that of no GRU, LSTM or RNN")
-    kind, gates = GATES[rows // hidden]
+    kind, gates = _BY_GATE_COUNT[rows // hidden]
     weights: list[Weights] = []
     for end in (layer + direction for layer in layers for direction in directions):
         weights.append({})
         for name in names:
             shape = (rows, None) if name.startswith("weight") else (rows,)
-            weights[-1] |= by_gate(_PREFIXES[name], gates, floats(name + end, arrays[name + end], *shape))
+            weights[-1] |= by_gate(TORCH_PREFIXES[name], gates, floats(name + end, arrays[name + end], *shape))
     options = {}
     if kind == "RNN":
         (options["activation"],) = hints.ask(activation="tanh")

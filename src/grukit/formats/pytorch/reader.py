@@ -1,6 +1,6 @@
 """The recurrent modules among the keys of state dicts."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from types import ModuleType
 from typing import NamedTuple
 
@@ -19,8 +19,14 @@ class _Module(NamedTuple):
 class StateDicts(Source):
     """`groups` has the keys of each dict of tensors in the file, by its path. `array` reads one key of one of them."""
 
-    def __init__(self, format: str, groups: Mapping[str, Iterable[str]], array: Callable[[str, str], np.ndarray]):
-        self.format, self._array = format, array
+    def __init__(
+        self,
+        format: str,
+        groups: Mapping[str, Iterable[str]],
+        array: Callable[[str, str], np.ndarray],
+        unlike_torch: Container[tuple[str, str]] = (),
+    ) -> None:
+        self.format, self._array, self._unlike_torch = format, array, unlike_torch
         self._keys: dict[_Module, list[str]] = {}
         self._others: dict[str, list[str]] = {}
         for group, keys in groups.items():
@@ -46,6 +52,8 @@ class StateDicts(Source):
 
     def layer(self, name: str, hints: Hints) -> Found:
         module = self._modules[name]
+        if (module.group, module.prefix) in self._unlike_torch:
+            raise ValueError(layers.OWN_LAYER)
         keys = [key for key in self._keys[module] if not key.endswith(speechbrain.UNUSED)]
         return module.family.read({key: self._array(module.group, module.prefix + key) for key in keys}, hints)
 

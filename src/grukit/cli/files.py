@@ -24,6 +24,8 @@ def unrecorded(settings: Iterable[str] | None) -> dict[str, Any]:
         name, equals, text = (part.strip() for part in setting.lower().partition("="))
         if not (name and equals and text):
             raise ValueError(f"--set takes NAME=VALUE, such as activation=relu, not {setting!r}")
+        if name in ("path", "precision", "threads", "layer", "defaults"):
+            raise ValueError(f"{name} is not a setting of the model: see --help for the command's own options")
         values[name.replace("-", "_")] = (
             int(text) if text.isdecimal() else {"true": True, "false": False}.get(text, text)
         )

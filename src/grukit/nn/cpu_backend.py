@@ -214,10 +214,8 @@ class CpuKernels:
 
 
 def _run(kernel: Forward | Backward, given: _Arguments, kept: int, own_fields: Sequence[int]) -> None:
-    threads = 1 if _forked else torch.get_num_threads()
-    kernel(
-        given.steps, given.batch, threads, *given.rows, _PARALLEL_FOR, kept, given.frames, *given.inputs, *own_fields
-    )
+    common = *given.rows, _PARALLEL_FOR, kept, given.frames, *given.inputs
+    kernel(given.steps, given.batch, _threads(), *common, *own_fields)
 
 
 def kernels(recurrence: Recurrence, dtype: torch.dtype) -> CpuKernels:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import sys
 import types
 import warnings
@@ -13,7 +14,7 @@ from torch import Tensor
 from grukit import nn
 from grukit.bench.cases import Call, Case, Ways, stacked
 from grukit.bench.peers.training import configure, tensor, training
-from grukit.nn.storage import TORCH_GATES, TORCH_PREFIXES
+from grukit.network.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
 
 def ours(case: Case) -> Ways:
@@ -54,6 +55,7 @@ def torch_int8(case: Case) -> Ways:
 
 
 def speechbrain(case: Case) -> Ways:
+    os.environ["SB_DISABLE_QUIRKS"] = "allow_tf32"  # its import would turn TF32 on for this peer alone
     if "speechbrain" not in sys.modules and not importlib.util.find_spec("torchaudio"):
         sys.modules["torchaudio"] = types.ModuleType("torchaudio")  # imported, but not used by recurrent layers
         logging.disable(logging.WARNING)

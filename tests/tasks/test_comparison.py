@@ -1,5 +1,7 @@
 import csv
 import json
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,3 +51,10 @@ def test_a_run_that_diverges_is_counted_and_the_others_go_on(scales, tmp_path, m
 def test_an_unknown_cell_is_refused_before_any_training(cli, scales, tmp_path):
     assert "no cell 'lsmt'" in cli("compare", "music", scales, "--cells=gru,lsmt", "--out", tmp_path)[2]
     assert not list(tmp_path.iterdir())
+
+
+def test_the_adding_problem_is_solved_at_a_short_length(tmp_path, capsys):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "adding_problem.py"))
+    example["main"](tmp_path / "gradients.png", cells="gru", steps=10, epochs=1)
+    assert float(capsys.readouterr().out.split()[3]) < 0.01  # always answering 1 gives 1/6
+    assert (tmp_path / "gradients.png").read_bytes().startswith(b"\x89PNG")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from grukit import nn
 from grukit.tasks import batching, folder, rolls
 from grukit.tasks.layers import Dropout, recurrent
 from grukit.tasks.rolls import KEYS, UNSPLIT, Piece
-from grukit.tasks.settings import Request
+from grukit.tasks.settings import Request, Settings
 from grukit.tasks.task import Scores, Splits, Task, note, sampler
 
 Rolls = list[torch.Tensor]  # each (steps, 88), bool
@@ -56,6 +57,12 @@ class Music(Task[Rolls]):
     metric = chosen_by = "nll"
     baseline_name = "key frequencies"
     writes_out = True
+
+    def __init__(self, settings: Settings, *arguments: Any, **keywords: Any) -> None:
+        if settings.hidden and settings.dropout is None:  # a narrow layer has no units to spare
+            share = self.defaults["dropout"] * min(2, settings.hidden / self.defaults["hidden"])
+            settings = replace(settings, dropout=round(share, 3))
+        super().__init__(settings, *arguments, **keywords)
 
     def prepare(self) -> Splits[Rolls]:
         settings = self.settings

@@ -66,6 +66,14 @@ def test_a_source_sentence_is_in_one_part_only(tmp_path, caplog):
     assert seq2seq.UNKNOWN in splits.test.targets[-1]
 
 
+def test_curly_quotes_that_training_never_saw_read_as_straight_ones(tmp_path):
+    pairs = [(f"it's {source}", f"{target}\0") for source, target in NUMBERS[:20]]
+    task = translate.Translate(Settings("translate", write_pairs(tmp_path / "a.tsv", pairs)))
+    task.prepare()
+    straight, curly = task.read(write_pairs(tmp_path / "b.tsv", [("it's one", "un"), ("it’s one", "un")])).sources
+    assert straight == curly
+
+
 def small_model(cell, attention):
     torch.manual_seed(0)
     settings = Settings("translate", "", cell=cell, hidden=32, layers=1, dropout=0.0, attention=attention)

@@ -44,7 +44,7 @@ class Task(ABC, Generic[Data]):
         for name in TASK_OPTIONS:
             if getattr(settings, name) is not None and name not in self.options:
                 raise ValueError(f"the {settings.task} task has no use for {flag(name)}: leave it out")
-        common = {"cell": "gru", "weight_decay": 0.01, "patience": 10}
+        common: dict[str, Any] = {"cell": "gru", "weight_decay": 0.01, "patience": 10}
         self.settings = replace(settings, **(common | self.defaults | settings.given()))
         self.fitted = fitted or {}  # what `prepare` learnt from the training split; plain JSON, stored with the run
         self.device = torch.device(device)  # the model's; `loss` and `score` move their batches there

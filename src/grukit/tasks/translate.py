@@ -28,6 +28,7 @@ SUBWORDS = 3_000  # for each language; the output layer is the largest product o
 MAX_HELD_OUT = 2_000  # source sentences in each of the validation and test parts, without --split
 BEAM = 4
 SEARCHED_ROWS = 512  # hypotheses that advance together
+CURLY_QUOTES = {"‘": "'", "’": "'", "“": '"', "”": '"'}  # read as straight ones where training never saw them
 Tokens = list[list[int]]
 
 
@@ -113,8 +114,8 @@ class Translate(Task[Sentences]):
         nll = {"nll": sum(float(loss) for loss, _ in losses) / sum(count for _, count in losses)}
         if not final:
             return nll
-        sources = self._subwords["source"].encode(list(data.references), num_threads=1)
-        return _bleu(self._translate(model, sources, BEAM), data) | nll
+        sources = {pair.source: tokens for pair, tokens in zip(data.pairs, data.sources, strict=True)}
+        return _bleu(self._translate(model, list(sources.values()), BEAM), data) | nll
 
     def baseline(self, data: Sentences) -> Scores:
         return _bleu(list(data.references), data)
@@ -147,7 +148,9 @@ class Translate(Task[Sentences]):
         return read_pairs(Path(path), source[0], target[0])
 
     def _tokens(self, side: str, texts: Sequence[str], where: str) -> Tokens:
-        tokens = self._subwords[side].encode(list(texts), num_threads=torch.get_num_threads())
+        subwords = self._subwords[side]
+        plain = {ord(curly): straight for curly, straight in CURLY_QUOTES.items() if subwords[curly] == UNKNOWN}
+        tokens = subwords.encode([text.translate(plain) for text in texts], num_threads=torch.get_num_threads())
         if unknown := sum(UNKNOWN in row for row in tokens):
             note(f"{where}: {unknown:,} {side} sentence(s) have characters that training never saw, read as unknown.")
         return tokens

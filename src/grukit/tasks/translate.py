@@ -57,7 +57,7 @@ class Translate(Task[Sentences]):
         "layers": 1,
         "dropout": 0.1,
         "batch": 128,
-        "learning_rate": 4e-3,
+        "learning_rate": 2e-3,
         "attention": True,
     }
     options = ("input", "label", "attention")

@@ -1,6 +1,7 @@
 """Tensors in and out of the CPU kernels, which run on torch's own threads."""
 
 import ctypes
+import operator
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
@@ -83,7 +84,7 @@ class _Arguments:
             tensor = distinct.resolve_neg().contiguous().expand(shape)
             strides = tensor.stride()
             self.held.append(tensor)
-        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        last = tensor.storage_offset() + sum(map(operator.mul, shape, strides)) - sum(strides)
         if 0 not in shape and tensor.untyped_storage().nbytes() <= last * tensor.itemsize:
             _refuse(tensor, shape, tensor.dtype)
         return [tensor.data_ptr(), strides[0], strides[-2]]

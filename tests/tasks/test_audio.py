@@ -128,7 +128,9 @@ def test_unseen_characters_count_as_errors(transcriber, speech, tmp_path, caplog
 def test_a_transcript_too_long_for_its_recording_is_told_and_training_goes_on(speech, tmp_path, caplog):
     table = speech / "long.csv"
     table.write_text((speech / "list.csv").read_text() + "\n" + f"words/ab/../ab/0.wav;{'abc' * 40}")
-    held_out = {"valid": speech / "list.csv", "test": speech / "list.csv"}
+    header, *rows = (speech / "list.csv").read_text().splitlines()
+    (speech / "few.csv").write_text("\n".join([header, *rows[-3:]]))
+    held_out = dict.fromkeys(("valid", "test"), speech / "few.csv")
     run = train("transcribe", table, tmp_path / "run", hidden=16, layers=1, epochs=1, **held_out)
     assert "too short for their transcripts" in caplog.text and "line 152" in caplog.text
     assert all(parameter.isfinite().all() for parameter in run.model.parameters())

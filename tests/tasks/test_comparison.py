@@ -53,6 +53,12 @@ def test_an_unknown_cell_is_refused_before_any_training(cli, scales, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_warming_up_leaves_a_run_as_train_gives_it(prose, tmp_path):
+    options = {"hidden": 16, "layers": 1, "epochs": 1, "batch": 8}
+    (entry,) = tasks.compare("text", prose, ["gru"], 1, tmp_path / "compared", **options).entries
+    assert entry.test == [tasks.train("text", prose, tmp_path / "alone", **options).metrics["test"]["nll"]]
+
+
 def test_the_adding_problem_is_solved_at_a_short_length(tmp_path, capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "adding_problem.py"))
     example["main"](tmp_path / "gradients.png", cells="gru", steps=10, epochs=1)

@@ -38,7 +38,7 @@ def test_predict_gives_a_line_for_each_line(cli, run, tmp_path):
     assert cli("predict", run.path, "two  zero one four")[1] == "deux zéro un quatre\n"
     (tmp_path / "in.txt").write_text("one two three four\n\nfour one two two\n")
     assert run.predict(tmp_path / "in.txt", beam=1) == "un deux trois quatre\n\nquatre un deux deux\n"
-    assert "no file missing.txt" in cli("predict", run.path, "missing.txt")[2]
+    assert "no file or folder missing.txt" in cli("predict", run.path, "missing.txt")[2]
 
 
 def test_bleu_is_sacrebleus_with_every_translation_of_a_source_as_a_reference(run, tmp_path):

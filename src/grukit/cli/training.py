@@ -144,7 +144,7 @@ def predict(
 
 def evaluate(
     run: RunFolder,
-    data: Annotated[Path, Argument(help="Data in the form that the run was trained on. All of it is scored.")],
+    data: Annotated[Path, Argument(help="Data in the run's form: all of it is scored, or its test part.")],
     json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
     device: Device = None,
 ) -> None:

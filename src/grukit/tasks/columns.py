@@ -1,15 +1,15 @@
 """Which columns of a table are the input and the label. Where that could be read in two ways, the user is asked."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from grukit.tasks.examples import TABLES, Examples, holds_audio, read_examples, table_examples
+from grukit.tasks.examples import Examples, holds_audio, is_table, read_examples, table_examples
 from grukit.tasks.numeric import is_numeric
 from grukit.tasks.settings import Settings
-from grukit.tasks.tables import Table, listed, read_table, read_text
+from grukit.tasks.sources import is_path
+from grukit.tasks.tables import OTHER_TABLES, Table, listed, read_rows, read_table, read_text
 from grukit.tasks.task import note
 
 LABELS = ("label", "class", "category", "target", "sentiment", "tag", "intent", "y")
@@ -37,7 +37,8 @@ class Columns:
             if label in inputs:
                 raise ValueError(f"{path}: the column {label!r} cannot be both the input and the label.")
             self.fitted.update(input=inputs, label=label)
-            if len(table.columns) > len(inputs) + 1 or not table.named(LABELS + INPUTS):
+            evident = len(table.columns) == len(inputs) + 1 and table.named(LABELS + INPUTS)
+            if not (evident or (given and self.settings.label)):
                 note(f"{path}: the input is column {listed(inputs)}, and the label is column {label!r}.")
         label = table.find(self.fitted["label"])
         unlabelled = [row for row, cell in enumerate(table.columns[label]) if NO_LABEL.fullmatch(cell)]
@@ -47,14 +48,22 @@ class Columns:
         """What `predict` is given: a file or a folder or, where `text`, the text itself."""
         if not (argument and argument.strip()):
             raise ValueError(f"give the {'text or the file' if text else 'file or folder'} to {self.settings.task}")
-        if os.path.exists(argument):  # unlike Path.exists, takes a text that is too long for a path
+        if is_path(argument):
             return read_examples(Path(argument), lambda path: self._unlabelled_file(path, text))
-        if not text or (" " not in argument and argument.lower().removesuffix(".gz").endswith(TABLES)):
+        if not text:
             raise FileNotFoundError(f"there is no file or folder {argument}")
         return Examples("the text", "text", [argument], None)
 
     def _unlabelled_file(self, path: Path, text: bool) -> Examples:
-        if text and not path.name.lower().removesuffix(".gz").endswith(tuple({*TABLES} - {".txt"})):
+        if text and is_table(path.name) and len(self.fitted["input"]) == 1:
+            rows = read_rows(path)[0]
+            if all(row.width == 1 for row in rows):  # one column is the input, whatever it is called
+                if rows[0].cells[0].casefold() not in (*INPUTS, self.fitted["input"][0].casefold()):
+                    note(f"{path}: took line {rows[0].line} for a text, and no header.")
+                    return Examples(str(path), "text", [row.cells[0] for row in rows], None)
+                if rows[1:]:
+                    return Examples(str(path), "text", [row.cells[0] for row in rows[1:]], None)
+        elif text and not (is_table(path.name) or path.suffix.lower() in OTHER_TABLES):
             lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
             if lines and not {*re.split(r'[\t;,|"]', lines[0].casefold())} & {*map(str.casefold, self.fitted["input"])}:
                 return Examples(str(path), "text", lines, None)

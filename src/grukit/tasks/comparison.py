@@ -21,10 +21,11 @@ from grukit.extras import needs
 from grukit.tasks import folder
 from grukit.tasks.layers import TORCH_GRU, check_cell, recurrent
 from grukit.tasks.processes import Processes
-from grukit.tasks.runs import PathLike, Prepared, count_parameters, earlier_run, train_prepared
+from grukit.tasks.runs import PathLike, Prepared, count_parameters, earlier_run, memory_advice, train_prepared
 from grukit.tasks.settings import MAX_HIDDEN, Settings
 from grukit.tasks.tables import csv_text
 from grukit.tasks.task import Task, note
+from grukit.tasks.trainer import Trainer
 
 TABLE, PLOT = "comparison.csv", "comparison.png"
 
@@ -98,6 +99,8 @@ def compare(
         variant = replace(prepared, task=_variant(first, cell=cell, hidden=entry.hidden, seed=seed))
         show = partial(on_progress, name=run_path.name) if on_progress else None
         try:
+            if seed == settings.seed:
+                _warm_up(variant, processes)
             run = train_prepared(variant, run_path, processes, resume, overwrite, show)
         except FloatingPointError as error:
             note(f"{run_path.name} is left out of the means: {error}")
@@ -148,6 +151,12 @@ def _seconds_each(call: Callable[[], object], repeats: int = 100) -> float:
 
 def _variant(task: Task, **changes: Any) -> Task:
     return type(task)(replace(task.settings, **changes), task.fitted, task.device)
+
+
+def _warm_up(prepared: Prepared, processes: Processes) -> None:
+    """One step and one validation of a spare model, so that compiling a cell's kernels is not timed as its training."""
+    with memory_advice(), torch.random.fork_rng(devices=[]):
+        Trainer(_variant(prepared.task, minutes=1e-12), prepared.splits, processes).fit()
 
 
 def _matching_size(task: Task, cell: str) -> tuple[int, int]:

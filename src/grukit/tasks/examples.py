@@ -1,9 +1,9 @@
 """Labelled examples, from a table, from folders of audio or from arrays; and their stratified split."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,16 +12,23 @@ import numpy as np
 from grukit.tasks.arrays import as_sequences, is_arrays, load_arrays
 from grukit.tasks.audio import Recording, is_audio
 from grukit.tasks.settings import Settings
-from grukit.tasks.tables import SPREADSHEETS, Table, listed
+from grukit.tasks.sources import (
+    PARTS,
+    files_below,
+    fingerprint,
+    given_parts,
+    one_part,
+    part_named,
+    report_shared,
+    shown,
+    unpacked,
+    visible,
+)
+from grukit.tasks.tables import SPREADSHEETS, Table
 from grukit.tasks.task import Splits, note
 
 Kind = Literal["text", "audio", "array"]
-PARTS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "validation", "val", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing", "t10k"), "test"),
-}
-TABLES = (".csv", ".tsv", ".txt", *SPREADSHEETS)
+TABLES = (".csv", ".tsv", *SPREADSHEETS)
 MIN_DISTINCT = 20  # with fewer different inputs than this, no part could do without copies of another's
 
 
@@ -41,7 +48,7 @@ class Examples:
         """What stands for each input in a table of predictions."""
         if self.kind == "array":
             return range(len(self.inputs))
-        return [str(item.path) for item in self.inputs] if self.kind == "audio" else self.inputs
+        return [shown(item.path) for item in self.inputs] if self.kind == "audio" else self.inputs
 
     @property
     def answers(self) -> Sequence[str]:
@@ -58,45 +65,36 @@ TableReader = Callable[[Path], Examples]
 
 def read_parts(path: Path, from_table: TableReader) -> dict[str, Examples]:
     """The examples under "train", and under "valid" and "test" where a folder or an .npz file sets such parts apart."""
+    path = unpacked(path)
     if path.is_dir():
         if parts := _part_paths(path):
             return {part: read_parts(entry, from_table)["train"] for part, entry in parts.items()}
-        return {"train": _audio_folder(path)}
+        return {"train": from_table(table) if (table := _only_table(path)) else _audio_folder(path)}
     if is_arrays(path):
         return _array_parts(path)
     if is_audio(path.name):
         return {"train": Examples(str(path), "audio", [Recording(path)], None)}
-    if path.suffix.lower() == ".zip":
-        raise ValueError(f"{path} is an archive: unpack it, and give the folder or the table inside.")
     return {"train": from_table(path)}
 
 
-def read_examples(path: Path, from_table: TableReader, part: str = "test") -> Examples:
-    """All the examples of a file or folder; this part of one that is split already."""
-    parts = read_parts(path, from_table)
-    if len(parts) == 1:
-        return parts["train"]
-    if part not in parts:
-        raise ValueError(f"{path} has the parts {listed(parts)} and no {part!r} part. Give one of them on its own.")
-    note(f"{path}: took its {part} part.")
-    return parts[part]
+def read_examples(path: Path, from_table: TableReader) -> Examples:
+    """All the examples of a file or folder; the test part of one that is split already."""
+    return one_part(path, read_parts(path, from_table), "test")
 
 
 def split_examples(
     settings: Settings, from_table: TableReader, strata: Callable[[Sequence[str]], Sequence[str]]
 ) -> Splits[Examples]:
     """DATA's examples, split with each stratum in the same share everywhere; parts that are given stay as they are."""
-    parts = read_parts(Path(settings.data), from_table)
-    whole = parts.pop("train")
-    if parts and settings.split:
-        note(f"{settings.data}: --split divides its training part, and its other parts are unused.")
-        parts = {}
-    for part, file in (("valid", settings.valid), ("test", settings.test)):
-        if file:
-            parts[part] = read_examples(Path(file), from_table, part)
-    given: dict[str, Any] = {part: examples.source for part, examples in parts.items()}
-    sizes = replace(settings, **given).split_sizes(len(whole.inputs), "examples")
-    rows = stratified([_identity(item) for item in whole.inputs], strata(whole.answers), sizes)
+    whole, parts = given_parts(settings, partial(read_parts, from_table=from_table))
+    identities = [*map(_identity, whole.inputs)]
+    if len({*identities}) >= MIN_DISTINCT:
+        scored = {_identity(item) for examples in parts.values() for item in examples.inputs}
+        kept = [row for row, identity in enumerate(identities) if identity not in scored]
+        report_shared(whole.source, len(identities) - len(kept), len(identities), "example")
+        whole, identities = whole.take(kept), [identities[row] for row in kept]
+    sizes = settings.split_sizes(len(identities), "examples", given=parts)
+    rows = stratified(identities, strata(whole.answers), sizes)
     return Splits(*(parts.get(part) or whole.take(chosen) for part, chosen in zip(Splits._fields, rows, strict=True)))
 
 
@@ -149,39 +147,49 @@ def holds_audio(table: Table, name: str) -> bool:
 def _identity(item: Any) -> Hashable:
     if isinstance(item, np.ndarray):
         return hash(item.tobytes())
-    return item.path if isinstance(item, Recording) else " ".join(item.casefold().split())
+    if not isinstance(item, Recording):
+        return " ".join(item.casefold().split())
+    return fingerprint(item.path) if item.path.is_file() else item.path  # a missing one is refused when it is read
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+def is_table(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith(TABLES)
+
+
+def _only_table(folder: Path) -> Path | None:
+    """The table that labels a folder's content, where subfolders do not: metadata.csv beside wavs, say."""
+    entries = visible(folder)
+    tables = [entry for entry in entries if is_table(entry.name)]
+    if len(tables) != 1 or sum(map(Path.is_dir, entries)) > 1 or any(is_audio(entry.name) for entry in entries):
+        return None
+    note(f"{shown(folder)}: read its table {tables[0].name}.")
+    return tables[0]
 
 
 def _part_paths(folder: Path) -> dict[str, Path]:
     """Files such as train.csv and test.csv, or folders train and test with nothing else beside them."""
-    entries = _visible(folder)
-    names = {entry: re.sub(r"[-.]images[-.]idx.*|\..*", "", entry.name.lower()) for entry in entries}
-    files = [entry for entry in entries if is_arrays(entry) or entry.name.lower().removesuffix(".gz").endswith(TABLES)]
+    entries = visible(folder)
+    names = {entry: part_named(entry.name) for entry in entries}
+    files = [entry for entry in entries if is_arrays(entry) or is_table(entry.name) or ".txt" in entry.name.lower()]
     folders = [entry for entry in entries if entry.is_dir()]
-    for candidates in (files, folders if all(names[entry] in PARTS for entry in folders) else []):
-        found = [(PARTS[names[entry]], entry) for entry in candidates if names[entry] in PARTS]
+    for candidates in (files, folders if all(names[entry] for entry in folders) else []):
+        found = [(names[entry], entry) for entry in candidates if names[entry]]
         for part, count in Counter(part for part, _ in found).items():
             if count > 1:
                 raise ValueError(f"{folder} has {count} files for its {part} part. Give the one that you mean.")
         if "train" in dict(found):
-            return dict(found)
+            return {"train": dict(found)["train"]} | dict(found)  # read first, it settles the columns
     return {}
 
 
 def _audio_folder(folder: Path) -> Examples:
     """Every recording below a folder. Each has the name of its subfolder as its label, if all are in subfolders."""
-    files = [file for entry in _visible(folder) for file in (sorted(entry.rglob("*")) if entry.is_dir() else [entry])]
-    files = [file for file in files if not file.name.startswith(".") and not file.is_dir()]
-    paths = [file for file in files if is_audio(file.name)]
+    paths = files_below(folder, is_audio, "audio")
     if not paths:
         raise ValueError(f"{folder} has no audio files, and no file called train. Give the file that you mean.")
-    if others := [file.name for file in files if not is_audio(file.name)]:
-        note(f"{folder}: left out {len(others)} file(s) that are not audio ({listed(others, 3)}).")
     places = [path.relative_to(folder).parts for path in paths]
+    if {"train", "test"} <= {part_named(place[0]) for place in places if len(place) > 1}:
+        raise ValueError(f"{folder} has other folders beside train and test. Give train as DATA, and test as --test.")
     labels = [place[0] for place in places] if all(len(place) > 1 for place in places) else None
     return Examples(str(folder), "audio", [Recording(path) for path in paths], labels)
 

@@ -1,6 +1,5 @@
 """The files of a run. Each is replaced whole or not at all, and none can carry code."""
 
-import hashlib
 import io
 import json
 import pickle
@@ -75,18 +74,3 @@ def lock(folder: Path) -> Callable[[], None]:
     except Timeout:
         raise ValueError(f"another process is training in {folder}. Wait for it, or choose another --out.") from None
     return held.release
-
-
-def fingerprint(path: str) -> str:
-    """A hash of a file's content, or of the names and sizes of a folder's files."""
-    root = Path(path)
-    if not root.exists():
-        raise FileNotFoundError(f"there is no file or folder {path}")
-    if root.is_dir():
-        files = (file for file in root.rglob("[!.]*") if file.is_file() and file.name not in FILES)
-        listing = sorted((file.relative_to(root).as_posix(), file.stat().st_size) for file in files)
-        return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
-    if not root.is_file():
-        raise ValueError(f"{path} is a pipe or a device, which cannot be read again to resume. Save it as a file.")
-    with root.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,7 @@
 """Polyphonic music: from the chords so far, the probability of each piano key in the next one."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import count, pairwise
 from pathlib import Path
@@ -15,8 +15,9 @@ from torch.nn.utils.rnn import pad_sequence
 from grukit import nn
 from grukit.tasks import batching, folder, rolls
 from grukit.tasks.layers import Dropout, recurrent
-from grukit.tasks.rolls import KEYS, UNSPLIT, Piece
+from grukit.tasks.rolls import KEYS, Piece
 from grukit.tasks.settings import Request, Settings
+from grukit.tasks.sources import UNSPLIT, one_part, report_shared
 from grukit.tasks.task import Scores, Splits, Task, note, sampler
 
 Rolls = list[torch.Tensor]  # each (steps, 88), bool
@@ -65,17 +66,7 @@ class Music(Task[Rolls]):
         super().__init__(settings, *arguments, **keywords)
 
     def prepare(self) -> Splits[Rolls]:
-        settings = self.settings
-        parts = rolls.read_pieces(Path(settings.data))
-        if settings.split or "train" not in parts:
-            parts = self._divide([piece for pieces in parts.values() for piece in pieces])
-        elif UNSPLIT in parts:
-            raise ValueError(f"{settings.data} has pieces in none of train, valid and test. Move them, or use --split.")
-        for name in ("valid", "test"):
-            if path := getattr(settings, name):
-                parts[name] = _part_or_all(Path(path), name)
-            elif name not in parts:
-                parts["train"], parts[name] = self._hold_out(parts["train"])
+        parts = self._parts()
         self.fitted["steps_per_beat"] = rolls.fitting_grid(parts["train"]) or DEFAULT_GRID
         train, valid, test = (self._rolls(parts[name], f"the {name} part") for name in ("train", "valid", "test"))
         down = torch.stack([roll.sum(0) for roll in train]).sum(0)
@@ -84,7 +75,7 @@ class Music(Task[Rolls]):
         return Splits([window for roll in train for window in _windows(roll)], valid, test)
 
     def read(self, path: str) -> Rolls:
-        return self._rolls(_part_or_all(Path(path), "test"), path)
+        return self._rolls(_read_part(path, "test"), path)
 
     def build(self) -> NextChord:
         settings = self.settings
@@ -125,7 +116,7 @@ class Music(Task[Rolls]):
         """Continue the first piece of the input, or start from silence, and write the whole as MIDI."""
         chords = [torch.zeros(KEYS)]
         if request.input is not None:
-            pieces = _part_or_all(Path(request.input), "test")
+            pieces = _read_part(request.input, "test")
             if len(pieces) > 1:
                 note(f"{request.input} has {len(pieces):,} pieces: the first is continued.")
             chords = list(self._roll(pieces[0]).float()) or chords
@@ -153,23 +144,37 @@ class Music(Task[Rolls]):
         """From 0 to 1. Without dropout, training has no noise of any kind."""
         return min(1.0, FEW_STEPS / self.fitted["steps"]) if self.settings.dropout else 0.0
 
-    def _divide(self, pieces: list[Piece]) -> dict[str, list[Piece]]:
+    def _parts(self) -> dict[str, list[Piece]]:
+        settings = self.settings
+        parts = rolls.read_pieces(Path(settings.data))
+        if len(parts) == 1 or settings.split:
+            if len(parts) > 1:
+                note(f"{settings.data}: --split divides all of its pieces afresh, whatever part it has them in.")
+            parts = {UNSPLIT: [piece for pieces in parts.values() for piece in pieces]}
+        if UNSPLIT in parts and "train" in parts:
+            raise ValueError(f"{settings.data} has pieces in none of train, valid and test. Move them, or use --split.")
+        pieces = parts.pop("train", []) or parts.pop(UNSPLIT, [])
+        if not pieces:
+            raise ValueError(f"{settings.data} has no part to train on. Add one called train, or use --split.")
+        given = {name: _read_part(path, name) for name in ("valid", "test") if (path := getattr(settings, name))}
+        scored = {_content(piece) for part in given.values() for piece in part}
+        kept = [piece for piece in pieces if _content(piece) not in scored]
+        report_shared(settings.data, len(pieces) - len(kept), len(pieces), "piece")
+        parts |= given
+        if len(parts) == 2 and not settings.split:
+            return {"train": kept} | parts
+        return self._divide(kept, parts) | parts
+
+    def _divide(self, pieces: list[Piece], given: Collection[str]) -> dict[str, list[Piece]]:
         """Whole pieces go to the parts at random, always in the same way. Copies of a piece count once."""
-        arrays = (piece.notes if isinstance(piece, rolls.Score) else piece for piece in pieces)
-        distinct = list({array.tobytes(): piece for array, piece in zip(arrays, pieces, strict=True)}.values())
+        distinct = list({_content(piece): piece for piece in pieces}.values())
         if len(distinct) < len(pieces):
             note(f"{self.settings.data}: left out {len(pieces) - len(distinct):,} exact copies of other pieces.")
         order = iter(np.random.default_rng(0).permutation(len(distinct)))
-        sizes = self.settings.split_sizes(len(distinct), "piece(s)")
+        sizes = self.settings.split_sizes(len(distinct), "piece(s)", given=given)
         return {
-            part: [distinct[next(order)] for _ in range(size)] for part, size in zip(rolls.PARTS, sizes, strict=True)
+            part: [distinct[next(order)] for _ in range(size)] for part, size in zip(Splits._fields, sizes, strict=True)
         }
-
-    def _hold_out(self, pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
-        if len(pieces) < 2:
-            raise ValueError(f"{self.settings.data} has too few pieces to train, validate and test on.")
-        held = set(np.random.default_rng(0).permutation(len(pieces))[: max(1, len(pieces) // 10)].tolist())
-        return [piece for n, piece in enumerate(pieces) if n not in held], [pieces[n] for n in sorted(held)]
 
     def _roll(self, piece: Piece) -> torch.Tensor:
         return torch.from_numpy(piece.roll(self.fitted["steps_per_beat"]) if isinstance(piece, rolls.Score) else piece)
@@ -183,12 +188,12 @@ class Music(Task[Rolls]):
         return kept
 
 
-def _part_or_all(path: Path, part: str) -> list[Piece]:
-    parts = rolls.read_pieces(path)
-    if part in parts and len(parts) > 1:
-        note(f"{path} is divided into parts: its {part} part is used.")
-        return parts[part]
-    return [piece for pieces in parts.values() for piece in pieces]
+def _read_part(path: str, part: str) -> list[Piece]:
+    return one_part(Path(path), rolls.read_pieces(Path(path)), part)
+
+
+def _content(piece: Piece) -> bytes:
+    return (piece.notes if isinstance(piece, rolls.Score) else piece).tobytes()
 
 
 def _transposed(roll: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from grukit.tasks.sources import unpacked
 from grukit.tasks.tables import Table, listed, read_rows
 from grukit.tasks.task import note
 
@@ -42,7 +43,7 @@ def sentence(text: str, table: Table, row: int) -> str:
 
 
 def _read_table(path: Path, asked: set[str]) -> Table:
-    rows, separator = read_rows(path)
+    rows, separator = read_rows(unpacked(path))
     first = next((number for number, row in enumerate(rows) if len(row.cells) > 1 and row.width > 1), None)
     if first is None:
         raise ValueError(

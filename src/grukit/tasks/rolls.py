@@ -12,6 +12,7 @@ import mido
 import numpy as np
 import scipy.io
 
+from grukit.tasks.sources import UNSPLIT, files_below, part_named, unpacked
 from grukit.tasks.tables import read_text
 from grukit.tasks.task import note
 
@@ -21,8 +22,6 @@ MIDI_SUFFIXES = (".mid", ".midi")
 DRUM_CHANNEL = 9
 GRIDS = (1, 2, 3, 4, 6)  # steps per beat
 FREE_GRID = 4  # for music that keeps to no grid
-PARTS = {"train": ("train", "training"), "valid": ("valid", "val", "validation", "dev"), "test": ("test", "testing")}
-UNSPLIT = ""
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ Piece = np.ndarray | Score
 
 def read_pieces(path: Path) -> dict[str, list[Piece]]:
     """The pieces of a file or folder, under the parts that it names ("train", "valid", "test") or else under ""."""
+    path = unpacked(path)
     if path.is_dir():
         parts = _read_folder(path)
     elif path.suffix.lower() in MIDI_SUFFIXES:
@@ -87,16 +87,11 @@ def midi_bytes(roll: np.ndarray, steps_per_beat: int) -> bytes:
     return content.getvalue()
 
 
-def _part(name: str) -> str:
-    word = name.casefold().removesuffix("data").removesuffix("set").strip("_- ")
-    return next((part for part, words in PARTS.items() if word in words), UNSPLIT)
-
-
 def _read_folder(path: Path) -> dict[str, list[Piece]]:
     parts: dict[str, list[Piece]] = defaultdict(list)
-    for file in sorted(path.rglob("[!.]*")):
-        if file.suffix.lower() in MIDI_SUFFIXES:
-            parts[_part(file.relative_to(path).parts[0])] += _read_midi(file)
+    for file in files_below(path, lambda name: name.endswith(MIDI_SUFFIXES), "MIDI"):
+        top, *below = file.relative_to(path).parts
+        parts[part_named(top) if below else UNSPLIT] += _read_midi(file)
     return parts
 
 
@@ -147,7 +142,7 @@ def _read_json(path: Path) -> dict[str, list[Piece]]:
             raise ValueError(f"{where}: expected a list of pieces, each a list of steps, each a list of MIDI notes.")
         if any(not isinstance(piece[0], list) for piece in pieces if piece):  # one piece, not a list of them
             pieces = [pieces]
-        parts[_part(name)] += [_json_roll(piece, f"{where}, piece {n}") for n, piece in enumerate(pieces, 1)]
+        parts[part_named(name)] += [_json_roll(piece, f"{where}, piece {n}") for n, piece in enumerate(pieces, 1)]
     return parts
 
 
@@ -185,7 +180,7 @@ def _read_matlab(path: Path) -> dict[str, list[Piece]]:
         if not name.startswith("__"):
             several = isinstance(value, np.ndarray) and (value.dtype == object or value.ndim == 3)
             arrays = (value.ravel() if value.dtype == object else value) if several else [value]
-            parts[_part(name)] += [
+            parts[part_named(name)] += [
                 _array_roll(array, f"{path}, {name}, piece {n}") for n, array in enumerate(arrays, 1)
             ]
     return parts

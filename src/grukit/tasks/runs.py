@@ -18,7 +18,8 @@ from grukit.tasks import folder
 from grukit.tasks.layers import TORCH_GRU, check_cell
 from grukit.tasks.processes import Processes, find_device
 from grukit.tasks.settings import Request, Settings, flag
-from grukit.tasks.tables import csv_text
+from grukit.tasks.sources import fingerprint
+from grukit.tasks.tables import SPREADSHEETS, csv_text
 from grukit.tasks.task import Scores, Splits, Task, task_class
 from grukit.tasks.trainer import Progress, Trainer
 
@@ -26,6 +27,7 @@ PathLike = str | os.PathLike[str]
 
 _SOURCES = ("data", "valid", "test")  # compared by content when a run resumes, so they may move
 _LIMITS = ("epochs", "minutes", "patience")  # may change when a run resumes, to make it longer or shorter
+_NOT_WRITTEN = (*SPREADSHEETS, ".json", ".gz", ".zip", ".pdf", ".svg", ".jpg", ".wav", ".mp3")  # by any task
 _START_AGAIN = "Train the run again, with --overwrite."
 
 
@@ -70,6 +72,10 @@ class Run:
             if value is not None and name not in ("out", *self.task.request_options):
                 raise ValueError(f"a {self.settings.task} run has no use for {flag(name)}: leave it out")
         if request.out is not None:
+            if request.out.suffix.lower() in _NOT_WRITTEN:
+                raise ValueError(
+                    f"predictions are not written as {request.out.suffix}. End --out in .csv, .txt or .mid."
+                )
             if request.out.exists() and not overwrite:
                 raise FileExistsError(f"{request.out} exists. Choose another --out, or add --overwrite.")
             request.out.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +98,7 @@ class Prepared:
     def of(cls, settings: Settings, processes: Processes) -> "Prepared":
         task = task_class(settings.task)(settings, device=processes.device)
         check_cell(task.settings.cell)
-        sources = {name: folder.fingerprint(path) for name in _SOURCES if (path := getattr(settings, name))}
+        sources = {name: fingerprint(Path(path)) for name in _SOURCES if (path := getattr(settings, name))}
         return cls(task, task.prepare(), sources)
 
 
@@ -128,7 +134,7 @@ def train_prepared(
 ) -> Run:
     task, sources = prepared.task, prepared.sources
     settings = task.settings.given() | {name: os.path.abspath(getattr(task.settings, name)) for name in sources}
-    with ExitStack() as stack, _memory_advice(), torch.random.fork_rng(devices=[]):
+    with ExitStack() as stack, memory_advice(), torch.random.fork_rng(devices=[]):
         trainer = Trainer(task, prepared.splits, processes)
 
         def claim() -> None:
@@ -186,7 +192,7 @@ def earlier_run(out: Path, resume: bool, overwrite: bool) -> dict[str, Any] | No
 
 
 @contextmanager
-def _memory_advice() -> Iterator[None]:
+def memory_advice() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -9,6 +9,7 @@ import numpy as np
 
 from grukit.tasks.dates import NAMES, PARTS, date_columns, is_date, read_dates
 from grukit.tasks.numeric import MISSING, is_numeric, read_numbers
+from grukit.tasks.sources import unpacked
 from grukit.tasks.tables import Table, listed, read_table
 from grukit.tasks.task import note
 from grukit.tasks.timeline import Timeline, fit_timeline, spelt
@@ -38,7 +39,8 @@ def read_series(
     date_order: str | None = None,
 ) -> Series:
     """The columns `targets`, by default all that hold numbers, and then the `covariates` that are not among them."""
-    table = read_table(path, [name.casefold() for name in (*NAMES, *PARTS, *(targets or ()), *(date or ()))])
+    expected = [name.casefold() for name in (*NAMES, *PARTS, *(targets or ()), *(date or ()))]
+    table = read_table(unpacked(path), expected)
     dated = [table.find(name) for name in date] if date else date_columns(table)
     if not dated and len(table.columns) > 1:
         dated = [name for name in list(table.columns)[:1] if table.counts_rows(name)]

@@ -1,6 +1,8 @@
 """What a run is asked to do, and what a trained run is asked to predict."""
 
+import logging
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -74,23 +76,29 @@ class Settings:
         """The settings that are not left to the task."""
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
 
-    def split_sizes(self, total: int, unit: str, held_out: tuple[float, float] = (0.1, 0.1)) -> tuple[int, int, int]:
+    def split_sizes(
+        self, total: int, unit: str, held_out: tuple[float, float] = (0.1, 0.1), given: Collection[str] = ()
+    ) -> tuple[int, int, int]:
         """How many of the `total` units (say "rows") of DATA go to training, validation and test.
 
-        `held_out` has the shares of the last two without --split. A part that --valid or --test supplies gets 0. The
-        sizes add up to less than `total` only where --split says so.
+        `held_out` has the shares of the last two without --split. A part that is `given`, or that --valid or --test
+        supplies, gets 0. The sizes add up to less than `total` only where --split says so.
         """
-        valid, test = (0 if self.valid else held_out[0]), (0 if self.test else held_out[1])
+        valid = 0 if self.valid or "valid" in given else held_out[0]
+        test = 0 if self.test or "test" in given else held_out[1]
         split = self.split or (1 - valid - test, valid, test)
         if sum(split) > 1 + 1e-9:
             train, valid, test = (int(part) for part in split)
-            if train + valid + test > total:
-                raise ValueError(f"--split asks for {train + valid + test:,} {unit}, but {self.data} has {total:,}")
-            return train, valid, test
-        valid, test = (max(1, round(total * share)) if share else 0 for share in split[1:])
-        train = round(total * sum(split)) - valid - test
+        else:
+            valid, test = (max(1, round(total * share)) if share else 0 for share in split[1:])
+            train = round(total * sum(split)) - valid - test
         if train < 1:
             raise ValueError(f"{self.data} has {total:,} {unit}: too few to train, validate and test on")
+        if (used := train + valid + test) > total:
+            raise ValueError(f"--split asks for {used:,} {unit}, but {self.data} has {total:,}")
+        if used < total:
+            log = logging.getLogger(__name__)
+            log.warning(f"--split uses {used:,} of the {total:,} {unit} of {self.data}, and trains on {train:,}.")
         return train, valid, test
 
 

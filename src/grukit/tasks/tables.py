@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from datetime import date, time
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
 from grukit.extras import needs
 from grukit.tasks.task import note
 
 SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
+OTHER_TABLES = (".json", ".jsonl", ".ndjson", ".parquet", ".feather", ".numbers")
 SEPARATORS = "\t;,|"  # the first wins a tie: commas also occur inside numbers and sentences
 MAX_BYTES = 2**29
 MAX_CELL = 2**24
@@ -94,6 +95,8 @@ def listed(items: Iterable[object], most: int = 12) -> str:
 
 def read_text(path: Path) -> str:
     """A UTF-8 file, gzipped or not, with every line end as a line feed."""
+    if path.is_dir():
+        raise ValueError(f"{path} holds several files, and this task reads one. Give the file that you mean.")
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -110,6 +113,8 @@ def read_text(path: Path) -> str:
 
 def read_rows(path: Path) -> tuple[list[Row], str]:
     """Every row that is not empty, header and titles included, and the separator."""
+    if path.name.lower().removesuffix(".gz").endswith(OTHER_TABLES):
+        raise ValueError(f"{path}: tables are read from CSV, TSV and spreadsheets. Save it as one of those.")
     if path.suffix.lower() in SPREADSHEETS:
         rows, separator = _sheet_rows(path), ""
     else:
@@ -163,8 +168,8 @@ def read_table(path: Path, expect: Collection[str] = ()) -> Table:
     return table.without([len(table) - 1] if _is_total(body[-1]) else [], "of totals")
 
 
-def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write CSV in which a spreadsheet takes no text for a formula: such text gets an apostrophe before it."""
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """CSV in which a spreadsheet takes no text for a formula: such text gets an apostrophe before it."""
 
     def inert(cell: object) -> object:
         if not isinstance(cell, str) or NUMBER.fullmatch(cell):
@@ -172,14 +177,10 @@ def write_csv(file: TextIO, header: Sequence[str], rows: Iterable[Sequence[objec
         # A spreadsheet that is set to semicolons or tabs starts a new cell after each, whatever the quotes say.
         return re.sub(r"""(^|[;\t\r\n])(?=(?:[^\S\t\r\n]|")*[=+@-])""", r"\1'", cell)
 
-    writer = csv.writer(file, lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(inert, header))
     writer.writerows(map(inert, row) for row in rows)
-
-
-def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    write_csv(text, header, rows)
     return text.getvalue()
 
 

@@ -1,7 +1,6 @@
 """A character language model, which carries its state from one stretch of text to the next."""
 
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from grukit import nn
 from grukit.tasks.layers import Dropout, map_state, recurrent
 from grukit.tasks.settings import Request
+from grukit.tasks.sources import files_below, given_parts, is_path, one_part, part_named, report_shared, unpacked
 from grukit.tasks.tables import listed, read_text
 from grukit.tasks.task import Scores, Splits, Task, note, sampler
 
@@ -55,31 +55,35 @@ class Text(Task[torch.Tensor]):
     baseline_name = "character frequencies"
 
     def prepare(self) -> Splits[torch.Tensor]:
-        return self.split(_read(Path(self.settings.data)))
+        whole, given = given_parts(self.settings, _read)
+        text = whole
+        for scored in given.values():
+            if len(scored) > STRETCH:  # a shorter one may recur by chance
+                text = text.replace(scored, "")
+        if len(text) < len(whole):
+            report_shared(self.settings.data, len(whole) - len(text), len(whole), "character")
+        return self.split(text, **given)
 
-    def split(self, text: str) -> Splits[torch.Tensor]:
+    def split(self, text: str, **given: str) -> Splits[torch.Tensor]:
         """The test text is the end. Without --split the validation text is the start, and otherwise the middle.
 
         That keeps the training text next to the test text, as in the customary split of nine tenths and one.
         """
         settings = self.settings
-        train, valid, test = settings.split_sizes(len(text), "characters", HELD_OUT)
+        train, valid, test = settings.split_sizes(len(text), "characters", HELD_OUT, given)
         train_start, valid_start = (0, train) if settings.split else (valid, 0)
         counts = np.bincount(_code_points(text[train_start : train_start + train]), minlength=ord(UNKNOWN) + 1)
         alphabet = [ord(UNKNOWN), *(point for point in np.flatnonzero(counts).tolist() if point != ord(UNKNOWN))]
         self.fitted |= {"alphabet": "".join(map(chr, alphabet)), "counts": counts[alphabet].tolist()}
 
-        def part(name: str, path: str | None, start: int, size: int) -> torch.Tensor:
-            return self.read(path) if path else self._scored(text[start : start + size], f"the {name} part")
-
         return Splits(
-            part("training", None, train_start, train),
-            part("validation", settings.valid, valid_start, valid),
-            part("test", settings.test, train + valid, test),
+            self._scored(text[train_start : train_start + train], "the training part"),
+            self._scored(given.get("valid", text[valid_start : valid_start + valid]), "the validation part"),
+            self._scored(given.get("test", text[train + valid : train + valid + test]), "the test part"),
         )
 
     def read(self, path: str) -> torch.Tensor:
-        return self._scored(_read(Path(path)), path)
+        return self._scored(one_part(Path(path), _read(Path(path)), "test"), path)
 
     def build(self) -> NextCharacter:
         settings = self.settings
@@ -135,7 +139,7 @@ class Text(Task[torch.Tensor]):
     def predict(self, model: NextCharacter, request: Request) -> Iterator[str]:
         """The input, and then its continuation one character at a time."""
         alphabet, prompt = self.fitted["alphabet"], request.input or ""
-        if os.path.isfile(prompt):
+        if is_path(prompt) and Path(prompt).is_file():
             prompt = read_text(Path(prompt))
         generator, temperature = sampler(request, temperature=0.8)
         start = "\n" if "\n" in alphabet else alphabet[int(np.argmax(self.fitted["counts"]))]
@@ -179,14 +183,15 @@ def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
 
 
-def _read(path: Path) -> str:
-    """A file, or the .txt and .md files of a folder in the order of their names."""
+def _read(path: Path) -> dict[str, str]:
+    """A file, or a folder's .txt and .md files in the order of their names; in parts, if all are named after one."""
+    path = unpacked(path)
     if not path.is_dir():
-        return read_text(path)
-    files = sorted(file for file in path.rglob("[!.]*") if file.is_file())
-    texts = [file for file in files if file.name.lower().removesuffix(".gz").endswith((".txt", ".md"))]
-    if not texts:
+        return {"train": read_text(path)}
+    files = files_below(path, lambda name: name.removesuffix(".gz").endswith((".txt", ".md")), ".txt or .md")
+    if not files:
         raise ValueError(f"{path} has no .txt or .md files. Name one text file, or a folder of those.")
-    if len(texts) < len(files):
-        note(f"{path}: left out {len(files) - len(texts):,} file(s) that are neither .txt nor .md.")
-    return "\n".join(map(read_text, texts))
+    names = {file: part_named(file.relative_to(path).parts[0]) for file in files}
+    if not (all(names.values()) and "train" in names.values()):
+        names = dict.fromkeys(files, "train")
+    return {part: "\n".join(read_text(file) for file in files if names[file] == part) for part in {*names.values()}}

@@ -118,7 +118,7 @@ class Transcribe(Task[Speech]):
     def predict(self, model: Transcriber, request: Request) -> Iterator[str]:
         examples = self.columns.unlabelled(request.input, text=False)
         texts = self._heard(model, Inputs(examples, self.fitted))
-        if is_audio(request.input or "") and request.out is None:
+        if is_audio(request.input or "") and not (request.out and request.out.suffix.lower() == ".csv"):
             yield f"{texts[0]}\n"
         else:
             yield csv_text(("input", "text"), zip(examples.names, texts, strict=True))

@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,8 @@ from grukit.tasks import batching
 from grukit.tasks.pairs import Pair, read_pairs, sentence
 from grukit.tasks.seq2seq import END, PAD, START, UNKNOWN, EncoderDecoder, beam_search
 from grukit.tasks.settings import Request
-from grukit.tasks.tables import Table, read_text
+from grukit.tasks.sources import is_path, report_shared
+from grukit.tasks.tables import SPREADSHEETS, Table, read_text
 from grukit.tasks.task import Scores, Splits, Task, note
 
 SUBWORDS = 3_000  # for each language; the output layer is the largest product of a step
@@ -73,10 +73,8 @@ class Translate(Task[Sentences]):
         groups = defaultdict(list)
         for pair in self._read_pairs(settings.data):
             groups[_key(pair.source)].append(pair)
-        if shared := {_key(pair.source) for pairs in given.values() for pair in pairs} & groups.keys():
-            if len(shared) == len(groups):
-                raise ValueError(f"every sentence of {settings.data} is also in --valid or --test, so none can train.")
-            note(f"{settings.data}: left out {len(shared):,} source sentence(s) that --valid or --test also has.")
+        shared = {_key(pair.source) for pairs in given.values() for pair in pairs} & groups.keys()
+        report_shared(settings.data, len(shared), len(groups), "source sentence")
         keys = sorted(groups.keys() - shared)
         share = min(0.1, MAX_HELD_OUT / len(keys))
         sizes = settings.split_sizes(len(keys), "source sentence(s)", (share, share))
@@ -124,9 +122,9 @@ class Translate(Task[Sentences]):
         """One line for each line of the input, an empty one for an empty one."""
         if request.input is None:
             raise ValueError("give a sentence to translate, or a file with one sentence on each line")
-        is_file = os.path.isfile(request.input)
-        if not is_file and re.fullmatch(r"\S+\.(txt|tsv|csv|gz)", request.input):
-            raise FileNotFoundError(f"there is no file {request.input}")
+        is_file = is_path(request.input) and Path(request.input).is_file()
+        if is_file and request.input.lower().removesuffix(".gz").endswith((".csv", *SPREADSHEETS)):
+            raise ValueError(f"{request.input} is a table. Save its sentences as a .txt file, one on each line.")
         lines = (read_text(Path(request.input)) if is_file else request.input).removesuffix("\n").split("\n")
         table = Table(Path(request.input if is_file else "the input"), {}, range(1, len(lines) + 1))
         if tabbed := sum("\t" in line.strip() for line in lines):

@@ -1,0 +1,128 @@
+import json
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+import soundfile
+
+from grukit import tasks
+from grukit.tasks import rolls
+from grukit.tasks.columns import Columns, class_columns
+from grukit.tasks.examples import split_examples
+from grukit.tasks.settings import Settings
+from grukit.tasks.sources import files_below, fingerprint, is_path, unpacked
+from grukit.tasks.task import task_class
+
+REVIEWS = [f"film number {n},{('bad', 'good')[n % 2]}\n" for n in range(60)]
+
+
+def written(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def examples(data, **options):
+    settings = Settings("classify", data, **options)
+    return split_examples(settings, Columns(settings, {}, class_columns).labelled, list)
+
+
+def prepared(task, data, **options):
+    return task_class(task)(Settings(task, data, **options)).prepare()
+
+
+@pytest.fixture
+def recordings(tmp_path):
+    """A table beside a folder of 30 recordings, each saved under two names."""
+    folder = tmp_path / "set"
+    written(folder, {"metadata.csv": "path,label\n" + "".join(f"wavs/{n}.wav,{'ab'[n % 2]}\n" for n in range(60))})
+    (folder / "wavs").mkdir()
+    for n in range(60):
+        soundfile.write(folder / f"wavs/{n}.wav", np.sin(np.arange(400) * (n % 30 + 1) / 20), 8000)
+    return folder
+
+
+def test_a_zip_reads_as_its_folder_and_copies_of_a_recording_stay_together(recordings):
+    archive = shutil.make_archive(recordings, "zip", recordings.parent, "set")
+    plain, zipped = examples(recordings), examples(archive)
+    numbers = [[int(item.path.stem) for item in part.inputs] for part in zipped]
+    assert numbers == [[int(item.path.stem) for item in part.inputs] for part in plain]
+    assert sorted(n for part in numbers for n in {n % 30 for n in part}) == list(range(30))
+    assert {*zipped.train.labels} == {"a", "b"} and zipped.train.names[0].startswith("set.zip")
+
+
+def test_a_zip_of_one_file_is_that_file_and_a_damaged_one_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("sales.csv", "date,v\n" + "".join(f"{1950 + n}-01-01,{n}\n" for n in range(60)))
+        archive.writestr("__MACOSX/._sales.csv", "")
+    assert prepared("forecast", tmp_path / "a.zip").test.future.shape[0] == 1
+    (tmp_path / "b.zip").write_bytes((tmp_path / "a.zip").read_bytes()[:-30])
+    with pytest.raises(ValueError, match="is damaged"):
+        unpacked(tmp_path / "b.zip")
+
+
+def test_hidden_folders_runs_and_loops_are_not_data(tmp_path, caplog):
+    names = ("a.txt", "b.pdf", ".ipynb_checkpoints/a.txt", "run/settings.json", "run/checkpoint.pt", "run/sample.txt")
+    (written(tmp_path, dict.fromkeys(names, "x")) / "loop").symlink_to(tmp_path)
+    assert files_below(tmp_path, lambda name: name.endswith(".txt"), "text") == [tmp_path / "a.txt"]
+    assert "left out 1 file(s) that are not text ('b.pdf')" in caplog.text
+
+
+def test_an_edit_that_keeps_the_size_changes_a_folder_s_fingerprint(tmp_path):
+    assert fingerprint(written(tmp_path, {"train.csv": "a,0"})) != fingerprint(written(tmp_path, {"train.csv": "a,1"}))
+
+
+def test_examples_of_a_given_test_part_are_not_trained_on(tmp_path):
+    written(tmp_path, {"train.csv": "".join(REVIEWS), "test.csv": "".join(REVIEWS[:10])})
+    for parts in (examples(tmp_path), examples(tmp_path / "train.csv", test=tmp_path / "test.csv")):
+        assert len(parts.test.inputs) == 10 and not {*parts.test.inputs} & {*parts.train.inputs, *parts.valid.inputs}
+
+
+def test_text_of_a_given_test_part_is_not_trained_on(tmp_path):
+    written(tmp_path, {"own/train.txt": "ab" * 500, "own/test.txt": "xy" * 50})
+    written(tmp_path, {"books/a.txt": "ab" * 250, "books/b.txt": "xy" * 50, "books/c.txt": "ab" * 250})
+    for parts in (
+        prepared("text", tmp_path / "own"),
+        prepared("text", tmp_path / "books", test=tmp_path / "books/b.txt"),
+    ):
+        assert parts.test.tolist() == [0] * 100  # all unknown to training
+
+
+@pytest.mark.parametrize("held", ["held", "test"])
+def test_pieces_of_a_given_test_part_are_not_trained_on(tmp_path, held):
+    songs = {f"{held}/{n}.mid" if n < 3 else f"{n}.mid": np.eye(88)[[n] * 4] for n in range(13)}
+    written(tmp_path, {name: rolls.midi_bytes(roll, 1) for name, roll in songs.items()})
+    parts = prepared("music", tmp_path, test=tmp_path / held if held == "held" else None)
+    keys = [sorted(int(roll[0].int().argmax()) for roll in part) for part in parts]
+    assert keys[2] == [0, 1, 2] and sorted(keys[0] + keys[1]) == list(range(3, 13))
+
+
+def test_train_and_test_folders_are_not_taken_for_classes(tmp_path):
+    written(tmp_path, dict.fromkeys(("train/yes/1.wav", "test/yes/2.wav", "noise/3.wav"), ""))
+    with pytest.raises(ValueError, match="other folders beside train and test"):
+        examples(tmp_path)
+
+
+def test_a_split_that_leaves_data_unused_says_so(caplog):
+    assert Settings("text", "a.txt", split=(80, 10, 10)).split_sizes(5000, "rows") == (80, 10, 10)
+    assert "uses 100 of the 5,000 rows" in caplog.text
+
+
+def test_a_mistyped_file_name_is_not_taken_for_text():
+    assert not is_path("see notes.txt") and not is_path("Go.")
+    with pytest.raises(FileNotFoundError):
+        is_path("prompt.txt")
+
+
+def test_predict_takes_one_column_and_refuses_formats_that_it_would_get_wrong(tmp_path):
+    files = {"all.csv": "".join(REVIEWS), "bare.csv": 'a film\n"a, b"\n', "named.csv": 'Text\na film\n"a, b"\n'}
+    written(tmp_path, files | {"rows.jsonl": json.dumps({"text": "a film", "label": "bad"})})
+    run = tasks.train("classify", tmp_path / "all.csv", tmp_path / "run", hidden=16, epochs=1)
+    assert run.predict(tmp_path / "bare.csv") == run.predict(tmp_path / "named.csv")
+    assert run.predict(tmp_path / "bare.csv").count("\n") == 3
+    with pytest.raises(ValueError, match="CSV, TSV and spreadsheets"):
+        run.predict(tmp_path / "rows.jsonl")
+    with pytest.raises(ValueError, match=r"not written as \.xlsx"):
+        run.predict("a film", out=tmp_path / "labels.xlsx")

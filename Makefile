@@ -8,8 +8,9 @@ TORCH := torch==2.13.0
 demo: .venv/torch
 	$(BIN)/grukit demo
 
+# Threads that spin would take the cores from the other test processes.
 test: .venv/dev
-	$(BIN)/pytest -q -n auto --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

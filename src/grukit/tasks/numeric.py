@@ -48,16 +48,15 @@ def _readings(table: Table, name: str) -> dict[str, np.ndarray]:
     cells = table.columns[name]
     found, failures = {}, []
     for mark in ".,":
-        values = _plain(cells) if mark == "." else None
-        if values is None:
-            values = np.empty(len(cells))
-            for row, cell in enumerate(cells):
-                if (value := _number(cell, mark)) is None:
-                    failures.append(row)
-                    break
-                values[row] = value
-            else:
-                found[mark] = values
+        if mark == "." and (plain := _plain(cells)) is not None:
+            found[mark] = plain
+            continue
+        values = np.empty(len(cells))
+        for row, cell in enumerate(cells):
+            if (value := _number(cell, mark)) is None:
+                failures.append(row)
+                break
+            values[row] = value
         else:
             found[mark] = values
     if not found:

@@ -41,4 +41,4 @@ def choose_tile(sweep: Sweep, hidden: int, precision: str) -> Tile:
 
 
 def _warps(wanted: int) -> int:
-    return min(max(wanted, 1), 8)  # with more, a thread no longer gets its 255 registers
+    return min(max(wanted, 1), 8)  # eight is the most that leaves each thread its 255 registers

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from grukit.equations import Equations, Node
+from grukit.equations import Node
 from grukit.equations.graph import FRESH, INPUT, MASK, evaluate, parameter, state
 from grukit.network import Recurrence
 from grukit.nn import precision, rows
@@ -21,13 +21,6 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "where": lambda condition, a, b: torch.where(condition > 0, a, b),
     "mean": lambda a: a.mean(-1, keepdim=True),
 }
-
-
-def step(
-    equations: Equations, weights: Mapping[str, Tensor], x: Tensor, states: Sequence[Tensor], fresh: Tensor
-) -> list[Tensor]:
-    """The next states, from x (batch, input), the states (batch, hidden) and `fresh` (batch, 1), which is 1 or 0."""
-    return values(equations.updates, weights, states, {INPUT: x, FRESH: fresh})
 
 
 def values(

@@ -41,7 +41,7 @@ class Chain:
         for node in steps:
             with blaming(f"{titled(node)} does not fit a plain chain of layers", NoChainError):
                 self._visit(node)
-        self.output, self.network = self._finished()
+        self.output, self.network = self._finished(steps)
 
     def _needed(self) -> list[NodeProto]:
         """The nodes that carry data from the inputs to the outputs."""
@@ -264,13 +264,13 @@ class Chain:
             name = node.input[0]
         return name
 
-    def _finished(self) -> tuple[str, Network]:
+    def _finished(self, steps: list[NodeProto]) -> tuple[str, Network]:
         outputs = [name for name in self.graph.outputs if name in self.flows]
         if len(outputs) != 1:
             raise NoChainError(f"it returns {len(outputs)} sequences, where a plain chain of layers returns one")
         flow = self.flows[outputs[0]]
         recurrent = sum(isinstance(each, Recurrent) for each in flow.layers)
-        if recurrent != sum(operator(each) in nodes.GATES for each in self._needed()):
+        if recurrent != sum(operator(each) in nodes.GATES for each in steps):
             raise NoChainError("one of its recurrent layers lies on a side branch, and not in a plain chain")
         source = self.graph.producer(outputs[0])
         if source and operator(source) not in nodes.GATES:  # a node's own Y has an axis of directions

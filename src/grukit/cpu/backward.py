@@ -9,11 +9,11 @@ from grukit.cpu.in_place import InPlaceTranspose, write_outer
 from grukit.cpu.ir import Index, Pointer, Truth, Value, Variable, ceiling, larger, loop, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
 from grukit.cpu.products import Outer, Panels, Share
-from grukit.cpu.split import Load
-from grukit.cpu.step import Chunks, Context, States, Step
+from grukit.cpu.split import Chunks, Load
+from grukit.cpu.step import Context, States, Step, gather
 from grukit.cpu.target import Target
 from grukit.cpu.team import Alone
-from grukit.cpu.vectors import Record, Width
+from grukit.cpu.vectors import Record, Width, whole_lines
 from grukit.equations.graph import INPUT, Node
 from grukit.equations.plan import Plan
 from grukit.equations.schedule import Phase
@@ -70,8 +70,8 @@ class BackwardSweep(Step):
         for node in (node for phase in back.phases for nodes in phase.products for node in nodes):
             self.transposes[node] = node.value, panels(node.args, self.width)
             self.row.add(node, self.transposes[node][1].columns)
-        self._gradients = [each for each in dict.fromkeys(back.product_gradients.values()) if each not in back.seeds]
-        self.program = RowProgram(self.width, back.phases, self.row, placed=self._gradients)
+        stored = [each for each in dict.fromkeys(back.product_gradients.values()) if each not in back.seeds]
+        self.program = RowProgram(self.width, back.phases, self.row, placed=stored)
         self._preparation = RowProgram(self.width, back.preparation, self.row)
         self._replay = RowProgram(self.width, back.replay, self.row)
 
@@ -84,7 +84,7 @@ class BackwardSweep(Step):
     def work_size(self, rows: int, chunks: Chunks, steps: int) -> int:
         checkpoints = max(ceiling(steps, chunks.steps), 1) * rows * self._checkpoint_size if self.back.replays else 0
         frames = rows * chunks.steps * (1 + chunks.lag) * self.frame.stride
-        return self.sums.stride + rows * self.row.stride + frames + self.whole_lines(checkpoints)
+        return self.sums.stride + rows * self.row.stride + frames + whole_lines(checkpoints, self.width.element)
 
     @property
     def _checkpoint_size(self) -> int:
@@ -95,7 +95,7 @@ class BackwardSweep(Step):
             (work + vector * self.width.lanes).store(self.width.zero())
         with team.each(rows) as slot:
             for total in self.back.totals.values():
-                self.width.sized(self.width.padded).clear(self._record(work, slot) + self.row[total])
+                self.clear(self._record(work, slot), total)
 
     def _record(self, work: Pointer, slot: Index) -> Pointer:
         return work + (self.sums.stride + slot * self.row.stride)
@@ -229,8 +229,7 @@ class BackwardSweep(Step):
         self, team: Alone, block: Block, x: Frames, gradients: Gradients, work: Pointer, frames: Pointer, span: Share
     ) -> None:
         stride, count = self.frame.stride, block.frames_between(*span)
-        with team.share(block.count) as share, block.each_frame(*span, share) as (slot, step, frame):
-            self.input_width.copy(block.at(x, slot, step), frames + (frame * stride + self.frame["x"]))
+        gather(team, block, span, self.input_width, x, frames + self.frame["x"], stride)
         pieces = next(iter(self.outers.values())).panels.pieces if self.outers else self.width.size
         with team.share(pieces) as share:
             written = set()

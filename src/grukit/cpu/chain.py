@@ -6,12 +6,11 @@ from typing import Any
 
 from grukit.cpu.block import Frames
 from grukit.cpu.dots import dot_for
-from grukit.cpu.ir import BYTES, Index, ceiling, loop
-from grukit.cpu.split import Load
+from grukit.cpu.ir import Index, loop
+from grukit.cpu.split import Chunks, Load
 from grukit.cpu.stages import Framewise, Lookup, Scope, Stage, StatePlace, Sweeps, WeightStore
-from grukit.cpu.step import Chunks
 from grukit.cpu.target import Target
-from grukit.cpu.vectors import CACHE_LINE
+from grukit.cpu.vectors import whole_lines
 from grukit.network import Activation, Embedding, LayerNorm, Linear, Network, Recurrent
 
 
@@ -42,8 +41,7 @@ class Chain:
                 following: Any = network.layers[index + (linear is not None) :]
                 after = list(takewhile(lambda each: isinstance(each, LayerNorm | Activation), following))
                 self.stages.append(Framewise(sizes[index], linear, after, self.store, dot, target))
-        line = CACHE_LINE // BYTES["float"]
-        self._between = ceiling(max((stage.output_size for stage in self.stages[:-1]), default=0), line) * line
+        self._between = whole_lines(max((stage.output_size for stage in self.stages[:-1]), default=0), "float")
         self._buffers = min(len(self.stages) - 1, 2)
 
     @property

@@ -58,6 +58,11 @@ class Dot:
         return total
 
 
+def _widened(pairs: Value, part: int) -> Value:
+    """The first or second bfloat16 of each 32-bit lane, as float32."""
+    return (pairs & -(2**16) if part else pairs << 16).bits_as("float")
+
+
 class Bfloat16(Dot):
     """Two weights in each 32-bit lane, widened to float32 by a shift or a mask."""
 
@@ -76,8 +81,7 @@ class Bfloat16(Dot):
         prepared[depth.size] = 0
 
     def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
-        pairs = pointer.to("i32").load(lanes)
-        return (pairs & -(2**16) if part else pairs << 16).bits_as("float")
+        return _widened(pointer.to("i32").load(lanes), part)
 
     def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
         return pointer[part].resized(lanes)
@@ -117,10 +121,8 @@ class NativeBfloat16(_Pairs):
 
     def added(self, total: Value, weights: Value, operand: Value) -> Value:
         if not module().target.has("avx512bf16"):  # the instruction spelt out, so that any machine can test the rest
-            for half in (lambda pairs: pairs << 16, lambda pairs: pairs & -(2**16)):
-                total = fused(
-                    half(weights.bits_as("i32")).bits_as("float"), half(operand.bits_as("i32")).bits_as("float"), total
-                )
+            for part in (0, 1):
+                total = fused(_widened(weights.bits_as("i32"), part), _widened(operand.bits_as("i32"), part), total)
             return total
         name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.type.lanes}"
         return external(name, total.type, total, weights.bits_as("bfloat"), operand.bits_as("bfloat"))

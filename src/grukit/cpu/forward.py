@@ -9,7 +9,8 @@ from grukit.cpu.in_place import InPlace
 from grukit.cpu.ir import Index, Pointer, Truth, Variable, ceiling, loop, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
 from grukit.cpu.products import Panels
-from grukit.cpu.step import Chunks, Context, States, Step
+from grukit.cpu.split import Chunks
+from grukit.cpu.step import Context, States, Step, gather
 from grukit.cpu.target import Target
 from grukit.cpu.team import Alone
 from grukit.cpu.vectors import Record, Width
@@ -102,8 +103,7 @@ class ForwardSweep(Step):
             stop = smaller(start + chunks.steps, longest)
             frames = rows + block.count * (self.row.stride + leg.buffer * chunks.steps * stride)
             with when(leg.first_half):
-                with leg.team.share(block.count) as share, block.each_frame(start, stop, share) as (slot, step, frame):
-                    self.input_width.copy(block.at(x, slot, step), frames + (frame * stride + self.frame["x"]))
+                gather(leg.team, block, (start, stop), self.input_width, x, frames + self.frame["x"], stride)
                 self.groups[INPUT].emit(leg.team, weights_of[INPUT], frames, block.frames_between(start, stop), False)
             frames_before = Variable(0)
             with when(leg.second_half), loop(start, stop) as step:

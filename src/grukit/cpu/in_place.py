@@ -7,8 +7,8 @@ from grukit.cpu.dots import Dot
 from grukit.cpu.ir import Index, Pointer, Truth, Variable, as_value, ceiling, fused, loop, smaller, subroutine, when
 from grukit.cpu.products import Rows, Share, clipped_rows
 from grukit.cpu.target import Target
-from grukit.cpu.tiles import in_tiles, tile, tile_rows
-from grukit.cpu.vectors import Width, lane_sums
+from grukit.cpu.tiles import tile, tile_rows
+from grukit.cpu.vectors import Width, in_tiles, lane_sums
 
 VECTORS = 3  # the width of a tile
 BAND = 32  # rows of a matrix that are read side by side: few enough to stay cached, and for prefetchers to follow

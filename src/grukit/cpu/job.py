@@ -10,8 +10,7 @@ import numpy as np
 
 from grukit.cpu.block import Block
 from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, define, loop, subroutine
-from grukit.cpu.split import Split
-from grukit.cpu.step import Chunks
+from grukit.cpu.split import Chunks, Split
 from grukit.cpu.team import FLAGS_BYTES, Team, flushing_denormals
 from grukit.cpu.vectors import CACHE_LINE
 

@@ -15,10 +15,10 @@ from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, as_value, call, de
 from grukit.cpu.job import Fields, Job, define_tasks, flags_size, work_area
 from grukit.cpu.products import Panels, pack, pack_transpose
 from grukit.cpu.split import Split, split
-from grukit.cpu.step import Chunks, Context, States, Step
+from grukit.cpu.step import Context, States, Step
 from grukit.cpu.target import Target
 from grukit.cpu.team import FLAG_BYTES, Team, clear_flags
-from grukit.cpu.vectors import Record
+from grukit.cpu.vectors import Record, whole_lines
 from grukit.equations.graph import INPUT, Node
 from grukit.equations.plan import plan_of
 from grukit.network import Recurrence
@@ -41,8 +41,8 @@ class _Entry:
         self.recurrence, self.sweep = recurrence, sweep
         self.element, self.target = sweep.width.element, sweep.target
         self.directions, self.states = len(recurrence.reverse), len(recurrence.equations.states)
-        self.arrays = self.directions * len(recurrence.layout)
-        inputs = (*_frames("x"), *_frames("resets"), "mask", *["weights"] * self.arrays, *["initial"] * self.states)
+        arrays = self.directions * len(recurrence.layout)
+        inputs = (*_frames("x"), *_frames("resets"), "mask", *["weights"] * arrays, *["initial"] * self.states)
         self.fields = Fields("starts", "parallel_for", "kept", "frames", *inputs, *own_fields)
         self.packed = Record(sweep.width)
         self.packed.add("constants", sweep.constants.stride)
@@ -199,9 +199,7 @@ class Forward(_Entry):
         return run
 
     def _team_size(self, chosen: Split, steps: int) -> int:
-        return self.sweep.whole_lines(self.kept_width) + self.sweep.work_size(
-            chosen.rows, Chunks(chosen.chunk, chosen.lag)
-        )
+        return whole_lines(self.kept_width, self.element) + self.sweep.work_size(chosen.rows, chosen.chunks)
 
     def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
         for operand, group in self.sweep.groups.items():
@@ -217,7 +215,7 @@ class Forward(_Entry):
             for operand, group in self.sweep.groups.items()
         ]
         x, output = self._frames_of(job, "x"), self._frames_of(job, "output", direction * self.recurrence.hidden_size)
-        final, work = self._states(job, "final", direction), area + self.sweep.whole_lines(self.kept_width)
+        final, work = self._states(job, "final", direction), area + whole_lines(self.kept_width, self.element)
         with job.each_block(number) as block:
             self.sweep.emit(
                 team, self._context(job, block, direction, area), weights, x, output, final, work, job.chunks
@@ -239,7 +237,7 @@ class Backward(_Entry):
             self.packed.add(node, panels.size)
 
     def _team_size(self, chosen: Split, steps: int) -> int:
-        return self.sweep.work_size(chosen.rows, Chunks(chosen.chunk, chosen.lag), steps)
+        return self.sweep.work_size(chosen.rows, chosen.chunks, steps)
 
     def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
         for node, (symbols, panels) in self.sweep.transposes.items():

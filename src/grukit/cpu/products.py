@@ -21,8 +21,8 @@ from grukit.cpu.ir import (
     when,
 )
 from grukit.cpu.target import Target
-from grukit.cpu.tiles import BUSY_SUMS, in_tiles, most_sums, tile, tile_rows, tile_vectors
-from grukit.cpu.vectors import CACHE_LINE, Width, transposed
+from grukit.cpu.tiles import BUSY_SUMS, most_sums, tile, tile_rows, tile_vectors
+from grukit.cpu.vectors import Width, in_tiles, transposed, whole_lines
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class Panels:
     @property
     def size(self) -> int:
         """Elements of the result's type that the weights take, in whole cache lines. Any scales follow them."""
-        lines = ceiling(self.pieces * self.panel_size * BYTES[self.dot.stored], CACHE_LINE)
-        return lines * CACHE_LINE // BYTES[self.dot.element]
+        stored = whole_lines(self.pieces * self.panel_size, self.dot.stored)
+        return stored * BYTES[self.dot.stored] // BYTES[self.dot.element]
 
     def packed(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
         """Packed once, ahead of time, as float32 words."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from grukit.cpu.block import MOST_BLOCK_ROWS
-from grukit.cpu.ir import ceiling
+from grukit.cpu.ir import Index, ceiling
 from grukit.cpu.team import MOST_MEMBERS
 
 # A rough model of a core, in nanoseconds. It only has to rank the choices.
@@ -30,6 +30,13 @@ class Load(NamedTuple):
     own_weights: int = 0  # that each team holds its own sums of
 
 
+class Chunks(NamedTuple):
+    """How a sweep cuts up time."""
+
+    steps: Index
+    lag: Index = 0  # as in `Team.relay`; with 1, the work area holds two chunks of frames
+
+
 class Split(NamedTuple):
     groups: int  # teams in each direction
     members: int  # of each team
@@ -38,6 +45,10 @@ class Split(NamedTuple):
     chunk: int  # steps
     lag: int  # 1: a team is a relay of two, in which one member runs the steps and the other the chunks' products
     threaded: bool
+
+    @property
+    def chunks(self) -> Chunks:
+        return Chunks(self.chunk, self.lag)
 
 
 class _Choice(NamedTuple):

@@ -9,13 +9,14 @@ import numpy as np
 from grukit.cpu.block import Block, Frames
 from grukit.cpu.dots import Dot
 from grukit.cpu.forward import ForwardSweep, Group
-from grukit.cpu.ir import Index, Pointer, ceiling, index_type, loop, select, smaller, when
+from grukit.cpu.ir import Index, Pointer, index_type, loop, select, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
 from grukit.cpu.products import Panels
-from grukit.cpu.step import Chunks, Context, States
+from grukit.cpu.split import Chunks
+from grukit.cpu.step import Context, States, gather
 from grukit.cpu.target import Target
 from grukit.cpu.team import Alone
-from grukit.cpu.vectors import CACHE_LINE, Record, Width
+from grukit.cpu.vectors import Record, Width, whole_lines
 from grukit.equations import Node, layer_norm
 from grukit.equations.graph import evaluate, parameter, state
 from grukit.equations.plan import plan_of
@@ -32,9 +33,9 @@ class WeightStore:
         self.size = 0
 
     def add(self, array: np.ndarray) -> int:
-        offset, line = self.size, CACHE_LINE // 4
+        offset = self.size
         self._arrays[offset] = array.astype(np.float32, copy=False).reshape(-1)
-        self.size += ceiling(array.size, line) * line
+        self.size += whole_lines(array.size, "float")
         return offset
 
     def move_to(self, words: np.ndarray) -> None:
@@ -129,8 +130,7 @@ class Framewise:
         longest = block.length(0)
         with loop(0, longest, scope.chunks.steps) as start:
             stop = smaller(start + scope.chunks.steps, longest)
-            with team.share(block.count) as share, block.each_frame(start, stop, share) as (slot, step, frame):
-                self._input_width.copy(block.at(source, slot, step), scope.work + frame * stride)
+            gather(team, block, (start, stop), self._input_width, source, scope.work + self._frame["x"], stride)
             if self._group:
                 frames = block.frames_between(start, stop)
                 self._group.emit(team, [scope.weights + self._matrix], scope.work, frames, False)

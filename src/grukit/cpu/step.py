@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from grukit.cpu.block import Block
-from grukit.cpu.ir import BYTES, Index, Pointer, Truth, Value, as_value, ceiling, when
+from grukit.cpu.block import Block, Frames
+from grukit.cpu.ir import BYTES, Index, Pointer, Truth, Value, as_value, when
 from grukit.cpu.passes import RowProgram, Slot, Writes
 from grukit.cpu.split import Load
 from grukit.cpu.target import Target
-from grukit.cpu.vectors import CACHE_LINE, Record, Width
+from grukit.cpu.team import Alone
+from grukit.cpu.vectors import Record, Width
 from grukit.equations.graph import FRESH, MASK, Node, parameter
 from grukit.equations.plan import Plan
 from grukit.equations.schedule import schedule
@@ -42,13 +42,6 @@ class Context:
     batch: Index = 0
 
 
-class Chunks(NamedTuple):
-    """How a sweep cuts up time."""
-
-    steps: Index
-    lag: Index = 0  # as in `Team.relay`; with 1, the work area holds two chunks of frames
-
-
 class Step:
     """A plan at given sizes. Sweeps build on it; making one emits nothing."""
 
@@ -74,10 +67,6 @@ class Step:
             phases=len(self.plan.operands),
             frame_bytes=self.frame.stride * BYTES[self.width.element],
         )
-
-    def whole_lines(self, elements: Index) -> Index:
-        line = CACHE_LINE // BYTES[self.width.element]
-        return ceiling(elements, line) * line
 
     def kept_offsets(self) -> tuple[dict[Node, int], int]:
         """Within a frame of what is kept, which is not padded; and that frame's size."""
@@ -111,9 +100,12 @@ class Step:
     def fields(record: Record, pointer: Pointer, nodes: Sequence[Node]) -> dict[Node, Slot]:
         return {node: Slot(pointer + record[node]) for node in nodes}
 
+    def clear(self, record: Pointer, field: Node) -> None:
+        self.width.sized(self.width.padded).clear(record + self.row[field])
+
     def load_states(self, states: States, row: Index, record: Pointer, fields: Sequence[Node]) -> None:
         for index, node in enumerate(fields):
-            self.width.sized(self.width.padded).clear(record + self.row[node])
+            self.clear(record, node)
             with when(True if states.given is None else states.given[index]):
                 self.width.copy(states.at(index, row), record + self.row[node])
 
@@ -127,7 +119,7 @@ class Step:
         if block.resets is not None:
             with when(block.restarts(slot, step)):
                 for node in fields:
-                    self.width.sized(self.width.padded).clear(record + self.row[node])
+                    self.clear(record, node)
 
     def on_parameters(self, vectors: Mapping[str, Pointer], more: Mapping[Node, Slot], results: Writes) -> None:
         """Compute, outside the time loop, pointwise functions of the parameter vectors and of `more`."""
@@ -139,3 +131,11 @@ class Step:
 
     def hoist(self, vectors: Mapping[str, Pointer], constants: Pointer) -> None:
         self.on_parameters(vectors, {}, list(self.fields(self.constants, constants, self.plan.hoisted).items()))
+
+
+def gather(
+    team: Alone, block: Block, span: tuple[Index, Index], width: Width, source: Frames, to: Pointer, stride: int
+) -> None:
+    """Copy the block's frames of these steps into a chunk's records, which lie `stride` apart."""
+    with team.share(block.count) as share, block.each_frame(*span, share) as (slot, step, frame):
+        width.copy(block.at(source, slot, step), to + frame * stride)

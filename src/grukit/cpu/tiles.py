@@ -1,11 +1,11 @@
 """Register tiles: the inner loop of every matrix product, and the choice of its size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import product
 
 from grukit.cpu.dots import Dot, zero_sum
-from grukit.cpu.ir import Index, Pointer, Value, ceiling, loop, select, when
+from grukit.cpu.ir import Index, Pointer, Value, ceiling, loop, select
 from grukit.cpu.target import Target
 
 MOST_ROWS = 8  # each row takes a pointer, and general registers run out
@@ -92,20 +92,3 @@ def tile(
         ]
         for row in range(len(operands))
     ]
-
-
-def in_tiles(count: Index, size: int, emit: Callable[[Index, int], None]) -> None:
-    """Cover `count` with calls `emit(start, how many)`: of `size`, then of the rest."""
-    whole = count // size * size
-    if isinstance(count, int):
-        if whole:
-            with loop(0, whole, size) as start:
-                emit(start, size)
-        if count > whole:
-            emit(whole, count - whole)
-        return
-    with loop(0, whole, size) as start:
-        emit(start, size)
-    for rest in range(1, size):
-        with when(count - whole == rest):
-            emit(whole, rest)

@@ -3,10 +3,33 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, ceiling, constant, loop
+from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, ceiling, constant, loop, when
 from grukit.cpu.target import Target
 
 CACHE_LINE = 64  # bytes
+
+
+def whole_lines(count: int, element: str) -> int:
+    """`count` elements, rounded up to whole cache lines."""
+    line = CACHE_LINE // BYTES[element]
+    return ceiling(count, line) * line
+
+
+def in_tiles(count: Index, size: int, emit: Callable[[Index, int], None]) -> None:
+    """Cover `count` with calls `emit(start, how many)`: of `size`, then of the rest."""
+    whole = count // size * size
+    if isinstance(count, int):
+        if whole:
+            with loop(0, whole, size) as start:
+                emit(start, size)
+        if count > whole:
+            emit(whole, count - whole)
+        return
+    with loop(0, whole, size) as start:
+        emit(start, size)
+    for rest in range(1, size):
+        with when(count - whole == rest):
+            emit(whole, rest)
 
 
 @dataclass(frozen=True)
@@ -42,13 +65,7 @@ class Width:
 
     def cover(self, emit: Callable[[Index, int], None], together: int = 1) -> None:
         """Call `emit(column, count)` over the row: in a loop for `together` whole vectors, then for what is left."""
-        count = together * self.lanes
-        whole = self.size // count * count
-        if whole:
-            with loop(0, whole, count) as column:
-                emit(column, count)
-        if whole < self.size:
-            emit(whole, self.size - whole)
+        in_tiles(self.size, together * self.lanes, emit)
 
     def copy(self, source: Pointer, destination: Pointer) -> None:
         self.cover(lambda column, count: (destination + column).store((source + column).load(count)), together=4)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 
 from grukit.equations.functions import mean, where
-from grukit.equations.graph import INPUT, Node, node, ordered
+from grukit.equations.graph import Node, node, ordered
 
 # From the gradient g of the result y and the arguments, to each argument's gradient. None: no gradient flows.
 DERIVATIVES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
@@ -49,7 +49,7 @@ def differentiate(seeds: Iterable[tuple[Node, Node]], leaves: Container[Node] = 
         if not terms[each]:
             continue
         gradient = gradients[each] = sum(terms[each][1:], start=terms[each][0])
-        if each in leaves or each is INPUT or not each.args:
+        if each in leaves or not each.args:
             continue
         if each.op == "product":
             products[each.args[0]].append(each)

@@ -24,8 +24,8 @@ from grukit.cpu.ir import (
     subroutine,
     when,
 )
+from grukit.cpu.split import Chunks
 from grukit.cpu.stages import Scope
-from grukit.cpu.step import Chunks
 from grukit.cpu.target import Target, described, host
 from grukit.cpu.team import Alone, flushing_denormals
 from grukit.cpu.vectors import Width

@@ -13,7 +13,6 @@ from grukit.cpu.ir import Pointer, Type, Value, Variable, as_value, call, define
 from grukit.cpu.job import Fields, Job, WorkArea, define_tasks, flags_size, work_area
 from grukit.cpu.split import split
 from grukit.cpu.stages import Scope
-from grukit.cpu.step import Chunks
 from grukit.cpu.target import host
 from grukit.cpu.team import FLAGS_BYTES, pause, read_flag
 from grukit.network import Network
@@ -67,9 +66,7 @@ class Engine:
         chain, chosen = self._chain, split(self._load, steps, batch, 1, threads, START_COST / self._sweeps)
         window = min(steps, WINDOW_CHUNKS * chosen.chunk) if chain.causal and len(chain.stages) > 1 else steps
         stride = (
-            flags_size("float")
-            + chain.buffer_size(chosen.rows, window)
-            + chain.stage_size(chosen.rows, Chunks(chosen.chunk, chosen.lag))
+            flags_size("float") + chain.buffer_size(chosen.rows, window) + chain.stage_size(chosen.rows, chosen.chunks)
         )
         tail = (self._weights.address, max(window, 1), 0, 0)
         return (*chosen, stride, steps, batch), tail, 4 * stride * chosen.groups, chosen.groups * chosen.members

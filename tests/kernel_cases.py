@@ -16,7 +16,7 @@ from grukit.cpu.ir import ceiling
 from grukit.cpu.split import Split
 from grukit.equations.rewrites import fold_batch_norm, with_recurrent_dropout
 from grukit.network import Recurrence
-from grukit.nn import cpu_backend
+from grukit.nn import cpu_backend, tensors
 from grukit.nn.backend import Call
 
 
@@ -52,7 +52,7 @@ class Kernel:
 
         with (
             mock.patch.dict(os.environ, GRUKIT_VECTOR_BITS=self.bits),
-            mock.patch.object(layer, "work_area", GuardedArea),
+            mock.patch.object(tensors, "work_area", GuardedArea),
             mock.patch.object(cpu_backend, "IN_PLACE_FRAMES", draw.choice([0, 0, 64])),
             mock.patch.object(layer, "split", split),
             mock.patch.multiple(cpu_backend.memory, empty=new, recycled=new),

@@ -73,10 +73,10 @@ def test_a_chain_under_any_split_between_guard_pages(tokens, reverse):
         if not tokens:
             x[...] = rng.normal(size=x.shape)
         lengths = rng.integers(0, steps + 1, batch) if seed % 2 else None
-        model._engine._planned.cache_clear()
+        model._plan.cache_clear()
         with (
             mock.patch.object(engine, "split", return_value=chosen),
-            mock.patch.object(engine, "work_area", GuardedArea),
+            mock.patch("grukit.runtime.model.work_area", GuardedArea),
         ):
             agree(model(x, lengths=lengths), expected(network, x, lengths=lengths))
 

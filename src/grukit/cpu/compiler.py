@@ -63,6 +63,7 @@ class Library:
     def __init__(self, description: str, target: Target, emit: Callable[[], None]) -> None:
         """`description` must determine what `emit` writes: it is the key in the cache."""
         key = store.key(f"{description} {target!r} {llvm.llvm_version_info}")
+        self._addresses: dict[str, int] = {}
         with _lock:
             code = store.read(key)
             if code is None:
@@ -73,9 +74,21 @@ class Library:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
 
+    @staticmethod
+    def lasting(description: str, emit: Callable[[], None]) -> "Library":
+        """One that is never unloaded, so that its addresses may be kept."""
+        library = Library(description, host(), emit)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+        return library
+
+    def address(self, name: str) -> int:
+        if name not in self._addresses:
+            with _lock:
+                self._addresses[name] = self._engine.get_function_address(name)
+        return self._addresses[name]
+
     def function(self, name: str) -> Callable[[Any], None]:
         """A function of one packed job. It releases the GIL, and keeps this library loaded."""
-        with _lock:
-            function: Any = _OF_JOB(self._engine.get_function_address(name))
+        function: Any = _OF_JOB(self.address(name))
         function.library = self
         return function

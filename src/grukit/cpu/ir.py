@@ -250,6 +250,10 @@ class Pointer(Value):
     def __setitem__(self, offset: Index, value: Any) -> None:
         (self + offset).store(value)
 
+    def follow(self, element: str) -> "Pointer":
+        """The pointer that is stored here."""
+        return Pointer(element, self.to("ptr").load().name)
+
     def is_given(self) -> Value:
         return instruction(Type("i1"), f"icmp ne {self}, null")
 
@@ -289,6 +293,11 @@ def when(condition: Truth) -> Any:
     return _branch(condition)
 
 
+def return_if(condition: Truth, result: Value) -> None:
+    with when(condition):
+        statement(f"ret {result}\n{fresh_name('unreachable')}:")
+
+
 @contextmanager
 def repeat_while(condition: Callable[[], Truth]) -> Iterator[None]:
     test = fresh_name("test")
@@ -321,7 +330,8 @@ def _define(name: str, types: Sequence[Any], body: Callable[..., Any], linkage: 
     result = body(*parameters)
     statement(f"ret {'void' if result is None else result}")
     returned = None if result is None else result.type
-    attributes = 'noinline nounwind "min-legal-vector-width"="512"'
+    # Only with a frame pointer does LLVM align the stack for the vectors that it spills.
+    attributes = 'noinline nounwind "frame-pointer"="all" "min-legal-vector-width"="512"'
     head = f"define {linkage} {returned or 'void'} @{name}({', '.join(map(str, parameters))}) {attributes} {{"
     current.definitions.append("\n".join([head, *current.allocations, *current.lines, "}\n"]))
     current.lines, current.allocations = outer

@@ -1,6 +1,5 @@
 """The arguments of a native call, packed into one structure, and the tasks that it is run as."""
 
-import struct
 import threading
 from array import array
 from collections.abc import Callable, Iterator
@@ -20,19 +19,14 @@ KEPT_WORK_BYTES = 256 * 2**20  # a thread keeps its work area up to this size, w
 SPLIT_FIELDS = (*Split._fields, "team_stride", "steps", "batch", "work", "order", "lengths")
 
 
-class Fields:
-    """A structure of 64-bit integers and addresses. A name that is repeated makes an array."""
-
-    def __init__(self, *names: str) -> None:
-        self.names = (*SPLIT_FIELDS, *names)
-        self.pack = struct.Struct(f"{len(self.names)}q").pack
+Fields = tuple[str, ...]  # of a structure of 64-bit integers and addresses; a name that is repeated makes an array
 
 
 class Job:
     """Generated code's view of packed `Fields`."""
 
     def __init__(self, fields: Fields, pointer: Pointer, element: str) -> None:
-        self._names, self._words, self.element = fields.names, pointer.to("i64"), element
+        self._names, self._words, self.element = fields, pointer.to("i64"), element
 
     def __getattr__(self, name: str) -> Value:
         return self.word(name).load()
@@ -41,8 +35,7 @@ class Job:
         return self._words + self._names.index(name)
 
     def address(self, name: str, index: Index = 0, element: str | None = None) -> Pointer:
-        loaded = (self.word(name) + index).to("ptr").load()
-        return Pointer(element or self.element, loaded.name)
+        return (self.word(name) + index).follow(element or self.element)
 
     def flags(self, shared_size: int, team: Index) -> Pointer:
         """A team's memory lies past the `shared_size` elements that all use: its flags, then its work area."""

@@ -1,18 +1,17 @@
 """The native entry points of one trainable layer. Each call packs the current weights, then sweeps."""
 
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
 
 from grukit.cpu.backward import BackwardSweep, Gradients
+from grukit.cpu.binding import Parameter, bound, buffer
 from grukit.cpu.block import Block, Frames
 from grukit.cpu.compiler import Library, generated
 from grukit.cpu.dots import Dot, NativeBfloat16
 from grukit.cpu.forward import ForwardSweep
 from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, as_value, call, define, loop, select, subroutine, when
-from grukit.cpu.job import Fields, Job, define_tasks, flags_size, work_area
+from grukit.cpu.job import SPLIT_FIELDS, Job, define_tasks, flags_size
 from grukit.cpu.products import Panels, pack, pack_transpose
 from grukit.cpu.split import Split, split
 from grukit.cpu.step import Context, States, Step
@@ -43,31 +42,28 @@ class _Entry:
         self.directions, self.states = len(recurrence.reverse), len(recurrence.equations.states)
         arrays = self.directions * len(recurrence.layout)
         inputs = (*_frames("x"), *_frames("resets"), "mask", *["weights"] * arrays, *["initial"] * self.states)
-        self.fields = Fields("starts", "parallel_for", "kept", "frames", *inputs, *own_fields)
+        self.fields = (*SPLIT_FIELDS, "starts", "parallel_for", "kept", "frames", *inputs, *own_fields)
         self.packed = Record(sweep.width)
         self.packed.add("constants", sweep.constants.stride)
         self.kept_width = sweep.kept_offsets()[1]
-        self._planned = lru_cache(maxsize=256)(self._plan_call)
 
-    def __call__(self, steps: int, batch: int, threads: int, *arguments: int) -> None:
-        """`arguments` are the fields from `order` on. Their memory must fit these sizes: nothing is checked here."""
-        head, size = self._planned(steps, batch, threads)
-        area = work_area(size)
-        self._function(self.fields.pack(*head, area.address, *arguments))
+    def bound(
+        self, steps: int, batch: int, threads: int, known: Mapping[str, int], parameters: Sequence[Parameter]
+    ) -> tuple[Callable[..., None], int]:
+        """A function of a work area and of `parameters`, which must fit these sizes; and that area's size in bytes."""
+        chosen = split(self.sweep.load, steps, batch, self.directions, threads, START_COST, self._whole)
+        teams, stride = self.directions * chosen.groups, flags_size(self.element) + self._team_size(chosen, steps)
+        size = (self._shared_size + teams * stride) * BYTES[self.element] + teams * chosen.members * FLAG_BYTES
+        known = {**known, **chosen._asdict(), "team_stride": stride, "steps": steps, "batch": batch}
+        return bound((self._library, "entry"), self.fields, known, [buffer("work", size), *parameters]), size
 
     def source(self) -> str:
         return generated(self.target, self._emit)
 
     @cached_property
-    def _function(self) -> Any:
+    def _library(self) -> Library:
         description = f"{type(self).__name__} {self.element} {self.recurrence.key} {self._variant}"
-        return Library(description, self.target, self._emit).function("entry")
-
-    def _plan_call(self, steps: int, batch: int, threads: int) -> tuple[tuple[int, ...], int]:
-        chosen = split(self.sweep.load, steps, batch, self.directions, threads, START_COST, self._whole)
-        stride = flags_size(self.element) + self._team_size(chosen, steps)
-        size = (self._shared_size + self.directions * chosen.groups * stride) * BYTES[self.element]
-        return (*chosen, stride, steps, batch), size + self.directions * chosen.groups * chosen.members * FLAG_BYTES
+        return Library(description, self.target, self._emit)
 
     @property
     def _shared_size(self) -> int:
@@ -181,22 +177,6 @@ class Forward(_Entry):
         super().__init__(recurrence, sweep, *_frames("output"), *["final"] * len(plan.states))
         for operand, group in sweep.groups.items():
             self.packed.add(operand, group.matrices.size)
-
-    def single_step(self, batch: int, threads: int, parallel_for: int) -> Callable[[int, list[int], list[int]], None]:
-        """A function of the addresses of x; of the weights and states; and of the next states and maybe an output."""
-        (head, size), function, states = self._planned(1, batch, threads), self._function, self.states
-        known = {"parallel_for": parallel_for, "frames": batch, "x_row_stride": self.recurrence.input_size}
-        known |= dict(zip(self.fields.names, head, strict=False), output_row_stride=self.recurrence.hidden_size)
-        template = array("q", [known.get(name, 0) for name in self.fields.names])
-        work, x, weights, output, final = map(self.fields.names.index, ("work", "x", "weights", "output", "final"))
-
-        def run(start: int, inputs: list[int], results: list[int]) -> None:
-            job, area = template[:], work_area(size)
-            job[work], job[x], job[output] = area.address, start, results[-1 if len(results) > states else 0]
-            job[weights:output], job[final:] = array("q", inputs), array("q", results[:states])
-            function(job.tobytes())
-
-        return run
 
     def _team_size(self, chosen: Split, steps: int) -> int:
         return whole_lines(self.kept_width, self.element) + self.sweep.work_size(chosen.rows, chosen.chunks)

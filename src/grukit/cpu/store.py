@@ -18,8 +18,8 @@ def folder() -> Path:
 @cache
 def _generator_digest() -> bytes:
     """Any change to the generators changes every key."""
-    root = Path(__file__).parents[1]
-    files = sorted(path for package in ("equations", "network", "cpu") for path in (root / package).glob("*.py*"))
+    root, generators = Path(__file__).parents[1], ("equations/*", "network/*", "cpu/*", "runtime/engine", "nn/tensors")
+    files = sorted(path for pattern in generators for path in root.glob(f"{pattern}.py*"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
 
 

@@ -1,28 +1,27 @@
 """Tensors in and out of the CPU kernels, which run on torch's own threads."""
 
-import ctypes
-import operator
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from grukit.cpu import dots
+from grukit.cpu.binding import Parameter, buffer
 from grukit.cpu.job import sorted_rows
 from grukit.cpu.layer import Backward, Forward
 from grukit.cpu.target import Target, host
 from grukit.network import Recurrence
 from grukit.nn import memory
 from grukit.nn.backend import Call, packed_rows
-from grukit.runtime.arrays import address
+from grukit.nn.tensors import PARALLEL_FOR, Bound, tensor
 
 IN_PLACE_FRAMES = 64  # a call with no more frames than this does not repay packing the weights; backward, half
 
 _ELEMENTS = {torch.float32: "float", torch.float64: "double"}
-_PARALLEL_FOR: Any = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
 _forked = False  # torch's threads do not exist in a forked child, and waiting for them hangs
 
 
@@ -36,80 +35,17 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-class _Arguments:
-    """A call, checked and turned into addresses and strides. It holds on to whatever it had to copy."""
+class _Sizes(NamedTuple):
+    """All that a call's plan depends on."""
 
-    __slots__ = ("batch", "dtype", "frames", "held", "inputs", "leading", "rows", "steps")
+    leading: tuple[int, ...]  # x's shape without its features
+    steps: int
+    batch: int
+    threads: int
 
-    def __init__(self, kernels: "CpuKernels", call: Call) -> None:
-        x, weights, states, lengths, batch_sizes, resets, mask = call
-        self.dtype = kernels.dtype
-        self.held: list[Any] = []
-        self.leading = leading = tuple(x.shape[:-1])
-        self.rows = (0, 0, 0)  # order, lengths, starts
-        if len(leading) != (2 if batch_sizes is None else 1):
-            raise ValueError(f"x has the shape {tuple(x.shape)}: it needs three axes, or two if it is packed")
-        if batch_sizes is None:
-            self.steps, self.batch = leading
-            self.frames = self.steps * self.batch
-            if lengths is not None and (tables := sorted_rows(lengths.numpy(), self.batch, self.steps)):
-                self.held += tables
-                self.rows = (tables[0].buffer_info()[0], tables[1].buffer_info()[0], 0)
-        else:
-            row_lengths, starts = packed_rows(batch_sizes, leading[0])
-            self.held += row_lengths, starts
-            self.steps, self.batch, self.frames = len(starts), len(row_lengths), leading[0]
-            self.rows = (0, address(row_lengths), address(starts))
-        self.inputs = self.sequence(x, kernels.input_size)
-        if resets is None:
-            self.inputs += 0, 0, 0
-        else:
-            self.inputs += self.sequence(resets.unsqueeze(-1), 1, torch.bool)
-        shape = (kernels.directions, self.batch, kernels.hidden_size)
-        self.inputs += self.arrays([mask], shape) if kernels.masked else [0]
-        self.inputs += _addresses(weights, kernels.weight_shapes, self.dtype, self.held)
-        self.inputs += kernels.no_states if states is None else self.arrays(states, shape, len(kernels.no_states))
-
-    def arrays(self, tensors: Sequence[Any], shape: tuple[int, ...], count: int = 1) -> list[int]:
-        return _addresses(tensors, [shape] * count, self.dtype, self.held)
-
-    def sequence(self, tensor: Tensor, features: int, dtype: torch.dtype | None = None) -> list[int]:
-        """Address, time stride and row stride. Only the features need to lie side by side."""
-        shape = (*self.leading, features)
-        if tensor.shape != shape or tensor.dtype is not (dtype or self.dtype) or not tensor.is_cpu:
-            _refuse(tensor, shape, dtype or self.dtype)
-        strides = tensor.stride()
-        if (strides[-1] != 1 and features > 1) or tensor.is_neg():
-            distinct = tensor[tuple(slice(None if stride else 1) for stride in strides[:-1])]  # as from sum()
-            tensor = distinct.resolve_neg().contiguous().expand(shape)
-            strides = tensor.stride()
-            self.held.append(tensor)
-        last = tensor.storage_offset() + sum(map(operator.mul, shape, strides)) - sum(strides)
-        if 0 not in shape and tensor.untyped_storage().nbytes() <= last * tensor.itemsize:
-            _refuse(tensor, shape, tensor.dtype)
-        return [tensor.data_ptr(), strides[0], strides[-2]]
-
-
-def _addresses(tensors: Sequence[Any], shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, held: list) -> list[int]:
-    """Of contiguous values. Copies go into `held`."""
-    addresses = []
-    for tensor, shape in zip(tensors, shapes, strict=True):
-        if tensor is None or tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
-            _refuse(tensor, shape, dtype)
-        if not tensor.is_contiguous() or tensor.is_neg():
-            held.append(tensor := tensor.resolve_neg().contiguous())
-        storage, start = tensor.untyped_storage(), tensor.data_ptr()
-        if start + tensor.nbytes > storage.data_ptr() + storage.nbytes() and 0 not in shape:
-            _refuse(tensor, shape, dtype)
-        addresses.append(start)
-    return addresses
-
-
-def _refuse(tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> NoReturn:
-    came = None if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
-    raise ValueError(
-        f"the CPU kernels need {dtype} {tuple(shape)} in the CPU's memory, not freed or cut short; got {came}"
-    )
+    @property
+    def frames(self) -> int:
+        return math.prod(self.leading)
 
 
 def _threads() -> int:
@@ -124,11 +60,13 @@ class CpuKernels:
         self.input_size, self.hidden_size = recurrence.input_size, recurrence.hidden_size
         self.directions = len(recurrence.reverse)
         self.weight_shapes = recurrence.shapes * self.directions
-        self.no_states = [0] * len(recurrence.equations.states)
+        self.no_states = [None] * len(recurrence.equations.states)
         self.masked = recurrence.equations.uses("mask")
         self._packed = Forward(*self._specialised, in_place=False, bfloat16=dtype != self.dtype)
         self._in_place = Forward(*self._specialised, in_place=True)
-        self._step_plan = lru_cache(maxsize=16)(self._plan_step)
+        self._forward_plan, self._backward_plan, self._step_plan = map(
+            lru_cache(maxsize=256), (self._plan_forward, self._plan_backward, self._plan_step)
+        )
         self.kept_width = self.directions * self._packed.kept_width
 
     @cached_property
@@ -143,16 +81,19 @@ class CpuKernels:
         return f"; forward\n{self._packed.source()}\n; backward\n{self._backward.source()}"
 
     def forward(self, call: Call, keep: bool) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        given = _Arguments(self, call)
-        batch, features = given.batch, self.directions * self.hidden_size
-        output = memory.empty(self.dtype, *given.leading, features)
-        final = [memory.empty(self.dtype, self.directions, batch, self.hidden_size) for _ in self.no_states]
-        kept = memory.recycled(self.dtype, given.frames, self.kept_width) if keep else None
-        if batch:
-            kernel = self._in_place if given.frames <= IN_PLACE_FRAMES else self._packed
-            results = (output.data_ptr(), batch * features, features, *[each.data_ptr() for each in final])
-            _run(kernel, given, 0 if kept is None else kept.data_ptr(), results)
+        sizes, inputs = self._arguments(call)
+        output = memory.empty(self.dtype, *sizes.leading, self.directions * self.hidden_size)
+        final = [memory.empty(self.dtype, self.directions, sizes.batch, self.hidden_size) for _ in self.no_states]
+        kept = memory.recycled(self.dtype, sizes.frames, self.kept_width) if keep else None
+        if sizes.batch:
+            self._forward_plan(sizes).run(*inputs, kept, output, *final)
         return output, final, kept
+
+    def _plan_forward(self, sizes: _Sizes) -> Bound:
+        kept = tensor("kept", self.dtype, (sizes.frames, self.kept_width), optional=True)
+        output = self._sequence("output", sizes, self.directions * self.hidden_size)
+        kernel = self._in_place if sizes.frames <= IN_PLACE_FRAMES else self._packed
+        return _bound(kernel, sizes, [*self._parameters(sizes), kept, output, *self._states("final", sizes)])
 
     def step(
         self, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor] | None, copies: int = 0
@@ -161,20 +102,25 @@ class CpuKernels:
 
         For one direction and no gradient. Such a call is mostly overhead, so all that follows from x's shape is cached.
         """
-        shapes, like, run = self._step_plan(x.shape, states is None, _threads())
-        held: list[Tensor] = []
-        start, *inputs = _addresses((x, *weights, *(states or ())), shapes, self.dtype, held)
-        results = [torch.empty_like(like) for _ in range(len(self.no_states) + copies)]
-        run(start, inputs + self.no_states if states is None else inputs, [each.data_ptr() for each in results])
+        plan, like, count = self._step_plan(x.shape, states and len(states), copies, _threads())
+        results = [torch.empty_like(like) for _ in count]
+        plan.run(x, results[-copies], *results[: len(self.no_states)], *weights, *(states or ()))
         return results
 
-    def _plan_step(self, shape: torch.Size, fresh: bool, threads: int) -> tuple[list[Any], Tensor, Callable[..., None]]:
-        if self.directions != 1 or self.masked or len(shape) < 2 or shape[:-2] not in ((), (1,)) or not shape[-2]:
-            raise ValueError("a single step has a batch, one direction and no recurrent dropout")
-        batch, count, like = shape[-2], len(self.no_states), memory.empty(self.dtype, *shape[:-1], self.hidden_size)
-        shapes = [(*shape[:-1], self.input_size), *self.weight_shapes, *[like.shape] * (0 if fresh else count)]
-        kernel = self._in_place if batch <= IN_PLACE_FRAMES else self._packed
-        return shapes, like, kernel.single_step(batch, threads, _PARALLEL_FOR)
+    def _plan_step(
+        self, shape: torch.Size, states: int | None, copies: int, threads: int
+    ) -> tuple[Bound, Tensor, range]:
+        if self.directions != 1 or self.masked or states not in (None, len(self.no_states)):
+            raise ValueError("a single step has one direction, no recurrent dropout, and all states or none")
+        if len(shape) < 2 or shape[:-2] not in ((), (1,)) or not shape[-2]:
+            raise ValueError("a single step has a batch")
+        sizes = _Sizes(tuple(shape[:-1]), 1, shape[-2], threads)
+        like = memory.empty(self.dtype, *sizes.leading, self.hidden_size)
+        final, initial = ([tensor(name, self.dtype, like.shape)] for name in ("final", "initial"))
+        parameters = [self._sequence("x", sizes, self.input_size), self._sequence("output", sizes, self.hidden_size)]
+        parameters += *final * len(self.no_states), *self._weights("weights"), *initial * (states or 0)
+        kernel = self._in_place if sizes.batch <= IN_PLACE_FRAMES else self._packed
+        return _bound(kernel, sizes, parameters), like, range(len(self.no_states) + copies)
 
     def backward(
         self,
@@ -185,38 +131,90 @@ class CpuKernels:
         needs_input: bool,
         needs_weights: bool,
     ) -> tuple[Tensor | None, list[Tensor] | None, list[Tensor] | None]:
-        given = _Arguments(self, call)
-        features, state_shape = self.directions * self.hidden_size, (self.directions, given.batch, self.hidden_size)
+        sizes, inputs = self._arguments(call)
+        if len(state_gradients) != len(self.no_states):
+            raise ValueError(f"there are {len(self.no_states)} final states, but {len(state_gradients)} gradients")
         if output_gradient is None:
-            output_gradient = memory.empty(self.dtype, features).zero_().expand(*given.leading, features)
-        fields = given.sequence(output_gradient, features)
-        for each, _ in zip(state_gradients, self.no_states, strict=True):
-            fields += [0] if each is None else given.arrays([each], state_shape)
-        x = None
+            zeros = memory.empty(self.dtype, self.directions * self.hidden_size).zero_()
+            output_gradient = zeros.expand(*sizes.leading, -1)
+        x = states = weights = None
         if needs_input:  # one for each direction
-            x = memory.empty(self.dtype, *[2] * (self.directions - 1), *given.leading, self.input_size)
-        fields += 0 if x is None else x.data_ptr(), given.batch * self.input_size, self.input_size
-        states = None if call.states is None else [memory.empty(self.dtype, *state_shape) for _ in self.no_states]
-        fields += self.no_states if states is None else [each.data_ptr() for each in states]
-        weights = [memory.empty(self.dtype, *shape) for shape in self.weight_shapes] if needs_weights else None
-        fields += [0] * len(self.weight_shapes) if weights is None else [each.data_ptr() for each in weights]
-        if given.batch:
-            short = 0 < given.steps * given.batch <= IN_PLACE_FRAMES // 2  # then it is also a single block of rows
-            _run(
-                self._backward_in_place if short else self._backward,
-                given,
-                given.arrays([kept], (given.frames, self.kept_width))[0],
-                fields,
-            )
+            x = memory.empty(self.dtype, *self._x_gradient_shape(sizes))
+        if call.states is not None:
+            states = [memory.empty(self.dtype, self.directions, sizes.batch, self.hidden_size) for _ in self.no_states]
+        if needs_weights:
+            weights = [memory.empty(self.dtype, *shape) for shape in self.weight_shapes]
+        if sizes.batch:
+            results = x, *(states or self.no_states), *(weights or ())
+            self._backward_plan(sizes).run(*inputs, kept, output_gradient, *state_gradients, *results)
         else:
             for each in weights or ():
                 each.zero_()
         return x[0] + x[1] if x is not None and self.directions == 2 else x, weights, states
 
+    def _plan_backward(self, sizes: _Sizes) -> Bound:
+        parameters = [
+            *self._parameters(sizes),
+            tensor("kept", self.dtype, (sizes.frames, self.kept_width)),
+            self._sequence("output_gradient", sizes, self.directions * self.hidden_size),
+            *self._states("final_gradient", sizes),
+            tensor("x_gradient", self.dtype, self._x_gradient_shape(sizes), optional=True),
+            *self._states("initial_gradient", sizes),
+            *self._weights("weight_gradients", optional=True),
+        ]
+        strides = {"x_gradient_time_stride": sizes.batch * self.input_size, "x_gradient_row_stride": self.input_size}
+        short = 0 < sizes.steps * sizes.batch <= IN_PLACE_FRAMES // 2  # then it is also a single block of rows
+        return _bound(self._backward_in_place if short else self._backward, sizes, parameters, **strides)
 
-def _run(kernel: Forward | Backward, given: _Arguments, kept: int, own_fields: Sequence[int]) -> None:
-    common = *given.rows, _PARALLEL_FOR, kept, given.frames, *given.inputs
-    kernel(given.steps, given.batch, _threads(), *common, *own_fields)
+    def _x_gradient_shape(self, sizes: _Sizes) -> tuple[int, ...]:
+        return *[2] * (self.directions - 1), *sizes.leading, self.input_size
+
+    def _arguments(self, call: Call) -> tuple[_Sizes, tuple[Any, ...]]:
+        """The call's sizes, and what `_parameters` describes. The rows' tables are checked here."""
+        x, weights, states, lengths, batch_sizes, resets, mask = call
+        leading, states = tuple(x.shape)[:-1], self.no_states if states is None else states
+        if len(leading) != (2 if batch_sizes is None else 1):
+            raise ValueError(f"x has the shape {tuple(x.shape)}: it needs three axes, or two if it is packed")
+        if len(weights) != len(self.weight_shapes) or len(states) != len(self.no_states):
+            raise ValueError(f"the kernels need {len(self.weight_shapes)} weights and {len(self.no_states)} states")
+        tables: tuple[Any, ...] = None, None, None  # order, lengths, starts
+        if batch_sizes is None:
+            steps, batch = leading
+            if lengths is not None and (rows := sorted_rows(lengths.numpy(), batch, steps)):
+                tables = *rows, None
+        else:
+            tables = None, *packed_rows(batch_sizes, leading[0])
+            steps, batch = len(tables[2]), len(tables[1])
+        flags = None if resets is None else resets.unsqueeze(-1)
+        arguments = *tables, x, flags, mask if self.masked else None, *weights, *states
+        return _Sizes(leading, steps, batch, _threads()), arguments
+
+    def _parameters(self, sizes: _Sizes) -> list[Parameter]:
+        """Those that forward and backward both start with."""
+        counts = {"order": sizes.batch, "lengths": sizes.batch, "starts": sizes.steps}
+        return [
+            *[buffer(name, 8 * count, optional=True) for name, count in counts.items()],
+            self._sequence("x", sizes, self.input_size),
+            tensor("resets", torch.bool, (*sizes.leading, 1), optional=True, strided=True),
+            self._states("mask", sizes)[0]._replace(optional=not self.masked),
+            *self._weights("weights"),
+            *self._states("initial", sizes),
+        ]
+
+    def _sequence(self, field: str, sizes: _Sizes, features: int) -> Parameter:
+        return tensor(field, self.dtype, (*sizes.leading, features), strided=True)
+
+    def _weights(self, field: str, optional: bool = False) -> list[Parameter]:
+        return [tensor(field, self.dtype, shape, optional) for shape in self.weight_shapes]
+
+    def _states(self, field: str, sizes: _Sizes) -> list[Parameter]:
+        shape = self.directions, sizes.batch, self.hidden_size
+        return [tensor(field, self.dtype, shape, optional=True)] * len(self.no_states)
+
+
+def _bound(kernel: Forward | Backward, sizes: _Sizes, parameters: list[Parameter], **known: int) -> Bound:
+    known |= {"parallel_for": PARALLEL_FOR, "frames": sizes.frames}
+    return Bound(*kernel.bound(sizes.steps, sizes.batch, sizes.threads, known, parameters), parameters)
 
 
 def kernels(recurrence: Recurrence, dtype: torch.dtype) -> CpuKernels:

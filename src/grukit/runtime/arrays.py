@@ -1,6 +1,5 @@
 """Users' arrays, checked and brought into the form that kernels read."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ def tokens(values: Any, known: int, valid: np.ndarray | None = None) -> np.ndarr
     array = np.array(values)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"this model starts with an embedding, so a frame is one integer, not {array.dtype}")
-    used = array if valid is None else array[valid]
+    used = array if valid is None else array[valid.reshape(array.shape)]
     if used.size and not 0 <= used.min() <= used.max() < known:
         raise ValueError(f"the model knows the tokens 0 to {known - 1}, but got {used.min()} to {used.max()}")
     return array.astype(TOKEN, order="C")
@@ -42,11 +41,3 @@ def layout(network: Network, shape: tuple[int, ...]) -> tuple[tuple[int, ...], i
     steps, batch = axes[::-1] if batch_first else (*axes, 1)[:2]
     time, row = (1, steps) if batch_first else (batch, 1)
     return (*axes, outputs), steps, batch, (time * features, row * features, time * outputs, row * outputs)
-
-
-def address(array: Any) -> int:
-    """Of a contiguous array."""
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # a third of the time of the next
-    except (TypeError, ValueError):  # read-only, or empty
-        return array.ctypes.data

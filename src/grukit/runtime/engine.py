@@ -1,16 +1,18 @@
 """A network compiled for this machine, with its weights packed."""
 
 import ctypes
-from functools import lru_cache
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from grukit.cpu.binding import bound, buffer
 from grukit.cpu.block import Frames
 from grukit.cpu.chain import Chain
 from grukit.cpu.compiler import Library
 from grukit.cpu.ir import Pointer, Type, Value, Variable, as_value, call, define, instruction, repeat_while
-from grukit.cpu.job import Fields, Job, WorkArea, define_tasks, flags_size, work_area
+from grukit.cpu.job import SPLIT_FIELDS, Job, WorkArea, define_tasks, flags_size
 from grukit.cpu.split import split
 from grukit.cpu.stages import Scope
 from grukit.cpu.target import host
@@ -21,55 +23,64 @@ from grukit.runtime import pool
 START_COST = 70_000  # nanoseconds until a sleeping thread is at work
 WINDOW_CHUNKS = 8  # a stage keeps its weights in the cache for this many chunks before the next stage's turn
 
-_SEQUENCES = ("x", "output", "x_time_stride", "x_row_stride", "output_time_stride", "output_row_stride")
-_FIELDS = Fields("state", *_SEQUENCES, "weights", "window", "claimed", "done")
+_STRIDES = ("x_time_stride", "x_row_stride", "output_time_stride", "output_row_stride")
+_FIELDS = (*SPLIT_FIELDS, "state", "x", "output", *_STRIDES, "weights", "window", "claimed", "done")
 
 
 class Engine:
-    """Nothing is checked here: `Model` and `Stream` do that."""
+    """Only the arrays' sizes are checked here: `Model` and `Stream` see to the rest."""
 
     def __init__(self, network: Network, precision: str) -> None:
         target, self._made_from = host(), (network, precision)
         self._chain = chain = Chain(network, precision, target)
         self._weights = WorkArea(4 * chain.store.size)
         chain.store.move_to(self._weights.bytes.view(np.float32))
-        library = Library(f"{precision} {network.structure}", target, self._emit)
-        self.alone, self._lead, self._help = (library.function(name) for name in ("alone", "lead", "help"))
+        self._library = Library(f"{precision} {network.structure}", target, self._emit)
+        self._lead, self._help = (self._library.function(name) for name in ("lead", "help"))
+        self._features, *_, self._outputs = network.sizes
         self._load, self._sweeps = chain.load, sum(len(stack.weights) for stack in network.recurrent)
-        self._planned = lru_cache(maxsize=256)(self._plan)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, self._made_from
 
-    def run(self, steps: int, batch: int, threads: int, *arguments: int) -> None:
-        """`arguments` are the fields from `order` to the output's strides."""
-        head, tail, size, tasks = self._planned(steps, batch, threads)
-        area = work_area(size)
-        job = _FIELDS.pack(*head, area.address, *arguments, *tail)
-        if tasks == 1:
-            self.alone(job)
-            return
-        area.bytes[:size].reshape(head[0], -1)[:, :FLAGS_BYTES] = 0
-        shared = ctypes.create_string_buffer(job)  # a helper that comes late reads only this, and keeps it alive
-        try:
-            pool.offer(self._help, shared, tasks - 1)
-        finally:  # even after Ctrl-C, the caller's arrays must outlive the helpers' work
-            self._lead(shared)
+    def planned(
+        self, steps: int, batch: int, strides: tuple[int, ...], threads: int
+    ) -> tuple[Callable[..., None], int]:
+        """A function of (work area, state, x, output[, order, lengths]), and the size of that area in bytes."""
+        known, size = self._job(steps, batch, strides, threads)
+        sizes = {"state": self._chain.state_size, "x": steps * self._features, "output": steps * self._outputs}
+        parameters = [buffer("work", size), *(buffer(name, 4 * batch * each) for name, each in sizes.items())]
+        parameters += [buffer(name, 8 * batch, optional=True) for name in ("order", "lengths")]
+        if known["groups"] * known["members"] == 1:
+            return bound((self._library, "alone"), _FIELDS, known, parameters), size
+        job = bound(None, _FIELDS, known, parameters)
+        return partial(self._share, job, size, known["groups"], known["members"]), size
 
-    def prepared(self, batch: int, *arguments: int) -> tuple[bytes, WorkArea]:
-        """A job of one step that `alone` can run again and again, and the memory that it needs to be kept."""
-        head, tail, size, _ = self._planned(1, batch, 1)
+    def stepper(self, state: np.ndarray, x: np.ndarray, output: np.ndarray) -> tuple[Callable[[], None], WorkArea]:
+        """A function that takes one step on these contiguous arrays, and memory that must be kept as long as they."""
+        known, size = self._job(1, state.size // state.shape[-1], (0, self._features, 0, self._outputs), 1)
         area = WorkArea(size)
-        return _FIELDS.pack(*head, area.address, *arguments, *tail), area
+        known |= {"work": area.address, "state": state.ctypes.data, "x": x.ctypes.data, "output": output.ctypes.data}
+        return bound((self._library, "alone"), _FIELDS, known, []), area
 
-    def _plan(self, steps: int, batch: int, threads: int) -> tuple[tuple[int, ...], tuple[int, ...], int, int]:
+    def _job(self, steps: int, batch: int, strides: tuple[int, ...], threads: int) -> tuple[dict[str, int], int]:
+        """The fields that follow from the sizes, and the bytes of its work area."""
         chain, chosen = self._chain, split(self._load, steps, batch, 1, threads, START_COST / self._sweeps)
         window = min(steps, WINDOW_CHUNKS * chosen.chunk) if chain.causal and len(chain.stages) > 1 else steps
         stride = (
             flags_size("float") + chain.buffer_size(chosen.rows, window) + chain.stage_size(chosen.rows, chosen.chunks)
         )
-        tail = (self._weights.address, max(window, 1), 0, 0)
-        return (*chosen, stride, steps, batch), tail, 4 * stride * chosen.groups, chosen.groups * chosen.members
+        known = chosen._asdict() | dict(zip(_STRIDES, strides, strict=True)) | {"steps": steps, "batch": batch}
+        known |= {"team_stride": stride, "weights": self._weights.address, "window": max(window, 1)}
+        return known, 4 * stride * chosen.groups
+
+    def _share(self, job: Callable[..., bytes], size: int, groups: int, members: int, *arrays: np.ndarray) -> None:
+        shared = ctypes.create_string_buffer(job(*arrays))  # a helper that comes late reads only this, and keeps it
+        arrays[0][:size].reshape(groups, -1)[:, :FLAGS_BYTES] = 0
+        try:
+            pool.offer(self._help, shared, groups * members - 1)
+        finally:  # even after Ctrl-C, the caller's arrays must outlive the helpers' work
+            self._lead(shared)
 
     def _task(self, pointer: Pointer, task: Value) -> None:
         job = Job(_FIELDS, pointer, "float")

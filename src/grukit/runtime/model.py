@@ -1,16 +1,16 @@
 """A trained network that runs on NumPy arrays."""
 
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from grukit.cpu.chain import state_places
-from grukit.cpu.job import sorted_rows
+from grukit.cpu.job import sorted_rows, work_area
 from grukit.extras import needs
 from grukit.network import Network
 from grukit.network.precision import PRECISIONS
-from grukit.runtime.arrays import FLOAT, address, layout, numbers, tokens
+from grukit.runtime.arrays import FLOAT, layout, numbers, tokens
 from grukit.runtime.engine import Engine
 from grukit.runtime.pool import usable_cores
 from grukit.runtime.stream import Stream
@@ -31,8 +31,7 @@ class Model:
         self._network, self._precision, self._threads = network, precision, int(threads or usable_cores())
         self._input_size, *_, self._output_size = network.sizes
         self._places, self._tokens = state_places(network), network.tokens
-        self._spans = [(place.values, place.shape) for place in self._places]
-        self._layout = lru_cache(maxsize=64)(partial(layout, network))
+        self._plan = lru_cache(maxsize=256)(self._plan_call)
         self._state_size, self._bare = self._places[-1].values.stop, len(network.layers) == 1
 
     network = property(lambda self: self._network, doc="The layers and their float weights, as plain data.")
@@ -63,31 +62,33 @@ class Model:
         a chain is a tuple with an entry for each recurrent layer. Past a row's length the output is zero.
         """
         x = np.asarray(x) if self._tokens else numbers(x, "x")
-        shape, steps, batch, strides = self._layout(x.shape)
-        rows, valid = (0, 0), None
-        if lengths is not None and (tables := sorted_rows(np.atleast_1d(lengths), batch, steps)):
-            rows = address(tables[0]), address(tables[1])
-            if self._tokens:
-                valid = np.arange(steps)[:, None] < np.asarray(tables[1])
-                valid = (valid.T if self.batch_first else valid).reshape(x.shape)
+        shape, steps, batch, run, size, views = self._plan(x.shape)
+        rows = () if lengths is None else sorted_rows(np.atleast_1d(lengths), batch, steps)
         if self._tokens:
-            x = tokens(x, self._tokens, valid)
-        output, batched = np.empty(shape, FLOAT), len(shape) == 3
-        carried = self._carried(state, batch, batched)
+            valid = np.arange(steps)[:, None] < np.asarray(rows[1]) if rows else None
+            x = tokens(x, self._tokens, valid.T if valid is not None and self.batch_first else valid)
+        output, carried = np.empty(shape, FLOAT), self._carried(state, batch, len(shape) == 3)
         if batch:
-            self._engine.run(
-                steps, batch, self._threads, *rows, address(carried), address(x), address(output), *strides
-            )
+            run(work_area(size).bytes, carried, x, output, *rows)
         finals = []
-        for span, (count, sweeps, hidden) in self._spans:
-            if batched and batch > 1:
-                values = carried[:, span].reshape(batch, count, sweeps, hidden).transpose(1, 2, 0, 3).copy()
-            else:
-                values = carried[:, span].reshape(
-                    (count, sweeps, batch, hidden) if batched else (count, sweeps, hidden)
-                )
-            finals.append(values[0] if count == 1 else tuple(values))
+        for several, view_shape, offset, strides in views:
+            values = np.ndarray(view_shape, FLOAT, carried, offset, strides)
+            values = values if batch == 1 else values.copy()
+            finals.append(tuple(values) if several else values)
         return output, finals[0] if self._bare else tuple(finals)
+
+    def _plan_call(self, x_shape: tuple[int, ...]) -> tuple[Any, ...]:
+        """All that follows from x's shape, with where each stack's final state lies in the kernel's."""
+        shape, steps, batch, strides = layout(self._network, x_shape)
+        run, size = self._engine.planned(steps, batch, strides, self._threads) if batch else (None, 0)
+        views = []
+        for place in self._places:
+            count, sweeps, hidden = place.shape
+            axes = [(count, 4 * sweeps * hidden)] * (count > 1) + [(sweeps, 4 * hidden)]  # sizes, and strides in bytes
+            axes += [(batch, 4 * self._state_size)] * (len(shape) == 3) + [(hidden, 4)]
+            view_shape, view_strides = zip(*axes, strict=True)
+            views.append((count > 1, view_shape, 4 * place.values.start * (batch > 0), view_strides))
+        return shape, steps, batch, run, size, views
 
     def _carried(self, state: Any, batch: int, batched: bool) -> np.ndarray:
         """A state in torch's layout as the kernel has it: (batch, state size), with its started flags."""

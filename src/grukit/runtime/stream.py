@@ -1,14 +1,19 @@
 """A model run frame by frame."""
 
-import ctypes
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from grukit.cpu.job import work_area
 from grukit.network import Network
-from grukit.runtime.arrays import FLOAT, TOKEN, address, layout, numbers, tokens
+from grukit.runtime.arrays import FLOAT, TOKEN, layout, numbers, tokens
 from grukit.runtime.engine import Engine
+
+
+def _planned(network: Network, engine: Engine, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any, int]:
+    output_shape, *sizes = layout(network, shape)
+    return output_shape, *engine.planned(*sizes, 1)
 
 
 class Stream:
@@ -21,12 +26,10 @@ class Stream:
         self._network, self._engine, self._state = network, engine, np.array(state, FLOAT)  # a copy of its own
         self._rows, self._batch = state.shape[:-1], state.size // state.shape[-1]
         features, *_, outputs = network.sizes
-        self._tokens, self._layout = network.tokens, lru_cache(maxsize=16)(partial(layout, network))
+        self._tokens, self._plan = network.tokens, lru_cache(maxsize=64)(partial(_planned, network, engine))
         self._frame = np.zeros(self._rows, TOKEN) if self._tokens else np.zeros((*self._rows, features), FLOAT)
         self._shape, self._output = self._frame.shape, np.zeros((*self._rows, outputs), FLOAT)
-        sequences = address(self._frame), address(self._output), 0, features, 0, outputs
-        job, self._area = engine.prepared(self._batch, 0, 0, address(self._state), *sequences)
-        self._job, self._advance = ctypes.c_char_p(job), engine.alone
+        self._advance, self._area = engine.stepper(self._state, self._frame, self._output)
 
     def __copy__(self, _: object = None) -> "Stream":
         """An independent stream that carries on from the same state."""
@@ -45,7 +48,7 @@ class Stream:
         elif type(frame) is not np.ndarray or frame.dtype is not FLOAT or frame.shape != self._shape:
             frame = self._checked(frame)
         self._frame[...] = frame
-        self._advance(self._job)
+        self._advance()
         return self._output.copy()
 
     def _checked(self, frame: Any) -> np.ndarray:
@@ -61,9 +64,9 @@ class Stream:
         if x.ndim != len(self._shape) + 1 or x.shape[:time_axis] + x.shape[time_axis + 1 :] != self._shape:
             wanted = [*map(str, self._shape[:time_axis]), "time", *map(str, self._shape[time_axis:])]
             raise ValueError(f"frames must have the shape ({', '.join(wanted)}), not {x.shape}")
-        shape, steps, batch, strides = self._layout(x.shape)
+        shape, run, size = self._plan(x.shape)
         output = np.empty(shape, FLOAT)
-        self._engine.run(steps, batch, 1, 0, 0, address(self._state), address(x), address(output), *strides)
+        run(work_area(size).bytes, self._state, x, output)
         return output
 
     def reset(self, rows: Any = None) -> None:

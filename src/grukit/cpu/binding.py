@@ -1,0 +1,142 @@
+"""Kernels as built-in functions of Python, which fill in a job from their arguments.
+
+Through ctypes, checking a few arrays and finding their addresses takes longer than a small kernel runs. So that is
+generated code too. It uses only Python's stable C interface.
+"""
+
+import ctypes
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from grukit.cpu.compiler import Library
+from grukit.cpu.ir import (
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    as_value,
+    call,
+    constant,
+    define,
+    external,
+    instruction,
+    loop,
+    on_stack,
+    return_if,
+    when,
+)
+from grukit.cpu.job import Fields
+
+ADDRESS, INT, WORD = Type("ptr"), Type("i32"), Type("i64")
+FITS, WRONG = 0, 1  # a reader's verdicts; it may add its own
+
+# A plan is these words, the job as far as it is known, then each parameter's words followed by its details.
+_HEAD = _KERNEL, _NONE, _MISFIT, _WORDS, _PARAMETERS = range(5)
+_PARAMETER = _READER, _PLACE, _OPTIONAL, _DETAILS = range(4)
+_FASTCALL = 0x80  # Python's name for the convention (self, arguments, count)
+_BUFFER_WORDS = 10  # in a Py_buffer, of which the first is the address and the third the size
+
+
+class Misfit(ValueError):
+    """Raised, before the kernel runs, with the position of an argument and its reader's verdict."""
+
+
+class Parameter(NamedTuple):
+    field: str  # those of one name take its places in turn
+    reader: int  # a native function of (object, details, place in the job) that fills the place and gives a verdict
+    details: tuple[int, ...]
+    optional: bool = False  # None, or no argument at the end, leaves the field as it is
+
+
+def buffer(field: str, size: int, optional: bool = False) -> Parameter:
+    """Anything contiguous that holds at least `size` bytes."""
+    return Parameter(field, _library().address("read_buffer"), (size,), optional)
+
+
+def bound(
+    kernel: tuple[Library, str] | None, fields: Fields, known: Mapping[str, int], parameters: Sequence[Parameter]
+) -> Callable[..., Any]:
+    """A function that runs the kernel, without the GIL, on a job of `known` and its arguments. Other fields are 0.
+
+    Without a kernel, it returns the job.
+    """
+    address = kernel[0].address(kernel[1]) if kernel else 0
+    plan = [address, id(None), id(Misfit), len(fields), len(parameters), *[known.get(name, 0) for name in fields]]
+    places: dict[str, int] = {}
+    for field, reader, details, optional in parameters:
+        places[field] = places[field] + 1 if field in places else fields.index(field)
+        plan += reader, places[field], optional, len(details), *details
+    return _new_function(_method(), (array("q", plan).tobytes(), kernel), None)
+
+
+def _read_buffer(argument: Pointer, details: Pointer, place: Pointer) -> Value:
+    view = on_stack(WORD, _BUFFER_WORDS)
+    return_if(external("PyObject_GetBuffer", INT, argument, view, constant(INT, 0)) != 0, as_value(WRONG))
+    place.store(view[0])
+    short = view[2] < details[0]
+    external("PyBuffer_Release", None, view)  # the caller holds the object itself
+    return short.to("i64")
+
+
+def _call(own: Pointer, arguments: Pointer, count: Value) -> Value:
+    packed = external("PyBytes_AsString", ADDRESS, external("PyTuple_GetItem", ADDRESS, own, as_value(0)))
+    plan = Pointer("i64", packed.name)
+    words, template = plan[_WORDS], plan + len(_HEAD)
+    job = Pointer("i64", instruction(ADDRESS, f"alloca i64, {words}").name)
+    with loop(0, words) as word:
+        job[word] = template[word]
+    start = Variable(words)
+    with loop(0, plan[_PARAMETERS]) as index:
+        parameter, argument = template + start.value, Variable(plan[_NONE])
+        start.value += len(_PARAMETER) + parameter[_DETAILS]
+        with when(index < count):
+            argument.value = arguments[index]
+        verdict = Variable((parameter[_OPTIONAL] == 0).to("i64"))
+        with when(argument.value != plan[_NONE]):
+            given = (arguments + index).follow("i8"), parameter + len(_PARAMETER), job + parameter[_PLACE]
+            verdict.value = call((parameter + _READER).follow("i8").name, WORD, *given)
+        with when(verdict.value != FITS):
+            _raise((plan + _MISFIT).follow("i8"), index, verdict.value)
+        return_if(verdict.value != FITS, Value(ADDRESS, "null"))
+    kernel, none = (plan + _KERNEL).follow("i8"), (plan + _NONE).follow("i8")
+    with when(kernel.is_given() == 0):
+        return_if(True, external("PyBytes_FromStringAndSize", ADDRESS, job, 8 * words))
+    thread = external("PyEval_SaveThread", ADDRESS)
+    call(kernel.name, None, job)
+    external("PyEval_RestoreThread", None, thread)
+    return external("Py_NewRef", ADDRESS, none)
+
+
+def _raise(kind: Pointer, *numbers: Value) -> None:
+    external("PyErr_Clear", None)
+    values = external("PyTuple_New", ADDRESS, as_value(len(numbers)))
+    for index, number in enumerate(numbers):
+        external("PyTuple_SetItem", INT, values, as_value(index), external("PyLong_FromLongLong", ADDRESS, number))
+    external("PyErr_SetObject", None, kind, values)
+    external("Py_DecRef", None, values)
+
+
+def _emit() -> None:
+    define("read_buffer", ["i8", "i64", "i64"], _read_buffer)
+    define("call", ["i8", "i64", WORD], _call)
+
+
+@cache
+def _library() -> Library:
+    return Library.lasting("binding", _emit)
+
+
+@cache
+def _method() -> int:
+    """The address of a PyMethodDef. Functions may outlive this module, so it is never freed."""
+    name = ctypes.create_string_buffer(b"kernel")
+    method = (ctypes.c_int64 * 4)(ctypes.addressof(name), _library().address("call"), _FASTCALL, 0)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, method)))
+    return ctypes.addressof(method)
+
+
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)

@@ -3,6 +3,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.signal
 
 from grukit.tasks import train
 from grukit.tasks.forecast import Forecast
@@ -99,6 +100,41 @@ def test_held_out_files_carry_the_series_on(shop, tmp_path):
         np.testing.assert_array_equal(ours, theirs)
     with pytest.raises(ValueError, match="must come after"):
         prepared(tmp_path, shop[:450], **files)
+
+
+@pytest.mark.parametrize("rows", [480, 500, 600])
+def test_a_dated_test_file_looks_back_on_the_rows_before_its_first_date(shop, tmp_path, rows):
+    shop[480:].to_csv(tmp_path / "test.csv", index=False)
+    whole = prepared(tmp_path, shop, split=(300, 180, 120))[1].test
+    given = prepared(tmp_path, shop[:rows], split=(300, 100, 0), test=tmp_path / "test.csv")[1].test
+    for ours, theirs in zip(given, whole, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("columns", [["sales"], ["date", "sales"]], ids=["undated", "long after"])
+def test_a_test_file_that_is_not_known_to_follow_looks_back_on_itself_only(shop, tmp_path, columns):
+    shop[450:][columns].to_csv(tmp_path / "test.csv", index=False)
+    task, splits = prepared(tmp_path, shop[:400][columns], split=(200, 100, 0), test=tmp_path / "test.csv")
+    seen = splits.test.past[0] * task.fitted["scale"][0] + task.fitted["mean"][0]
+    context = task.fitted["context"]
+    np.testing.assert_allclose(seen[context:], shop["sales"][450:], rtol=1e-6)
+    assert splits.test.examples[:, 1].min() == context
+
+
+def test_the_forecast_carries_on_from_a_test_file_that_comes_years_later(shop, tmp_path):
+    shop[:60].to_csv(tmp_path / "data.csv", index=False)
+    shop[:60].assign(date=pd.date_range("2025-01-01", periods=60)).to_csv(tmp_path / "test.csv", index=False)
+    run = train("forecast", tmp_path / "data.csv", tmp_path / "run", test=tmp_path / "test.csv", hidden=16, epochs=1)
+    assert run.predict().splitlines()[1].startswith("2025-03-02,")
+
+
+def test_intervals_hold_their_share_where_the_series_does_not_drift(tmp_path):
+    days = np.arange(12_000)
+    noise = scipy.signal.lfilter([1], [1, -0.6], np.random.default_rng(0).standard_t(5, len(days)))
+    frame = pd.DataFrame({"date": pd.date_range("1990-01-01", periods=len(days)), "sales": weekly(days % 7) + noise})
+    frame.to_csv(tmp_path / "data.csv", index=False)
+    run = train("forecast", tmp_path / "data.csv", tmp_path / "run", split=(2000, 5000, 5000), **QUICK)
+    assert run.metrics["test"]["coverage"] == pytest.approx(0.8, abs=0.02)
 
 
 def test_an_input_column_that_leads_the_label_is_used(tmp_path):

@@ -59,23 +59,22 @@ class Forecast(Task[Windows]):
         series = read_series(Path(settings.data), targets, covariates, settings.date, settings.date_format)
         sizes = settings.split_sizes(len(series.values), "rows", HELD_OUT)
         self._fit(series, sizes[0])
-        ends = np.cumsum(sizes)
-        parts = [self._windows(series, self.fitted["context"] // 2, ends[0], f"the training part of {settings.data}")]
-        for name, file, start, end in zip(
-            ("validation", "test"), (settings.valid, settings.test), ends, ends[1:], strict=False
-        ):
+        train_end, valid_end, test_end = np.cumsum(sizes)
+        spans = {"validation": (train_end, valid_end), "test": (valid_end, test_end)}
+        train = self._windows(series, self.fitted["context"] // 2, train_end, f"the training part of {settings.data}")
+        self.fitted["windows"] = len(train.examples)
+        parts, latest, used = [train], series, test_end
+        for (name, span), file in zip(spans.items(), (settings.valid, settings.test), strict=True):
             if file:
-                series, start = self._continued(series, file)
-                end = len(series.values)
-            parts.append(self._windows(series, start, end, file or f"the {name} part of {settings.data}"))
-        self.fitted["windows"] = len(parts[0].examples)
+                latest, start = self._continued(latest, used, file)
+                used = len(latest.values)
+                parts.append(self._file_windows(latest, start, file))
+            else:
+                parts.append(self._windows(series, *span, f"the {name} part of {settings.data}"))
         return Splits(*parts)
 
     def read(self, path: str) -> Windows:
-        series = self._read(path)
-        steps, horizon = len(series.values), self.fitted["horizon"]
-        start = max(self.fitted["season"], min(self.fitted["context"], steps - horizon))
-        return self._windows(series, start, steps, f"{path}, after the {start} rows that are looked back on,")
+        return self._file_windows(self._read(path), 0, path)
 
     def build(self) -> Forecaster:
         fitted = self.fitted
@@ -119,12 +118,7 @@ class Forecast(Task[Windows]):
     def predict(self, model: Forecaster, request: Request) -> Iterator[str]:
         fitted, settings = self.fitted, self.settings
         table, plot = _outputs(request)
-        if request.input:
-            series = self._read(request.input)
-        else:
-            series = self._read(settings.data)
-            for file in filter(None, (settings.valid, settings.test)):
-                series = self._continued(series, file)[0]
+        series = self._read(request.input) if request.input else self._own_series()
         steps, names = len(series.values), fitted["columns"][: fitted["targets"]]
         if steps < fitted["context"]:
             note(f"the model looks back on {fitted['context']} rows and was given {steps}: more would forecast better.")
@@ -191,20 +185,49 @@ class Forecast(Task[Windows]):
             )
         return series
 
-    def _continued(self, earlier: Series, path: str) -> tuple[Series, int]:
-        """The series followed by that of a later file, and the step at which the file starts."""
+    def _own_series(self) -> Series:
+        """The run's data, up to the end of its last file."""
+        settings = self.settings
+        series = self._read(settings.data)
+        for number, file in enumerate(filter(None, (settings.valid, settings.test))):
+            rows = len(series.values)
+            used = rows if number else sum(settings.split_sizes(rows, "rows", HELD_OUT))
+            series = self._continued(series, used, file)[0]
+        return series
+
+    def _continued(self, earlier: Series, used: int, path: str) -> tuple[Series, int]:
+        """A later file's series after the rows that are known to lead up to it, and the step at which the file starts.
+
+        The first `used` steps of `earlier` belong to other parts.
+        """
         later, steps = self._read(path), len(earlier.values)
-        gap, start = 0, later.timeline.at(np.array([0]))
-        if earlier.date_columns and (later.timeline.unit or start[0] > 1):  # row numbers start afresh in each file
-            times = earlier.timeline.at(np.arange(steps - 1, 10 * steps))
-            if start.dtype.kind != times.dtype.kind or start[0] <= times[0]:
+        first = later.timeline.at(np.array([0]))
+        if earlier.date_columns and (later.timeline.unit or first[0] > 1):  # row numbers start afresh in each file
+            times = earlier.timeline.at(np.arange(used - 1, steps + self.fitted["season"] + 1))
+            if first.dtype.kind != times.dtype.kind or first[0] <= times[0]:
                 raise ValueError(
-                    f"{path} starts at {spelt(start)[0]}, but it must come after {spelt(times[:1])[0]}, where the rows "
+                    f"{path} starts at {spelt(first)[0]}, but it must come after {spelt(times[:1])[0]}, where the rows "
                     "before it end: time series are split by time."
                 )
-            gap = max(0, int(abs(times - start).argmin()) - 1)
-        values = np.concatenate([earlier.values, np.full((gap, len(earlier.names)), np.nan), later.values])
-        return replace(earlier, values=values), steps + gap
+            if first[0] > times[-1]:
+                note(f"{path} starts more than a season after the rows before it, so it looks back on its own only.")
+                return later, 0
+            start = used + int(abs(times[1:] - first).argmin())
+        elif used < steps:
+            note(f"{path} has no dates to show which row it follows, so it looks back on its own rows only.")
+            return later, 0
+        else:
+            start = steps
+        gap = np.full((max(0, start - steps), len(earlier.names)), np.nan)
+        return replace(earlier, values=np.concatenate([earlier.values[:start], gap, later.values])), start
+
+    def _file_windows(self, series: Series, start: int, path: str) -> Windows:
+        """Of a file that runs from `start` to the series' end. With nothing before it, its first rows are the past."""
+        steps = len(series.values)
+        if not start:
+            start = max(self.fitted["season"], min(self.fitted["context"], steps - self.fitted["horizon"]))
+            path = f"{path}, after the {start} rows that are looked back on,"
+        return self._windows(series, start, steps, path)
 
     def _windows(self, series: Series, start: int, end: int, source: str) -> Windows:
         """Every window whose horizon lies between these steps. Where few fit, also those that `end` cuts short."""

@@ -1,6 +1,8 @@
+import hashlib
 import json
 import shutil
 import zipfile
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from grukit import tasks
 from grukit.tasks import rolls
 from grukit.tasks.columns import Columns, class_columns
 from grukit.tasks.examples import split_examples
+from grukit.tasks.processes import Processes
+from grukit.tasks.runs import Prepared
 from grukit.tasks.settings import Settings
 from grukit.tasks.sources import files_below, fingerprint, is_path, unpacked
 from grukit.tasks.task import task_class
@@ -26,7 +30,7 @@ def written(folder, files):
 
 def examples(data, **options):
     settings = Settings("classify", data, **options)
-    return split_examples(settings, Columns(settings, {}, class_columns).labelled, list)
+    return split_examples(settings, Columns(settings, {}, class_columns).labelled, list, {})
 
 
 def prepared(task, data, **options):
@@ -71,7 +75,14 @@ def test_hidden_folders_runs_and_loops_are_not_data(tmp_path, caplog):
 
 
 def test_an_edit_that_keeps_the_size_changes_a_folder_s_fingerprint(tmp_path):
-    assert fingerprint(written(tmp_path, {"train.csv": "a,0"})) != fingerprint(written(tmp_path, {"train.csv": "a,1"}))
+    before, after = (fingerprint(written(tmp_path, {"train.csv": content}), {}) for content in ("a,0", "a,1"))
+    assert before != after
+
+
+def test_each_file_of_a_folder_is_hashed_once(recordings):
+    with mock.patch("hashlib.file_digest", wraps=hashlib.file_digest) as digest:
+        Prepared.of(Settings("classify", recordings), Processes("cpu"))
+    assert digest.call_count == 61
 
 
 def test_examples_of_a_given_test_part_are_not_trained_on(tmp_path):

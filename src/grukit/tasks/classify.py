@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -60,7 +60,7 @@ class Classify(Task[Labelled]):
         return Columns(self.settings, self.fitted, class_columns)
 
     def prepare(self) -> Splits[Labelled]:
-        parts = split_examples(self.settings, self.columns.labelled, lambda labels: [*map(_class_key, labels)])
+        parts = split_examples(self.settings, self.columns.labelled, _strata, self.fingerprints)
         spellings: dict[str, Counter[str]] = {}
         for label in parts.train.answers:
             spellings.setdefault(_class_key(label), Counter())[label] += 1
@@ -150,6 +150,10 @@ def _class_key(label: str) -> str:
     """What spellings of one class share: Spam and spam, 1 and 1.0. Single letters keep their case."""
     label = re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(unicodedata.normalize("NFKC", label).split()))
     return label if len(label) == 1 else label.casefold()
+
+
+def _strata(labels: Sequence[str]) -> list[str]:
+    return [_class_key(label) for label in labels]
 
 
 def _check_classes(train: Examples, spellings: dict[str, Counter[str]]) -> None:

@@ -17,8 +17,8 @@ from grukit.tasks.sources import (
     files_below,
     fingerprint,
     given_parts,
-    one_part,
     part_named,
+    read_part,
     report_shared,
     shown,
     unpacked,
@@ -79,17 +79,21 @@ def read_parts(path: Path, from_table: TableReader) -> dict[str, Examples]:
 
 def read_examples(path: Path, from_table: TableReader) -> Examples:
     """All the examples of a file or folder; the test part of one that is split already."""
-    return one_part(path, read_parts(path, from_table), "test")
+    return read_part(path, partial(read_parts, from_table=from_table), "test")
 
 
 def split_examples(
-    settings: Settings, from_table: TableReader, strata: Callable[[Sequence[str]], Sequence[str]]
+    settings: Settings,
+    from_table: TableReader,
+    strata: Callable[[Sequence[str]], Sequence[str]],
+    fingerprints: dict[Path, str],
 ) -> Splits[Examples]:
     """DATA's examples, split with each stratum in the same share everywhere; parts that are given stay as they are."""
-    whole, parts = given_parts(settings, partial(read_parts, from_table=from_table))
-    identities = [*map(_identity, whole.inputs)]
+    read = partial(read_parts, from_table=from_table)
+    whole, parts = given_parts(settings, read(Path(settings.data)), read)
+    identities = [_identity(item, fingerprints) for item in whole.inputs]
     if len({*identities}) >= MIN_DISTINCT:
-        scored = {_identity(item) for examples in parts.values() for item in examples.inputs}
+        scored = {_identity(item, fingerprints) for examples in parts.values() for item in examples.inputs}
         kept = [row for row, identity in enumerate(identities) if identity not in scored]
         report_shared(whole.source, len(identities) - len(kept), len(identities), "example")
         whole, identities = whole.take(kept), [identities[row] for row in kept]
@@ -144,12 +148,13 @@ def holds_audio(table: Table, name: str) -> bool:
     return 2 * sum(map(is_audio, cells)) > len(cells)
 
 
-def _identity(item: Any) -> Hashable:
+def _identity(item: Any, fingerprints: dict[Path, str]) -> Hashable:
+    """What copies of an input share. A missing recording is refused later, when it is read."""
     if isinstance(item, np.ndarray):
         return hash(item.tobytes())
     if not isinstance(item, Recording):
         return " ".join(item.casefold().split())
-    return fingerprint(item.path) if item.path.is_file() else item.path  # a missing one is refused when it is read
+    return fingerprint(item.path, fingerprints) if item.path.is_file() else item.path
 
 
 def is_table(name: str) -> bool:

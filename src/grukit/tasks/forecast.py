@@ -189,7 +189,7 @@ class Forecast(Task[Windows]):
         """The run's data, up to the end of its last file."""
         settings = self.settings
         series = self._read(settings.data)
-        for number, file in enumerate(filter(None, (settings.valid, settings.test))):
+        for number, file in enumerate(settings.given_files.values()):
             rows = len(series.values)
             used = rows if number else sum(settings.split_sizes(rows, "rows", HELD_OUT))
             series = self._continued(series, used, file)[0]

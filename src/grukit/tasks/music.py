@@ -17,7 +17,7 @@ from grukit.tasks import batching, folder, rolls
 from grukit.tasks.layers import Dropout, recurrent
 from grukit.tasks.rolls import KEYS, Piece
 from grukit.tasks.settings import Request, Settings
-from grukit.tasks.sources import UNSPLIT, one_part, report_shared
+from grukit.tasks.sources import UNSPLIT, given_parts, read_part, report_shared
 from grukit.tasks.task import Scores, Splits, Task, note, sampler
 
 Rolls = list[torch.Tensor]  # each (steps, 88), bool
@@ -75,7 +75,7 @@ class Music(Task[Rolls]):
         return Splits([window for roll in train for window in _windows(roll)], valid, test)
 
     def read(self, path: str) -> Rolls:
-        return self._rolls(_read_part(path, "test"), path)
+        return self._rolls(read_part(path, rolls.read_pieces, "test"), path)
 
     def build(self) -> NextChord:
         settings = self.settings
@@ -116,7 +116,7 @@ class Music(Task[Rolls]):
         """Continue the first piece of the input, or start from silence, and write the whole as MIDI."""
         chords = [torch.zeros(KEYS)]
         if request.input is not None:
-            pieces = _read_part(request.input, "test")
+            pieces = read_part(request.input, rolls.read_pieces, "test")
             if len(pieces) > 1:
                 note(f"{request.input} has {len(pieces):,} pieces: the first is continued.")
             chords = list(self._roll(pieces[0]).float()) or chords
@@ -146,24 +146,25 @@ class Music(Task[Rolls]):
 
     def _parts(self) -> dict[str, list[Piece]]:
         settings = self.settings
-        parts = rolls.read_pieces(Path(settings.data))
-        if len(parts) == 1 or settings.split:
-            if len(parts) > 1:
-                note(f"{settings.data}: --split divides all of its pieces afresh, whatever part it has them in.")
-            parts = {UNSPLIT: [piece for pieces in parts.values() for piece in pieces]}
-        if UNSPLIT in parts and "train" in parts:
-            raise ValueError(f"{settings.data} has pieces in none of train, valid and test. Move them, or use --split.")
-        pieces = parts.pop("train", []) or parts.pop(UNSPLIT, [])
-        if not pieces:
-            raise ValueError(f"{settings.data} has no part to train on. Add one called train, or use --split.")
-        given = {name: _read_part(path, name) for name in ("valid", "test") if (path := getattr(settings, name))}
-        scored = {_content(piece) for part in given.values() for piece in part}
+        pieces, given = given_parts(settings, self._own_parts(), rolls.read_pieces)
+        scored = {_content(piece) for name in settings.given_files for piece in given[name]}  # DATA's own split stands
         kept = [piece for piece in pieces if _content(piece) not in scored]
         report_shared(settings.data, len(pieces) - len(kept), len(pieces), "piece")
-        parts |= given
-        if len(parts) == 2 and not settings.split:
-            return {"train": kept} | parts
-        return self._divide(kept, parts) | parts
+        return ({"train": kept} if len(given) == 2 and not settings.split else self._divide(kept, given)) | given
+
+    def _own_parts(self) -> dict[str, list[Piece]]:
+        """DATA's pieces, with those that there are to divide under "train"."""
+        data = self.settings.data
+        parts = rolls.read_pieces(Path(data))
+        if len(parts) == 1 or self.settings.split:
+            if len(parts) > 1:
+                note(f"{data}: --split divides all of its pieces afresh, whatever part it has them in.")
+            return {"train": [piece for pieces in parts.values() for piece in pieces]}
+        if UNSPLIT in parts and "train" in parts:
+            raise ValueError(f"{data} has pieces in none of train, valid and test. Move them, or use --split.")
+        if UNSPLIT not in parts and "train" not in parts:
+            raise ValueError(f"{data} has no part to train on. Add one called train, or use --split.")
+        return {name or "train": pieces for name, pieces in parts.items()}
 
     def _divide(self, pieces: list[Piece], given: Collection[str]) -> dict[str, list[Piece]]:
         """Whole pieces go to the parts at random, always in the same way. Copies of a piece count once."""
@@ -186,10 +187,6 @@ class Music(Task[Rolls]):
         if len(kept) < len(pieces):
             note(f"{where}: left out {len(pieces) - len(kept):,} piece(s) of fewer than two steps.")
         return kept
-
-
-def _read_part(path: str, part: str) -> list[Piece]:
-    return one_part(Path(path), rolls.read_pieces(Path(path)), part)
 
 
 def _content(piece: Piece) -> bytes:

@@ -98,7 +98,8 @@ class Prepared:
     def of(cls, settings: Settings, processes: Processes) -> "Prepared":
         task = task_class(settings.task)(settings, device=processes.device)
         check_cell(task.settings.cell)
-        sources = {name: fingerprint(Path(path)) for name in _SOURCES if (path := getattr(settings, name))}
+        paths = {"data": settings.data, **settings.given_files}
+        sources = {name: fingerprint(Path(path), task.fingerprints) for name, path in paths.items()}
         return cls(task, task.prepare(), sources)
 
 

@@ -76,6 +76,11 @@ class Settings:
         """The settings that are not left to the task."""
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
 
+    @property
+    def given_files(self) -> dict[str, str]:
+        """Those of --valid and --test, by the name of their part."""
+        return {part: file for part, file in (("valid", self.valid), ("test", self.test)) if file}
+
     def split_sizes(
         self, total: int, unit: str, held_out: tuple[float, float] = (0.1, 0.1), given: Collection[str] = ()
     ) -> tuple[int, int, int]:

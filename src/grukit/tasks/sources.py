@@ -71,18 +71,21 @@ def files_below(folder: Path, wanted: Callable[[str], bool], kind: str) -> list[
     return kept
 
 
-def fingerprint(path: Path) -> str:
-    """A hash of a file's content, or of the names and content of a folder's files."""
+def fingerprint(path: Path, known: dict[Path, str]) -> str:
+    """A hash of a file's content, or of the names and content of a folder's files. `known` keeps those of files."""
+    if path in known:
+        return known[path]
     if path.is_dir():
         files = (file for file in _walk(path) if file.is_file() and file.name not in FILES)
-        listing = [(file.relative_to(path).as_posix(), fingerprint(file)) for file in files]
+        listing = [(file.relative_to(path).as_posix(), fingerprint(file, known)) for file in files]
         return hashlib.sha256(ascii(listing).encode()).hexdigest()
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
     if not path.is_file():
         raise ValueError(f"{path} is a pipe or a device, which cannot be read again to resume. Save it as a file.")
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        known[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    return known[path]
 
 
 def part_named(name: str) -> str:
@@ -91,8 +94,9 @@ def part_named(name: str) -> str:
     return PARTS.get(word.removesuffix("data").removesuffix("set").strip("_- "), UNSPLIT)
 
 
-def one_part(path: Path, parts: Mapping[str, Part], part: str) -> Part:
+def read_part(path: str | Path, read: Callable[[Path], Mapping[str, Part]], part: str) -> Part:
     """All of a source; or this part, of one that is split already."""
+    parts = read(Path(path))
     if len(parts) == 1:
         return next(iter(parts.values()))
     if part not in parts:
@@ -101,17 +105,15 @@ def one_part(path: Path, parts: Mapping[str, Part], part: str) -> Part:
     return parts[part]
 
 
-def given_parts(settings: Settings, read: Callable[[Path], dict[str, Part]]) -> tuple[Part, dict[str, Part]]:
-    """What there is to divide, and the parts that are set apart already: by DATA itself, or by --valid and --test."""
-    parts = read(Path(settings.data))
-    whole = parts.pop("train")
+def given_parts(
+    settings: Settings, own: Mapping[str, Part], read: Callable[[Path], Mapping[str, Part]]
+) -> tuple[Part, dict[str, Part]]:
+    """What there is to divide, and the parts that are set apart already: among DATA's `own`, or by --valid, --test."""
+    parts = {name: part for name, part in own.items() if name != "train"}
     if parts and settings.split:
         note(f"{settings.data}: --split divides its training part, and its other parts are unused.")
         parts = {}
-    for part in ("valid", "test"):
-        if file := getattr(settings, part):
-            parts[part] = one_part(Path(file), read(Path(file)), part)
-    return whole, parts
+    return own["train"], parts | {name: read_part(file, read, name) for name, file in settings.given_files.items()}
 
 
 def report_shared(source: str, shared: int, total: int, unit: str) -> None:

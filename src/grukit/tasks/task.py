@@ -5,6 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -37,6 +38,7 @@ class Task(ABC, Generic[Data]):
     metric: ClassVar[str]  # the score that reports and comparisons lead with
     chosen_by: ClassVar[str]  # the validation score that picks the epoch
     baseline_name: ClassVar[str]
+    writes_out: ClassVar[bool] = False  # `predict` writes `request.out` itself, and its text is only shown
     max_gradient_norm: ClassVar[float] = 1.0
     averaging: ClassVar[float] = 0.1  # the weights that are scored average over about this share of the steps so far
 
@@ -48,6 +50,7 @@ class Task(ABC, Generic[Data]):
         self.settings = replace(settings, **(common | self.defaults | settings.given()))
         self.fitted = fitted or {}  # what `prepare` learnt from the training split; plain JSON, stored with the run
         self.device = torch.device(device)  # the model's; `loss` and `score` move their batches there
+        self.fingerprints: dict[Path, str] = {}  # of the files that have been hashed for this run
         self.carried: Any = None  # state that `loss` hands from batch to batch; no checkpoint is taken while it is set
 
     @abstractmethod
@@ -85,8 +88,6 @@ class Task(ABC, Generic[Data]):
     def predict(self, model: Any, request: Request) -> Iterator[str]:
         """Text for the user, piece by piece, with its newlines. The caller writes it to `request.out`, if given."""
         raise NotImplementedError
-
-    writes_out: ClassVar[bool] = False  # instead, `predict` writes `request.out` itself and its text is only shown
 
     def uses_muon(self) -> bool:
         """Whether the recurrent matrices take Muon's updates, which learn long patterns sooner, and overfit sooner."""

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from grukit import nn
 from grukit.tasks.layers import Dropout, map_state, recurrent
 from grukit.tasks.settings import Request
-from grukit.tasks.sources import files_below, given_parts, is_path, one_part, part_named, report_shared, unpacked
+from grukit.tasks.sources import files_below, given_parts, is_path, part_named, read_part, report_shared, unpacked
 from grukit.tasks.tables import listed, read_text
 from grukit.tasks.task import Scores, Splits, Task, note, sampler
 
@@ -55,7 +55,7 @@ class Text(Task[torch.Tensor]):
     baseline_name = "character frequencies"
 
     def prepare(self) -> Splits[torch.Tensor]:
-        whole, given = given_parts(self.settings, _read)
+        whole, given = given_parts(self.settings, _read(Path(self.settings.data)), _read)
         text = whole
         for scored in given.values():
             if len(scored) > STRETCH:  # a shorter one may recur by chance
@@ -83,7 +83,7 @@ class Text(Task[torch.Tensor]):
         )
 
     def read(self, path: str) -> torch.Tensor:
-        return self._scored(one_part(Path(path), _read(Path(path)), "test"), path)
+        return self._scored(read_part(path, _read, "test"), path)
 
     def build(self) -> NextCharacter:
         settings = self.settings

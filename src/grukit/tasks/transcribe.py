@@ -67,7 +67,7 @@ class Transcribe(Task[Speech]):
         return Columns(self.settings, self.fitted, transcript_columns)
 
     def prepare(self) -> Splits[Speech]:
-        parts = split_examples(self.settings, self.columns.labelled, _strata)
+        parts = split_examples(self.settings, self.columns.labelled, _strata, self.fingerprints)
         if parts.train.kind != "audio":
             raise ValueError(f"{parts.train.source}: transcribe takes audio. Name the column of paths with --input.")
         transcripts = Counter(map(_plain, parts.train.answers))

@@ -69,7 +69,7 @@ class Translate(Task[Sentences]):
     def prepare(self) -> Splits[Sentences]:
         """All pairs of a source sentence, in any letter case or punctuation, go to the same part."""
         settings = self.settings
-        given = {name: self._read_pairs(path) for name in ("valid", "test") if (path := getattr(settings, name))}
+        given = {name: self._read_pairs(path) for name, path in settings.given_files.items()}
         groups = defaultdict(list)
         for pair in self._read_pairs(settings.data):
             groups[_key(pair.source)].append(pair)

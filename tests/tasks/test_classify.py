@@ -1,10 +1,11 @@
 import csv
 import io
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from grukit.tasks import train
+from grukit.tasks import tables, train
 from grukit.tasks.classify import Classify
 from grukit.tasks.encoders import BATCH_STEPS
 from grukit.tasks.settings import Settings
@@ -51,6 +52,12 @@ def test_a_text_gets_the_same_answer_alone_in_lines_and_in_a_table(run, tmp_path
         assert [float(row["probability"]) for row in together] == pytest.approx(
             [float(row["probability"]) for row in alone], abs=2e-4
         )
+
+
+def test_a_table_to_predict_is_parsed_once(run, reviews, tmp_path):
+    with mock.patch.object(tables, "_text_rows", wraps=tables._text_rows) as parse:
+        assert len(rows_of(run.predict(write(tmp_path / "new.csv", reviews[:5])))) == 5
+    assert parse.call_count == 1
 
 
 def test_a_mistyped_file_name_is_not_classified_as_a_text(run):

@@ -117,6 +117,8 @@ def test_attention_can_be_turned_off(cli, tmp_path):
     [
         (PLAIN, ()),
         ("\ufeffEnglish\tFrench\r\n\r\n" + PLAIN.replace("\n", "\r\n"), ()),
+        ("en\tfr\tnotes\n" + PLAIN + "en\tfr\tnotes\n", ()),
+        ("text\ttext\n" + PLAIN, ()),
         ("My phrases\n\n" + PLAIN, ()),
         ("Anglais\tFrançais\n" + PLAIN, ("anglais",)),
         (PLAIN.replace("\n", "\tCC-BY 2.0\n"), ("1", "2")),
@@ -138,7 +140,7 @@ def test_a_line_without_a_translation_is_reported(tmp_path, caplog):
     ("content", "message"),
     [
         ("one\ntwo\n", "has one column"),
-        (PLAIN + "a\tb\tc\n", "line 4: 3 cells"),
+        (PLAIN + "a\tb\tc\n", r"line 4: 3 cell\(s\)"),
         (PLAIN.replace("\n", "\tCC-BY 2.0\n"), "--input"),
         (PLAIN + "a" * 2001 + "\tb\n", "line 4: 2,001 characters"),
     ],

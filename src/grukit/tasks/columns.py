@@ -9,7 +9,7 @@ from grukit.tasks.examples import Examples, holds_audio, is_table, read_examples
 from grukit.tasks.numeric import is_numeric
 from grukit.tasks.settings import Settings
 from grukit.tasks.sources import is_path
-from grukit.tasks.tables import OTHER_TABLES, Table, listed, read_rows, read_table, read_text
+from grukit.tasks.tables import OTHER_TABLES, Table, find_table, listed, read_rows, read_table, read_text
 from grukit.tasks.task import note
 
 LABELS = ("label", "class", "category", "target", "sentiment", "tag", "intent", "y")
@@ -28,7 +28,7 @@ class Columns:
             raise ValueError(f"the {settings.task} task takes one --label, not {listed(settings.label or ())}")
 
     def labelled(self, path: Path) -> Examples:
-        table = self._table(path)
+        table = read_table(path, self._expected_names())
         if "input" not in self.fitted:
             given = [table.find(name) for name in self.settings.input or ()]
             inputs, label = self.choose(
@@ -55,24 +55,25 @@ class Columns:
         return Examples("the text", "text", [argument], None)
 
     def _unlabelled_file(self, path: Path, text: bool) -> Examples:
-        if text and is_table(path.name) and len(self.fitted["input"]) == 1:
-            rows = read_rows(path)[0]
-            if all(row.width == 1 for row in rows):  # one column is the input, whatever it is called
-                if rows[0].cells[0].casefold() not in (*INPUTS, self.fitted["input"][0].casefold()):
-                    note(f"{path}: took line {rows[0].line} for a text, and no header.")
-                    return Examples(str(path), "text", [row.cells[0] for row in rows], None)
-                if rows[1:]:
-                    return Examples(str(path), "text", [row.cells[0] for row in rows[1:]], None)
-        elif text and not (is_table(path.name) or path.suffix.lower() in OTHER_TABLES):
+        names = [name.casefold() for name in self.fitted.get("input", ())]
+        if text and not (is_table(path.name) or path.suffix.lower() in OTHER_TABLES):
             lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
-            if lines and not {*re.split(r'[\t;,|"]', lines[0].casefold())} & {*map(str.casefold, self.fitted["input"])}:
+            if lines and not {*re.split(r'[\t;,|"]', lines[0].casefold())} & {*names}:
                 return Examples(str(path), "text", lines, None)
-        return self._examples(self._table(path), None)
+        rows, separator = read_rows(path)
+        if text and len(names) == 1 and all(row.width == 1 for row in rows):  # one column is the input, by any name
+            texts = [row.cells[0] for row in rows]
+            if texts[0].casefold() not in (*INPUTS, *names):
+                note(f"{path}: took line {rows[0].line} for a text, and no header.")
+                return Examples(str(path), "text", texts, None)
+            if texts[1:]:
+                return Examples(str(path), "text", texts[1:], None)
+        return self._examples(find_table(path, rows, separator, self._expected_names()), None)
 
-    def _table(self, path: Path) -> Table:
+    def _expected_names(self) -> list[str]:
         known = [*self.fitted["input"], self.fitted["label"]] if "input" in self.fitted else []
         names = (*LABELS, *INPUTS, *(self.settings.input or ()), *(self.settings.label or ()), *known)
-        return read_table(path, [name.casefold() for name in names if not name.isdecimal()])
+        return [name.casefold() for name in names if not name.isdecimal()]
 
     def _examples(self, table: Table, label: str | None) -> Examples:
         names = self.fitted.get("input") or [name for name in table.columns if holds_audio(table, name)][:1]

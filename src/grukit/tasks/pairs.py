@@ -1,11 +1,11 @@
 """Sentences with their translations, from a table with or without a header."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from grukit.tasks.sources import unpacked
-from grukit.tasks.tables import Table, listed, read_rows
-from grukit.tasks.task import note
+from grukit.tasks.tables import Table, listed, read_rows, table_from
 
 MAX_CHARACTERS = 2_000  # of one sentence
 
@@ -44,33 +44,17 @@ def sentence(text: str, table: Table, row: int) -> str:
 
 def _read_table(path: Path, asked: set[str]) -> Table:
     rows, separator = read_rows(unpacked(path))
-    first = next((number for number, row in enumerate(rows) if len(row.cells) > 1 and row.width > 1), None)
+    first = next((number for number, row in enumerate(rows) if row.width > 1), None)
     if first is None:
         raise ValueError(
             f"{path} has one column. Put each sentence and its translation on one line, with a tab between."
         )
-    if first:
-        note(f"{path}: took what is above line {rows[first].line} for a title, and left it out.")
-    top = rows[first]
     known = SOURCE_NAMES | TARGET_NAMES | {*LANGUAGES.split()}
-    named = [cell.casefold() for cell in top.cells]
+    named = [cell.casefold() for cell in rows[first].cells]
     has_header = bool(asked & {*named}) or sum(name.replace("_", " ").partition(" ")[0] in known for name in named) > 1
     has_header &= not any(name.endswith((".", "!", "?")) for name in named)
-    body = rows[first + has_header :]
-    if not body:
-        raise ValueError(f"{path} has a header and no rows.")
-    for row in body:
-        if row.width > len(top.cells):
-            raise ValueError(
-                f"{path}, line {row.line}: {row.width} cells, but line {top.line} has {len(top.cells)}. Put quotes "
-                "around a sentence that contains the separator."
-            )
-    columns = {}
-    for index, name in enumerate(top.cells):
-        cells = [row.cells[index] if index < len(row.cells) else "" for row in body]
-        if any(cells):
-            columns[name if has_header and name and name not in columns else str(index + 1)] = cells
-    return Table(path, dict(columns), [row.line for row in body], separator)
+    table = table_from(path, rows, separator, first, has_header, lenient=True)
+    return replace(table, columns={name: cells for name, cells in table.columns.items() if any(cells)})
 
 
 def _choose_columns(table: Table, source: str | None, target: str | None) -> tuple[str, str]:

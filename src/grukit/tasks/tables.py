@@ -131,24 +131,35 @@ def read_rows(path: Path) -> tuple[list[Row], str]:
 
 
 def read_table(path: Path, expect: Collection[str] = ()) -> Table:
-    """A table, without the titles above it. A row with two of the lower-case names in `expect` is its header."""
-    rows, separator = read_rows(path)
+    return find_table(path, *read_rows(path), expect)
+
+
+def find_table(path: Path, rows: list[Row], separator: str, expect: Collection[str]) -> Table:
+    """The table among a file's rows. A row with two of the lower-case names in `expect` is its header."""
     expected = (n for n, row in enumerate(rows[:10]) if len({cell.casefold() for cell in row.cells} & {*expect}) > 1)
     first = next(expected, None)
     has_header = first is not None
     if first is None:
         first = _first_full_row(rows)
         has_header = not _is_data(rows[first].cells, rows[first + 1 : first + SAMPLE_ROWS], expect)
-    if first:
-        note(f"{path}: took what is above line {rows[first].line} for a title, and left it out.")
-    top, body = rows[first], rows[first + has_header :]
+    table = table_from(path, rows, separator, first, has_header)
     if not has_header:
-        note(f"{path}: line {top.line} is data and no header, so the columns are called 1, 2 and so on.")
+        note(f"{path}: line {rows[first].line} is data and no header, so the columns are called 1, 2 and so on.")
+    return table.without([len(table) - 1] if _is_total(rows[-1]) else [], "of totals")
+
+
+def table_from(
+    path: Path, rows: list[Row], separator: str, first: int, has_header: bool, lenient: bool = False
+) -> Table:
+    """The rows from `first` on, as columns. If `lenient`, rows may be short, and a repeated name becomes a number."""
+    top, body = rows[first], rows[first + has_header :]
+    if first:
+        note(f"{path}: took what is above line {top.line} for a title, and left it out.")
     if not body:
         raise ValueError(f"{path} has a header and no rows.")
     needed, allowed = top.width, len(top.cells)
     for row in body:
-        if len(row.cells) < needed or any(row.cells[allowed:]):
+        if (len(row.cells) < needed and not lenient) or any(row.cells[allowed:]):
             raise ValueError(
                 f"{path}, line {row.line}: {len(row.cells)} cell(s), but line {top.line} has {needed}. Complete or "
                 "remove the row, and put quotes around a cell that contains the separator."
@@ -156,16 +167,13 @@ def read_table(path: Path, expect: Collection[str] = ()) -> Table:
         row.cells.extend([""] * (allowed - len(row.cells)))
     columns: dict[str, Sequence[str]] = {}
     for number, (name, *cells) in enumerate(zip(top.cells, *(row.cells for row in body), strict=False), 1):
-        name = name if has_header else ""
+        name = name if has_header and not (lenient and name in columns) else ""
         if name in columns:
             raise ValueError(f"{path}, line {top.line}: two columns are called {name!r}. Rename one.")
         if name or any(cells):
             columns[name or str(number)] = cells
-    table = Table(path, columns, [row.line for row in body], separator)
-    if has_header:
-        repeats = [n for n, row in enumerate(body) if row.cells == top.cells and needed > 1]
-        table = table.without(repeats, "that repeat the header")
-    return table.without([len(table) - 1] if _is_total(body[-1]) else [], "of totals")
+    repeats = [n for n, row in enumerate(body) if row.cells == top.cells] if has_header and needed > 1 else []
+    return Table(path, columns, [row.line for row in body], separator).without(repeats, "that repeat the header")
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

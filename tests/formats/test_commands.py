@@ -58,6 +58,13 @@ def test_inspect_shows_a_users_equations_and_what_a_file_leaves_open(command):
     assert "Refused: layer 'b': an LSTM with proj_size" in text and "usual values: activation='tanh'" in text
 
 
+def test_inspect_counts_shared_weights_once_and_no_statistics(command):
+    layer = nn.LiGRU(3, 4, num_layers=2, bidirectional=True, share_directions=True)
+    net = nn.Sequential(torch.nn.Embedding(7, 3), layer, torch.nn.LayerNorm(8), torch.nn.Linear(8, 2), torch.nn.ReLU())
+    grukit.save(net, "m.safetensors")
+    assert f" {sum(each.numel() for each in net.parameters())} parameters." in command("inspect", "m.safetensors")[1]
+
+
 def test_convert_from_each_framework(command, keras, speechbrain, written):
     assert difference(command("convert", DATA / "keras2.h5", "keras.onnx"), "Keras") < 1e-5
     assert difference(command("convert", DATA / "keras2.onnx", "chain.onnx", "--time-first"), "ONNX Runtime") < 1e-5

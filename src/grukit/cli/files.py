@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from grukit.cli.reports import print_table
+
 # For any command that opens a model. `unrecorded` turns `Settings` into the keyword arguments of grukit.load.
 ModelFile = Annotated[Path, Argument(help="A .safetensors, .onnx, .keras, .h5 or PyTorch file, or a run's folder.")]
 LayerName = Annotated[str | None, Option(help="Only this recurrent layer, by the name that `grukit inspect` shows.")]
@@ -45,14 +47,11 @@ def inspect(file: ModelFile, settings: Settings = None) -> None:
     summary = summarise(file, Hints(unrecorded(settings)))
     print(_inert(f"{file}: {summary.format}" + f", {summary.precision}" * (summary.precision != "float32")))
     print(f"Conventions: {summary.conventions}.\n")
-    rows = [("layer", "kind", "in", "out", "parameters", "details")] + [
+    rows = (
         (_inert(row.name), row.kind, str(row.inputs), str(row.outputs), f"{row.parameters:,}", _inert(row.details))
         for row in summary.rows
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (f"{text:{side}{width}}" for text, side, width in zip(row, "<<>>><", widths, strict=True))
-        print("   ".join(cells).rstrip())
+    )
+    print_table(("layer", "kind", "in", "out", "parameters", "details"), rows, words=("kind", "details"))
     total = sum(row.parameters for row in summary.rows)
     print(f"\n{total:,} parameters" + ("." if summary.whole else " in these recurrent layers."))
     for name, equations in summary.equations.items():

@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from rich import box, progress
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 if TYPE_CHECKING:
     from grukit.tasks.comparison import Comparison
@@ -53,15 +53,16 @@ def progress_bar() -> Iterator[Callable[..., None]]:
             raise
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, title in enumerate(header):
-        table.add_column(title, justify="right" if index else "left", overflow="fold")
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], words: Container[str] = ()) -> None:
+    """The first column has names, which are never broken. The others hold numbers, but for those titled in `words`."""
+    table = Table(Column(header[0], no_wrap=True), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header[1:]:
+        table.add_column(title, justify="left" if title in words else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 200
+        console.width = 1000  # a file or a pipe gets each row on one line
     console.print(table)
 
 

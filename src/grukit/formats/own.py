@@ -12,7 +12,7 @@ from grukit.equations import Equations
 from grukit.formats.source import Found, Hints, Source, check_size
 from grukit.formats.tensors import TensorFile, from_bfloat16
 from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent, Weights
-from grukit.network.layers import MAX_LAYERS
+from grukit.network.layers import MAX_LAYERS, statistics
 from grukit.network.precision import PRECISIONS, bfloat16_bits, quantized
 from grukit.network.standard import DIRECTIONS, direction_name
 
@@ -45,7 +45,7 @@ def encode(network: Network, precision: str) -> bytes:
     entries: list[dict[str, Any]] = []
     tensors: dict[str, np.ndarray] = {}
     for index, layer in enumerate(network.layers):
-        entry, arrays = described(layer)
+        entry, arrays = _described(layer)
         entries.append(entry)
         for name, array in arrays.items():
             stored = {"": array}
@@ -61,7 +61,7 @@ def encode(network: Network, precision: str) -> bytes:
     return safetensors.numpy.save(tensors | {CHECKSUM: _checksum(text, tensors)}, {DESCRIPTION: text})
 
 
-def described(layer: Layer) -> tuple[dict[str, Any], Weights]:
+def _described(layer: Layer) -> tuple[dict[str, Any], Weights]:
     """A layer's entry in the description, and its arrays by name."""
     entry: dict[str, Any]
     arrays: dict[str, np.ndarray | None] = {}
@@ -164,7 +164,7 @@ class OwnFile(Source):
         if not 1 <= entry["num_layers"] <= MAX_LAYERS:
             raise ValueError(f"num_layers must be from 1 to {MAX_LAYERS}")
         matrices = equations.input_matrices + equations.recurrent_matrices
-        vectors = [*equations.vectors, *(name for each in equations.batch_norms for name in (each.mean, each.variance))]
+        vectors = [*equations.vectors, *statistics(equations)]
         prefixes = [prefix + each for each in _prefixes(entry["num_layers"], reverse, entry["shared"])]
         weights = {
             each: {symbol: self._matrix(each + symbol) for symbol in matrices}

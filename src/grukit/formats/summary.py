@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from grukit.cells import CELLS
-from grukit.formats import opening, own
+from grukit.formats import opening
 from grukit.formats.source import Found, Hints
 from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent
 from grukit.network.standard import direction_name
@@ -71,10 +73,10 @@ def _add(summary: Summary, names: list[str], found: Found) -> None:
 
 def _parameters(layer: Layer) -> int:
     """Trained values: neither batch norm's statistics nor a stored state."""
-    arrays = own.described(layer)[1]
-    return sum(
-        each.size for name, each in arrays.items() if not name.startswith("initial.") and ".running_" not in name
-    )
+    if not isinstance(layer, Recurrent):
+        return sum(each.size for each in vars(layer).values() if isinstance(each, np.ndarray))
+    distinct = layer.weights[::2] if layer.shares_directions else layer.weights
+    return sum(weights[symbol].size for weights in distinct for symbol in layer.equations.symbols)
 
 
 def _described(layer: Layer, network: Network) -> tuple[str, str]:

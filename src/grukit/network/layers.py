@@ -23,6 +23,11 @@ def check_shape(name: str, array: np.ndarray, shape: tuple[int | None, ...]) -> 
         raise ValueError(f"{name} has the shape {array.shape}, where {str(shape).replace('None', 'any')} is expected")
 
 
+def statistics(equations: Equations) -> list[str]:
+    """The symbols of the batch norms' running means and variances, which are kept among the weights."""
+    return [name for norm in equations.batch_norms for name in (norm.mean, norm.variance)]
+
+
 def _check(name: str, array: object, shape: tuple[int | None, ...]) -> None:
     if not isinstance(array, np.ndarray) or array.dtype not in (np.float32, np.float64):
         raise ValueError(f"{name} must be a float32 or float64 array, not {getattr(array, 'dtype', type(array))}")
@@ -97,8 +102,7 @@ class Recurrent:
     def shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
         """Of everything in one direction's weights."""
         shapes = self.equations.shapes(self.output_size if layer else self.input_size, self.hidden_size)
-        statistics = [name for norm in self.equations.batch_norms for name in (norm.mean, norm.variance)]
-        return shapes | dict.fromkeys(statistics, (self.hidden_size,))
+        return shapes | dict.fromkeys(statistics(self.equations), (self.hidden_size,))
 
     def folded(self) -> "Recurrent":
         """The same function, with each batch norm's running statistics folded into its matrix and a bias."""

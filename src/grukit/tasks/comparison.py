@@ -6,7 +6,7 @@ import math
 import os
 import statistics
 import tempfile
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -28,6 +28,7 @@ from grukit.tasks.task import Task, note
 from grukit.tasks.trainer import Trainer
 
 TABLE, PLOT = "comparison.csv", "comparison.png"
+TIMED_STEPS = 100
 
 
 @dataclass
@@ -138,15 +139,8 @@ def step_microseconds(cell: str, model: torch.nn.Module) -> float:
             else:
                 grukit.save(layer, file := Path(scratch, "layer.safetensors"))
                 step = partial(grukit.load(file).stream().step, frame)
-            total += statistics.median(_seconds_each(step) for _ in range(9))
+            total += statistics.median(timeit.repeat(step, repeat=9, number=TIMED_STEPS)) / TIMED_STEPS
     return total * 1e6
-
-
-def _seconds_each(call: Callable[[], object], repeats: int = 100) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
 
 
 def _variant(task: Task, **changes: Any) -> Task:

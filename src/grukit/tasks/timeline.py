@@ -13,15 +13,15 @@ JITTER = 0.1  # how far a row may lie from its step, in steps: loggers are rarel
 
 @dataclass(frozen=True)
 class Timeline:
-    """Step `n` is at `start + n * step` on an axis, which `spell` turns back into times."""
+    """Step `n` is at `start + n * step` on an axis, which `to_times` turns back into times."""
 
     start: float
     step: float
     unit: str  # "month", "working day", "microsecond", or "" for plain numbers
-    spell: Callable[[np.ndarray], np.ndarray] = np.asarray
+    to_times: Callable[[np.ndarray], np.ndarray] = np.asarray
 
     def at(self, steps: np.ndarray) -> np.ndarray:
-        return self.spell(self.start + steps * self.step)
+        return self.to_times(self.start + steps * self.step)
 
     @property
     def interval(self) -> str:
@@ -43,25 +43,17 @@ class Timeline:
 
 def fit_timeline(times: np.ndarray) -> tuple[Timeline, np.ndarray]:
     """The timeline of two or more distinct, rising times, and each one's step: not whole where it lies between two."""
-    axis, unit, spell = _axis(times)
+    axis, unit, to_times = _axis(times)
     gaps = np.diff(axis)
     step = float(np.quantile(gaps, 0.5, method="lower"))
     if unit == "microsecond":  # the round duration that jitter hides
-        size = next(
-            (
-                size
-                for size in MICROSECONDS.values()
-                if abs(step / size - round(step / size)) < 0.02 < step / size - 0.9
-            ),
-            1,
-        )
+        whole = (size for size in MICROSECONDS.values() if abs(step / size - max(1, round(step / size))) < 0.02)
+        size = next(whole, 1)
         step = round(step / size) * size
-    elif not unit:  # rounded decimals: the whole span is more exact than one gap
-        step = float((axis[-1] - axis[0]) / np.round(gaps / step).sum()) if _even(gaps / step) else step
+    elif not unit and _on_step(gaps / step).all():  # rounded decimals: the whole span is more exact than one gap
+        step = float((axis[-1] - axis[0]) / np.round(gaps / step).sum())
     steps = (axis - axis[0]) / step
-    return Timeline(float(axis[0]), step, unit, spell), np.where(
-        abs(steps - steps.round()) < JITTER, steps.round(), steps
-    )
+    return Timeline(float(axis[0]), step, unit, to_times), np.where(_on_step(steps), steps.round(), steps)
 
 
 def spelt(times: np.ndarray) -> list[str]:
@@ -73,8 +65,8 @@ def spelt(times: np.ndarray) -> list[str]:
     return [text.replace("T", " ") for text in np.datetime_as_string(times, unit)]
 
 
-def _even(steps: np.ndarray) -> bool:
-    return bool((abs(steps - steps.round()) < JITTER).all())
+def _on_step(steps: np.ndarray) -> np.ndarray:
+    return abs(steps - steps.round()) < JITTER
 
 
 def _axis(times: np.ndarray) -> tuple[np.ndarray, str, Callable[[np.ndarray], np.ndarray]]:

@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto
 
 from grukit.formats.onnx import nodes
 from grukit.formats.onnx.activations import OPERATORS
-from grukit.formats.onnx.flow import Flow, Part, real, rejoined
+from grukit.formats.onnx.flow import Flow, Part, rejoined, roles_along
 from grukit.formats.onnx.graph import FREE_SIZE, MOVING, Graph, attributes, declared_shape, operator, titled
 from grukit.formats.source import NoChainError, blaming, check_growth, floats
 from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent
@@ -138,7 +138,7 @@ class Chain:
         """A reverse layer's output turned round within each row's length."""
         last, given = flow.layers[-1] if flow.layers else None, attributes(node)
         axes = (flow.axes[given.get(name, usual)] for name, usual in (("time_axis", 0), ("batch_axis", 1)))
-        along_time = real(*axes) == real(*self.start.axes[:2][:: -1 if self.batch_first else 1])
+        along_time = roles_along(*axes) == roles_along(*self.start.axes[:2][:: -1 if self.batch_first else 1])
         by_lengths = self.lengths_input and self._input_behind(node.input[1]) == self.lengths_input
         if not (isinstance(last, Recurrent) and last.reverse == (True,) and along_time and by_lengths):
             raise ValueError("it reverses something other than the valid steps of a reverse layer")
@@ -216,7 +216,7 @@ class Chain:
         bounds = [self._argument(node, index, *each) for index, each in enumerate(roles.items(), 1)]
         if len(bounds[0]) == 1:
             (start,), (stop,), (axis,), (step,) = bounds
-            along, time = real(flow.axes[axis], self.start.axes[bool(self.batch_first)])
+            along, time = roles_along(flow.axes[axis], self.start.axes[bool(self.batch_first)])
             turns = (start, step) == (-1, -1) and stop <= -(2**31) and not self.lengths_input
             if turns and along == time and last.reverse == (True,) and (along or flow.shape[axis] == 1):
                 return flow.flipped(last)
@@ -245,7 +245,7 @@ class Chain:
         time, batch = (second, first) if layout else (first, second)
         if self.batch_first is None:
             self.batch_first = any(part.role == "second" for part in time) or any(p.role == "first" for p in batch)
-        if real(*((batch, time) if self.batch_first else (time, batch))) != real(*self.start.axes[:2]):
+        if roles_along(*((batch, time) if self.batch_first else (time, batch))) != roles_along(*self.start.axes[:2]):
             raise ValueError("it runs along another axis than the input's time")
         direction, units = (Part("direction", layer.directions),), (Part("feature", layer.hidden_size),)
         state = (batch, direction, units) if layout else (direction, batch, units)
@@ -276,7 +276,7 @@ class Chain:
         if source and operator(source) not in nodes.GATES:  # a node's own Y has an axis of directions
             with blaming(f"its output, from {titled(source)}, is not laid out as its input", NoChainError):
                 flow.check_features()
-                if real(*flow.axes[:-1]) != real(*self.start.axes[:2]):
+                if roles_along(*flow.axes[:-1]) != roles_along(*self.start.axes[:2]):
                     raise ValueError("a model keeps the axes of time and batch in place")
         return outputs[0], Network(_stacked(flow.layers), bool(self.batch_first))
 

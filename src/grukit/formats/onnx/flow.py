@@ -22,7 +22,7 @@ class Part(NamedTuple):
 Axis = tuple[Part, ...]  # a reshape can merge several parts into one axis
 
 
-def real(*axes: Axis) -> list[list[str]]:
+def roles_along(*axes: Axis) -> list[list[str]]:
     """The roles along each axis, less those of size 1, whose place does not matter."""
     return [[part.role for part in axis if part.size != 1] for axis in axes]
 
@@ -41,7 +41,7 @@ class Flow:
         return tuple(math.prod(part.size for part in axis) for axis in self.axes)
 
     def check_features(self, axis: int = -1) -> None:
-        *others, last = real(*self.axes)
+        *others, last = roles_along(*self.axes)
         mixed = any(role in ("direction", "feature") for each in others for role in each)
         wrong = axis not in (-1, len(others)) or last not in ([], ["feature"], ["direction"], ["direction", "feature"])
         if self.tokens or self.half is not None or mixed or wrong:

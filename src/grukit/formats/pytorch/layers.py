@@ -58,7 +58,7 @@ def read(arrays: Mapping[str, np.ndarray], hints: Hints) -> Found:
     equations = traced(cells.CELLS[kind.lower()], bias, **{key: Activation(each) for key, each in options.items()})
     layer = Recurrent(equations, tuple(weights), (False, True)[: len(directions)])
     state = {key + "_l0" * (layers == [""]): array for key, array in arrays.items()}
-    return Found(Network((layer,)), Original("PyTorch", partial(_run, kind, layer, state, *options.values())))
+    return Found(Network((layer,)), Original("PyTorch", partial(_run, kind, layer, state, options.get("activation"))))
 
 
 def _unpruned(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -70,11 +70,12 @@ def _unpruned(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return plain
 
 
-def _run(kind: str, layer: Recurrent, state: Mapping[str, np.ndarray], *rest: object) -> np.ndarray:
+def _run(kind: str, layer: Recurrent, state: Weights, activation: str | None, x: np.ndarray) -> np.ndarray:
     import torch
 
-    *nonlinearity, x = rest
-    settings = {"bias": bool(layer.equations.biases), "bidirectional": layer.directions == 2}
-    module = getattr(torch.nn, kind)(layer.input_size, layer.hidden_size, layer.num_layers, *nonlinearity, **settings)
+    settings: dict[str, object] = {"bias": bool(layer.equations.biases), "bidirectional": layer.directions == 2}
+    if activation:
+        settings["nonlinearity"] = activation
+    module = getattr(torch.nn, kind)(layer.input_size, layer.hidden_size, layer.num_layers, **settings)
     module.load_state_dict({key: torch.tensor(array) for key, array in state.items()})
     return module(torch.tensor(x))[0].detach().numpy()

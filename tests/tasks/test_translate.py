@@ -1,5 +1,6 @@
 import gzip
 import itertools
+import json
 
 import pytest
 import sacrebleu
@@ -127,12 +128,28 @@ def test_attention_can_be_turned_off(cli, tmp_path):
 )
 def test_files_as_people_save_them_give_the_same_pairs(content, columns, tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(content.encode()))
-    assert read_pairs(tmp_path / "a.gz", *columns) == PAIRS
+    assert read_pairs(tmp_path / "a.gz", *columns)[0] == PAIRS
+
+
+def test_a_later_table_may_have_its_languages_in_the_other_order(tmp_path):
+    data = write_pairs(tmp_path / "a.tsv", [("English", "French"), *NUMBERS[:20]])
+    turned = write_pairs(tmp_path / "b.tsv", [("french", "english"), *(pair[::-1] for pair in NUMBERS[20:30])])
+    task = translate.Translate(Settings("translate", data, test=turned))
+    assert task.prepare().test.pairs == task.read(turned).pairs == NUMBERS[20:30]
+
+
+def test_a_run_that_does_not_record_its_columns_resumes(tmp_path):
+    data = write_pairs(tmp_path / "a.tsv", NUMBERS[:20])
+    record = tasks.train("translate", data, tmp_path / "run", cell="GRU", hidden=32, epochs=1).path / "settings.json"
+    stored = json.loads(record.read_text())
+    del stored["fitted"]["columns"]
+    record.write_text(json.dumps(stored))
+    assert tasks.train("translate", data, tmp_path / "run", cell="gru", resume=True, epochs=2).metrics["epochs"] == 2
 
 
 def test_a_line_without_a_translation_is_reported(tmp_path, caplog):
     (tmp_path / "a.tsv").write_text(PLAIN + "Alone\n", encoding="utf-8")
-    assert read_pairs(tmp_path / "a.tsv") == PAIRS
+    assert read_pairs(tmp_path / "a.tsv")[0] == PAIRS
     assert "with an empty side (line 4)" in caplog.text
 
 

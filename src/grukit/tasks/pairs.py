@@ -1,5 +1,6 @@
 """Sentences with their translations, from a table with or without a header."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -23,14 +24,21 @@ class Pair(NamedTuple):
     target: str
 
 
-def read_pairs(path: Path, source: str | None = None, target: str | None = None) -> list[Pair]:
-    """`source` and `target` name columns, by their header or their number."""
+def read_pairs(
+    path: Path, source: str | None = None, target: str | None = None, trained: Sequence[str] = ()
+) -> tuple[list[Pair], list[str]]:
+    """The pairs, and the names of their two columns.
+
+    `source` and `target` name columns, by header or number. Without them, a header's names that were `trained` on hold.
+    """
     table = _read_table(path, {name.casefold() for name in (source, target) if name and not name.isdecimal()})
-    names = _choose_columns(table, source, target)
+    names = [name for wanted in trained if not wanted.isdecimal() for name in table.named([wanted.casefold()])]
+    if len(names) != 2 or source or target:
+        names = [*_choose_columns(table, source, target)]
     rows = zip(*(table.columns[name] for name in names), strict=True)
     table = table.without([row for row, cells in enumerate(rows) if not all(cells)], "with an empty side")
     sides = ([sentence(cell, table, row) for row, cell in enumerate(table.columns[name])] for name in names)
-    return list(map(Pair, *sides))
+    return list(map(Pair, *sides)), names
 
 
 def sentence(text: str, table: Table, row: int) -> str:

@@ -55,8 +55,6 @@ class Run:
 
     def evaluate(self, data: PathLike) -> dict[str, Scores]:
         """The scores of the model and of the baseline on all of a file."""
-        if not Path(data).exists():
-            raise FileNotFoundError(f"there is no file or folder {data}")
         split = self.task.read(str(data))
         return {"model": _score(self.task, self.model, split), "baseline": self.task.baseline(split)}
 
@@ -142,7 +140,8 @@ def train_prepared(
             stack.callback(folder.lock(out))
             if stored := earlier_run(out, resume, overwrite):
                 _check_same(out, Settings(**stored["settings"]), task.settings, vars(task.settings))
-                if (stored["sources"], json.dumps(stored["fitted"])) != (sources, json.dumps(task.fitted)):
+                refitted = {name: task.fitted.get(name) for name in stored["fitted"]}  # an older run may record less
+                if (stored["sources"], json.dumps(stored["fitted"])) != (sources, json.dumps(refitted)):
                     raise ValueError(f"the data has changed since {out} was started. Restore it, or start a new run.")
             for name in folder.FILES if overwrite else ():
                 (out / name).unlink(missing_ok=True)
@@ -246,7 +245,7 @@ def _write_results(out: Path, trainer: Trainer, model: torch.nn.Module) -> None:
     }
     (out / folder.METRICS).unlink(missing_ok=True)  # of an earlier end: it must not stand beside the new weights
     folder.write_weights(out / folder.WEIGHTS, model)
-    if check_cell(task.settings.cell) != TORCH_GRU and (streamable := task.streamable(model)) is not None:
+    if task.settings.cell != TORCH_GRU and (streamable := task.streamable(model)) is not None:
         grukit.save(streamable, out / folder.MODEL)
     header = ("epoch", "seconds", "training_loss", f"valid_{task.chosen_by}")
     folder.write(out / folder.CURVES, csv_text(header, (list(point.values()) for point in progress.history)))

@@ -44,6 +44,8 @@ class Settings:
         for name in ("data", "valid", "test"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, str(getattr(self, name)))
+        if isinstance(self.cell, str):
+            object.__setattr__(self, "cell", self.cell.strip().lower())
         for name in ("input", "label", "date", "split"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
@@ -100,7 +102,8 @@ class Settings:
         if train < 1:
             raise ValueError(f"{self.data} has {total:,} {unit}: too few to train, validate and test on")
         if (used := train + valid + test) > total:
-            raise ValueError(f"--split asks for {used:,} {unit}, but {self.data} has {total:,}")
+            hint = ". For percentages, write fractions such as 0.8,0.1,0.1" * (used == 100)
+            raise ValueError(f"--split asks for {used:,} {unit}, but {self.data} has {total:,}{hint}")
         if used < total:
             log = logging.getLogger(__name__)
             log.warning(f"--split uses {used:,} of the {total:,} {unit} of {self.data}, and trains on {train:,}.")

@@ -32,6 +32,8 @@ _unpacked: dict[tuple[Path, int, int], Path] = {}  # by an archive's path, size 
 
 def unpacked(path: Path) -> Path:
     """A zip archive's content, in a folder that lasts as long as the process. Any other path stays as it is."""
+    if not path.exists():
+        raise FileNotFoundError(f"there is no file or folder {path}")
     if path.suffix.lower() != ".zip" or path.is_dir():
         return path
     if (key := (path.resolve(), path.stat().st_size, path.stat().st_mtime_ns)) not in _unpacked:

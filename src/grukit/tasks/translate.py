@@ -69,10 +69,11 @@ class Translate(Task[Sentences]):
     def prepare(self) -> Splits[Sentences]:
         """All pairs of a source sentence, in any letter case or punctuation, go to the same part."""
         settings = self.settings
-        given = {name: self._read_pairs(path) for name, path in settings.given_files.items()}
         groups = defaultdict(list)
-        for pair in self._read_pairs(settings.data):
+        pairs, self.fitted["columns"] = self._read_pairs(settings.data)
+        for pair in pairs:
             groups[_key(pair.source)].append(pair)
+        given = {name: self._read_pairs(path)[0] for name, path in settings.given_files.items()}
         shared = {_key(pair.source) for pairs in given.values() for pair in pairs} & groups.keys()
         report_shared(settings.data, len(shared), len(groups), "source sentence")
         keys = sorted(groups.keys() - shared)
@@ -89,7 +90,7 @@ class Translate(Task[Sentences]):
         )
 
     def read(self, path: str) -> Sentences:
-        return self._encode(self._read_pairs(path), path)
+        return self._encode(self._read_pairs(path)[0], path)
 
     def build(self) -> EncoderDecoder:
         return EncoderDecoder(self.settings, len(self._subwords["source"]), len(self._subwords["target"]))
@@ -139,11 +140,11 @@ class Translate(Task[Sentences]):
     def _subwords(self) -> dict[str, SentencePieceProcessor]:
         return {side: SentencePieceProcessor(model_proto=base64.b64decode(self.fitted[side])) for side in Pair._fields}
 
-    def _read_pairs(self, path: str) -> list[Pair]:
+    def _read_pairs(self, path: str) -> tuple[list[Pair], list[str]]:
         source, target = self.settings.input or (None,), self.settings.label or (None,)
         if len(source) > 1 or len(target) > 1:
             raise ValueError("translation takes one --input column and one --label column")
-        return read_pairs(Path(path), source[0], target[0])
+        return read_pairs(Path(path), source[0], target[0], self.fitted.get("columns", ()))
 
     def _tokens(self, side: str, texts: Sequence[str], where: str) -> Tokens:
         subwords = self._subwords[side]

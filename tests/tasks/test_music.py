@@ -61,6 +61,11 @@ def test_it_continues_a_midi_file_in_a_midi_file(run, tmp_path):
     assert played == [(step, low + step % 8) for step in range(10) for low in (60, 72)]
 
 
+def test_a_missing_input_and_a_table_as_output_are_named(cli, run, tmp_path):
+    assert cli("predict", run.path, "opening")[2] == "error: there is no file or folder opening\n"
+    assert "End --out in .mid" in cli("predict", run.path, "--out", tmp_path / "notes.csv")[2]
+
+
 def test_samples_go_to_new_files_and_repeat_with_a_seed(run):
     for seed in (1, 1, 2):
         run.predict(seed=seed, temperature=3, length=16)

@@ -135,3 +135,8 @@ def test_the_pollution_file(shared):
     assert series.names == ["pm2.5", "DEWP", "TEMP", "PRES", "Iws", "Is", "Ir"]
     np.testing.assert_allclose(series.values, expected[series.names])
     assert times_of(series)[-1] == datetime(2014, 12, 31, 23)
+
+
+@pytest.mark.parametrize(("times", "header"), [(MONTHS, "Month"), (DAYS, "day"), (DAYS, "Order date")])
+def test_a_spreadsheets_serial_numbers_are_dates(tmp_path, times, header):
+    assert times_of(read(tmp_path, [(time - datetime(1899, 12, 30)).days for time in times], header)) == times

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 
 import typer
@@ -47,7 +48,7 @@ def main(arguments: list[str] | None = None) -> None:
     except (ValueError, TypeError, OSError, ImportError, FloatingPointError, MemoryError) as error:
         if os.environ.get("GRUKIT_TRACEBACK"):
             raise
-        message = str(error) or type(error).__name__
+        message = re.sub(r"^\[Errno \d+\] ", "", str(error)) or type(error).__name__
         print(f"error: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(1)
     finally:

@@ -20,7 +20,9 @@ _FORMATS = "grukit reads .safetensors, .onnx, .keras, .h5 and what torch.save wr
 def located(path: Path) -> Path:
     if path.is_dir():
         if not (path / RUN_MODEL).is_file():
-            raise FileNotFoundError(f"{path} is a folder with no {RUN_MODEL} in it: give the path of a model file")
+            raise FileNotFoundError(
+                f"{path} is a folder with no {RUN_MODEL} in it: give a model file, or a finished run of music or text"
+            )
         return path / RUN_MODEL
     if not path.exists():
         raise FileNotFoundError(f"there is no file {path}")

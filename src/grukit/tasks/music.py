@@ -114,6 +114,8 @@ class Music(Task[Rolls]):
 
     def predict(self, model: NextChord, request: Request) -> Iterator[str]:
         """Continue the first piece of the input, or start from silence, and write the whole as MIDI."""
+        if request.out and request.out.suffix.lower() in (".csv", ".txt"):
+            raise ValueError(f"music is written as MIDI, not as {request.out.suffix}. End --out in .mid.")
         chords = [torch.zeros(KEYS)]
         if request.input is not None:
             pieces = read_part(request.input, rolls.read_pieces, "test")

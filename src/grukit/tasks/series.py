@@ -16,6 +16,7 @@ from grukit.tasks.timeline import Timeline, fit_timeline, spelt
 
 MAX_STEPS_PER_ROW = 10  # beyond that, the rows are not an even series with gaps
 SPREADSHEET_EPOCH = np.datetime64("1899-12-30", "us")
+SERIAL_NAME = re.compile("date|stamp|^(month|week|day)$", re.IGNORECASE)  # of a column whose numbers may be such dates
 ROW_NUMBERS = ("no", "no.", "nr", "id", "index", "row", "#")
 MAX_VALUE = 1e100  # its square still sums in float64
 
@@ -95,7 +96,7 @@ def _times(table: Table, names: list[str], spelling: str | None, order: str | No
     plain = all(re.fullmatch(r"-?\d*[.,]\d{1,3}|-?\d+[.,]\d{5,}|-?\d{1,4}", cell) for cell in ends)
     if len(names) == 1 and not spelling and is_numeric(cells) and (plain or not all(map(is_date, ends))):
         numbers = read_numbers(table, names)[:, 0]
-        if re.search("date|stamp", names[0].casefold()) and 10_000 < numbers.min() <= numbers.max() < 100_000:
+        if SERIAL_NAME.search(names[0]) and 10_000 < numbers.min() <= numbers.max() < 100_000:
             note(f"{table.path}: read the numbers in column {names[0]!r} as a spreadsheet's dates.")
             return SPREADSHEET_EPOCH + (numbers * 86_400).round().astype("timedelta64[s]"), None
         return numbers, None  # years, step numbers or seconds

@@ -44,6 +44,8 @@ class Settings:
         for name in ("data", "valid", "test"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, str(getattr(self, name)))
+        if isinstance(self.cell, str):
+            object.__setattr__(self, "cell", self.cell.strip().lower())
         for name in ("input", "label", "date", "split"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
@@ -76,6 +78,11 @@ class Settings:
         """The settings that are not left to the task."""
         return {field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not None}
 
+    @property
+    def given_files(self) -> dict[str, str]:
+        """Those of --valid and --test, by the name of their part."""
+        return {part: file for part, file in (("valid", self.valid), ("test", self.test)) if file}
+
     def split_sizes(
         self, total: int, unit: str, held_out: tuple[float, float] = (0.1, 0.1), given: Collection[str] = ()
     ) -> tuple[int, int, int]:
@@ -95,7 +102,8 @@ class Settings:
         if train < 1:
             raise ValueError(f"{self.data} has {total:,} {unit}: too few to train, validate and test on")
         if (used := train + valid + test) > total:
-            raise ValueError(f"--split asks for {used:,} {unit}, but {self.data} has {total:,}")
+            hint = ". For percentages, write fractions such as 0.8,0.1,0.1" * (used == 100)
+            raise ValueError(f"--split asks for {used:,} {unit}, but {self.data} has {total:,}{hint}")
         if used < total:
             log = logging.getLogger(__name__)
             log.warning(f"--split uses {used:,} of the {total:,} {unit} of {self.data}, and trains on {train:,}.")

@@ -25,6 +25,7 @@ from grukit.cpu.ir import (
     loop,
     on_stack,
     return_if,
+    select,
     when,
 )
 from grukit.cpu.job import Fields
@@ -36,7 +37,9 @@ FITS, WRONG = 0, 1  # a reader's verdicts; it may add its own
 _HEAD = _KERNEL, _NONE, _MISFIT, _WORDS, _PARAMETERS = range(5)
 _PARAMETER = _READER, _PLACE, _OPTIONAL, _DETAILS = range(4)
 _FASTCALL = 0x80  # Python's name for the convention (self, arguments, count)
-_BUFFER_WORDS = 10  # in a Py_buffer, of which the first is the address and the third the size
+_BUFFER_WORDS = 10  # in a Py_buffer
+_START, _LENGTH, _RANK, _FORMAT, _SHAPE, _STRIDES = 0, 2, 4, 5, 6, 7  # the rank is the second half of its word
+_CONTIGUOUS, _DESCRIBED = 0, 0x1C  # requests for a buffer: PyBUF_SIMPLE and PyBUF_RECORDS_RO
 
 
 class Misfit(ValueError):
@@ -55,6 +58,11 @@ def buffer(field: str, size: int, optional: bool = False) -> Parameter:
     return Parameter(field, _library().address("read_buffer"), (size,), optional)
 
 
+def floats_into(field: str, shape: tuple[int, ...]) -> Parameter:
+    """float32 or float64 values with one or two axes and any strides, copied to the address that the field holds."""
+    return Parameter(field, _library().address("copy_floats"), (len(shape), *shape))
+
+
 def bound(
     kernel: tuple[Library, str] | None, fields: Fields, known: Mapping[str, int], parameters: Sequence[Parameter]
 ) -> Callable[..., Any]:
@@ -71,13 +79,36 @@ def bound(
     return _new_function(_method(), (array("q", plan).tobytes(), kernel), None)
 
 
-def _read_buffer(argument: Pointer, details: Pointer, place: Pointer) -> Value:
+def _view(argument: Pointer, request: int) -> Pointer:
     view = on_stack(WORD, _BUFFER_WORDS)
-    return_if(external("PyObject_GetBuffer", INT, argument, view, constant(INT, 0)) != 0, as_value(WRONG))
-    place.store(view[0])
-    short = view[2] < details[0]
+    return_if(external("PyObject_GetBuffer", INT, argument, view, constant(INT, request)) != 0, as_value(WRONG))
+    return view
+
+
+def _read_buffer(argument: Pointer, details: Pointer, place: Pointer) -> Value:
+    view = _view(argument, _CONTIGUOUS)
+    place.store(view[_START])
+    fits = view[_LENGTH] >= details[0]
     external("PyBuffer_Release", None, view)  # the caller holds the object itself
-    return short.to("i64")
+    return select(fits, FITS, WRONG)
+
+
+def _copy_floats(argument: Pointer, details: Pointer, place: Pointer) -> Value:
+    view = _view(argument, _DESCRIBED)
+    code, rank = (view + _FORMAT).follow("i8"), (view + _RANK).to("i32")[1].to("i64")
+    sizes, strides = ((view + each).follow("i64") for each in (_SHAPE, _STRIDES))
+    fits = Variable((rank == details[0]) & ((code[0] == ord("f")) | (code[0] == ord("d"))))
+    with when(fits.value), loop(0, rank) as axis:
+        fits.value &= (code[1] == 0) & (sizes[axis] == details[1 + axis])
+    for element in ("float", "double"):
+        with when(fits.value & (code[0] == ord(element[0]))):
+            start, columns, step = (view + _START).follow("i8"), sizes[rank - 1], strides[rank - 1]
+            with loop(0, select(rank == 2, sizes[0], 1)) as row:
+                source, copy = start + row * strides[0], place.follow("float") + row * columns
+                with loop(0, columns) as column:
+                    copy[column] = (source + column * step).to(element).load().to("float")
+    external("PyBuffer_Release", None, view)
+    return select(fits.value, FITS, WRONG)
 
 
 def _call(own: Pointer, arguments: Pointer, count: Value) -> Value:
@@ -120,6 +151,7 @@ def _raise(kind: Pointer, *numbers: Value) -> None:
 
 def _emit() -> None:
     define("read_buffer", ["i8", "i64", "i64"], _read_buffer)
+    define("copy_floats", ["i8", "i64", "i64"], _copy_floats)
     define("call", ["i8", "i64", WORD], _call)
 
 

@@ -15,14 +15,15 @@ class _Format(NamedTuple):
     integer: str
     mantissa_bits: int
     exponent_bias: int
-    exp_terms: int  # of (e**r - 1) / r; expm1 and tanh, whose results may be small, take one more
+    exp_terms: int  # of r coth(r / 2), in powers of r²
     log_terms: int
     tanh_limit: float  # from here on, tanh rounds to 1
 
 
-_FORMATS = {"float": _Format("i32", 23, 127, 5, 4, 9.5), "double": _Format("i64", 52, 1023, 11, 8, 20.0)}
+_FORMATS = {"float": _Format("i32", 23, 127, 3, 4, 9.5), "double": _Format("i64", 52, 1023, 6, 8, 20.0)}
 _LN2 = math.log(2)
 _LN2_HEAD, _LN2_TAIL = 0.693359375, -2.1219444005469058e-4  # the head is short: its whole multiples are exact
+_EVEN_BERNOULLI = (1, 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 
 
 @cache
@@ -40,20 +41,23 @@ def _polynomial(a: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _exponential(
-    a: Value, factor: float, low: float, high: float, halved: bool = False, extra: int = 0
-) -> tuple[Value, Value, Value]:
-    """With `a` clipped to [low, high]: exp(factor * a), or its half, as scale * (1 + rest * slope)."""
+def _exponential(a: Value, factor: float, low: float, high: float, halved: bool = False) -> tuple[Value, Value, Value]:
+    """With `a` clipped to [low, high]: exp(factor * a), or its half, as scale * (even + odd) / (even - odd).
+
+    A ratio needs half the terms of a polynomial, and sigmoid and tanh have to divide in any case.
+    """
     form = _FORMATS[a.type.element]
     a = smaller(larger(a, low), high)
     rounder = 1.5 * 2**form.mantissa_bits + form.exponent_bias - halved  # leaves the biased exponent in the low bits
     shifted = fused(a, factor / _LN2, rounder)
     power = shifted - rounder
-    rest = fused(power, -_LN2_TAIL / factor, fused(power, -_LN2_HEAD / factor, a))
-    series = tuple(1 / math.factorial(degree + 1) for degree in range(15))
-    terms = _economised(series, -_LN2 / 2, _LN2 / 2, form.exp_terms + extra)
-    slope = _polynomial(rest, [term * factor ** (degree + 1) for degree, term in enumerate(terms)])
-    return (shifted.bits_as(form.integer) << form.mantissa_bits).bits_as(a.type.element), rest, slope
+    odd = a
+    for part in (_LN2,) if high <= form.tanh_limit else (_LN2_HEAD, _LN2_TAIL):  # large powers magnify its rounding
+        odd = fused(power, -part / factor, odd)
+    series = tuple(2 * bernoulli / math.factorial(2 * degree) for degree, bernoulli in enumerate(_EVEN_BERNOULLI))
+    terms = _economised(series, 0, (_LN2 / 2) ** 2, form.exp_terms)
+    even = _polynomial(odd * odd, [term * factor ** (2 * degree - 1) for degree, term in enumerate(terms)])
+    return (shifted.bits_as(form.integer) << form.mantissa_bits).bits_as(a.type.element), even, odd
 
 
 def _largest_power(a: Value) -> int:
@@ -61,26 +65,26 @@ def _largest_power(a: Value) -> int:
 
 
 def sigmoid(a: Value) -> Value:
-    scale, rest, slope = _exponential(a, -1, -(_largest_power(a) + 1) * _LN2, 80)  # an infinite scale gives exactly 0
-    return 1 / fused(scale, fused(rest, slope, 1), 1)
+    scale, even, odd = _exponential(a, -1, -(_largest_power(a) + 1) * _LN2, 80)  # an infinite scale gives exactly 0
+    return (even - odd) / fused(scale, even + odd, even - odd)
 
 
 def tanh(a: Value) -> Value:
     limit = _FORMATS[a.type.element].tanh_limit
-    scale, rest, slope = _exponential(a, 2, -limit, limit, extra=1)
-    grown = fused(scale * rest, slope, scale - 1)  # expm1(2a)
-    return grown / (grown + 2)
+    scale, even, odd = _exponential(a, 2, -limit, limit)
+    less, more = scale - 1, scale + 1
+    return fused(less, even, more * odd) / fused(more, even, less * odd)
 
 
 def exp(a: Value) -> Value:
     low, high = (1 - _largest_power(a)) * _LN2, (_largest_power(a) + 1.25) * _LN2
-    half, rest, slope = _exponential(a, 1, low, high, halved=True)  # the whole scale would overflow before the result
-    return half * fused(rest, slope, 1) * 2
+    half, even, odd = _exponential(a, 1, low, high, halved=True)  # the whole scale would overflow before the result
+    return half * ((even + odd) / (even - odd)) * 2
 
 
 def expm1(a: Value) -> Value:
-    half, rest, slope = _exponential(a, 1, -80, (_largest_power(a) + 1.25) * _LN2, halved=True, extra=1)
-    return fused(half * rest, slope, half - 0.5) * 2
+    half, even, odd = _exponential(a, 1, -80, (_largest_power(a) + 1.25) * _LN2, halved=True)
+    return fused(half, (odd + odd) / (even - odd), half - 0.5) * 2
 
 
 def log(a: Value) -> Value:

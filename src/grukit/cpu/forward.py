@@ -1,6 +1,6 @@
 """The forward sweep of one direction over a block of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from grukit.cpu.block import Frames
@@ -103,14 +103,17 @@ class ForwardSweep(Step):
             stop = smaller(start + chunks.steps, longest)
             frames = rows + block.count * (self.row.stride + leg.buffer * chunks.steps * stride)
             with when(leg.first_half):
+                with when(context.odd_turn):  # it reads the weights in reverse, and finds the last ones still cached
+                    self._products(leg.team, self.program.phases[0], weights_of, rows, block.count, True)
                 gather(leg.team, block, (start, stop), self.input_width, x, frames + self.frame["x"], stride)
-                self.groups[INPUT].emit(leg.team, weights_of[INPUT], frames, block.frames_between(start, stop), False)
+                count = block.frames_between(start, stop)
+                self.groups[INPUT].emit(leg.team, weights_of[INPUT], frames, count, context.odd_turn)
             frames_before = Variable(0)
             with when(leg.second_half), loop(start, stop) as step:
                 running = block.running(step)
                 for phase in self.program.phases:
-                    for operand in (nodes[0].args[0] for nodes in phase.products):
-                        self.groups[operand].emit(leg.team, weights_of[operand], rows, running, step & 1 != 0)
+                    with when(phase is not self.program.phases[0] or context.odd_turn == 0):
+                        self._products(leg.team, phase, weights_of, rows, running, step & 1 != 0)
                     with leg.team.each(running) as slot:
                         frame = frames + (frames_before.value + slot) * stride
                         self._passes(phase, context, output, rows + slot * self.row.stride, frame, slot, step)
@@ -119,6 +122,18 @@ class ForwardSweep(Step):
             self.store_states(final, block.row(slot), rows + slot * self.row.stride, states)
             with block.each_padding(output, slot) as padding:
                 self.width.clear(padding)
+
+    def _products(
+        self,
+        team: Alone,
+        phase: Phase,
+        weights: Mapping[Node, Sequence[Pointer]],
+        rows: Pointer,
+        count: Index,
+        flip: Truth,
+    ) -> None:
+        for operand in (nodes[0].args[0] for nodes in phase.products):
+            self.groups[operand].emit(team, weights[operand], rows, count, flip)
 
     def _passes(
         self, phase: Phase, context: Context, output: Frames, record: Pointer, frame: Pointer, slot: Index, step: Index

@@ -125,7 +125,9 @@ class Value:
             return self
         if self.type.element == "i1":
             return select(self, constant(result, 1), 0)
-        if self.type.is_float or result.is_float:
+        if self.type.is_float and result.is_float:
+            op = "fpext" if element == "double" else "fptrunc"
+        elif self.type.is_float or result.is_float:
             op = "fptosi" if self.type.is_float else "sitofp"
         else:
             op = "sext" if BYTES[element] > BYTES[self.type.element] else "trunc"

@@ -9,7 +9,7 @@ import numpy as np
 from grukit.cpu.block import Block, Frames
 from grukit.cpu.dots import Dot
 from grukit.cpu.forward import ForwardSweep, Group
-from grukit.cpu.ir import Index, Pointer, index_type, loop, select, smaller, when
+from grukit.cpu.ir import Index, Pointer, Truth, index_type, loop, select, smaller, when
 from grukit.cpu.passes import RowProgram, Slot
 from grukit.cpu.products import Panels
 from grukit.cpu.split import Chunks
@@ -56,6 +56,7 @@ class Scope:
     state_size: int
     work: Pointer
     chunks: Chunks
+    odd_turn: Truth = False  # as in `Context`
 
 
 class Stage(Protocol):
@@ -199,7 +200,9 @@ class Sweeps:
             carried = States([own + index * sweeps * hidden for index in range(states)], scope.state_size)
             constants, *panels = (scope.weights + (direction * self._direction_stride + each) for each in self._offsets)
             reverse = select(direction == 0, int(stack.reverse[0]), 1) != 0
-            context = Context(replace(block, reverse=reverse), constants, carried, started_rows=flags)
+            context = Context(
+                replace(block, reverse=reverse), constants, carried, started_rows=flags, odd_turn=scope.odd_turn
+            )
             last = self._layer == stack.num_layers - 1
             output = result._replace(pointer=result.pointer + direction * hidden, by_step=stack.flip_output and last)
             weights = [[each] for each in panels]

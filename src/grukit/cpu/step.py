@@ -40,6 +40,7 @@ class Context:
     kept: Pointer | None = None  # (frames, kept width)
     kept_stride: Index = 0  # 0 sends all frames to one place, when nothing is to be kept
     batch: Index = 0
+    odd_turn: Truth = False  # true at every other call of a stream, which is one step on one thread
 
 
 class Step:

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from grukit.cpu.binding import bound, buffer
-from grukit.cpu.block import Frames
+from grukit.cpu.binding import bound, buffer, floats_into
+from grukit.cpu.block import Frames, looked_up
 from grukit.cpu.chain import Chain
 from grukit.cpu.compiler import Library
-from grukit.cpu.ir import Pointer, Type, Value, Variable, as_value, call, define, instruction, repeat_while
+from grukit.cpu.ir import Pointer, Type, Value, Variable, as_value, call, define, instruction, repeat_while, when
 from grukit.cpu.job import SPLIT_FIELDS, Job, WorkArea, define_tasks, flags_size
 from grukit.cpu.split import split
 from grukit.cpu.stages import Scope
 from grukit.cpu.target import host
 from grukit.cpu.team import FLAGS_BYTES, pause, read_flag
+from grukit.cpu.vectors import CACHE_LINE
 from grukit.network import Network
 from grukit.runtime import pool
 
@@ -24,7 +25,7 @@ START_COST = 70_000  # nanoseconds until a sleeping thread is at work
 WINDOW_CHUNKS = 8  # a stage keeps its weights in the cache for this many chunks before the next stage's turn
 
 _STRIDES = ("x_time_stride", "x_row_stride", "output_time_stride", "output_row_stride")
-_FIELDS = (*SPLIT_FIELDS, "state", "x", "output", *_STRIDES, "weights", "window", "claimed", "done")
+_FIELDS = (*SPLIT_FIELDS, "state", "x", "output", *_STRIDES, "weights", "window", "turns", "claimed", "done")
 
 
 class Engine:
@@ -56,12 +57,18 @@ class Engine:
         job = bound(None, _FIELDS, known, parameters)
         return partial(self._share, job, size, known["groups"], known["members"]), size
 
-    def stepper(self, state: np.ndarray, x: np.ndarray, output: np.ndarray) -> tuple[Callable[[], None], WorkArea]:
-        """A function that takes one step on these contiguous arrays, and memory that must be kept as long as they."""
+    def stepper(self, state: np.ndarray, x: np.ndarray, output: np.ndarray) -> tuple[Callable[..., None], WorkArea]:
+        """A function that takes one step on these contiguous arrays, and memory that must be kept as long as they.
+
+        Unless x holds tokens, the function takes the frame and copies it there.
+        """
         known, size = self._job(1, state.size // state.shape[-1], (0, self._features, 0, self._outputs), 1)
-        area = WorkArea(size)
+        area = WorkArea(size + CACHE_LINE)
+        known["turns"], area.bytes[size:] = area.address + size, 0
         known |= {"work": area.address, "state": state.ctypes.data, "x": x.ctypes.data, "output": output.ctypes.data}
-        return bound((self._library, "alone"), _FIELDS, known, []), area
+        return bound(
+            (self._library, "alone"), _FIELDS, known, [floats_into("x", x.shape)] * (x.dtype == np.float32)
+        ), area
 
     def _job(self, steps: int, batch: int, strides: tuple[int, ...], threads: int) -> tuple[dict[str, int], int]:
         """The fields that follow from the sizes, and the bytes of its work area."""
@@ -87,9 +94,13 @@ class Engine:
         team, number, area = job.team(0, task)
         x = Frames(job.address("x"), job.x_time_stride, job.x_row_stride)
         output = Frames(job.address("output"), job.output_time_stride, job.output_row_stride)
+        turns = job.address("turns", element="i64")  # of a stream
+        with when(turns.is_given()):
+            turns[0] += 1
+        odd = looked_up(turns, 0, 0) & 1 != 0
         with job.each_block(number) as block:
             scope = Scope(
-                team, block, job.address("weights"), job.address("state"), self._chain.state_size, area, job.chunks
+                team, block, job.address("weights"), job.address("state"), self._chain.state_size, area, job.chunks, odd
             )
             self._chain.emit(scope, x, output, job.window)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from grukit.cpu.binding import Misfit
 from grukit.cpu.job import work_area
 from grukit.network import Network
 from grukit.runtime.arrays import FLOAT, TOKEN, layout, numbers, tokens
@@ -43,17 +44,21 @@ class Stream:
     def step(self, frame: Any) -> np.ndarray:
         """(features,) or a token, to (outputs,). The result is a new array."""
         if self._tokens:
-            if type(frame) is not int or not 0 <= frame < self._tokens or self._rows:
-                frame = self._checked(frame)
-        elif type(frame) is not np.ndarray or frame.dtype is not FLOAT or frame.shape != self._shape:
-            frame = self._checked(frame)
-        self._frame[...] = frame
-        self._advance()
+            plain = type(frame) is int and 0 <= frame < self._tokens and not self._rows
+            self._frame[...] = frame if plain else self._checked(frame)
+            self._advance()
+        else:
+            try:
+                self._advance(frame)
+            except Misfit:
+                self._advance(self._checked(frame))
         return self._output.copy()
 
     def _checked(self, frame: Any) -> np.ndarray:
         array = tokens(frame, self._tokens) if self._tokens else numbers(frame, "a frame")
-        if array.shape != self._shape and not (self._shape == (1,) and not array.shape and not self._tokens):
+        if self._shape == (1,) and not array.shape and not self._tokens:
+            return array[None]
+        if array.shape != self._shape:
             raise ValueError(f"a frame must have the shape {self._shape}, not {array.shape}; `run` takes many frames")
         return array
 

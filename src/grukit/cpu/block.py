@@ -128,9 +128,18 @@ class Block:
     def at(self, frames: Frames, slot: Index, step: Index) -> Pointer:
         return self.at_time(frames, slot, step if frames.by_step else self.time(slot, step))
 
-    def place(self, slot: Index, step: Index, batch: Index) -> Index:
-        """A frame's number among all of the call's, in an order that does not depend on the blocks."""
-        return looked_up(self.starts, step, step * batch) + self.first + slot * self.stride
+    def ahead(self, frames: Frames) -> Index:
+        """From a frame to that of the row's next step; only roughly so in a packed sequence."""
+        return select(self.reverse, 0 - frames.time_stride, frames.time_stride)
+
+    def place(self, slot: Index, step: Index, batch: Index, band: Index) -> Index:
+        """A frame's number among all of the call's, in an order that does not depend on the blocks.
+
+        Unless the call is packed, each `band` of rows lies by itself: cores that write side by side slow each other.
+        """
+        row = self.first + slot * self.stride
+        first = row // band * band
+        return looked_up(self.starts, step, first * (self.steps - 1) + step * smaller(band, batch - first)) + row
 
     def restarts(self, slot: Index, step: Index) -> Truth:
         """Whether a reset comes before this step. In reverse, that is the flag of the step before."""

@@ -150,3 +150,4 @@ class ForwardSweep(Step):
         self.program.emit(phase, record, places, targets, last)
         if phase is self.program.phases[-1]:
             self.restart(block, slot, step + 1, record, plan.states)
+            self.width.prefetch(block.at(output, slot, step) + block.ahead(output), to_write=True)

@@ -1,5 +1,6 @@
 """The native entry points of one trainable layer. Each call packs the current weights, then sweeps."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +24,8 @@ from grukit.equations.plan import plan_of
 from grukit.network import Recurrence
 
 START_COST = 6000  # nanoseconds that a parallel-for takes
+LEAST_BAND = 4  # rows; with fewer, a thread has too many runs of memory to follow
+_CORES = os.cpu_count() or 1
 
 
 def _frames(name: str) -> tuple[str, ...]:
@@ -42,7 +45,7 @@ class _Entry:
         self.directions, self.states = len(recurrence.reverse), len(recurrence.equations.states)
         arrays = self.directions * len(recurrence.layout)
         inputs = (*_frames("x"), *_frames("resets"), "mask", *["weights"] * arrays, *["initial"] * self.states)
-        self.fields = (*SPLIT_FIELDS, "starts", "parallel_for", "kept", "frames", *inputs, *own_fields)
+        self.fields = (*SPLIT_FIELDS, "band", "starts", "parallel_for", "kept", "frames", *inputs, *own_fields)
         self.packed = Record(sweep.width)
         self.packed.add("constants", sweep.constants.stride)
         self.kept_width = sweep.kept_offsets()[1]
@@ -55,6 +58,7 @@ class _Entry:
         teams, stride = self.directions * chosen.groups, flags_size(self.element) + self._team_size(chosen, steps)
         size = (self._shared_size + teams * stride) * BYTES[self.element] + teams * chosen.members * FLAG_BYTES
         known = {**known, **chosen._asdict(), "team_stride": stride, "steps": steps, "batch": batch}
+        known["band"] = max(batch // _CORES, LEAST_BAND)  # not by threads, which may change before backward
         return bound((self._library, "entry"), self.fields, known, [buffer("work", size), *parameters]), size
 
     def source(self) -> str:
@@ -159,6 +163,7 @@ class _Entry:
             kept=Pointer(self.element, kept.name),
             kept_stride=select(keeps, self.kept_width, 0),
             batch=job.batch,
+            band=job.band,
         )
 
 

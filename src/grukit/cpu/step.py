@@ -40,6 +40,7 @@ class Context:
     kept: Pointer | None = None  # (frames, kept width)
     kept_stride: Index = 0  # 0 sends all frames to one place, when nothing is to be kept
     batch: Index = 0
+    band: Index = 1  # as in `Block.place`
     odd_turn: Truth = False  # true at every other call of a stream, which is one step on one thread
 
 
@@ -80,7 +81,7 @@ class Step:
     def kept_slots(self, context: Context, slot: Index, step: Index) -> dict[Node, Slot]:
         if context.kept is None:
             return {}
-        frame = context.kept + context.block.place(slot, step, context.batch) * context.kept_stride
+        frame = context.kept + context.block.place(slot, step, context.batch, context.band) * context.kept_stride
         single = self.plan.backward.uniform
         return {node: Slot(frame + at, True, node in single) for node, at in self.kept_offsets()[0].items()}
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, ceiling, constant, loop, when
+from grukit.cpu.ir import BYTES, Index, Pointer, Type, Value, ceiling, constant, external, loop, when
 from grukit.cpu.target import Target
 
 CACHE_LINE = 64  # bytes
@@ -69,6 +69,12 @@ class Width:
 
     def copy(self, source: Pointer, destination: Pointer) -> None:
         self.cover(lambda column, count: (destination + column).store((source + column).load(count)), together=4)
+
+    def prefetch(self, row: Pointer, to_write: bool) -> None:
+        """Any address will do: it is only a hint."""
+        options = [constant(Type("i32"), each) for each in (to_write, 3, 1)]  # into the nearest cache, as data
+        with loop(0, self.size, CACHE_LINE // BYTES[self.element]) as column:
+            external("llvm.prefetch.p0", None, row + column, *options)
 
     def clear(self, destination: Pointer) -> None:
         self.cover(lambda column, count: (destination + column).store(constant(Type(self.element, count), 0)), 4)

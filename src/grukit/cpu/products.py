@@ -44,7 +44,7 @@ class Panels:
     @cached_property
     def vectors(self) -> int:
         """In one panel."""
-        return tile_vectors(self.matrices * self.result.vectors)
+        return tile_vectors(self.target, self.dot, self.matrices * self.result.vectors)
 
     @property
     def pieces(self) -> int:

@@ -24,9 +24,13 @@ def tile_rows(target: Target, dot: Dot, vectors: int) -> int:
     return max(1, min(MOST_ROWS, min(free, most_sums(target)) // vectors))
 
 
-def tile_vectors(total: int) -> int:
-    """The width of a tile: three vectors need the fewest loads, unless two waste less of `total` on padding."""
-    return 1 if total == 1 else min((3, 2), key=lambda vectors: ceiling(total, vectors) * vectors)
+def tile_vectors(target: Target, dot: Dot, total: int) -> int:
+    """The width of a tile: three vectors need the fewest loads, unless two waste less of `total` or fill the registers."""
+
+    def drawbacks(vectors: int) -> tuple[int, bool]:
+        return ceiling(total, vectors) * vectors, vectors * tile_rows(target, dot, vectors) < most_sums(target)
+
+    return 1 if total == 1 else min((3, 2), key=drawbacks)
 
 
 def tile(

@@ -50,12 +50,15 @@ class Kernel:
             kind = torch.empty(0, dtype=self.dtype).numpy().dtype
             return torch.from_numpy(guarded(shape, kind, at_end=draw.random() < 0.8))
 
+        def allocator(*arguments):
+            return lambda: new(*arguments)
+
         with (
             mock.patch.dict(os.environ, GRUKIT_VECTOR_BITS=self.bits),
             mock.patch.object(tensors, "work_area", GuardedArea),
             mock.patch.object(cpu_backend, "IN_PLACE_FRAMES", draw.choice([0, 0, 64])),
             mock.patch.object(layer, "split", split),
-            mock.patch.multiple(cpu_backend.memory, empty=new, recycled=new),
+            mock.patch.multiple(cpu_backend.memory, allocator=allocator, recycler=allocator),
         ):
             self._compare(draw, steps, batch, lambda values: new(None, *values.shape).copy_(values.detach()))
 

@@ -17,6 +17,7 @@ NETWORK, X = Network((stack("rnn", 2, 3),)), np.ones((4, 1, 2))
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    Model(NETWORK)(X)  # a process loads the binding once
     monkeypatch.setenv("GRUKIT_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -65,4 +66,4 @@ def test_processes_start_at_once_without_a_compiler_or_torch(folder, tmp_path):
     for process in started:
         assert float(process.communicate()[0]) == pytest.approx(expected(NETWORK, X)[0][0, 0, 0], abs=1e-6)
         assert process.returncode == 0
-    assert [each.suffix for each in folder.iterdir()] == [".kernel"]
+    assert [each.suffix for each in folder.iterdir()] == [".kernel"] * 2  # the model's, and the binding

@@ -108,8 +108,8 @@ def test_batched_gradients(cell):
 
 
 def test_frozen_weights_skip_their_gradients(monkeypatch):
-    layer, asked, backward = make(layers=1).eval(), [], cpu_backend.CpuKernels.backward
-    monkeypatch.setattr(cpu_backend.CpuKernels, "backward", lambda *given: asked.append(given[-2:]) or backward(*given))
+    layer, asked, backward = make(layers=1).eval(), [], cpu_backend.Sized.backward
+    monkeypatch.setattr(cpu_backend.Sized, "backward", lambda *given: asked.append(given[4:6]) or backward(*given))
     check(layer, inputs(layer).detach())
     layer.weight_hh_l0.requires_grad_(False)
     check(layer)
@@ -167,8 +167,7 @@ def test_the_private_torch_calls_still_mean_what_they_did():
 
     def look(x):
         seen.append((transforms.transformed(), transforms.intercepted(), transforms.batched(x)))
-        with torch.no_grad():
-            assert transforms.inferring() == transforms.eager() == (not any(seen[-1][:2]))
+        assert transforms.eager() == (not any(seen[-1][:2]))
         return x.sum()
 
     x = torch.ones(2, requires_grad=True)

@@ -6,13 +6,13 @@ from grukit.nn import memory
 
 
 def test_kept_memory_is_lent_again_only_when_no_view_of_it_is_left():
-    first = memory.recycled(torch.float32, 1234, 567)
+    first = memory.recycler(torch.float32, 1234, 567)()
     address, view = first.data_ptr(), first[5:].detach()
     del first
-    second = memory.recycled(torch.float32, 1234, 567)
+    second = memory.recycler(torch.float32, 1234, 567)()
     assert second.data_ptr() != address
     del view
-    assert memory.recycled(torch.float32, 1200, 567).data_ptr() == address
+    assert memory.recycler(torch.float32, 1200, 567)().data_ptr() == address
 
 
 def test_graphs_that_overlap_in_time_keep_their_own_values():

@@ -75,7 +75,7 @@ class Library:
             self._engine.finalize_object()
 
     @staticmethod
-    def lasting(description: str, emit: Callable[[], None]) -> "Library":
+    def lasting(description: str, emit: Callable[[], Any]) -> "Library":
         """One that is never unloaded, so that its addresses may be kept."""
         library = Library(description, host(), emit)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))

@@ -25,7 +25,7 @@ def tile_rows(target: Target, dot: Dot, vectors: int) -> int:
 
 
 def tile_vectors(target: Target, dot: Dot, total: int) -> int:
-    """The width of a tile: three vectors need the fewest loads, unless two waste less of `total` or fill the registers."""
+    """The width of a tile: three vectors need the fewest loads; two may pad `total` less, or hold more sums."""
 
     def drawbacks(vectors: int) -> tuple[int, bool]:
         return ceiling(total, vectors) * vectors, vectors * tile_rows(target, dot, vectors) < most_sums(target)

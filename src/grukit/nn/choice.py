@@ -18,12 +18,12 @@ class SlowPathWarning(UserWarning):
 
 
 def forced() -> str:
-    return os.environ.get("GRUKIT_BACKEND", "")
+    return os.environ.get("GRUKIT_BACKEND", "").strip().lower()
 
 
 def backend_for(device: torch.device, dtype: torch.dtype) -> str:
     """llvm, triton or torch."""
-    name = forced().strip().lower()
+    name = forced()
     if name not in ("", "torch", *MODULES):
         raise ValueError(f"GRUKIT_BACKEND is {name!r:.40}, but must be llvm, triton or torch, or unset")
     if name == "llvm" and device.type not in ("cpu", "meta"):

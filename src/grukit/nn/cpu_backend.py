@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,92 +35,28 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-class _Sizes(NamedTuple):
-    """All that a call's plan depends on."""
-
-    leading: tuple[int, ...]  # x's shape without its features
-    steps: int
-    batch: int
-    threads: int
-
-    @property
-    def frames(self) -> int:
-        return math.prod(self.leading)
-
-
-def _threads() -> int:
-    return 1 if _forked else torch.get_num_threads()
-
-
 class CpuKernels:
     def __init__(self, recurrence: Recurrence, dtype: torch.dtype, target: Target) -> None:
         """Kernels for bfloat16 take float32 tensors too, and differ only in the forward products of long calls."""
-        self.dtype = torch.float32 if dtype == torch.bfloat16 else dtype
-        self._specialised = recurrence, _ELEMENTS[self.dtype], target
-        self.input_size, self.hidden_size = recurrence.input_size, recurrence.hidden_size
-        self.directions = len(recurrence.reverse)
-        self.weight_shapes = recurrence.shapes * self.directions
-        self.no_states = [None] * len(recurrence.equations.states)
-        self.masked = recurrence.equations.uses("mask")
-        self._packed = Forward(*self._specialised, in_place=False, bfloat16=dtype != self.dtype)
-        self._in_place = Forward(*self._specialised, in_place=True)
-        self._forward_plan, self._backward_plan, self._step_plan = map(
-            lru_cache(maxsize=256), (self._plan_forward, self._plan_backward, self._plan_step)
+        self.recurrence, self.dtype = recurrence, torch.float32 if dtype == torch.bfloat16 else dtype
+        specialised = recurrence, _ELEMENTS[self.dtype], target
+        self.weight_shapes = recurrence.shapes * len(recurrence.reverse)
+        # These two take whether the weights are read in place.
+        self.forward_entry = cache(
+            lambda in_place: Forward(*specialised, in_place, dtype != self.dtype and not in_place)
         )
-        self.kept_width = self.directions * self._packed.kept_width
-
-    @cached_property
-    def _backward(self) -> Backward:
-        return Backward(*self._specialised, in_place=False)
-
-    @cached_property
-    def _backward_in_place(self) -> Backward:
-        return Backward(*self._specialised, in_place=True)
+        self.backward_entry = cache(partial(Backward, *specialised))
+        self.kept_width = len(recurrence.reverse) * self.forward_entry(False).kept_width
+        self._sized = lru_cache(maxsize=256)(partial(Sized, self))
 
     def source(self) -> str:
-        return f"; forward\n{self._packed.source()}\n; backward\n{self._backward.source()}"
+        return f"; forward\n{self.forward_entry(False).source()}\n; backward\n{self.backward_entry(False).source()}"
 
     def forward(self, call: Call, keep: bool) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        sizes, inputs = self._arguments(call)
-        output = memory.empty(self.dtype, *sizes.leading, self.directions * self.hidden_size)
-        final = [memory.empty(self.dtype, self.directions, sizes.batch, self.hidden_size) for _ in self.no_states]
-        kept = memory.recycled(self.dtype, sizes.frames, self.kept_width) if keep else None
-        if sizes.batch:
-            self._forward_plan(sizes).run(*inputs, kept, output, *final)
+        sized, inputs, steering = self._prepared(call)
+        kept = sized.new_kept() if keep else None
+        output, *final = sized.forward(inputs, kept, steering)
         return output, final, kept
-
-    def _plan_forward(self, sizes: _Sizes) -> Bound:
-        kept = tensor("kept", self.dtype, (sizes.frames, self.kept_width), optional=True)
-        output = self._sequence("output", sizes, self.directions * self.hidden_size)
-        kernel = self._in_place if sizes.frames <= IN_PLACE_FRAMES else self._packed
-        return _bound(kernel, sizes, [*self._parameters(sizes), kept, output, *self._states("final", sizes)])
-
-    def step(
-        self, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor] | None, copies: int = 0
-    ) -> list[Tensor]:
-        """The next states from x, which is (batch, input) or (1, batch, input); with `copies=1`, the output too.
-
-        For one direction and no gradient. Such a call is mostly overhead, so all that follows from x's shape is cached.
-        """
-        plan, like, count = self._step_plan(x.shape, states and len(states), copies, _threads())
-        results = [torch.empty_like(like) for _ in count]
-        plan.run(x, results[-copies], *results[: len(self.no_states)], *weights, *(states or ()))
-        return results
-
-    def _plan_step(
-        self, shape: torch.Size, states: int | None, copies: int, threads: int
-    ) -> tuple[Bound, Tensor, range]:
-        if self.directions != 1 or self.masked or states not in (None, len(self.no_states)):
-            raise ValueError("a single step has one direction, no recurrent dropout, and all states or none")
-        if len(shape) < 2 or shape[:-2] not in ((), (1,)) or not shape[-2]:
-            raise ValueError("a single step has a batch")
-        sizes = _Sizes(tuple(shape[:-1]), 1, shape[-2], threads)
-        like = memory.empty(self.dtype, *sizes.leading, self.hidden_size)
-        final, initial = ([tensor(name, self.dtype, like.shape)] for name in ("final", "initial"))
-        parameters = [self._sequence("x", sizes, self.input_size), self._sequence("output", sizes, self.hidden_size)]
-        parameters += *final * len(self.no_states), *self._weights("weights"), *initial * (states or 0)
-        kernel = self._in_place if sizes.batch <= IN_PLACE_FRAMES else self._packed
-        return _bound(kernel, sizes, parameters), like, range(len(self.no_states) + copies)
 
     def backward(
         self,
@@ -131,90 +67,133 @@ class CpuKernels:
         needs_input: bool,
         needs_weights: bool,
     ) -> tuple[Tensor | None, list[Tensor] | None, list[Tensor] | None]:
-        sizes, inputs = self._arguments(call)
-        if len(state_gradients) != len(self.no_states):
-            raise ValueError(f"there are {len(self.no_states)} final states, but {len(state_gradients)} gradients")
-        if output_gradient is None:
-            zeros = memory.empty(self.dtype, self.directions * self.hidden_size).zero_()
-            output_gradient = zeros.expand(*sizes.leading, -1)
-        x = states = weights = None
-        if needs_input:  # one for each direction
-            x = memory.empty(self.dtype, *self._x_gradient_shape(sizes))
-        if call.states is not None:
-            states = [memory.empty(self.dtype, self.directions, sizes.batch, self.hidden_size) for _ in self.no_states]
-        if needs_weights:
-            weights = [memory.empty(self.dtype, *shape) for shape in self.weight_shapes]
-        if sizes.batch:
-            results = x, *(states or self.no_states), *(weights or ())
-            self._backward_plan(sizes).run(*inputs, kept, output_gradient, *state_gradients, *results)
-        else:
-            for each in weights or ():
-                each.zero_()
-        return x[0] + x[1] if x is not None and self.directions == 2 else x, weights, states
+        (sized, inputs, steering), count = self._prepared(call), len(self.weight_shapes)
+        x, *rest = sized.backward(
+            inputs, kept, (output_gradient, *state_gradients), needs_input, needs_weights, steering
+        )
+        return x, rest[:count] if needs_weights else None, rest[count:] or None
 
-    def _plan_backward(self, sizes: _Sizes) -> Bound:
-        parameters = [
-            *self._parameters(sizes),
-            tensor("kept", self.dtype, (sizes.frames, self.kept_width)),
-            self._sequence("output_gradient", sizes, self.directions * self.hidden_size),
-            *self._states("final_gradient", sizes),
-            tensor("x_gradient", self.dtype, self._x_gradient_shape(sizes), optional=True),
-            *self._states("initial_gradient", sizes),
-            *self._weights("weight_gradients", optional=True),
-        ]
-        strides = {"x_gradient_time_stride": sizes.batch * self.input_size, "x_gradient_row_stride": self.input_size}
-        short = 0 < sizes.steps * sizes.batch <= IN_PLACE_FRAMES // 2  # then it is also a single block of rows
-        return _bound(self._backward_in_place if short else self._backward, sizes, parameters, **strides)
+    def sized_for(self, shape: torch.Size, is_cell: bool) -> "Sized":
+        """For x of this shape, without lengths. A cell's has no time axis."""
+        if len(shape) != 3 - is_cell:
+            raise ValueError(f"x has the shape {tuple(shape)}, but needs {3 - is_cell} axes")
+        return self._sized(tuple(shape[:-1]), 1 if is_cell else shape[0], shape[-2], is_cell)
 
-    def _x_gradient_shape(self, sizes: _Sizes) -> tuple[int, ...]:
-        return *[2] * (self.directions - 1), *sizes.leading, self.input_size
-
-    def _arguments(self, call: Call) -> tuple[_Sizes, tuple[Any, ...]]:
-        """The call's sizes, and what `_parameters` describes. The rows' tables are checked here."""
+    def _prepared(self, call: Call) -> tuple["Sized", tuple[Tensor, ...], tuple[Any, ...]]:
         x, weights, states, lengths, batch_sizes, resets, mask = call
-        leading, states = tuple(x.shape)[:-1], self.no_states if states is None else states
-        if len(leading) != (2 if batch_sizes is None else 1):
-            raise ValueError(f"x has the shape {tuple(x.shape)}: it needs three axes, or two if it is packed")
-        if len(weights) != len(self.weight_shapes) or len(states) != len(self.no_states):
-            raise ValueError(f"the kernels need {len(self.weight_shapes)} weights and {len(self.no_states)} states")
-        tables: tuple[Any, ...] = None, None, None  # order, lengths, starts
+        if len(weights) != len(self.weight_shapes):
+            raise ValueError(f"the kernels need {len(self.weight_shapes)} weights, not {len(weights)}")
         if batch_sizes is None:
-            steps, batch = leading
-            if lengths is not None and (rows := sorted_rows(lengths.numpy(), batch, steps)):
-                tables = *rows, None
+            sized = self.sized_for(x.shape, False)
+            rows = () if lengths is None else sorted_rows(lengths.numpy(), sized.batch, sized.steps)
+            tables: tuple[Any, ...] = *(rows or (None, None)), None
         else:
-            tables = None, *packed_rows(batch_sizes, leading[0])
-            steps, batch = len(tables[2]), len(tables[1])
+            tables = None, *packed_rows(batch_sizes, len(x))
+            sized = self._sized((len(x),), len(tables[2]), len(tables[1]), False)
         flags = None if resets is None else resets.unsqueeze(-1)
-        arguments = *tables, x, flags, mask if self.masked else None, *weights, *states
-        return _Sizes(leading, steps, batch, _threads()), arguments
+        return sized, (x, *weights, *(states or ())), (*tables, flags, mask)
 
-    def _parameters(self, sizes: _Sizes) -> list[Parameter]:
-        """Those that forward and backward both start with."""
-        counts = {"order": sizes.batch, "lengths": sizes.batch, "starts": sizes.steps}
-        return [
+
+class Sized:
+    """Calls of one size. Their `inputs` are x, the weights, and all states or none.
+
+    Their `steering`, which may be left out, is the rows' order, lengths and starts, all checked; the resets; the mask.
+    """
+
+    def __init__(self, kernels: CpuKernels, leading: tuple[int, ...], steps: int, batch: int, is_cell: bool) -> None:
+        """`leading` is x's shape without its features. A cell has no axis of directions, and no final states."""
+        self.kernels, self.steps, self.batch, self.is_cell = kernels, steps, batch, is_cell
+        recurrence, self._leading, self._frames = kernels.recurrence, leading, math.prod(leading)
+        self._directions, self._states = len(recurrence.reverse), len(recurrence.equations.states)
+        self._x_shape = *leading, recurrence.input_size
+        self._x_gradient_shape = *[2] * (self._directions - 1), *self._x_shape  # each direction has its own
+        self._output_shape = *leading, self._directions * recurrence.hidden_size
+        self._state_shape = *[self._directions] * (not is_cell), batch, recurrence.hidden_size
+        self._kept_shape, self._finals = (self._frames, kernels.kept_width), 0 if is_cell else self._states
+        self._new_results = self._allocators(self._output_shape, *[self._state_shape] * self._finals)
+        self._new_gradients = self._allocators(
+            self._x_gradient_shape, *kernels.weight_shapes, *[self._state_shape] * self._states
+        )
+        self.new_kept = memory.recycler(kernels.dtype, *self._kept_shape)
+        least = 1 + len(kernels.weight_shapes)
+        self._absent = {least: (None,) * self._states, least + self._states: ()}  # states, by the number of inputs
+        self._bound: dict[tuple[bool, int], Bound] = {}
+
+    def forward(self, inputs: Sequence[Tensor], kept: Tensor | None, steering: Sequence[Any] = ()) -> list[Tensor]:
+        """The output and the final states."""
+        results = [new() for new in self._new_results]
+        self._run(False, results, inputs, kept, steering)
+        return results
+
+    def backward(
+        self,
+        inputs: Sequence[Tensor],
+        kept: Tensor,
+        seeds: Sequence[Tensor | None],
+        needs_input: bool,
+        needs_weights: bool,
+        steering: Sequence[Any] = (),
+    ) -> list[Any]:
+        """From the gradients of the results to those of the inputs."""
+        if len(seeds) != len(self._new_results):
+            raise ValueError(f"the call has {len(self._new_results)} results, but {len(seeds)} gradients came")
+        if seeds[0] is None:
+            seeds = inputs[0].new_zeros(self._output_shape[-1]).expand(self._output_shape), *seeds[1:]
+        weights = len(self.kernels.weight_shapes)
+        needs = needs_input, *[needs_weights] * weights, *[len(inputs) > 1 + weights] * self._states
+        found: list[Any] = [new() if needed else None for new, needed in zip(self._new_gradients, needs, strict=True)]
+        self._run(True, (*seeds, *found), inputs, kept, steering)
+        if needs_weights and not self.batch:
+            for each in found[1 : 1 + weights]:
+                each.zero_()
+        if needs_input and self._directions == 2:
+            found[0] = found[0][0] + found[0][1]
+        return found[: len(inputs)]
+
+    def _run(
+        self, backward: bool, own: Sequence[Any], inputs: Sequence[Tensor], kept: Tensor | None, steering: Sequence[Any]
+    ) -> None:
+        if (absent := self._absent.get(len(inputs))) is None:
+            raise ValueError(f"the kernels need all {self._states} states, or none")
+        if not self.batch:
+            return
+        key = backward, 1 if _forked else torch.get_num_threads()
+        bound = self._bound.get(key) or self._bound.setdefault(key, self._bind(*key))
+        bound.run(*own, *inputs, *absent, kept, *steering)
+
+    def _bind(self, backward: bool, threads: int) -> Bound:
+        kernels, (*_, features) = self.kernels, self._x_shape
+
+        def several(field: str, shapes: Sequence[tuple[int, ...]], optional: bool = True) -> list[Parameter]:
+            return [tensor(field, kernels.dtype, shape, optional) for shape in shapes]
+
+        states, finals = [self._state_shape] * self._states, [self._state_shape] * self._finals
+        known = {"parallel_for": PARALLEL_FOR, "frames": self._frames}
+        output = tensor("output_gradient" if backward else "output", kernels.dtype, self._output_shape, strided=True)
+        parameters = [output, *several("final_gradient" if backward else "final", finals)]
+        if backward:
+            known |= {"x_gradient_time_stride": self.batch * features, "x_gradient_row_stride": features}
+            parameters += several("x_gradient", [self._x_gradient_shape])
+            parameters += several("weight_gradients", kernels.weight_shapes) + several("initial_gradient", states)
+        counts = {"order": self.batch, "lengths": self.batch, "starts": self.steps}
+        parameters += [
+            tensor("x", kernels.dtype, self._x_shape, strided=True),
+            *several("weights", kernels.weight_shapes, optional=False),
+            *several("initial", states),
+            *several("kept", [self._kept_shape], optional=not backward),
             *[buffer(name, 8 * count, optional=True) for name, count in counts.items()],
-            self._sequence("x", sizes, self.input_size),
-            tensor("resets", torch.bool, (*sizes.leading, 1), optional=True, strided=True),
-            self._states("mask", sizes)[0]._replace(optional=not self.masked),
-            *self._weights("weights"),
-            *self._states("initial", sizes),
+            tensor("resets", torch.bool, (*self._leading, 1), optional=True, strided=True),
+            *several("mask", [self._state_shape], optional=not kernels.recurrence.equations.uses("mask")),
         ]
+        if backward:  # in place, it must also be a single block of rows
+            entry: Forward | Backward = kernels.backward_entry(0 < self.steps * self.batch <= IN_PLACE_FRAMES // 2)
+        else:
+            entry = kernels.forward_entry(self._frames <= IN_PLACE_FRAMES)
+        function, work_size = entry.bound(self.steps, self.batch, threads, known, parameters)
+        return Bound(function, work_size, parameters)
 
-    def _sequence(self, field: str, sizes: _Sizes, features: int) -> Parameter:
-        return tensor(field, self.dtype, (*sizes.leading, features), strided=True)
-
-    def _weights(self, field: str, optional: bool = False) -> list[Parameter]:
-        return [tensor(field, self.dtype, shape, optional) for shape in self.weight_shapes]
-
-    def _states(self, field: str, sizes: _Sizes) -> list[Parameter]:
-        shape = self.directions, sizes.batch, self.hidden_size
-        return [tensor(field, self.dtype, shape, optional=True)] * len(self.no_states)
-
-
-def _bound(kernel: Forward | Backward, sizes: _Sizes, parameters: list[Parameter], **known: int) -> Bound:
-    known |= {"parallel_for": PARALLEL_FOR, "frames": sizes.frames}
-    return Bound(*kernel.bound(sizes.steps, sizes.batch, sizes.threads, known, parameters), parameters)
+    def _allocators(self, *shapes: tuple[int, ...]) -> list[Callable[[], Tensor]]:
+        return [memory.allocator(self.kernels.dtype, *shape) for shape in shapes]
 
 
 def kernels(recurrence: Recurrence, dtype: torch.dtype) -> CpuKernels:

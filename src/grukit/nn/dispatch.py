@@ -7,22 +7,11 @@ import torch
 from torch import Tensor
 
 from grukit.network import Recurrence
-from grukit.nn import choice, gradients, lowering, operators, precision, transforms
+from grukit.nn import choice, gradients, lowering, operators, transforms
 from grukit.nn.backend import Call, Kernels, Result
 from grukit.nn.transforms import PLAIN_TYPES
 
 MISFITS = (ValueError, RuntimeError, IndexError)  # what kernels and tensors raise at an argument that does not fit
-
-
-class _StepKernels(dict[torch.dtype, Any]):
-    """By dtype: the CPU's kernels, or None where they do not serve. GRUKIT_BACKEND is read once for each."""
-
-    def __init__(self, recurrence: Recurrence) -> None:
-        self.recurrence = recurrence
-
-    def __missing__(self, dtype: torch.dtype) -> Any:
-        kernels = choice.kernels_for(self.recurrence, torch.device("cpu"), dtype) if dtype in precision.FULL else None
-        return self.setdefault(dtype, kernels if hasattr(kernels, "step") else None)
 
 
 class Runner:
@@ -32,14 +21,14 @@ class Runner:
         self.key = key
         self.recurrence = Recurrence.from_key(key)
         self._kernels: dict[tuple[torch.device, torch.dtype, str], Kernels | None] = {}
-        self.for_steps = _StepKernels(self.recurrence)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.key,)
 
     def kernels(self, x: Tensor, bfloat16: bool = False) -> Kernels | None:
-        dtype = torch.bfloat16 if bfloat16 and choice.forced() in ("", "llvm") else x.dtype
-        setting = x.device, dtype, choice.forced()
+        forced = choice.forced()
+        dtype = torch.bfloat16 if bfloat16 and forced in ("", "llvm") else x.dtype
+        setting = x.device, dtype, forced
         try:
             return self._kernels[setting]
         except KeyError:
@@ -63,55 +52,34 @@ class Runner:
         if kernels is None:
             return lowering.run(self.recurrence, call)
         if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
-            output, *finals = _Differentiated.apply((self, kernels, call, False), *inputs)
+            output, *finals = _Differentiated.apply((self, kernels, call), *inputs)
             return output, finals
         return kernels.forward(call, False)[:2]
-
-    def run_cell(self, x: Tensor, weights: Sequence[Tensor], states: Sequence[Tensor] | None) -> Tensor | None:
-        """The output of one step from x (batch, input) and one state (batch, hidden), or None if `run` must serve.
-
-        Adding and removing the time axis where autograd sees it would cost more than the step. The kernels' checks are
-        the only ones here.
-        """
-        inputs = (x, *weights, *(states or ()))
-        if not (transforms.eager() and PLAIN_TYPES.issuperset(map(type, inputs)) and x.is_cpu):
-            return None
-        if (kernels := self.for_steps[x.dtype]) is None:
-            return None
-        try:
-            return _Differentiated.apply((self, kernels, Call(x, weights, states), True), *inputs)[0]
-        except MISFITS:
-            return None
 
 
 class _Differentiated(torch.autograd.Function):
     """Autograd sees x, the weights and the states as arguments; the call holds the same tensors."""
 
     @staticmethod
-    def forward(context: Any, job: tuple[Runner, Kernels, Call, bool], *inputs: Tensor) -> tuple[Tensor, ...]:
-        context.runner, context.kernels, call, context.is_cell = job
-        output, finals, kept = context.kernels.forward(_with_time(call) if context.is_cell else call, True)
+    def forward(context: Any, job: tuple[Runner, Kernels, Call], *inputs: Tensor) -> tuple[Tensor, ...]:
+        context.runner, context.kernels, call = job
+        output, finals, kept = context.kernels.forward(call, True)
         gradients.remember(context, call, kept)
-        return (output.squeeze_(0),) if context.is_cell else (output, *finals)
+        return output, *finals
 
     @staticmethod
     def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        runner, kernels, needs = context.runner, context.kernels, context.needs_input_grad[1:]
-        if transforms.intercepted() or not PLAIN_TYPES.issuperset(type(each) for each in seeds if each is not None):
-            kernels = operators.OperatorKernels(runner.key)
-        call, kept = gradients.recall(context)
-        if not context.is_cell or seeds[0] is None:
-            return None, *gradients.backward(runner.recurrence, kernels, call, kept, seeds, needs)
-        with torch.set_grad_enabled(gradients.needs_recomputing(seeds)):
-            call = _with_time(call)
-        found = gradients.backward(runner.recurrence, kernels, call, kept, (seeds[0].unsqueeze(0), None), needs)
-        for index in (0, -1) if call.states else (0,):
-            found[index] = None if (gradient := found[index]) is None else gradient.squeeze(0)
-        return None, *found
+        needs = context.needs_input_grad[1:]
+        return None, *differentiated(context.runner, context.kernels, *gradients.recall(context), seeds, needs)
 
 
-def _with_time(call: Call) -> Call:
-    return Call(call.x.unsqueeze(0), call.weights, call.states and [call.states[0].unsqueeze(0)])
+def differentiated(
+    runner: Runner, kernels: Any, call: Call, kept: Tensor, seeds: Sequence[Tensor | None], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """The backward pass of an eager call. By now, something may be watching."""
+    if transforms.intercepted() or not PLAIN_TYPES.issuperset(type(each) for each in seeds if each is not None):
+        kernels = operators.OperatorKernels(runner.key)
+    return gradients.backward(runner.recurrence, kernels, call, kept, seeds, needs)
 
 
 def through_cudnn(runners: Sequence[Runner], call: Call) -> Result | None:

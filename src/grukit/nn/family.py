@@ -7,7 +7,7 @@ from torch import Tensor
 
 from grukit import cells
 from grukit.equations import Cell
-from grukit.nn import arguments, transforms
+from grukit.nn import arguments, quick, transforms
 from grukit.nn.backend import Call
 from grukit.nn.recurrent import Recurrent
 from grukit.nn.stack import Stack, traced
@@ -178,16 +178,11 @@ class GRUCell(Stack):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """The next state, from input (batch, input) and hx (batch, hidden), or from both without the batch axis."""
-        states = None if hx is None else [hx]
-        if transforms.inferring():
-            if (quick := self._quick_step(0, input, states, 0)) and quick[0].dim() == 2:
-                return quick[0]
-            arrays = self._arrays(0)
-        else:
-            arrays = self._arrays(0)
-            state = None if self._masked_runners else self._runners[0].run_cell(input, arrays, states)
-            if state is not None:
-                return state
+        arrays = self._arrays(0)
+        if transforms.eager() and not self._masked_runners:
+            inputs = (input, *arrays) if hx is None else (input, *arrays, hx)
+            if results := quick.run(self._runners[0], inputs, True):
+                return results[0]
         arguments.check_input(input, arrays[0], self.input_size, (1, 2), "batch")
         shape = (*input.shape[:-1], self.hidden_size)
         if hx is not None:

@@ -1,11 +1,14 @@
 """Large CPU tensors without their page faults, which can take longer than the kernel that fills them."""
 
 import ctypes
+import math
 import mmap
 import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,23 +24,29 @@ _C_LIBRARY = ctypes.CDLL(None)
 _spares: deque[WorkArea] = deque(maxlen=MOST_SPARES)
 
 
-def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-    tensor = torch.empty(*shape, dtype=dtype, device=_CPU)
-    if tensor.nbytes >= 2 * HUGE_PAGE and sys.platform == "linux":
-        start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
-        _C_LIBRARY.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
-    return tensor
+def allocator(dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
+    new = partial(torch.empty, *shape, dtype=dtype, device=_CPU)
+    large = math.prod(shape) * dtype.itemsize >= 2 * HUGE_PAGE and sys.platform == "linux"
+    return (lambda: _in_huge_pages(new())) if large else new
 
 
-def recycled(dtype: torch.dtype, rows: int, columns: int) -> Tensor:
+def recycler(dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
     """For what backward keeps: once autograd lets go of it, its memory serves a later call."""
-    size = rows * columns * dtype.itemsize
-    if size not in RECYCLED_BYTES:
-        return empty(dtype, rows, columns)
-    area = _spare(size) or WorkArea(size)
-    lent = area.bytes[:size]
-    weakref.finalize(lent, _spares.append, area).atexit = False
-    return torch.frombuffer(lent, dtype=dtype).view(rows, columns)
+    size = math.prod(shape) * dtype.itemsize
+
+    def recycled() -> Tensor:
+        area = _spare(size) or WorkArea(size)
+        lent = area.bytes[:size]
+        weakref.finalize(lent, _spares.append, area).atexit = False
+        return torch.frombuffer(lent, dtype=dtype).view(*shape)
+
+    return recycled if size in RECYCLED_BYTES else allocator(dtype, *shape)
+
+
+def _in_huge_pages(tensor: Tensor) -> Tensor:
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    _C_LIBRARY.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def _spare(size: int) -> WorkArea | None:

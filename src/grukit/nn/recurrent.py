@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from grukit.equations import Cell, Equations
 from grukit.network.layers import MAX_LAYERS
-from grukit.nn import arguments, lowering, rows, transforms
+from grukit.nn import arguments, lowering, quick, rows, transforms
 from grukit.nn.backend import Call, Result
 from grukit.nn.dispatch import Runner, joined_states, states_by_layer
 from grukit.nn.stack import Stack, traced
@@ -97,12 +97,10 @@ class Recurrent(Stack):
             lengths: the valid steps of each row, in any order. Outputs past them are zero, and the state stops there.
             resets: bool, shaped as the input without its features. The state restarts before each flagged step.
         """
-        if lengths is None and resets is None and transforms.inferring() and type(input) is Tensor:
-            swaps, measures = self.batch_first, self._normalises and self.training
-            if input.dim() == 3 and input.size(int(swaps)) == 1 and not measures:
-                result = self._quick_steps(input.transpose(0, 1) if swaps else input, hx)
-                if result:
-                    return (result[0].transpose(0, 1), result[1]) if swaps else result
+        if lengths is None and resets is None and transforms.eager() and type(input) is Tensor and input.dim() == 3:
+            x = input.transpose(0, 1) if self.batch_first else input
+            if result := self._quick(x, hx, measures=self.training):
+                return (result[0].transpose(0, 1), result[1]) if self.batch_first else result
         call, batch = self._call(input, hx, lengths, resets)
         output, finals = self._run(call, batch)
         if self.flip_output:
@@ -120,9 +118,9 @@ class Recurrent(Stack):
         """
         if True in self.directions:
             raise ValueError("a layer that runs in reverse needs the whole sequence, so it cannot take single steps")
-        plain = transforms.inferring() and type(x) is Tensor and x.dim() == 2
-        if plain and (quick := self._quick_steps(x[None], state)):
-            return quick[0].squeeze_(0), quick[1]
+        plain = transforms.eager() and type(x) is Tensor and x.dim() == 2
+        if plain and (result := self._quick(x[None], state, measures=False)):
+            return result[0].squeeze(0), result[1]
         arrays = self._arrays(0)
         arguments.check_input(x, arrays[0], self.input_size, (1, 2), "batch")
         unbatched = x.dim() == 1
@@ -157,22 +155,26 @@ class Recurrent(Stack):
             values = {name: rows.flipped(each, call.lengths, call.batch_sizes) for name, each in values.items()}
         return {name: self._laid_out_as(input, each) for name, each in values.items()}
 
-    def _quick_steps(self, x: Tensor, hx: State) -> tuple[Tensor, State] | None:
-        """Each layer's `_quick_step` on x (1, batch, input), if all else allows it."""
-        single, layers = len(self._states) == 1, self.num_layers
-        states = None if hx is None else hx if type(hx) is tuple and len(hx) > 1 and not single else [hx]
-        if self.bidirectional or self._initial_names or (self._drops and self.training):
+    def _quick(self, x: Tensor, hx: State, measures: bool) -> tuple[Tensor, State] | None:
+        """Each layer by `quick.run`, if the options allow it. `measures`: whether any batch norm would."""
+        if self.flip_output or self._initial_names or (self.training and (self._drops or self._masked_runners)):
             return None
-        if layers > 1 and not all(type(each) is Tensor and each.shape[:1] == (layers,) for each in states or ()):
+        if torch.is_autocast_enabled("cpu") or (
+            self._normalises and (measures or len(x) != 1 or torch.is_grad_enabled())
+        ):
+            return None
+        single, layers = len(self._states) == 1, self.num_layers
+        states = () if hx is None else hx if type(hx) is tuple and len(hx) > 1 and not single else (hx,)
+        rows = (layers * len(self.directions),)
+        if layers > 1 and not all(type(each) is Tensor and each.shape[:1] == rows for each in states):
             return None
         finals = []
         for layer, own in enumerate(states_by_layer(states, layers)):
-            if not (results := self._quick_step(layer, x, own, 1)):
+            if not (results := quick.run(self._quick_runners[layer], (x, *self._arrays(layer), *(own or ())))):
                 return None
-            x = results.pop()
-            finals.append(results)
-        final = joined_states(finals)
-        return x, final[0] if single else tuple(final)
+            x, *final = results
+            finals.append(final)
+        return x, _as_state(joined_states(finals))
 
     def _call(self, x: Any, hx: State, lengths: Any, resets: Any) -> tuple[Call, int]:
         """The checked arguments, time first and with a batch axis, and the number of rows."""

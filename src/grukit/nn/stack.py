@@ -13,7 +13,6 @@ from grukit.network.layers import MAX_FEATURES, MAX_LAYERS
 from grukit.nn import arguments, batch_norm, choice, precision, storage, transforms
 from grukit.nn.backend import Call, Result
 from grukit.nn.dispatch import MISFITS, Runner, joined_states, states_by_layer, through_cudnn
-from grukit.nn.transforms import PLAIN_TYPES
 
 Run = Callable[[Runner, Call], Result]
 
@@ -60,7 +59,7 @@ class Stack(torch.nn.Module):
         self._names = [[[group.name + end for group in self._groups] for end in layer] for layer in suffixes]
         self._layer_names = [[name for names in layer for name in names] for layer in self._names]
         self._runners = self._runners_of(equations)
-        self._step_runners = self._runners_of(equations, folds=False) if self._normalises else self._runners
+        self._quick_runners = self._runners_of(equations, folds=False) if self._normalises else self._runners
         self.recurrent_dropout = 0.0
         for layer in range(self.num_layers):
             for name, shape in self._shapes(layer).items():
@@ -172,23 +171,6 @@ class Stack(torch.nn.Module):
         """Looked up at each call: hooks, parametrisations and `functional_call` all replace them."""
         parameters: dict[str, Any] = self._parameters
         return [parameters[name] if name in parameters else getattr(self, name) for name in self._layer_names[layer]]
-
-    def _quick_step(self, layer: int, x: Tensor, states: Sequence[Any] | None, copies: int) -> list[Tensor] | None:
-        """`CpuKernels.step` for one layer. The caller knows that no gradient is needed and that the call is eager.
-
-        Such a step is mostly overhead, so the kernels' own checks are its only ones. None sends the caller the long
-        way, which either converts the argument that did not fit or says what is wrong with it.
-        """
-        arrays = self._arrays(layer)
-        if self._masked_runners and self.training:
-            return None
-        if not PLAIN_TYPES.issuperset(map(type, (x, *arrays, *(states or ())))):
-            return None
-        try:
-            kernels = self._step_runners[layer].for_steps[x.dtype] if x.is_cpu else None
-            return kernels and kernels.step(x, arrays, states, copies)
-        except MISFITS:
-            return None
 
     def _run(self, call: Call, batch: int, *, one_step: bool = False, run: Run | None = None) -> Result:
         """The whole stack, on the first layer's call with all layers' states. `run` stands in for `Runner.run`."""

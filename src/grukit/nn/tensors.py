@@ -37,8 +37,8 @@ _CODES = {
 }
 _PROPERTIES = {"device_type": INT, "layout": INT, "dtype": INT, "dim": WORD, "sizes": ADDRESS, "strides": ADDRESS}
 _PROPERTIES |= {"storage_size": WORD, "storage_offset": WORD, "data_ptr": WORD}
-_OBJECTS = (Tensor, "_cdata", "is_neg")  # what the reader takes from Python
-_LISTED = (ctypes.py_object * len(_OBJECTS))(*_OBJECTS)
+_OBJECTS: Any = (ctypes.py_object * 3)()
+_OBJECTS[:] = Tensor, "_cdata", "is_neg"  # what the reader needs of Python
 _TABLE, _DTYPE, _ITEM_BYTES, _STRIDED, _RANK, _SHAPE = range(6)  # a parameter's details
 
 
@@ -46,7 +46,7 @@ def tensor(
     field: str, dtype: torch.dtype, shape: Sequence[int], optional: bool = False, strided: bool = False
 ) -> Parameter:
     """Of a `strided` one, only the last axis is contiguous: the two fields after it get its time and row strides."""
-    details = (ctypes.addressof(_LISTED), _CODES[dtype], dtype.itemsize, strided, len(shape), *shape)
+    details = (ctypes.addressof(_OBJECTS), _CODES[dtype], dtype.itemsize, strided, len(shape), *shape)
     return Parameter(field, _reader(), details, optional)
 
 
@@ -84,39 +84,38 @@ def _refusal(parameter: Parameter, came: Any) -> str:
     return f"for {parameter.field}, the CPU kernels need {wanted}; got {got}"
 
 
+def _require(condition: Value) -> None:
+    return_if(condition == 0, as_value(WRONG))
+
+
+def _consumed(new: Value, function: str, result: Type) -> Value:
+    """A C function of a new Python object, which is then let go."""
+    _require(Pointer("i8", new.name).is_given())
+    value = external(function, result, new)
+    external("Py_DecRef", None, new)
+    return value
+
+
 def _read(argument: Pointer, details: Pointer, place: Pointer) -> Value:
-    kind, name_of_handle, name_of_negation = (((details + _TABLE).follow("ptr") + index).load() for index in range(3))
-
-    def require(condition: Value) -> None:
-        return_if(condition == 0, as_value(WRONG))
-
-    def taken(result: Value, convert: str, to: Type) -> Value:
-        """A new Python object as a number."""
-        require(Pointer("i8", result.name).is_given())
-        number = external(convert, to, result)
-        external("Py_DecRef", None, result)
-        return number
+    kind, handle_name, negation_name = ((details + _TABLE).follow("ptr")[index] for index in range(3))
 
     def get(name: str) -> Pointer:
         result = on_stack(_PROPERTIES[name])
-        require(external(f"aoti_torch_get_{name}", INT, handle, result) == 0)
+        _require(external(f"aoti_torch_get_{name}", INT, handle, result) == 0)
         return result
 
-    require(external("PyObject_IsInstance", INT, argument, kind) == 1)
+    _require(external("PyObject_IsInstance", INT, argument, kind) == 1)
     handle = on_stack(WORD)  # the C interface takes a pointer to a pointer to the tensor's implementation
-    handle.store(taken(external("PyObject_GetAttr", ADDRESS, argument, name_of_handle), "PyLong_AsLongLong", WORD))
-    require(get("device_type").load() == _TORCH.aoti_torch_device_type_cpu())
-    require(get("layout").load() == _TORCH.aoti_torch_layout_strided())
-    require((get("dtype").load().to("i64") == details[_DTYPE]) & (get("dim").load() == details[_RANK]))
-    rank, strided, sizes, strides = (
-        details[_RANK],
-        details[_STRIDED] != 0,
-        *(get(each).follow("i64") for each in ("sizes", "strides")),
-    )
+    handle.store(_consumed(external("PyObject_GetAttr", ADDRESS, argument, handle_name), "PyLong_AsLongLong", WORD))
+    _require(get("device_type").load() == _TORCH.aoti_torch_device_type_cpu())
+    _require(get("layout").load() == _TORCH.aoti_torch_layout_strided())
+    rank, strided = details[_RANK], details[_STRIDED] != 0
+    _require((get("dtype").load().to("i64") == details[_DTYPE]) & (get("dim").load() == rank))
+    sizes, strides = get("sizes").follow("i64"), get("strides").follow("i64")
     count, last, in_order = Variable(1), Variable(get("storage_offset").load()), Variable(True)
     with loop(0, rank) as from_end:
         size, stride = sizes[axis := rank - 1 - from_end], strides[axis]
-        require(size == details[_SHAPE + axis])
+        _require(size == details[_SHAPE + axis])
         in_order.value &= (size == 1) | (stride == count.value) | (strided & (from_end > 0))
         count.value *= size
         last.value += (size - 1) * stride
@@ -124,12 +123,10 @@ def _read(argument: Pointer, details: Pointer, place: Pointer) -> Value:
     with when(strided):
         place[1], place[2] = strides[0], strides[rank - 2]
     return_if(count.value == 0, as_value(FITS))
-    require((place.load() != 0) & (last.value * details[_ITEM_BYTES] < get("storage_size").load()))
-    question = external("PyObject_GetAttr", ADDRESS, argument, name_of_negation)
-    require(Pointer("i8", question.name).is_given())
-    answer = external("PyObject_CallNoArgs", ADDRESS, question)
-    external("Py_DecRef", None, question)
-    return select(in_order.value & (taken(answer, "PyObject_IsTrue", INT) == 0), as_value(FITS), NEEDS_COPY)
+    _require((place.load() != 0) & (last.value * details[_ITEM_BYTES] < get("storage_size").load()))
+    method = external("PyObject_GetAttr", ADDRESS, argument, negation_name)
+    negated = _consumed(_consumed(method, "PyObject_CallNoArgs", ADDRESS), "PyObject_IsTrue", INT) != 0
+    return select(in_order.value & (negated == 0), FITS, NEEDS_COPY)
 
 
 @cache

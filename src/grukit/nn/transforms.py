@@ -1,5 +1,8 @@
 """What torch is doing to the current call. The package's only private torch calls are here."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -27,19 +30,18 @@ def intercepted() -> bool:
 
 def eager() -> bool:
     """Whether tensors hold values that Python may read, and nothing is recording what it does with them."""
-    return not (is_compiling() or transformed() or intercepted())
-
-
-def inferring() -> bool:
-    """`eager`, and without gradients. It is spelled out, since single steps ask and three calls would show."""
-    return not (
-        torch.is_grad_enabled()
-        or is_compiling()
+    return not (  # spelled out, since single steps ask and more calls would show
+        is_compiling()
         or _transform() is not None
         or forward_ad._current_level >= 0
         or _dispatch_modes()
         or _is_tracing()
     )
+
+
+def untransformed_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for an eager call, without the 12 µs in which it looks for transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def batched(gradient: Tensor) -> bool:

@@ -13,8 +13,8 @@ from grukit.runtime.engine import Engine
 
 
 def _planned(network: Network, engine: Engine, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any, int]:
-    output_shape, *sizes = layout(network, shape)
-    return output_shape, *engine.planned(*sizes, 1)
+    output_shape, steps, batch, strides = layout(network, shape)
+    return output_shape, *engine.planned(steps, batch, strides, threads=1)
 
 
 class Stream:

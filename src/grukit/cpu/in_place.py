@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from grukit.cpu.dots import Dot
 from grukit.cpu.ir import Index, Pointer, Truth, Variable, as_value, ceiling, fused, loop, smaller, subroutine, when
-from grukit.cpu.products import Rows, Share, clipped_rows
+from grukit.cpu.products import Rows, Share, clipped_rows, prefetch_following
 from grukit.cpu.target import Target
 from grukit.cpu.tiles import tile, tile_rows
 from grukit.cpu.vectors import Width, in_tiles, lane_sums
@@ -60,6 +60,7 @@ def _multiply_in_place(
 
             def emit(column: Index, count: int) -> None:
                 values = (operand + (row * operand_stride + column)).load(count).resized(width.lanes)
+                prefetch_following(weights[0], width, shape.depth.size, column)
                 for total, each in zip(sums, weights, strict=True):
                     total.value = fused((each + column).load(count).resized(width.lanes), values, total.value)
 

@@ -23,7 +23,8 @@ from grukit.equations.graph import INPUT, Node
 from grukit.equations.plan import plan_of
 from grukit.network import Recurrence
 
-START_COST = 6000  # nanoseconds that a parallel-for takes
+# Nanoseconds that threads must save: a parallel-for takes a third of this, but milliseconds if a core is busy.
+START_COST = 20_000
 LEAST_BAND = 4  # rows; with fewer, a thread has too many runs of memory to follow
 _CORES = os.cpu_count() or 1
 

@@ -199,6 +199,11 @@ def clipped_rows(matrix: Pointer, first: Index, width: Width, stride: int) -> li
     return [matrix + (smaller(row, width.size - 1) if width.size % width.lanes else row) * stride for row in rows]
 
 
+def prefetch_following(rows: Pointer, width: Width, stride: int, column: Index) -> None:
+    """A square's worth of the `clipped_rows` after these. The processor itself does not follow so many short runs."""
+    width.sized(width.lanes**2).prefetch(rows + (stride + column) * width.lanes, to_write=False)
+
+
 @dataclass(frozen=True)
 class Outer:
     """A matrix's gradient while it is summed: transposed, as [panel][operand's entry][vector of the panel][lane]."""

@@ -73,8 +73,12 @@ class Width:
     def prefetch(self, row: Pointer, to_write: bool) -> None:
         """Any address will do: it is only a hint."""
         options = [constant(Type("i32"), each) for each in (to_write, 3, 1)]  # into the nearest cache, as data
-        with loop(0, self.size, CACHE_LINE // BYTES[self.element]) as column:
-            external("llvm.prefetch.p0", None, row + column, *options)
+
+        def emit(column: Index, count: int) -> None:
+            for offset in range(0, count, CACHE_LINE // BYTES[self.element]):
+                external("llvm.prefetch.p0", None, row + column + offset, *options)
+
+        in_tiles(self.size, self.lanes**2, emit)
 
     def clear(self, destination: Pointer) -> None:
         self.cover(lambda column, count: (destination + column).store(constant(Type(self.element, count), 0)), 4)

@@ -24,6 +24,16 @@ class Call(NamedTuple):
     resets: Tensor | None = None  # bool, as x without its last axis: a boundary lies before each flagged step
     mask: Tensor | None = None  # (directions, batch, hidden), already scaled, if the equations have recurrent dropout
 
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The tensors that have gradients."""
+        return self.x, *self.weights, *(self.states or ())
+
+    @staticmethod
+    def of(inputs: Sequence[Tensor], weights: int, *rest: Tensor | None) -> "Call":
+        """From its `inputs`, the number of its weights, and the fields after the states."""
+        return Call(inputs[0], inputs[1 : 1 + weights], inputs[1 + weights :] or None, *rest)
+
 
 def packed_rows(batch_sizes: Tensor, frames: int) -> tuple[np.ndarray, np.ndarray]:
     """Of a packed sequence, checked: the length of each row, and the first frame of each step."""

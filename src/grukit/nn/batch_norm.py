@@ -54,7 +54,7 @@ def measure(norms: Sequence[Norm], x: Tensor, lengths: Tensor | None, share: boo
     by_covariance = size * (2 * frames + 2 * outputs) < 3 * frames * outputs  # multiply-adds both ways, over `size`
     if shared or frames < 2 or not by_covariance:
         return _measure(norms, x, None, shared, by_covariance)
-    return _in_groups(Folded, _Measured.apply(x, *[each for norm in norms for each in norm])), frames
+    return _in_groups(Folded, _measured(x, *[each for norm in norms for each in norm])), frames
 
 
 def _measure(
@@ -136,6 +136,9 @@ class _Measured(torch.autograd.Function):
                 totals = (sum(each[1:], each[0]) for each in (to_centre, to_covariance))
                 of_x = torch.addmm(next(totals), centred, next(totals), beta=-1 / frames, alpha=-1 / frames)
         return of_x, *found
+
+
+_measured = transforms.untransformed_apply(_Measured)
 
 
 def _measure_flat(x: Tensor, *arrays: Any) -> list[Tensor]:

@@ -53,9 +53,9 @@ class CpuKernels:
         return f"; forward\n{self.forward_entry(False).source()}\n; backward\n{self.backward_entry(False).source()}"
 
     def forward(self, call: Call, keep: bool) -> tuple[Tensor, list[Tensor], Tensor | None]:
-        sized, inputs, steering = self._prepared(call)
+        sized, steering = self.prepared(call)
         kept = sized.new_kept() if keep else None
-        output, *final = sized.forward(inputs, kept, steering)
+        output, *final = sized.forward(call.inputs, kept, steering)
         return output, final, kept
 
     def backward(
@@ -67,9 +67,9 @@ class CpuKernels:
         needs_input: bool,
         needs_weights: bool,
     ) -> tuple[Tensor | None, list[Tensor] | None, list[Tensor] | None]:
-        (sized, inputs, steering), count = self._prepared(call), len(self.weight_shapes)
+        (sized, steering), count = self.prepared(call), len(self.weight_shapes)
         x, *rest = sized.backward(
-            inputs, kept, (output_gradient, *state_gradients), needs_input, needs_weights, steering
+            call.inputs, kept, (output_gradient, *state_gradients), needs_input, needs_weights, steering
         )
         return x, rest[:count] if needs_weights else None, rest[count:] or None
 
@@ -79,8 +79,9 @@ class CpuKernels:
             raise ValueError(f"x has the shape {tuple(shape)}, but needs {3 - is_cell} axes")
         return self._sized(tuple(shape[:-1]), 1 if is_cell else shape[0], shape[-2], is_cell)
 
-    def _prepared(self, call: Call) -> tuple["Sized", tuple[Tensor, ...], tuple[Any, ...]]:
-        x, weights, states, lengths, batch_sizes, resets, mask = call
+    def prepared(self, call: Call) -> tuple["Sized", tuple[Any, ...]]:
+        """What runs the call, and its steering."""
+        x, weights, _, lengths, batch_sizes, resets, mask = call
         if len(weights) != len(self.weight_shapes):
             raise ValueError(f"the kernels need {len(self.weight_shapes)} weights, not {len(weights)}")
         if batch_sizes is None:
@@ -91,7 +92,7 @@ class CpuKernels:
             tables = None, *packed_rows(batch_sizes, len(x))
             sized = self._sized((len(x),), len(tables[2]), len(tables[1]), False)
         flags = None if resets is None else resets.unsqueeze(-1)
-        return sized, (x, *weights, *(states or ())), (*tables, flags, mask)
+        return sized, (*tables, flags, mask)
 
 
 class Sized:

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from grukit.network import Recurrence
-from grukit.nn import choice, gradients, lowering, operators, transforms
+from grukit.nn import choice, eager, gradients, lowering, operators, transforms
 from grukit.nn.backend import Call, Kernels, Result
 from grukit.nn.transforms import PLAIN_TYPES
-
-MISFITS = (ValueError, RuntimeError, IndexError)  # what kernels and tensors raise at an argument that does not fit
 
 
 class Runner:
@@ -41,8 +39,7 @@ class Runner:
         if transforms.transformed():  # jvp through an operator would give zeros
             return operators.run_transformed(self.recurrence, call)
         x = call.x
-        inputs = (x, *call.weights, *(call.states or ()))
-        if transforms.intercepted() or x.is_meta or not PLAIN_TYPES.issuperset(map(type, inputs)):
+        if transforms.intercepted() or x.is_meta or not PLAIN_TYPES.issuperset(map(type, call.inputs)):
             if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # this exporter does not look inside
                 return operators.lower_for_onnx(self.recurrence, call)
             return operators.run(self.key, call)
@@ -51,35 +48,8 @@ class Runner:
         kernels = self.kernels(x, bfloat16)
         if kernels is None:
             return lowering.run(self.recurrence, call)
-        if torch.is_grad_enabled() and any(each.requires_grad for each in inputs):
-            output, *finals = _Differentiated.apply((self, kernels, call), *inputs)
-            return output, finals
-        return kernels.forward(call, False)[:2]
-
-
-class _Differentiated(torch.autograd.Function):
-    """Autograd sees x, the weights and the states as arguments; the call holds the same tensors."""
-
-    @staticmethod
-    def forward(context: Any, job: tuple[Runner, Kernels, Call], *inputs: Tensor) -> tuple[Tensor, ...]:
-        context.runner, context.kernels, call = job
-        output, finals, kept = context.kernels.forward(call, True)
-        gradients.remember(context, call, kept)
-        return output, *finals
-
-    @staticmethod
-    def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = context.needs_input_grad[1:]
-        return None, *differentiated(context.runner, context.kernels, *gradients.recall(context), seeds, needs)
-
-
-def differentiated(
-    runner: Runner, kernels: Any, call: Call, kept: Tensor, seeds: Sequence[Tensor | None], needs: Sequence[bool]
-) -> list[Tensor | None]:
-    """The backward pass of an eager call. By now, something may be watching."""
-    if transforms.intercepted() or not PLAIN_TYPES.issuperset(type(each) for each in seeds if each is not None):
-        kernels = operators.OperatorKernels(runner.key)
-    return gradients.backward(runner.recurrence, kernels, call, kept, seeds, needs)
+        output, *finals = eager.run(self.key, kernels, call)
+        return output, finals
 
 
 def through_cudnn(runners: Sequence[Runner], call: Call) -> Result | None:

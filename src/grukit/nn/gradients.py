@@ -13,17 +13,10 @@ from grukit.nn.backend import Call
 WHY_RECOMPUTED = "its gradient is batched, or is to be differentiated again (create_graph=True)"
 
 
-def remember(context: Any, call: Call, kept: Tensor | None) -> None:
-    """Save a call for backward. Callers often refill their lengths and resets in place, so those are copied."""
-    steering = [each if each is None else each.clone() for each in (call.lengths, call.batch_sizes, call.resets)]
-    context.save_for_backward(kept, call.x, *steering, call.mask, *call.weights, *(call.states or ()))
-    context.arrays = len(call.weights)
-    context.set_materialize_grads(False)
-
-
-def recall(context: Any) -> tuple[Call, Tensor]:
-    kept, x, lengths, batch_sizes, resets, mask, *rest = context.saved_tensors
-    return Call(x, rest[: context.arrays], rest[context.arrays :] or None, lengths, batch_sizes, resets, mask), kept
+def with_own_rows(call: Call) -> Call:
+    """Callers often refill their lengths and resets in place before backward, so those are copied."""
+    lengths, batch_sizes, resets = (each if each is None else each.clone() for each in call[3:-1])
+    return Call(call.x, call.weights, call.states, lengths, batch_sizes, resets, call.mask)
 
 
 def needs_recomputing(seeds: Sequence[Tensor | None]) -> bool:
@@ -57,15 +50,12 @@ def _recomputed(
     recurrence: Recurrence, call: Call, seeds: Sequence[Tensor | None], needs: Sequence[bool]
 ) -> list[Tensor | None]:
     choice.warn_slow(WHY_RECOMPUTED)
-    arrays = len(call.weights)
 
-    def plain(x: Tensor, *rest: Tensor) -> Sequence[Tensor]:
-        output, finals = lowering.run(
-            recurrence, call._replace(x=x, weights=rest[:arrays], states=rest[arrays:] or None)
-        )
+    def plain(*inputs: Tensor) -> Sequence[Tensor]:
+        output, finals = lowering.run(recurrence, Call.of(inputs, len(call.weights), *call[3:]))
         return output, *finals
 
-    return through(plain, (call.x, *call.weights, *(call.states or ())), seeds, needs)
+    return through(plain, call.inputs, seeds, needs)
 
 
 def through(

@@ -93,8 +93,7 @@ def _recurrence(*arguments: Any) -> list[Tensor]:
             rows.check_lengths(call.lengths, call.x.shape[0])
         output, finals = lowering.run(recurrence, call)
     else:
-        inputs = (call.x, *call.weights, *(call.states or ()))
-        keep = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+        keep = torch.is_grad_enabled() and any(each.requires_grad for each in call.inputs)
         output, finals, _ = OperatorKernels(arguments[0]).forward(call, keep)
     return [output, *finals]
 
@@ -137,13 +136,17 @@ def _backward_shapes(kept: Tensor, seeds: Any, needs_input: bool, needs_weights:
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.key = inputs[0]
     ctx.mark_non_differentiable(output[-1])
-    gradients.remember(ctx, _gathered(*inputs[:-1])[1], output[-1])
+    ctx.set_materialize_grads(False)
+    call = gradients.with_own_rows(_gathered(*inputs[:-1])[1])
+    ctx.arrays, ctx.inputs = len(call.weights), len(call.inputs)
+    ctx.save_for_backward(output[-1], *call.inputs, *call[3:])
 
 
 def _differentiate(context: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
     _, needs_input, needs_weights, needs_states, *rest = context.needs_input_grad
     needs = [needs_input, *needs_weights, *needs_states]
-    recurrence, (call, kept) = Recurrence.from_key(context.key), gradients.recall(context)
+    recurrence, (kept, *saved) = Recurrence.from_key(context.key), context.saved_tensors
+    call = Call.of(saved[: context.inputs], context.arrays, *saved[context.inputs :])
     of_x, *found = gradients.backward(recurrence, OperatorKernels(context.key), call, kept, seeds[:-1], needs)
     return None, of_x, found[: context.arrays], found[context.arrays :], *[None] * len(rest)
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from grukit.equations import Cell, Equations
 from grukit.network.layers import MAX_LAYERS
-from grukit.nn import arguments, lowering, quick, rows, transforms
+from grukit.nn import arguments, eager, lowering, rows, transforms
 from grukit.nn.backend import Call, Result
 from grukit.nn.dispatch import Runner, joined_states, states_by_layer
 from grukit.nn.stack import Stack, traced
@@ -156,7 +156,7 @@ class Recurrent(Stack):
         return {name: self._laid_out_as(input, each) for name, each in values.items()}
 
     def _quick(self, x: Tensor, hx: State, measures: bool) -> tuple[Tensor, State] | None:
-        """Each layer by `quick.run`, if the options allow it. `measures`: whether any batch norm would."""
+        """Each layer by `eager.quickly`, if the options allow it. `measures`: whether any batch norm would."""
         if self.flip_output or self._initial_names or (self.training and (self._drops or self._masked_runners)):
             return None
         if torch.is_autocast_enabled("cpu") or (
@@ -170,7 +170,7 @@ class Recurrent(Stack):
             return None
         finals = []
         for layer, own in enumerate(states_by_layer(states, layers)):
-            if not (results := quick.run(self._quick_runners[layer], (x, *self._arrays(layer), *(own or ())))):
+            if not (results := eager.quickly(self._quick_runners[layer].key, (x, *self._arrays(layer), *(own or ())))):
                 return None
             x, *final = results
             finals.append(final)

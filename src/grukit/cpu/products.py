@@ -15,6 +15,7 @@ from grukit.cpu.ir import (
     Variable,
     ceiling,
     loop,
+    repeat_while,
     select,
     smaller,
     subroutine,
@@ -150,9 +151,17 @@ def _multiply(
         in_tiles(last - first, count, lambda offset, count: emit(0, height, offset, count))
 
     def tall() -> None:
-        height = tile_rows(panels.target, dot, panels.vectors)
+        """The last two tiles are of like height: a low one has too few sums to fill the pipeline."""
+        most = tile_rows(panels.target, dot, panels.vectors)
         with loop(0, last - first) as offset:
-            in_tiles(rows, height, lambda row, height: emit(row, height, offset, 1))
+            done = Variable(0)
+            with repeat_while(lambda: done.value < rows):
+                row, left = done.value, rows - done.value
+                chosen = select(left <= most, left, smaller(most, ceiling(left, 2)))
+                done.value += chosen
+                for height in range(most, int(most > 2), -1):
+                    with when(chosen == height):
+                        emit(row, height, offset, 1)
 
     if isinstance(rows, int):
         return wide(rows) if rows <= 2 else tall()

@@ -37,11 +37,15 @@ def stack(cell, inputs, hidden, layers=1, reverse=(False,), shared=False, initia
     return Recurrent(equations, tuple(weights), reverse, flip_output, start)
 
 
-def chain(tokens=False, reverse=(False,)):
+def chain(tokens=False, reverse=(False,), last_reverse=(False,)):
     rng, size = np.random.default_rng(1), 9 * len(reverse)
     first = Embedding(drawn(rng, 17, 13)) if tokens else Linear(drawn(rng, 13, 5), drawn(rng, 13))
     norm = LayerNorm(size, 1 + drawn(rng, size), drawn(rng, size))
-    middle = stack("caru", 13, 9, layers=2, reverse=reverse), norm, stack("lstm", size, 20)
+    middle = (
+        stack("caru", 13, 9, layers=2, reverse=reverse),
+        norm,
+        stack("lstm", size, 20 // len(last_reverse), reverse=last_reverse),
+    )
     return Network((first, Activation("tanh"), *middle, Linear(drawn(rng, 3, 20)), Activation("softmax")))
 
 

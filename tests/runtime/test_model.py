@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import pickle
 import random
@@ -57,9 +58,9 @@ def test_what_imports_bring(options):
 
 
 @pytest.mark.parametrize("tokens", [False, True])
-@pytest.mark.parametrize("reverse", [(False,), (False, True)])
-def test_a_chain_under_any_split_between_guard_pages(tokens, reverse):
-    network = chain(tokens, reverse)
+@pytest.mark.parametrize("two_way_stacks", [0, 1, 2])
+def test_a_chain_under_any_split_between_guard_pages(tokens, two_way_stacks):
+    network = chain(tokens, *[(False, True)] * two_way_stacks)
     model = Model(network)
     for seed in range(12):
         draw = random.Random(seed)
@@ -69,6 +70,7 @@ def test_a_chain_under_any_split_between_guard_pages(tokens, reverse):
         chosen = Split(
             groups, draw.randint(1, 3), blocks, -(-batch // blocks), draw.choice([1, 2, 7]), seed // 2 % 2, True
         )
+        chosen = chosen._replace(members=1, lag=0) if seed % 3 == 0 else chosen  # directions may then run side by side
         x = rng.integers(0, 17, (steps, batch)) if tokens else guarded((steps, batch, 5), np.float32)
         if not tokens:
             x[...] = rng.normal(size=x.shape)
@@ -79,6 +81,16 @@ def test_a_chain_under_any_split_between_guard_pages(tokens, reverse):
             mock.patch("grukit.runtime.model.work_area", GuardedArea),
         ):
             agree(model(x, lengths=lengths), expected(network, x, lengths=lengths))
+
+
+def test_a_planned_call_outlives_its_engine():
+    """Threads that make a model's first calls at once may each build an engine, of which one stays."""
+    model, x = Model(network := Network((stack("gru", 100, 200),))), rng.normal(size=(3, 1, 100))
+    model(x)
+    del model._engine
+    gc.collect()
+    _reused = [np.full(size, np.nan) for size in range(90_000, 91_000, 100)]
+    agree(model(x), expected(network, x))
 
 
 def test_every_activation():

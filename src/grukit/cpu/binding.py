@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from grukit.cpu.compiler import Library
 from grukit.cpu.ir import (
     Pointer,
@@ -64,19 +66,23 @@ def floats_into(field: str, shape: tuple[int, ...]) -> Parameter:
 
 
 def bound(
-    kernel: tuple[Library, str] | None, fields: Fields, known: Mapping[str, int], parameters: Sequence[Parameter]
+    kernel: tuple[Library, str] | None,
+    fields: Fields,
+    known: Mapping[str, int | np.ndarray],
+    parameters: Sequence[Parameter],
 ) -> Callable[..., Any]:
     """A function that runs the kernel, without the GIL, on a job of `known` and its arguments. Other fields are 0.
 
-    Without a kernel, it returns the job.
+    A known array gives its address, and lives as long as the function. Without a kernel, that returns the job.
     """
     address = kernel[0].address(kernel[1]) if kernel else 0
-    plan = [address, id(None), id(Misfit), len(fields), len(parameters), *[known.get(name, 0) for name in fields]]
+    words = {name: each.ctypes.data if isinstance(each, np.ndarray) else each for name, each in known.items()}
+    plan = [address, id(None), id(Misfit), len(fields), len(parameters), *[words.get(name, 0) for name in fields]]
     places: dict[str, int] = {}
     for field, reader, details, optional in parameters:
         places[field] = places[field] + 1 if field in places else fields.index(field)
         plan += reader, places[field], optional, len(details), *details
-    return _new_function(_method(), (array("q", plan).tobytes(), kernel), None)
+    return _new_function(_method(), (array("q", plan).tobytes(), kernel, *known.values()), None)
 
 
 def _view(argument: Pointer, request: int) -> Pointer:

@@ -57,6 +57,7 @@ class Scope:
     work: Pointer
     chunks: Chunks
     odd_turn: Truth = False  # as in `Context`
+    apart: Truth = False  # the two members of the team take a direction each, with a work area each
 
 
 class Stage(Protocol):
@@ -195,7 +196,8 @@ class Sweeps:
             with scope.team.each(block.count) as slot, when(flags[row := block.row(slot) * scope.state_size] == 0):
                 self.sweep.width.sized(states * sweeps * hidden).copy(scope.weights + self._initial, values + row)
                 flags[row] = 1
-        with loop(0, stack.directions) as direction:
+        team, area = scope.team.only_if(scope.apart == 0), self.work_size(block.count, scope.chunks)
+        with scope.team.only_if(scope.apart).each(stack.directions) as direction:
             own = values + (self._layer * stack.directions + direction) * hidden
             carried = States([own + index * sweeps * hidden for index in range(states)], scope.state_size)
             constants, *panels = (scope.weights + (direction * self._direction_stride + each) for each in self._offsets)
@@ -206,7 +208,8 @@ class Sweeps:
             last = self._layer == stack.num_layers - 1
             output = result._replace(pointer=result.pointer + direction * hidden, by_step=stack.flip_output and last)
             weights = [[each] for each in panels]
-            self.sweep.emit(scope.team, context, weights, source, output, carried, scope.work, scope.chunks)
+            work = scope.work + select(scope.apart, direction * area, 0)
+            self.sweep.emit(team, context, weights, source, output, carried, work, scope.chunks)
         if last:
             with scope.team.each(block.count) as slot, when(block.length(slot) > 0):
                 flags[block.row(slot) * scope.state_size] = 1

@@ -17,7 +17,6 @@ from grukit.cpu.split import split
 from grukit.cpu.stages import Scope
 from grukit.cpu.target import host
 from grukit.cpu.team import FLAGS_BYTES, pause, read_flag
-from grukit.cpu.vectors import CACHE_LINE
 from grukit.network import Network
 from grukit.runtime import pool
 
@@ -25,7 +24,7 @@ START_COST = 70_000  # nanoseconds until a sleeping thread is at work
 WINDOW_CHUNKS = 8  # a stage keeps its weights in the cache for this many chunks before the next stage's turn
 
 _STRIDES = ("x_time_stride", "x_row_stride", "output_time_stride", "output_row_stride")
-_FIELDS = (*SPLIT_FIELDS, "state", "x", "output", *_STRIDES, "weights", "window", "turns", "claimed", "done")
+_FIELDS = (*SPLIT_FIELDS, "state", "x", "output", *_STRIDES, "weights", "window", "apart", "turns", "claimed", "done")
 
 
 class Engine:
@@ -39,7 +38,8 @@ class Engine:
         self._library = Library(f"{precision} {network.structure}", target, self._emit)
         self._lead, self._help = (self._library.function(name) for name in ("lead", "help"))
         self._features, *_, self._outputs = network.sizes
-        self._load, self._sweeps = chain.load, sum(len(stack.weights) for stack in network.recurrent)
+        self._load, self._layers = chain.load, sum(stack.num_layers for stack in network.recurrent)
+        self._directions = min(stack.directions for stack in network.recurrent)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, self._made_from
@@ -57,28 +57,33 @@ class Engine:
         job = bound(None, _FIELDS, known, parameters)
         return partial(self._share, job, size, known["groups"], known["members"]), size
 
-    def stepper(self, state: np.ndarray, x: np.ndarray, output: np.ndarray) -> tuple[Callable[..., None], WorkArea]:
-        """A function that takes one step on these contiguous arrays, and memory that must be kept as long as they.
+    def stepper(self, state: np.ndarray, x: np.ndarray, output: np.ndarray) -> Callable[..., None]:
+        """A function that takes one step on these contiguous arrays. Unless x holds tokens, it copies a frame there."""
+        known, size = self._job(1, state.size // state.shape[-1], (0, self._features, 0, self._outputs), threads=1)
+        known |= {
+            "work": WorkArea(size).bytes,
+            "turns": np.zeros(1, np.int64),
+            "state": state,
+            "x": x,
+            "output": output,
+        }
+        frame = [floats_into("x", x.shape)] if x.dtype == np.float32 else []
+        return bound((self._library, "alone"), _FIELDS, known, frame)
 
-        Unless x holds tokens, the function takes the frame and copies it there.
-        """
-        known, size = self._job(1, state.size // state.shape[-1], (0, self._features, 0, self._outputs), 1)
-        area = WorkArea(size + CACHE_LINE)
-        known["turns"], area.bytes[size:] = area.address + size, 0
-        known |= {"work": area.address, "state": state.ctypes.data, "x": x.ctypes.data, "output": output.ctypes.data}
-        return bound(
-            (self._library, "alone"), _FIELDS, known, [floats_into("x", x.shape)] * (x.dtype == np.float32)
-        ), area
-
-    def _job(self, steps: int, batch: int, strides: tuple[int, ...], threads: int) -> tuple[dict[str, int], int]:
+    def _job(self, steps: int, batch: int, strides: tuple[int, ...], threads: int) -> tuple[dict[str, Any], int]:
         """The fields that follow from the sizes, and the bytes of its work area."""
-        chain, chosen = self._chain, split(self._load, steps, batch, 1, threads, START_COST / self._sweeps)
+        chain, start_cost = self._chain, START_COST / self._layers
+        chosen = split(self._load, steps, batch, self._directions, threads, start_cost)
+        apart = self._directions == 2 and chosen.threaded and chosen.members == 1
+        if apart:
+            chosen = chosen._replace(members=2)
+        elif self._directions == 2:
+            chosen = split(self._load, steps, batch, 1, threads, start_cost / 2)
         window = min(steps, WINDOW_CHUNKS * chosen.chunk) if chain.causal and len(chain.stages) > 1 else steps
-        stride = (
-            flags_size("float") + chain.buffer_size(chosen.rows, window) + chain.stage_size(chosen.rows, chosen.chunks)
-        )
+        stride = flags_size("float") + chain.buffer_size(chosen.rows, window)
+        stride += (1 + apart) * chain.stage_size(chosen.rows, chosen.chunks)
         known = chosen._asdict() | dict(zip(_STRIDES, strides, strict=True)) | {"steps": steps, "batch": batch}
-        known |= {"team_stride": stride, "weights": self._weights.address, "window": max(window, 1)}
+        known |= {"team_stride": stride, "weights": self._weights.bytes, "window": max(window, 1), "apart": apart}
         return known, 4 * stride * chosen.groups
 
     def _share(self, job: Callable[..., bytes], size: int, groups: int, members: int, *arrays: np.ndarray) -> None:
@@ -98,10 +103,9 @@ class Engine:
         with when(turns.is_given()):
             turns[0] += 1
         odd = looked_up(turns, 0, 0) & 1 != 0
+        weights, state = job.address("weights"), job.address("state")
         with job.each_block(number) as block:
-            scope = Scope(
-                team, block, job.address("weights"), job.address("state"), self._chain.state_size, area, job.chunks, odd
-            )
+            scope = Scope(team, block, weights, state, self._chain.state_size, area, job.chunks, odd, job.apart != 0)
             self._chain.emit(scope, x, output, job.window)
 
     def _emit(self) -> None:

@@ -30,7 +30,7 @@ class Stream:
         self._tokens, self._plan = network.tokens, lru_cache(maxsize=64)(partial(_planned, network, engine))
         self._frame = np.zeros(self._rows, TOKEN) if self._tokens else np.zeros((*self._rows, features), FLOAT)
         self._shape, self._output = self._frame.shape, np.zeros((*self._rows, outputs), FLOAT)
-        self._advance, self._area = engine.stepper(self._state, self._frame, self._output)
+        self._advance = engine.stepper(self._state, self._frame, self._output)
 
     def __copy__(self, _: object = None) -> "Stream":
         """An independent stream that carries on from the same state."""

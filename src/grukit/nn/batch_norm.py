@@ -13,7 +13,7 @@ from torch import Tensor, distributed
 from grukit.equations import Equations, Node, sqrt
 from grukit.equations.functions import NORM_EPSILON
 from grukit.equations.graph import parameter, rebuilt
-from grukit.nn import gradients, precision, rows, transforms
+from grukit.nn import gradients, memory, precision, rows, transforms
 
 ONE_STEP = "batch norm cannot train on one valid step: give it a larger batch, or call eval() or step()"
 
@@ -94,7 +94,7 @@ class _Measured(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, *arrays: Any) -> tuple[Tensor, ...]:
         centre = x.mean(0)
-        centred = x - centre
+        centred = torch.sub(x, centre, out=memory.recycler(x.dtype, *x.shape)() if x.is_cpu else None)
         covariance = torch.mm(centred.T, centred).div_(len(x))
         results: list[Tensor] = []
         kept = [centre, centred]
@@ -134,7 +134,8 @@ class _Measured(torch.autograd.Function):
                     to_centre.append(torch.mv(transposed, of_mean))
             if needs[0]:
                 totals = (sum(each[1:], each[0]) for each in (to_centre, to_covariance))
-                of_x = torch.addmm(next(totals), centred, next(totals), beta=-1 / frames, alpha=-1 / frames)
+                place = memory.allocator(centred.dtype, *centred.shape)() if centred.is_cpu else None
+                of_x = torch.addmm(next(totals), centred, next(totals), beta=-1 / frames, alpha=-1 / frames, out=place)
         return of_x, *found
 
 

@@ -148,7 +148,7 @@ class Sized:
             for each in found[1 : 1 + weights]:
                 each.zero_()
         if needs_input and self._directions == 2:
-            found[0] = found[0][0] + found[0][1]
+            found[0] = torch.add(found[0][0], found[0][1], out=memory.allocator(self.kernels.dtype, *self._x_shape)())
         return found[: len(inputs)]
 
     def _run(

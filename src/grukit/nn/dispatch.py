@@ -1,15 +1,19 @@
 """The order in which the ways to run a layer are tried. Simpler orders are silently wrong under some transform."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from grukit.network import Recurrence
-from grukit.nn import choice, eager, gradients, lowering, operators, transforms
+from grukit.nn import choice, cpu_backend, eager, gradients, lowering, operators, precision, transforms
 from grukit.nn.backend import Call, Kernels, Result
+from grukit.nn.cpu_backend import Sized
 from grukit.nn.transforms import PLAIN_TYPES
+
+MISFITS = (ValueError, TypeError, RuntimeError, IndexError)  # raised at an argument that does not fit
 
 
 class Runner:
@@ -19,6 +23,7 @@ class Runner:
         self.key = key
         self.recurrence = Recurrence.from_key(key)
         self._kernels: dict[tuple[torch.device, torch.dtype, str], Kernels | None] = {}
+        self._sized = lru_cache(maxsize=64)(self._sized_for)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.key,)
@@ -50,6 +55,32 @@ class Runner:
             return lowering.run(self.recurrence, call)
         output, *finals = eager.run(self.key, kernels, call)
         return output, finals
+
+    def quickly(
+        self, inputs: Sequence[Any], lengths: Tensor | None = None, is_cell: bool = False
+    ) -> Sequence[Tensor] | None:
+        """The output and the final states of an eager call on a CPU, from x, the weights and any states, unchecked.
+
+        A small call is mostly Python, so here the kernels' own checks are the only ones. None sends the caller the
+        long way, which either converts the argument that did not fit or says what is wrong with it.
+
+        For a cell, x is (batch, input), the state is (batch, hidden), and only the output comes back: adding and
+        removing the time axis where autograd sees it would cost more than the step.
+        """
+        x = inputs[0]
+        if not (PLAIN_TYPES.issuperset(map(type, inputs)) and x.is_cpu):
+            return None
+        try:
+            sized = self._sized(x.shape, x.dtype, is_cell, choice.forced())
+            return sized and eager.run_sized(self.key, sized, inputs, lengths)
+        except MISFITS:
+            return None
+
+    def _sized_for(self, shape: torch.Size, dtype: torch.dtype, is_cell: bool, forced: str) -> Sized | None:
+        """`forced` is only part of the cache's key. Without rows no kernel would run, so nothing would be checked."""
+        if dtype not in precision.FULL or 0 in shape[-2:] or choice.backend_for(torch.device("cpu"), dtype) != "llvm":
+            return None
+        return cpu_backend.kernels(self.recurrence, dtype).sized_for(shape, is_cell)
 
 
 def through_cudnn(runners: Sequence[Runner], call: Call) -> Result | None:

@@ -1,20 +1,17 @@
 """A call of the kernels that nothing is watching, and its node in autograd's graph."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from grukit.cpu.job import sorted_rows
 from grukit.network import Recurrence
-from grukit.nn import choice, cpu_backend, gradients, operators, transforms
+from grukit.nn import gradients, operators, transforms
 from grukit.nn.backend import Call, Kernels
 from grukit.nn.cpu_backend import CpuKernels, Sized
-from grukit.nn.precision import FULL
 from grukit.nn.transforms import PLAIN_TYPES
-
-MISFITS = (ValueError, RuntimeError, IndexError)  # what kernels and tensors raise at an argument that does not fit
 
 
 def run(key: str, kernels: Kernels, call: Call) -> Sequence[Tensor]:
@@ -27,34 +24,13 @@ def run(key: str, kernels: Kernels, call: Call) -> Sequence[Tensor]:
     return _apply((key, kernels, len(call.weights), call[3:], *prepared), *call.inputs)
 
 
-def quickly(key: str, inputs: Sequence[Any], is_cell: bool = False) -> Sequence[Tensor] | None:
-    """As `run` on a CPU, from nothing but x, the weights and any states, none of which need have been checked.
-
-    A small call is mostly Python, so here the kernels' own checks are the only ones. None sends the caller the long
-    way, which either converts the argument that did not fit or says what is wrong with it.
-
-    For a cell, x is (batch, input), the state is (batch, hidden), and only the output comes back: adding and removing
-    the time axis where autograd sees it would cost more than the step.
-    """
-    x = inputs[0]
-    if not (PLAIN_TYPES.issuperset(map(type, inputs)) and x.is_cpu):
-        return None
-    try:
-        if (sized := _sized(key, x.shape, x.dtype, is_cell, choice.forced())) is None:
-            return None
-        if _need_gradients(inputs):
-            return _apply((key, sized.kernels, len(sized.kernels.weight_shapes), (), sized, ()), *inputs)
-        return sized.forward(inputs, None)
-    except MISFITS:
-        return None
-
-
-@lru_cache(maxsize=128)
-def _sized(key: str, shape: torch.Size, dtype: torch.dtype, is_cell: bool, forced: str) -> Sized | None:
-    """`forced` is only part of the cache's key. Without rows no kernel would run, so nothing would be checked."""
-    if dtype not in FULL or 0 in shape[-2:] or choice.backend_for(torch.device("cpu"), dtype) != "llvm":
-        return None
-    return cpu_backend.kernels(Recurrence.from_key(key), dtype).sized_for(shape, is_cell)
+def run_sized(key: str, sized: Sized, inputs: Sequence[Tensor], lengths: Tensor | None) -> Sequence[Tensor]:
+    """As `run` on a CPU, for a call that has only its `inputs` and maybe lengths."""
+    steering = () if lengths is None else sorted_rows(lengths.numpy(), sized.batch, sized.steps)
+    if not _need_gradients(inputs):
+        return sized.forward(inputs, None, steering)
+    rest = (torch.frombuffer(steering[1], dtype=torch.int64),) if steering else ()
+    return _apply((key, sized.kernels, len(sized.kernels.weight_shapes), rest, sized, steering), *inputs)
 
 
 def _need_gradients(inputs: Sequence[Tensor]) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from grukit import cells
 from grukit.equations import Cell
-from grukit.nn import arguments, eager, transforms
+from grukit.nn import arguments, transforms
 from grukit.nn.backend import Call
 from grukit.nn.recurrent import Recurrent
 from grukit.nn.stack import Stack, traced
@@ -181,7 +181,7 @@ class GRUCell(Stack):
         arrays = self._arrays(0)
         if transforms.eager() and not self._masked_runners:
             inputs = (input, *arrays) if hx is None else (input, *arrays, hx)
-            if results := eager.quickly(self._runners[0].key, inputs, True):
+            if results := self._runners[0].quickly(inputs, is_cell=True):
                 return results[0]
         arguments.check_input(input, arrays[0], self.input_size, (1, 2), "batch")
         shape = (*input.shape[:-1], self.hidden_size)

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from grukit.equations import Cell, Equations
 from grukit.network.layers import MAX_LAYERS
-from grukit.nn import arguments, eager, lowering, rows, transforms
+from grukit.nn import arguments, lowering, rows, transforms
 from grukit.nn.backend import Call, Result
 from grukit.nn.dispatch import Runner, joined_states, states_by_layer
 from grukit.nn.stack import Stack, traced
@@ -97,9 +97,9 @@ class Recurrent(Stack):
             lengths: the valid steps of each row, in any order. Outputs past them are zero, and the state stops there.
             resets: bool, shaped as the input without its features. The state restarts before each flagged step.
         """
-        if lengths is None and resets is None and transforms.eager() and type(input) is Tensor and input.dim() == 3:
+        if resets is None and transforms.eager() and type(input) is Tensor and input.dim() == 3:
             x = input.transpose(0, 1) if self.batch_first else input
-            if result := self._quick(x, hx, measures=self.training):
+            if result := self._quick(x, hx, lengths, measures=self.training):
                 return (result[0].transpose(0, 1), result[1]) if self.batch_first else result
         call, batch = self._call(input, hx, lengths, resets)
         output, finals = self._run(call, batch)
@@ -119,7 +119,7 @@ class Recurrent(Stack):
         if True in self.directions:
             raise ValueError("a layer that runs in reverse needs the whole sequence, so it cannot take single steps")
         plain = transforms.eager() and type(x) is Tensor and x.dim() == 2
-        if plain and (result := self._quick(x[None], state, measures=False)):
+        if plain and (result := self._quick(x[None], state, None, measures=False)):
             return result[0].squeeze(0), result[1]
         arrays = self._arrays(0)
         arguments.check_input(x, arrays[0], self.input_size, (1, 2), "batch")
@@ -155,13 +155,15 @@ class Recurrent(Stack):
             values = {name: rows.flipped(each, call.lengths, call.batch_sizes) for name, each in values.items()}
         return {name: self._laid_out_as(input, each) for name, each in values.items()}
 
-    def _quick(self, x: Tensor, hx: State, measures: bool) -> tuple[Tensor, State] | None:
-        """Each layer by `eager.quickly`, if the options allow it. `measures`: whether any batch norm would."""
+    def _quick(self, x: Tensor, hx: State, lengths: Any, measures: bool) -> tuple[Tensor, State] | None:
+        """Each layer by `Runner.quickly`, if the options allow it. `measures`: whether any batch norm would."""
         if self.flip_output or self._initial_names or (self.training and (self._drops or self._masked_runners)):
             return None
-        if torch.is_autocast_enabled("cpu") or (
-            self._normalises and (measures or len(x) != 1 or torch.is_grad_enabled())
-        ):
+        if self._normalises and (measures or len(x) != 1 or torch.is_grad_enabled()):
+            return None
+        if torch.is_autocast_enabled("cpu"):
+            return None
+        if lengths is not None and not (type(lengths) is Tensor and lengths.is_cpu and lengths.dtype == torch.int64):
             return None
         single, layers = len(self._states) == 1, self.num_layers
         states = () if hx is None else hx if type(hx) is tuple and len(hx) > 1 and not single else (hx,)
@@ -170,7 +172,8 @@ class Recurrent(Stack):
             return None
         finals = []
         for layer, own in enumerate(states_by_layer(states, layers)):
-            if not (results := eager.quickly(self._quick_runners[layer].key, (x, *self._arrays(layer), *(own or ())))):
+            inputs = x, *self._arrays(layer), *(own or ())
+            if not (results := self._quick_runners[layer].quickly(inputs, lengths)):
                 return None
             x, *final = results
             finals.append(final)

@@ -12,8 +12,7 @@ from grukit.network import Recurrence, torch_keys
 from grukit.network.layers import MAX_FEATURES, MAX_LAYERS
 from grukit.nn import arguments, batch_norm, choice, precision, storage, transforms
 from grukit.nn.backend import Call, Result
-from grukit.nn.dispatch import Runner, joined_states, states_by_layer, through_cudnn
-from grukit.nn.eager import MISFITS
+from grukit.nn.dispatch import MISFITS, Runner, joined_states, states_by_layer, through_cudnn
 
 Run = Callable[[Runner, Call], Result]
 

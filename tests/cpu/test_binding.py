@@ -2,19 +2,20 @@ import ctypes
 import struct
 import sys
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
-from grukit.cpu.binding import Misfit, bound, buffer, floats_into
+from grukit.cpu.binding import Misfit, bind, buffer, floats_into
 from grukit.nn.tensors import NEEDS_COPY, tensor
 
 FIELDS = ("a", "time", "row", "b", "b")
 
 
 def job(parameters, *arguments, **known):
-    return struct.unpack("5q", bound(None, FIELDS, known, parameters)(*arguments))
+    return struct.unpack("5q", bind(None, FIELDS, known, parameters)(*arguments))
 
 
 def test_a_job_has_what_is_known_and_the_addresses_of_its_arguments():
@@ -60,12 +61,12 @@ UNFIT = {
     "dtype": torch.zeros(2, 3, dtype=torch.int32),
     "device": torch.zeros(2, 3, device="meta"),
     "sparse": torch.zeros(2, 3).to_sparse(),
-    "no memory": torch._efficientzerotensor(2, 3),
     "storage": torch.zeros(2, 3).untyped_storage(),
     "array": np.zeros((2, 3), np.float32),
 }
 TO_COPY = {
     "transposed": torch.zeros(3, 2).T,
+    "no memory": torch._efficientzerotensor(2, 3),
     "expanded": torch.zeros(3).expand(2, 3),
     "negated": torch.zeros(2, 3)._neg_view(),
 }
@@ -81,7 +82,7 @@ def test_a_tensor_that_a_kernel_would_misread_is_refused(name):
 def test_calls_and_refusals_leak_nothing():
     x, array = torch.zeros(2, 3), np.zeros(4, np.float32)
     parameters = [tensor("a", torch.float32, (2, 3)), buffer("b", 16), floats_into("row", (4,))]
-    function = bound(None, FIELDS, {"row": ctypes.addressof(copy := (ctypes.c_float * 4)())}, parameters)
+    function = bind(None, FIELDS, {"row": ctypes.addressof(copy := (ctypes.c_float * 4)())}, parameters)
 
     def calls():
         for _ in range(2000):
@@ -97,3 +98,12 @@ def test_calls_and_refusals_leak_nothing():
     before, after = calls(), calls()
     tracemalloc.stop()
     assert after[0] - before[0] < 2000 and after[1:] == before[1:]
+
+
+def test_a_known_array_lives_as_long_as_the_function():
+    function = bind(None, FIELDS, {"a": (array := np.zeros(3))}, [])
+    alive = weakref.ref(array)
+    del array
+    assert struct.unpack("5q", function())[0] == alive().ctypes.data
+    del function
+    assert alive() is None

@@ -108,8 +108,10 @@ def test_batched_gradients(cell):
 
 
 def test_frozen_weights_skip_their_gradients(monkeypatch):
-    layer, asked, backward = make(layers=1).eval(), [], cpu_backend.Sized.backward
-    monkeypatch.setattr(cpu_backend.Sized, "backward", lambda *given: asked.append(given[4:6]) or backward(*given))
+    layer, asked, backward = make(layers=1).eval(), [], cpu_backend.SizedKernels.backward
+    monkeypatch.setattr(
+        cpu_backend.SizedKernels, "backward", lambda *given: asked.append(given[4:6]) or backward(*given)
+    )
     check(layer, inputs(layer).detach())
     layer.weight_hh_l0.requires_grad_(False)
     check(layer)
@@ -198,3 +200,21 @@ def test_a_cell_has_second_and_batched_derivatives():
 
     with slowly():
         close(derivatives(ours), derivatives(theirs))
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    layer = make()
+    assert not torch.autograd.grad(layer(x := inputs(layer))[0].sgn().sum(), x)[0].any()
+
+
+def test_a_tensor_that_outlived_its_transform():
+    layer, leaked = make(), []
+    x = inputs(layer)
+    grad(lambda x: (leaked.append(2 * x), x.sum())[1])(x)
+    close(with_gradients(layer(leaked[0]), x), with_gradients(oracle(layer, 2 * x), x))
+
+
+def test_the_output_of_a_step_is_no_view():
+    with torch.no_grad():
+        output, _ = nn.GRU(3, 4).step(torch.ones(2, 3))
+    assert output.detach_().shape == (2, 4)

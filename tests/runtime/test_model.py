@@ -3,7 +3,9 @@ import multiprocessing
 import pickle
 import random
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -75,7 +77,7 @@ def test_a_chain_under_any_split_between_guard_pages(tokens, two_way_stacks):
         if not tokens:
             x[...] = rng.normal(size=x.shape)
         lengths = rng.integers(0, steps + 1, batch) if seed % 2 else None
-        model._plan.cache_clear()
+        model._engine._plans.clear()
         with (
             mock.patch.object(engine, "split", return_value=chosen),
             mock.patch("grukit.runtime.model.work_area", GuardedArea),
@@ -83,14 +85,21 @@ def test_a_chain_under_any_split_between_guard_pages(tokens, two_way_stacks):
             agree(model(x, lengths=lengths), expected(network, x, lengths=lengths))
 
 
-def test_a_planned_call_outlives_its_engine():
-    """Threads that make a model's first calls at once may each build an engine, of which one stays."""
-    model, x = Model(network := Network((stack("gru", 100, 200),))), rng.normal(size=(3, 1, 100))
-    model(x)
-    del model._engine
-    gc.collect()
-    _reused = [np.full(size, np.nan) for size in range(90_000, 91_000, 100)]
-    agree(model(x), expected(network, x))
+def test_a_deleted_model_frees_its_packed_weights_at_once():
+    model = Model(Network((stack("gru", 100, 200),)), threads=2)
+    model(np.zeros((300, 4, 100))), model.stream().run(np.zeros((3, 100)))
+    packed = weakref.ref(model._engine._weights.bytes)
+    gc.disable()
+    del model
+    gc.enable()
+    assert packed() is None
+
+
+def test_no_steps_give_the_initial_state():
+    initial = rng.normal(size=(1, 4)).astype(np.float32)
+    output, state = Model(Network((replace(stack("gru", 3, 4), initial=(initial,)),)))(np.zeros((0, 2, 3)))
+    assert output.shape == (0, 2, 4)
+    np.testing.assert_array_equal(state, [[initial[0]] * 2])
 
 
 def test_every_activation():

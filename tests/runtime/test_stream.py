@@ -138,7 +138,11 @@ def test_a_pickled_stream_carries_on(model):
 
 
 def test_a_frame_may_be_a_column_a_list_or_of_any_real_type(model):
-    columns = rng.integers(-3, 4, (model.input_size, 6)).astype(np.float32)
-    stream, kinds = model.stream(), (np.asarray, list, np.float64, np.int8, np.float16, torch.from_numpy)
+    columns = rng.integers(-3, 4, (model.input_size, 7)).astype(np.float32)
+
+    def unaligned(column):
+        return np.frombuffer(b"ab" + column.tobytes(), np.float32, offset=2)
+
+    stream, kinds = model.stream(), (np.asarray, unaligned, list, np.float64, np.int8, np.float16, torch.from_numpy)
     got = [stream.step(kind(column)) for kind, column in zip(kinds, columns.T, strict=True)]
     np.testing.assert_array_equal(got, model.stream().run(columns.T))

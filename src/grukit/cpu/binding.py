@@ -65,7 +65,7 @@ def floats_into(field: str, shape: tuple[int, ...]) -> Parameter:
     return Parameter(field, _library().address("copy_floats"), (len(shape), *shape))
 
 
-def bound(
+def bind(
     kernel: tuple[Library, str] | None,
     fields: Fields,
     known: Mapping[str, int | np.ndarray],

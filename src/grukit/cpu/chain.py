@@ -6,7 +6,7 @@ from typing import Any
 
 from grukit.cpu.block import Frames
 from grukit.cpu.dots import dot_for
-from grukit.cpu.ir import Index, loop
+from grukit.cpu.ir import Index, larger, loop
 from grukit.cpu.split import Chunks, Load
 from grukit.cpu.stages import Framewise, Lookup, Scope, Stage, StatePlace, Sweeps, WeightStore
 from grukit.cpu.target import Target
@@ -65,7 +65,7 @@ class Chain:
             Frames(scope.work + index * rows * window * self._between, rows * self._between, self._between, local=True)
             for index in range(self._buffers)
         ]
-        with loop(0, scope.block.steps, window) as start:
+        with loop(0, larger(scope.block.steps, 1), window) as start:  # even no steps give the initial state
             own = replace(
                 scope, block=scope.block.window(start, window), work=scope.work + self.buffer_size(rows, window)
             )

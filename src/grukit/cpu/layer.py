@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from grukit.cpu.backward import BackwardSweep, Gradients
-from grukit.cpu.binding import Parameter, bound, buffer
+from grukit.cpu.binding import Parameter, bind, buffer
 from grukit.cpu.block import Block, Frames
 from grukit.cpu.compiler import Library, generated
 from grukit.cpu.dots import Dot, NativeBfloat16
@@ -49,18 +49,18 @@ class _Entry:
         self.fields = (*SPLIT_FIELDS, "band", "starts", "parallel_for", "kept", "frames", *inputs, *own_fields)
         self.packed = Record(sweep.width)
         self.packed.add("constants", sweep.constants.stride)
-        self.kept_width = sweep.kept_offsets()[1]
+        self._load, self.kept_width = sweep.load, sweep.kept_offsets()[1]
 
-    def bound(
+    def bind(
         self, steps: int, batch: int, threads: int, known: Mapping[str, int], parameters: Sequence[Parameter]
     ) -> tuple[Callable[..., None], int]:
         """A function of a work area and of `parameters`, which must fit these sizes; and that area's size in bytes."""
-        chosen = split(self.sweep.load, steps, batch, self.directions, threads, START_COST, self._whole)
+        chosen = split(self._load, steps, batch, self.directions, threads, START_COST, self._whole)
         teams, stride = self.directions * chosen.groups, flags_size(self.element) + self._team_size(chosen, steps)
         size = (self._shared_size + teams * stride) * BYTES[self.element] + teams * chosen.members * FLAG_BYTES
         known = {**known, **chosen._asdict(), "team_stride": stride, "steps": steps, "batch": batch}
         known["band"] = max(batch // _CORES, LEAST_BAND)  # not by threads, which may change before backward
-        return bound((self._library, "entry"), self.fields, known, [buffer("work", size), *parameters]), size
+        return bind((self._library, "entry"), self.fields, known, [buffer("work", size), *parameters]), size
 
     def source(self) -> str:
         return generated(self.target, self._emit)

@@ -1,5 +1,6 @@
 """How a call is shared among threads: by direction, then by rows, and within a team by columns of the products."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from grukit.cpu.block import MOST_BLOCK_ROWS
@@ -58,6 +59,7 @@ class _Choice(NamedTuple):
     lag: int = 0
 
 
+@lru_cache(maxsize=1024)
 def split(
     load: Load, steps: int, batch: int, directions: int, threads: int, start_cost: float, whole: bool = False
 ) -> Split:

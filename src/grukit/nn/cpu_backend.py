@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from grukit.cpu.target import Target, host
 from grukit.network import Recurrence
 from grukit.nn import memory
 from grukit.nn.backend import Call, packed_rows
-from grukit.nn.tensors import PARALLEL_FOR, Bound, tensor
+from grukit.nn.tensors import PARALLEL_FOR, BoundKernel, tensor
 
 IN_PLACE_FRAMES = 64  # a call with no more frames than this does not repay packing the weights; backward, half
 
@@ -47,7 +47,7 @@ class CpuKernels:
         )
         self.backward_entry = cache(partial(Backward, *specialised))
         self.kept_width = len(recurrence.reverse) * self.forward_entry(False).kept_width
-        self._sized = lru_cache(maxsize=256)(partial(Sized, self))
+        self._sized = lru_cache(maxsize=256)(partial(SizedKernels, self))
 
     def source(self) -> str:
         return f"; forward\n{self.forward_entry(False).source()}\n; backward\n{self.backward_entry(False).source()}"
@@ -73,13 +73,13 @@ class CpuKernels:
         )
         return x, rest[:count] if needs_weights else None, rest[count:] or None
 
-    def sized_for(self, shape: torch.Size, is_cell: bool) -> "Sized":
+    def sized_for(self, shape: torch.Size, is_cell: bool) -> "SizedKernels":
         """For x of this shape, without lengths. A cell's has no time axis."""
         if len(shape) != 3 - is_cell:
             raise ValueError(f"x has the shape {tuple(shape)}, but needs {3 - is_cell} axes")
         return self._sized(tuple(shape[:-1]), 1 if is_cell else shape[0], shape[-2], is_cell)
 
-    def prepared(self, call: Call) -> tuple["Sized", tuple[Any, ...]]:
+    def prepared(self, call: Call) -> tuple["SizedKernels", tuple[Any, ...]]:
         """What runs the call, and its steering."""
         x, weights, _, lengths, batch_sizes, resets, mask = call
         if len(weights) != len(self.weight_shapes):
@@ -95,7 +95,7 @@ class CpuKernels:
         return sized, (*tables, flags, mask)
 
 
-class Sized:
+class SizedKernels:
     """Calls of one size. Their `inputs` are x, the weights, and all states or none.
 
     Their `steering`, which may be left out, is the rows' order, lengths and starts, all checked; the resets; the mask.
@@ -112,13 +112,10 @@ class Sized:
         self._state_shape = *[self._directions] * (not is_cell), batch, recurrence.hidden_size
         self._kept_shape, self._finals = (self._frames, kernels.kept_width), 0 if is_cell else self._states
         self._new_results = self._allocators(self._output_shape, *[self._state_shape] * self._finals)
-        self._new_gradients = self._allocators(
-            self._x_gradient_shape, *kernels.weight_shapes, *[self._state_shape] * self._states
-        )
         self.new_kept = memory.recycler(kernels.dtype, *self._kept_shape)
         least = 1 + len(kernels.weight_shapes)
         self._absent = {least: (None,) * self._states, least + self._states: ()}  # states, by the number of inputs
-        self._bound: dict[tuple[bool, int], Bound] = {}
+        self._bindings: dict[tuple[bool, int], BoundKernel] = {}
 
     def forward(self, inputs: Sequence[Tensor], kept: Tensor | None, steering: Sequence[Any] = ()) -> list[Tensor]:
         """The output and the final states."""
@@ -159,10 +156,10 @@ class Sized:
         if not self.batch:
             return
         key = backward, 1 if _forked else torch.get_num_threads()
-        bound = self._bound.get(key) or self._bound.setdefault(key, self._bind(*key))
-        bound.run(*own, *inputs, *absent, kept, *steering)
+        kernel = self._bindings.get(key) or self._bindings.setdefault(key, self._bind(*key))
+        kernel.run(*own, *inputs, *absent, kept, *steering)
 
-    def _bind(self, backward: bool, threads: int) -> Bound:
+    def _bind(self, backward: bool, threads: int) -> BoundKernel:
         kernels, (*_, features) = self.kernels, self._x_shape
 
         def several(field: str, shapes: Sequence[tuple[int, ...]], optional: bool = True) -> list[Parameter]:
@@ -190,8 +187,14 @@ class Sized:
             entry: Forward | Backward = kernels.backward_entry(0 < self.steps * self.batch <= IN_PLACE_FRAMES // 2)
         else:
             entry = kernels.forward_entry(self._frames <= IN_PLACE_FRAMES)
-        function, work_size = entry.bound(self.steps, self.batch, threads, known, parameters)
-        return Bound(function, work_size, parameters)
+        function, work_size = entry.bind(self.steps, self.batch, threads, known, parameters)
+        return BoundKernel(function, work_size, parameters)
+
+    @cached_property
+    def _new_gradients(self) -> list[Callable[[], Tensor]]:
+        return self._allocators(
+            self._x_gradient_shape, *self.kernels.weight_shapes, *[self._state_shape] * self._states
+        )
 
     def _allocators(self, *shapes: tuple[int, ...]) -> list[Callable[[], Tensor]]:
         return [memory.allocator(self.kernels.dtype, *shape) for shape in shapes]

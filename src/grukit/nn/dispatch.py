@@ -10,7 +10,7 @@ from torch import Tensor
 from grukit.network import Recurrence
 from grukit.nn import choice, cpu_backend, eager, gradients, lowering, operators, precision, transforms
 from grukit.nn.backend import Call, Kernels, Result
-from grukit.nn.cpu_backend import Sized
+from grukit.nn.cpu_backend import SizedKernels
 from grukit.nn.transforms import PLAIN_TYPES
 
 MISFITS = (ValueError, TypeError, RuntimeError, IndexError)  # raised at an argument that does not fit
@@ -23,7 +23,7 @@ class Runner:
         self.key = key
         self.recurrence = Recurrence.from_key(key)
         self._kernels: dict[tuple[torch.device, torch.dtype, str], Kernels | None] = {}
-        self._sized = lru_cache(maxsize=64)(self._sized_for)
+        self._sized_by_shape = lru_cache(maxsize=64)(self._sized_for)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.key,)
@@ -43,6 +43,7 @@ class Runner:
             return operators.run(self.key, call)
         if transforms.transformed():  # jvp through an operator would give zeros
             return operators.run_transformed(self.recurrence, call)
+        call = Call.of([*map(transforms.unwrapped, call.inputs)], len(call.weights), *call[3:])
         x = call.x
         if transforms.intercepted() or x.is_meta or not PLAIN_TYPES.issuperset(map(type, call.inputs)):
             if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # this exporter does not look inside
@@ -71,12 +72,12 @@ class Runner:
         if not (PLAIN_TYPES.issuperset(map(type, inputs)) and x.is_cpu):
             return None
         try:
-            sized = self._sized(x.shape, x.dtype, is_cell, choice.forced())
-            return sized and eager.run_sized(self.key, sized, inputs, lengths)
+            sized = self._sized_by_shape(x.shape, x.dtype, is_cell, choice.forced())
+            return None if sized is None else eager.run_sized(self.key, sized, inputs, lengths)
         except MISFITS:
             return None
 
-    def _sized_for(self, shape: torch.Size, dtype: torch.dtype, is_cell: bool, forced: str) -> Sized | None:
+    def _sized_for(self, shape: torch.Size, dtype: torch.dtype, is_cell: bool, forced: str) -> SizedKernels | None:
         """`forced` is only part of the cache's key. Without rows no kernel would run, so nothing would be checked."""
         if dtype not in precision.FULL or 0 in shape[-2:] or choice.backend_for(torch.device("cpu"), dtype) != "llvm":
             return None

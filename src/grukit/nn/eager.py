@@ -1,6 +1,7 @@
 """A call of the kernels that nothing is watching, and its node in autograd's graph."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from grukit.cpu.job import sorted_rows
 from grukit.network import Recurrence
 from grukit.nn import gradients, operators, transforms
 from grukit.nn.backend import Call, Kernels
-from grukit.nn.cpu_backend import CpuKernels, Sized
+from grukit.nn.cpu_backend import CpuKernels, SizedKernels
 from grukit.nn.transforms import PLAIN_TYPES
 
 
@@ -24,7 +25,7 @@ def run(key: str, kernels: Kernels, call: Call) -> Sequence[Tensor]:
     return _apply((key, kernels, len(call.weights), call[3:], *prepared), *call.inputs)
 
 
-def run_sized(key: str, sized: Sized, inputs: Sequence[Tensor], lengths: Tensor | None) -> Sequence[Tensor]:
+def run_sized(key: str, sized: SizedKernels, inputs: Sequence[Tensor], lengths: Tensor | None) -> Sequence[Tensor]:
     """As `run` on a CPU, for a call that has only its `inputs` and maybe lengths."""
     steering = () if lengths is None else sorted_rows(lengths.numpy(), sized.batch, sized.steps)
     if not _need_gradients(inputs):
@@ -39,7 +40,7 @@ def _need_gradients(inputs: Sequence[Tensor]) -> bool:
 
 # The recurrence's key, its kernels, the number of weights, the `Call` past its states, and what `CpuKernels.prepared`
 # makes of that. It is a plain tuple, since naming its fields would show in a small call's time.
-_Job = tuple[str, Kernels, int, tuple[Any, ...], Sized | None, Sequence[Any]]
+_Job = tuple[str, Kernels, int, tuple[Any, ...], SizedKernels | None, Sequence[Any]]
 
 
 class _Differentiated(torch.autograd.Function):
@@ -60,19 +61,19 @@ class _Differentiated(torch.autograd.Function):
         key, kernels, weights, rest, sized, steering = context.job
         (kept, *inputs), needs = context.saved_tensors, context.needs_input_grad[1:]
         given = [each for each in seeds if each is not None]
-        if transforms.intercepted() or not PLAIN_TYPES.issuperset(map(type, given)):
+        if not transforms.eager() or not PLAIN_TYPES.issuperset(map(type, given)):
             kernels = operators.OperatorKernels(key)
         elif sized and given and not gradients.needs_recomputing(given):
             return None, *sized.backward(inputs, kept, seeds, needs[0], True in needs[1 : 1 + weights], steering)
-        timeless = [0, *range(1 + weights, len(inputs))] if sized and sized.is_cell else []
-        if timeless:
-            seeds = given[0][None] if given else None, None
-            with torch.set_grad_enabled(gradients.needs_recomputing(seeds)):
-                inputs = [each[None] if index in timeless else each for index, each in enumerate(inputs)]
-        found = gradients.backward(
-            Recurrence.from_key(key), kernels, Call.of(inputs, weights, *rest), kept, seeds, needs
-        )
-        return None, *[each[0] if index in timeless and each is not None else each for index, each in enumerate(found)]
+        backward = partial(gradients.backward, Recurrence.from_key(key), kernels)
+        if not (sized and sized.is_cell):
+            return None, *backward(Call.of(inputs, weights, *rest), kept, seeds, needs)
+        # The other ways know only sequences, so a cell's x and state get a time axis, which their gradients lose again.
+        per_row = (0, weights + 1)
+        with torch.set_grad_enabled(gradients.needs_recomputing(seeds)):
+            inputs = [each[None] if index in per_row else each for index, each in enumerate(inputs)]
+        found = backward(Call.of(inputs, weights), kept, (given[0][None] if given else None, None), needs)
+        return None, *[each[0] if index in per_row and each is not None else each for index, each in enumerate(found)]
 
 
 _apply = transforms.untransformed_apply(_Differentiated)

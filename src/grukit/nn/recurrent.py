@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from grukit.equations import Cell, Equations
 from grukit.network.layers import MAX_LAYERS
-from grukit.nn import arguments, lowering, rows, transforms
+from grukit.nn import arguments, lowering, precision, rows, transforms
 from grukit.nn.backend import Call, Result
 from grukit.nn.dispatch import Runner, joined_states, states_by_layer
 from grukit.nn.stack import Stack, traced
@@ -97,7 +97,7 @@ class Recurrent(Stack):
             lengths: the valid steps of each row, in any order. Outputs past them are zero, and the state stops there.
             resets: bool, shaped as the input without its features. The state restarts before each flagged step.
         """
-        if resets is None and transforms.eager() and type(input) is Tensor and input.dim() == 3:
+        if resets is None and _is_ordinary(input, 3):
             x = input.transpose(0, 1) if self.batch_first else input
             if result := self._quick(x, hx, lengths, measures=self.training):
                 return (result[0].transpose(0, 1), result[1]) if self.batch_first else result
@@ -118,9 +118,8 @@ class Recurrent(Stack):
         """
         if True in self.directions:
             raise ValueError("a layer that runs in reverse needs the whole sequence, so it cannot take single steps")
-        plain = transforms.eager() and type(x) is Tensor and x.dim() == 2
-        if plain and (result := self._quick(x[None], state, None, measures=False)):
-            return result[0].squeeze(0), result[1]
+        if _is_ordinary(x, 2) and (result := self._quick(x[None], state, None, measures=False)):
+            return result[0].squeeze_(0), result[1]
         arrays = self._arrays(0)
         arguments.check_input(x, arrays[0], self.input_size, (1, 2), "batch")
         unbatched = x.dim() == 1
@@ -161,8 +160,6 @@ class Recurrent(Stack):
             return None
         if self._normalises and (measures or len(x) != 1 or torch.is_grad_enabled()):
             return None
-        if torch.is_autocast_enabled("cpu"):
-            return None
         if lengths is not None and not (type(lengths) is Tensor and lengths.is_cpu and lengths.dtype == torch.int64):
             return None
         single, layers = len(self._states) == 1, self.num_layers
@@ -173,7 +170,7 @@ class Recurrent(Stack):
         finals = []
         for layer, own in enumerate(states_by_layer(states, layers)):
             inputs = x, *self._arrays(layer), *(own or ())
-            if not (results := self._quick_runners[layer].quickly(inputs, lengths)):
+            if not (results := self._step_runners[layer].quickly(inputs, lengths)):
                 return None
             x, *final = results
             finals.append(final)
@@ -260,6 +257,13 @@ class Recurrent(Stack):
         options = [f"{name}={value!r}" for name, value in (changed | dict(self.equations.options)).items()]
         cell = [] if hasattr(self, "cell") else [self.equations.name]
         return ", ".join([*cell, str(self.input_size), str(self.hidden_size), *options])
+
+
+def _is_ordinary(x: Any, axes: int) -> bool:
+    """Whether this is an eager call on a CPU that needs no conversion."""
+    if not (transforms.eager() and type(x) is Tensor and x.is_cpu and x.layout is torch.strided and not x.is_nested):
+        return False
+    return x.dim() == axes and x.dtype in precision.FULL and not torch.is_autocast_enabled("cpu")
 
 
 def _as_state(finals: list[Tensor]) -> State:

@@ -59,7 +59,7 @@ class Stack(torch.nn.Module):
         self._names = [[[group.name + end for group in self._groups] for end in layer] for layer in suffixes]
         self._layer_names = [[name for names in layer for name in names] for layer in self._names]
         self._runners = self._runners_of(equations)
-        self._quick_runners = self._runners_of(equations, folds=False) if self._normalises else self._runners
+        self._step_runners = self._runners_of(equations, folds=False) if self._normalises else self._runners
         self.recurrent_dropout = 0.0
         for layer in range(self.num_layers):
             for name, shape in self._shapes(layer).items():

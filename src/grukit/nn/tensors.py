@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -42,15 +42,16 @@ _OBJECTS[:] = Tensor, "_cdata", "is_neg"  # what the reader needs of Python
 _TABLE, _DTYPE, _ITEM_BYTES, _STRIDED, _RANK, _SHAPE = range(6)  # a parameter's details
 
 
+@lru_cache(maxsize=1024)
 def tensor(
-    field: str, dtype: torch.dtype, shape: Sequence[int], optional: bool = False, strided: bool = False
+    field: str, dtype: torch.dtype, shape: tuple[int, ...], optional: bool = False, strided: bool = False
 ) -> Parameter:
     """Of a `strided` one, only the last axis is contiguous: the two fields after it get its time and row strides."""
     details = (ctypes.addressof(_OBJECTS), _CODES[dtype], dtype.itemsize, strided, len(shape), *shape)
     return Parameter(field, _reader(), details, optional)
 
 
-class Bound(NamedTuple):
+class BoundKernel(NamedTuple):
     """A kernel at given sizes, whose function takes a work area before the parameters."""
 
     function: Callable[..., None]
@@ -74,7 +75,7 @@ class Bound(NamedTuple):
 def _copy(values: Tensor, strided: bool) -> Tensor:
     """A sequence that repeats its frames, as the gradient of a sum does, is copied only once."""
     distinct = tuple(slice(None if stride else 1) for stride in values.stride()[:-1]) if strided else ()
-    return values[distinct].resolve_neg().contiguous().expand(values.shape)
+    return values[distinct].clone(memory_format=torch.contiguous_format).expand(values.shape)
 
 
 def _refusal(parameter: Parameter, came: Any) -> str:
@@ -123,7 +124,8 @@ def _read(argument: Pointer, details: Pointer, place: Pointer) -> Value:
     with when(strided):
         place[1], place[2] = strides[0], strides[rank - 2]
     return_if(count.value == 0, as_value(FITS))
-    _require((place.load() != 0) & (last.value * details[_ITEM_BYTES] < get("storage_size").load()))
+    _require(last.value * details[_ITEM_BYTES] < get("storage_size").load())
+    return_if(place.load() == 0, as_value(NEEDS_COPY))  # zeros that have no memory, as some gradients are
     method = external("PyObject_GetAttr", ADDRESS, argument, negation_name)
     negated = _consumed(_consumed(method, "PyObject_CallNoArgs", ADDRESS), "PyObject_IsTrue", INT) != 0
     return select(in_order.value & (negated == 0), FITS, NEEDS_COPY)

@@ -13,6 +13,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
+unwrapped = torch._C._functorch.unwrap_if_dead  # a tensor that outlived its transform, as an ordinary one
 without_dynamo = torch._disable_dynamo  # torch.compiler.disable would import Dynamo now, which takes seconds
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))  # a subclass may have no memory of its own

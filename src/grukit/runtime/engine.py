@@ -3,11 +3,11 @@
 import ctypes
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from grukit.cpu.binding import bound, buffer, floats_into
+from grukit.cpu.binding import bind, buffer, floats_into
 from grukit.cpu.block import Frames, looked_up
 from grukit.cpu.chain import Chain
 from grukit.cpu.compiler import Library
@@ -19,16 +19,36 @@ from grukit.cpu.target import host
 from grukit.cpu.team import FLAGS_BYTES, pause, read_flag
 from grukit.network import Network
 from grukit.runtime import pool
+from grukit.runtime.arrays import layout
 
 START_COST = 70_000  # nanoseconds until a sleeping thread is at work
+MOST_PLANS = 2048  # of about a kilobyte each
 WINDOW_CHUNKS = 8  # a stage keeps its weights in the cache for this many chunks before the next stage's turn
 
 _STRIDES = ("x_time_stride", "x_row_stride", "output_time_stride", "output_row_stride")
 _FIELDS = (*SPLIT_FIELDS, "state", "x", "output", *_STRIDES, "weights", "window", "apart", "turns", "claimed", "done")
 
 
+class Plan(NamedTuple):
+    output_shape: tuple[int, ...]
+    steps: int
+    batch: int
+    run: Callable[..., None]  # of a work area, the state, x, the output, and maybe the rows' order and lengths
+    work_size: int  # bytes
+
+
+def _share(lead: Any, help: Any, job: Any, size: int, groups: int, members: int, *arrays: np.ndarray) -> None:
+    """Run `job(*arrays)` on this thread and on the pool's."""
+    shared = ctypes.create_string_buffer(job(*arrays))  # a helper that comes late reads only this, and keeps it alive
+    arrays[0][:size].reshape(groups, -1)[:, :FLAGS_BYTES] = 0
+    try:
+        pool.offer(help, shared, groups * members - 1)
+    finally:  # even after Ctrl-C, the caller's arrays must outlive the helpers' work
+        lead(shared)
+
+
 class Engine:
-    """Only the arrays' sizes are checked here: `Model` and `Stream` see to the rest."""
+    """Only shapes and sizes are checked here: `Model` and `Stream` see to the types and the values."""
 
     def __init__(self, network: Network, precision: str) -> None:
         target, self._made_from = host(), (network, precision)
@@ -37,6 +57,7 @@ class Engine:
         chain.store.move_to(self._weights.bytes.view(np.float32))
         self._library = Library(f"{precision} {network.structure}", target, self._emit)
         self._lead, self._help = (self._library.function(name) for name in ("lead", "help"))
+        self._plans: dict[tuple[tuple[int, ...], int], Plan] = {}
         self._features, *_, self._outputs = network.sizes
         self._load, self._layers = chain.load, sum(stack.num_layers for stack in network.recurrent)
         self._directions = min(stack.directions for stack in network.recurrent)
@@ -44,21 +65,32 @@ class Engine:
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, self._made_from
 
-    def planned(
-        self, steps: int, batch: int, strides: tuple[int, ...], threads: int
-    ) -> tuple[Callable[..., None], int]:
-        """A function of (work area, state, x, output[, order, lengths]), and the size of that area in bytes."""
+    def plan(self, shape: tuple[int, ...], threads: int) -> Plan:
+        """For an x of this shape, which is checked."""
+        if (plan := self._plans.get((shape, threads))) is None:
+            if len(self._plans) >= MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[shape, threads] = self._planned(*layout(self._made_from[0], shape), threads)
+        return plan
+
+    def _planned(
+        self, output_shape: tuple[int, ...], steps: int, batch: int, strides: tuple[int, ...], threads: int
+    ) -> Plan:
+        if not batch:
+            return Plan(output_shape, steps, batch, lambda *_: None, 0)
         known, size = self._job(steps, batch, strides, threads)
         sizes = {"state": self._chain.state_size, "x": steps * self._features, "output": steps * self._outputs}
         parameters = [buffer("work", size), *(buffer(name, 4 * batch * each) for name, each in sizes.items())]
         parameters += [buffer(name, 8 * batch, optional=True) for name in ("order", "lengths")]
         if known["groups"] * known["members"] == 1:
-            return bound((self._library, "alone"), _FIELDS, known, parameters), size
-        job = bound(None, _FIELDS, known, parameters)
-        return partial(self._share, job, size, known["groups"], known["members"]), size
+            run = bind((self._library, "alone"), _FIELDS, known, parameters)
+        else:
+            job = bind(None, _FIELDS, known, parameters)
+            run = partial(_share, self._lead, self._help, job, size, known["groups"], known["members"])
+        return Plan(output_shape, steps, batch, run, size)
 
     def stepper(self, state: np.ndarray, x: np.ndarray, output: np.ndarray) -> Callable[..., None]:
-        """A function that takes one step on these contiguous arrays. Unless x holds tokens, it copies a frame there."""
+        """A function that takes one step on these contiguous arrays. Any frame that it is given goes to x first."""
         known, size = self._job(1, state.size // state.shape[-1], (0, self._features, 0, self._outputs), threads=1)
         known |= {
             "work": WorkArea(size).bytes,
@@ -67,8 +99,8 @@ class Engine:
             "x": x,
             "output": output,
         }
-        frame = [floats_into("x", x.shape)] if x.dtype == np.float32 else []
-        return bound((self._library, "alone"), _FIELDS, known, frame)
+        frame = [floats_into("x", x.shape)._replace(optional=True)] if x.dtype == np.float32 else []
+        return bind((self._library, "alone"), _FIELDS, known, frame)
 
     def _job(self, steps: int, batch: int, strides: tuple[int, ...], threads: int) -> tuple[dict[str, Any], int]:
         """The fields that follow from the sizes, and the bytes of its work area."""
@@ -85,14 +117,6 @@ class Engine:
         known = chosen._asdict() | dict(zip(_STRIDES, strides, strict=True)) | {"steps": steps, "batch": batch}
         known |= {"team_stride": stride, "weights": self._weights.bytes, "window": max(window, 1), "apart": apart}
         return known, 4 * stride * chosen.groups
-
-    def _share(self, job: Callable[..., bytes], size: int, groups: int, members: int, *arrays: np.ndarray) -> None:
-        shared = ctypes.create_string_buffer(job(*arrays))  # a helper that comes late reads only this, and keeps it
-        arrays[0][:size].reshape(groups, -1)[:, :FLAGS_BYTES] = 0
-        try:
-            pool.offer(self._help, shared, groups * members - 1)
-        finally:  # even after Ctrl-C, the caller's arrays must outlive the helpers' work
-            self._lead(shared)
 
     def _task(self, pointer: Pointer, task: Value) -> None:
         job = Job(_FIELDS, pointer, "float")

@@ -1,16 +1,16 @@
 """A trained network that runs on NumPy arrays."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from grukit.cpu.chain import state_places
+from grukit.cpu.chain import StatePlace, state_places
 from grukit.cpu.job import sorted_rows, work_area
 from grukit.extras import needs
 from grukit.network import Network
 from grukit.network.precision import PRECISIONS
-from grukit.runtime.arrays import FLOAT, layout, numbers, tokens
+from grukit.runtime.arrays import FLOAT, numbers, tokens
 from grukit.runtime.engine import Engine
 from grukit.runtime.pool import usable_cores
 from grukit.runtime.stream import Stream
@@ -18,6 +18,18 @@ from grukit.runtime.stream import Stream
 
 def _is_count(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
+
+
+def _final_views(places: list[StatePlace], batch: int, batched: bool) -> list[tuple[Any, ...]]:
+    """For each stack: whether it has several states, and their shape, offset and strides within the kernel's state."""
+    views = []
+    for place in places:
+        count, sweeps, hidden = place.shape
+        axes = [(count, 4 * sweeps * hidden)] * (count > 1) + [(sweeps, 4 * hidden)]  # sizes, and strides in bytes
+        axes += [(batch, 4 * places[-1].values.stop)] * batched + [(hidden, 4)]
+        shape, strides = zip(*axes, strict=True)
+        views.append((count > 1, shape, 4 * place.values.start * (batch > 0), strides))
+    return views
 
 
 class Model:
@@ -31,7 +43,7 @@ class Model:
         self._network, self._precision, self._threads = network, precision, int(threads or usable_cores())
         self._input_size, *_, self._output_size = network.sizes
         self._places, self._tokens = state_places(network), network.tokens
-        self._plan = lru_cache(maxsize=256)(self._plan_call)
+        self._views = lru_cache(maxsize=64)(partial(_final_views, self._places))
         self._state_size, self._bare = self._places[-1].values.stop, len(network.layers) == 1
 
     network = property(lambda self: self._network, doc="The layers and their float weights, as plain data.")
@@ -62,33 +74,19 @@ class Model:
         a chain is a tuple with an entry for each recurrent layer. Past a row's length the output is zero.
         """
         x = np.asarray(x) if self._tokens else numbers(x, "x")
-        shape, steps, batch, run, size, views = self._plan(x.shape)
+        shape, steps, batch, run, size = self._engine.plan(x.shape, self._threads)
         rows = () if lengths is None else sorted_rows(np.atleast_1d(lengths), batch, steps)
         if self._tokens:
             valid = np.arange(steps)[:, None] < np.asarray(rows[1]) if rows else None
             x = tokens(x, self._tokens, valid.T if valid is not None and self.batch_first else valid)
         output, carried = np.empty(shape, FLOAT), self._carried(state, batch, len(shape) == 3)
-        if batch:
-            run(work_area(size).bytes, carried, x, output, *rows)
+        run(work_area(size).bytes, carried, x, output, *rows)
         finals = []
-        for several, view_shape, offset, strides in views:
+        for several, view_shape, offset, strides in self._views(batch, len(shape) == 3):
             values = np.ndarray(view_shape, FLOAT, carried, offset, strides)
             values = values if batch == 1 else values.copy()
             finals.append(tuple(values) if several else values)
         return output, finals[0] if self._bare else tuple(finals)
-
-    def _plan_call(self, x_shape: tuple[int, ...]) -> tuple[Any, ...]:
-        """All that follows from x's shape, with where each stack's final state lies in the kernel's."""
-        shape, steps, batch, strides = layout(self._network, x_shape)
-        run, size = self._engine.planned(steps, batch, strides, self._threads) if batch else (None, 0)
-        views = []
-        for place in self._places:
-            count, sweeps, hidden = place.shape
-            axes = [(count, 4 * sweeps * hidden)] * (count > 1) + [(sweeps, 4 * hidden)]  # sizes, and strides in bytes
-            axes += [(batch, 4 * self._state_size)] * (len(shape) == 3) + [(hidden, 4)]
-            view_shape, view_strides = zip(*axes, strict=True)
-            views.append((count > 1, view_shape, 4 * place.values.start * (batch > 0), view_strides))
-        return shape, steps, batch, run, size, views
 
     def _carried(self, state: Any, batch: int, batched: bool) -> np.ndarray:
         """A state in torch's layout as the kernel has it: (batch, state size), with its started flags."""

@@ -1,6 +1,5 @@
 """A model run frame by frame."""
 
-from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,8 @@ import numpy as np
 from grukit.cpu.binding import Misfit
 from grukit.cpu.job import work_area
 from grukit.network import Network
-from grukit.runtime.arrays import FLOAT, TOKEN, layout, numbers, tokens
+from grukit.runtime.arrays import FLOAT, TOKEN, numbers, tokens
 from grukit.runtime.engine import Engine
-
-
-def _planned(network: Network, engine: Engine, shape: tuple[int, ...]) -> tuple[tuple[int, ...], Any, int]:
-    output_shape, steps, batch, strides = layout(network, shape)
-    return output_shape, *engine.planned(steps, batch, strides, threads=1)
 
 
 class Stream:
@@ -27,7 +21,7 @@ class Stream:
         self._network, self._engine, self._state = network, engine, np.array(state, FLOAT)  # a copy of its own
         self._rows, self._batch = state.shape[:-1], state.size // state.shape[-1]
         features, *_, outputs = network.sizes
-        self._tokens, self._plan = network.tokens, lru_cache(maxsize=64)(partial(_planned, network, engine))
+        self._tokens = network.tokens
         self._frame = np.zeros(self._rows, TOKEN) if self._tokens else np.zeros((*self._rows, features), FLOAT)
         self._shape, self._output = self._frame.shape, np.zeros((*self._rows, outputs), FLOAT)
         self._advance = engine.stepper(self._state, self._frame, self._output)
@@ -43,22 +37,20 @@ class Stream:
 
     def step(self, frame: Any) -> np.ndarray:
         """(features,) or a token, to (outputs,). The result is a new array."""
-        if self._tokens:
-            plain = type(frame) is int and 0 <= frame < self._tokens and not self._rows
-            self._frame[...] = frame if plain else self._checked(frame)
-            self._advance()
-        else:
+        if not self._tokens and frame is not None:
             try:
                 self._advance(frame)
+                return self._output.copy()
             except Misfit:
-                self._advance(self._checked(frame))
+                pass  # it is converted or explained below
+        plain = self._tokens and type(frame) is int and 0 <= frame < self._tokens and not self._rows
+        self._frame[...] = frame if plain else self._checked(frame)
+        self._advance()
         return self._output.copy()
 
     def _checked(self, frame: Any) -> np.ndarray:
         array = tokens(frame, self._tokens) if self._tokens else numbers(frame, "a frame")
-        if self._shape == (1,) and not array.shape and not self._tokens:
-            return array[None]
-        if array.shape != self._shape:
+        if array.shape != self._shape and not (self._shape == (1,) and not array.shape and not self._tokens):
             raise ValueError(f"a frame must have the shape {self._shape}, not {array.shape}; `run` takes many frames")
         return array
 
@@ -69,7 +61,7 @@ class Stream:
         if x.ndim != len(self._shape) + 1 or x.shape[:time_axis] + x.shape[time_axis + 1 :] != self._shape:
             wanted = [*map(str, self._shape[:time_axis]), "time", *map(str, self._shape[time_axis:])]
             raise ValueError(f"frames must have the shape ({', '.join(wanted)}), not {x.shape}")
-        shape, run, size = self._plan(x.shape)
+        shape, _, _, run, size = self._engine.plan(x.shape, 1)
         output = np.empty(shape, FLOAT)
         run(work_area(size).bytes, self._state, x, output)
         return output

@@ -66,7 +66,7 @@ UNFIT = {
 }
 TO_COPY = {
     "transposed": torch.zeros(3, 2).T,
-    "no memory": torch._efficientzerotensor(2, 3),
+    "no memory": torch._efficientzerotensor(3, 3)[1:],
     "expanded": torch.zeros(3).expand(2, 3),
     "negated": torch.zeros(2, 3)._neg_view(),
 }

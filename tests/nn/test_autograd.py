@@ -204,7 +204,8 @@ def test_a_cell_has_second_and_batched_derivatives():
 
 def test_a_gradient_of_zeros_that_has_no_memory():
     layer = make()
-    assert not torch.autograd.grad(layer(x := inputs(layer))[0].sgn().sum(), x)[0].any()
+    output, state = layer(x := inputs(layer))
+    assert not torch.autograd.grad(output.sgn().sum() + state.sgn().sum(), x)[0].any()
 
 
 def test_a_tensor_that_outlived_its_transform():

@@ -5,9 +5,9 @@ generated code too. It uses only Python's stable C interface.
 """
 
 import ctypes
-from array import array
+import struct
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,7 @@ class Parameter(NamedTuple):
     optional: bool = False  # None, or no argument at the end, leaves the field as it is
 
 
+@lru_cache(maxsize=1024)
 def buffer(field: str, size: int, optional: bool = False) -> Parameter:
     """Anything contiguous that holds at least `size` bytes."""
     return Parameter(field, _library().address("read_buffer"), (size,), optional)
@@ -76,13 +77,19 @@ def bind(
     A known array gives its address, and lives as long as the function. Without a kernel, that returns the job.
     """
     address = kernel[0].address(kernel[1]) if kernel else 0
-    words = {name: each.ctypes.data if isinstance(each, np.ndarray) else each for name, each in known.items()}
-    plan = [address, id(None), id(Misfit), len(fields), len(parameters), *[words.get(name, 0) for name in fields]]
-    places: dict[str, int] = {}
+    places, words = _places(fields).copy(), list[Any]([0] * len(fields))
+    for name, each in known.items():
+        words[places[name]] = each.ctypes.data if type(each) is np.ndarray else each
+    plan = [address, id(None), id(Misfit), len(fields), len(parameters), *words]
     for field, reader, details, optional in parameters:
-        places[field] = places[field] + 1 if field in places else fields.index(field)
         plan += reader, places[field], optional, len(details), *details
-    return _new_function(_method(), (array("q", plan).tobytes(), kernel, *known.values()), None)
+        places[field] += 1
+    return _new_function(_method(), (struct.pack(f"{len(plan)}q", *plan), kernel, *known.values()), None)
+
+
+@cache
+def _places(fields: Fields) -> dict[str, int]:
+    return {name: fields.index(name) for name in fields}
 
 
 def _view(argument: Pointer, request: int) -> Pointer:

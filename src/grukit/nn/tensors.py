@@ -113,7 +113,8 @@ def _read(argument: Pointer, details: Pointer, place: Pointer) -> Value:
     rank, strided = details[_RANK], details[_STRIDED] != 0
     _require((get("dtype").load().to("i64") == details[_DTYPE]) & (get("dim").load() == rank))
     sizes, strides = get("sizes").follow("i64"), get("strides").follow("i64")
-    count, last, in_order = Variable(1), Variable(get("storage_offset").load()), Variable(True)
+    first = get("storage_offset").load()
+    count, last, in_order = Variable(1), Variable(first), Variable(True)
     with loop(0, rank) as from_end:
         size, stride = sizes[axis := rank - 1 - from_end], strides[axis]
         _require(size == details[_SHAPE + axis])
@@ -125,7 +126,8 @@ def _read(argument: Pointer, details: Pointer, place: Pointer) -> Value:
         place[1], place[2] = strides[0], strides[rank - 2]
     return_if(count.value == 0, as_value(FITS))
     _require(last.value * details[_ITEM_BYTES] < get("storage_size").load())
-    return_if(place.load() == 0, as_value(NEEDS_COPY))  # zeros that have no memory, as some gradients are
+    without_memory = place.load() == first * details[_ITEM_BYTES]  # as some gradients of zeros are
+    return_if(without_memory, as_value(NEEDS_COPY))
     method = external("PyObject_GetAttr", ADDRESS, argument, negation_name)
     negated = _consumed(_consumed(method, "PyObject_CallNoArgs", ADDRESS), "PyObject_IsTrue", INT) != 0
     return select(in_order.value & (negated == 0), FITS, NEEDS_COPY)

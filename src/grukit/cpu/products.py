@@ -252,6 +252,7 @@ def _add_outer(
 
         def emit(row: Index, height: int) -> None:
             corner = total + (panel * panels.panel_size + row * panels.step_size)
+            panels.result.sized(height * panels.step_size).prefetch(corner, to_write=True)
             operands = [operand + row + index for index in range(height)]
             sums = tile(panels.dot, lanes, operands, operand_stride, columns, gradient_stride, frames, reorder=True)
             for index, each in enumerate(each for totals in sums for each in totals):

@@ -74,10 +74,12 @@ def bind(
 ) -> Callable[..., Any]:
     """A function that runs the kernel, without the GIL, on a job of `known` and its arguments. Other fields are 0.
 
-    A known array gives its address, and lives as long as the function. Without a kernel, that returns the job.
+    A known array gives its address, and lives as long as the function.
+    With no kernel, the function returns the job.
     """
     address = kernel[0].address(kernel[1]) if kernel else 0
-    places, words = _places(fields).copy(), list[Any]([0] * len(fields))
+    words: list[Any] = [0] * len(fields)
+    places = _places(fields).copy()
     for name, each in known.items():
         words[places[name]] = each.ctypes.data if type(each) is np.ndarray else each
     plan = [address, id(None), id(Misfit), len(fields), len(parameters), *words]

@@ -26,6 +26,7 @@ from grukit.cpu.ir import (
     when,
 )
 from grukit.cpu.job import work_area
+from grukit.nn.transforms import HANDLE
 
 NEEDS_COPY = 2  # a verdict: the values are right, but not laid out as the kernel reads them
 
@@ -38,7 +39,7 @@ _CODES = {
 _PROPERTIES = {"device_type": INT, "layout": INT, "dtype": INT, "dim": WORD, "sizes": ADDRESS, "strides": ADDRESS}
 _PROPERTIES |= {"storage_size": WORD, "storage_offset": WORD, "data_ptr": WORD}
 _OBJECTS: Any = (ctypes.py_object * 3)()
-_OBJECTS[:] = Tensor, "_cdata", "is_neg"  # what the reader needs of Python
+_OBJECTS[:] = Tensor, HANDLE, "is_neg"  # what the reader needs of Python
 _TABLE, _DTYPE, _ITEM_BYTES, _STRIDED, _RANK, _SHAPE = range(6)  # a parameter's details
 
 

@@ -16,6 +16,7 @@ _is_batched = torch._C._functorch.is_legacy_batchedtensor
 unwrapped = torch._C._functorch.unwrap_if_dead  # a tensor that outlived its transform, as an ordinary one
 without_dynamo = torch._disable_dynamo  # torch.compiler.disable would import Dynamo now, which takes seconds
 
+HANDLE = "_cdata"  # the attribute with the address of a tensor's implementation
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))  # a subclass may have no memory of its own
 
 

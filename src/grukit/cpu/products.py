@@ -145,9 +145,10 @@ def _multiply(
                 (corner + (index * result_stride + vector * lanes)).store(finished)
 
     def wide(height: int) -> None:
-        """So few rows fill the pipeline only with several panels at once."""
+        """So few rows fill the pipeline only with several panels at once. More would blunt the flip."""
         room = min(most_sums(panels.target), panels.target.registers - height * dot.parts - 1 - dot.scratch_registers)
-        count = min(panels.pieces, max(1, room // (height * panels.vectors)), BUSY_SUMS)
+        sums = height * panels.vectors
+        count = panels.pieces if panels.pieces * sums <= room else max(1, min(room // sums, ceiling(BUSY_SUMS, sums)))
         in_tiles(last - first, count, lambda offset, count: emit(0, height, offset, count))
 
     def tall() -> None:

@@ -3,6 +3,7 @@ import io
 import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from networks import chain, expected, stack
 import grukit
 from grukit import nn
 from grukit.network import Network
-from grukit.runtime import Model
+from grukit.runtime import Model, pool
 
 rng = np.random.default_rng(0)
 
@@ -146,3 +147,14 @@ def test_a_frame_may_be_a_column_a_list_or_of_any_real_type(model):
     stream, kinds = model.stream(), (np.asarray, unaligned, list, np.float64, np.int8, np.float16, torch.from_numpy)
     got = [stream.step(kind(column)) for kind, column in zip(kinds, columns.T, strict=True)]
     np.testing.assert_array_equal(got, model.stream().run(columns.T))
+
+
+@pytest.mark.parametrize("batch", [None, 1, 27])
+def test_only_a_batch_of_streams_takes_other_threads(batch):
+    network = Network((stack("gru", 32, 459),))
+    x = rng.normal(size=(5, batch or 1, 32)).astype(np.float32)
+    stream, frames = Model(network, threads=3).stream(batch), x if batch else x[:, 0]
+    with mock.patch.object(pool, "offer", wraps=pool.offer) as offered:
+        got = [stream.step(frames[0]), stream.step(frames[1].tolist()), stream.step(frames[2]), *stream.run(frames[3:])]
+    np.testing.assert_array_equal(np.reshape(got, (5, -1, 459)), Model(network, threads=1)(x)[0])
+    assert offered.call_count == (4 if batch == 27 else 0)

@@ -1,5 +1,6 @@
 """Which back end serves a device and dtype."""
 
+import ctypes
 import importlib
 import os
 import warnings
@@ -11,6 +12,8 @@ from grukit.network import Recurrence
 from grukit.nn.backend import Kernels
 
 MODULES = {"llvm": "grukit.nn.cpu_backend", "triton": "grukit.nn.triton_backend"}
+# Every call asks, and a name that is missing from `os.environ` would take a tenth of a small step's time.
+_getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.CDLL(None)))
 
 
 class SlowPathWarning(UserWarning):
@@ -18,7 +21,8 @@ class SlowPathWarning(UserWarning):
 
 
 def forced() -> str:
-    return os.environ.get("GRUKIT_BACKEND", "").strip().lower()
+    value = _getenv(b"GRUKIT_BACKEND")
+    return os.fsdecode(value).strip().lower() if value else ""
 
 
 def backend_for(device: torch.device, dtype: torch.dtype) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grukit.cpu.binding import bind, buffer, floats_into
+from grukit.cpu.binding import Parameter, bind, buffer, floats_into
 from grukit.cpu.block import Frames, looked_up
 from grukit.cpu.chain import Chain
 from grukit.cpu.compiler import Library
@@ -37,10 +37,12 @@ class Plan(NamedTuple):
     work_size: int  # bytes
 
 
-def _share(lead: Any, help: Any, job: Any, size: int, groups: int, members: int, *arrays: np.ndarray) -> None:
-    """Run `job(*arrays)` on this thread and on the pool's."""
-    shared = ctypes.create_string_buffer(job(*arrays))  # a helper that comes late reads only this, and keeps it alive
-    arrays[0][:size].reshape(groups, -1)[:, :FLAGS_BYTES] = 0
+def _share(
+    lead: Any, help: Any, job: Any, size: int, groups: int, members: int, area: np.ndarray, *arguments: Any
+) -> None:
+    """Run `job(area, *arguments)` on this thread and on the pool's."""
+    shared = ctypes.create_string_buffer(job(area, *arguments))  # a helper that is late reads only this, and keeps it
+    area[:size].reshape(groups, -1)[:, :FLAGS_BYTES] = 0
     try:
         pool.offer(help, shared, groups * members - 1)
     finally:  # even after Ctrl-C, the caller's arrays must outlive the helpers' work
@@ -80,27 +82,24 @@ class Engine:
             return Plan(output_shape, steps, batch, lambda *_: None, 0)
         known, size = self._job(steps, batch, strides, threads)
         sizes = {"state": self._chain.state_size, "x": steps * self._features, "output": steps * self._outputs}
-        parameters = [buffer("work", size), *(buffer(name, 4 * batch * each) for name, each in sizes.items())]
+        parameters = [buffer(name, 4 * batch * each) for name, each in sizes.items()]
         parameters += [buffer(name, 8 * batch, optional=True) for name in ("order", "lengths")]
-        if known["groups"] * known["members"] == 1:
-            run = bind((self._library, "alone"), _FIELDS, known, parameters)
-        else:
-            job = bind(None, _FIELDS, known, parameters)
-            run = partial(_share, self._lead, self._help, job, size, known["groups"], known["members"])
-        return Plan(output_shape, steps, batch, run, size)
+        return Plan(output_shape, steps, batch, self._bound(known, size, parameters), size)
 
-    def stepper(self, state: np.ndarray, x: np.ndarray, output: np.ndarray) -> Callable[..., None]:
+    def stepper(self, state: np.ndarray, x: np.ndarray, output: np.ndarray, threads: int) -> Callable[..., None]:
         """A function that takes one step on these contiguous arrays. Any frame that it is given goes to x first."""
-        known, size = self._job(1, state.size // state.shape[-1], (0, self._features, 0, self._outputs), threads=1)
-        known |= {
-            "work": WorkArea(size).bytes,
-            "turns": np.zeros(1, np.int64),
-            "state": state,
-            "x": x,
-            "output": output,
-        }
+        known, size = self._job(1, state.size // state.shape[-1], (0, self._features, 0, self._outputs), threads)
+        known |= {"state": state, "x": x, "output": output, "work": WorkArea(size).bytes}
         frame = [floats_into("x", x.shape)._replace(optional=True)] if x.dtype == np.float32 else []
-        return bind((self._library, "alone"), _FIELDS, known, frame)
+        if known["threaded"]:
+            return partial(self._bound(known, size, frame), known["work"])
+        return bind((self._library, "alone"), _FIELDS, known | {"turns": np.zeros(1, np.int64)}, frame)
+
+    def _bound(self, known: dict[str, Any], size: int, parameters: list[Parameter]) -> Callable[..., None]:
+        """A function of a work area and the parameters."""
+        kernel = None if known["threaded"] else (self._library, "alone")
+        run = bind(kernel, _FIELDS, known, [buffer("work", size), *parameters])
+        return run if kernel else partial(_share, self._lead, self._help, run, size, known["groups"], known["members"])
 
     def _job(self, steps: int, batch: int, strides: tuple[int, ...], threads: int) -> tuple[dict[str, Any], int]:
         """The fields that follow from the sizes, and the bytes of its work area."""

@@ -119,7 +119,10 @@ class Model:
         if batch is not None and not _is_count(batch):
             raise ValueError(f"batch must be a positive whole number, or None for a single stream, not {batch!r}")
         carried = self._carried(state, int(batch or 1), batch is not None)
-        return Stream(self._network, self._engine, carried if batch else carried[0])
+        threads = (
+            self._threads if len(carried) > 1 else 1
+        )  # a single stream may be a real-time one, which must not wait
+        return Stream(self._network, self._engine, carried if batch else carried[0], threads)
 
     def to_torch(self) -> Any:
         """A trainable module with copies of the weights."""

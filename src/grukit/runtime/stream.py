@@ -12,28 +12,28 @@ from grukit.runtime.engine import Engine
 
 
 class Stream:
-    """Made by `Model.stream`. It runs on the calling thread alone; give each thread a stream of its own.
+    """Made by `Model.stream`. Give each thread a stream of its own.
 
     With a batch, frames, outputs and the state have that as their first axis (in `run`, as the model's input has it).
     """
 
-    def __init__(self, network: Network, engine: Engine, state: np.ndarray) -> None:
+    def __init__(self, network: Network, engine: Engine, state: np.ndarray, threads: int) -> None:
         self._network, self._engine, self._state = network, engine, np.array(state, FLOAT)  # a copy of its own
         self._rows, self._batch = state.shape[:-1], state.size // state.shape[-1]
         features, *_, outputs = network.sizes
-        self._tokens = network.tokens
+        self._tokens, self._threads = network.tokens, threads
         self._frame = np.zeros(self._rows, TOKEN) if self._tokens else np.zeros((*self._rows, features), FLOAT)
         self._shape, self._output = self._frame.shape, np.zeros((*self._rows, outputs), FLOAT)
-        self._advance = engine.stepper(self._state, self._frame, self._output)
+        self._advance = engine.stepper(self._state, self._frame, self._output, threads)
 
     def __copy__(self, _: object = None) -> "Stream":
         """An independent stream that carries on from the same state."""
-        return Stream(self._network, self._engine, self._state)
+        return Stream(self._network, self._engine, self._state, self._threads)
 
     __deepcopy__ = __copy__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stream, (self._network, self._engine, self._state)
+        return Stream, (self._network, self._engine, self._state, self._threads)
 
     def step(self, frame: Any) -> np.ndarray:
         """(features,) or a token, to (outputs,). The result is a new array."""
@@ -61,7 +61,7 @@ class Stream:
         if x.ndim != len(self._shape) + 1 or x.shape[:time_axis] + x.shape[time_axis + 1 :] != self._shape:
             wanted = [*map(str, self._shape[:time_axis]), "time", *map(str, self._shape[time_axis:])]
             raise ValueError(f"frames must have the shape ({', '.join(wanted)}), not {x.shape}")
-        shape, _, _, run, size = self._engine.plan(x.shape, 1)
+        shape, _, _, run, size = self._engine.plan(x.shape, self._threads)
         output = np.empty(shape, FLOAT)
         run(work_area(size).bytes, self._state, x, output)
         return output

@@ -21,7 +21,7 @@ from grukit.network import Network
 from grukit.runtime import pool
 from grukit.runtime.arrays import layout
 
-START_COST = 70_000  # nanoseconds until a sleeping thread is at work
+START_COST = 30_000  # nanoseconds that it takes to hand work to a sleeping thread
 MOST_PLANS = 2048  # of about a kilobyte each
 WINDOW_CHUNKS = 8  # a stage keeps its weights in the cache for this many chunks before the next stage's turn
 

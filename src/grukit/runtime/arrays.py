@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from grukit.cpu.stages import StatePlace
 from grukit.network import Network
 
 FLOAT, TOKEN = np.dtype(np.float32), np.dtype(np.int32)
@@ -28,6 +29,18 @@ def tokens(values: Any, known: int, valid: np.ndarray | None = None) -> np.ndarr
     if used.size and not 0 <= used.min() <= used.max() < known:
         raise ValueError(f"the model knows the tokens 0 to {known - 1}, but got {used.min()} to {used.max()}")
     return array.astype(TOKEN, order="C")
+
+
+def final_views(places: list[StatePlace], batch: int, batched: bool) -> list[tuple[Any, ...]]:
+    """For each stack: whether it has several states, and their shape, offset and strides within the kernel's state."""
+    views = []
+    for place in places:
+        count, sweeps, hidden = place.shape
+        axes = [(count, 4 * sweeps * hidden)] * (count > 1) + [(sweeps, 4 * hidden)]  # sizes, and strides in bytes
+        axes += [(batch, 4 * places[-1].values.stop)] * batched + [(hidden, 4)]
+        shape, strides = zip(*axes, strict=True)
+        views.append((count > 1, shape, 4 * place.values.start * (batch > 0), strides))
+    return views
 
 
 def layout(network: Network, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int, int, tuple[int, ...]]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from grukit.cpu.binding import Parameter, bind, buffer, floats_into
 from grukit.cpu.block import Frames, looked_up
-from grukit.cpu.chain import Chain
+from grukit.cpu.chain import Chain, state_places
 from grukit.cpu.compiler import Library
 from grukit.cpu.ir import Pointer, Type, Value, Variable, as_value, call, define, instruction, repeat_while, when
 from grukit.cpu.job import SPLIT_FIELDS, Job, WorkArea, define_tasks, flags_size
@@ -19,7 +19,7 @@ from grukit.cpu.target import host
 from grukit.cpu.team import FLAGS_BYTES, pause, read_flag
 from grukit.network import Network
 from grukit.runtime import pool
-from grukit.runtime.arrays import layout
+from grukit.runtime.arrays import final_views, layout
 
 START_COST = 30_000  # nanoseconds that it takes to hand work to a sleeping thread
 MOST_PLANS = 2048  # of about a kilobyte each
@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     batch: int
     run: Callable[..., None]  # of a work area, the state, x, the output, and maybe the rows' order and lengths
     work_size: int  # bytes
+    final_views: list[tuple[Any, ...]]
 
 
 def _share(
@@ -60,6 +61,7 @@ class Engine:
         self._library = Library(f"{precision} {network.structure}", target, self._emit)
         self._lead, self._help = (self._library.function(name) for name in ("lead", "help"))
         self._plans: dict[tuple[tuple[int, ...], int], Plan] = {}
+        self._places = state_places(network)
         self._features, *_, self._outputs = network.sizes
         self._load, self._layers = chain.load, sum(stack.num_layers for stack in network.recurrent)
         self._directions = min(stack.directions for stack in network.recurrent)
@@ -78,13 +80,14 @@ class Engine:
     def _planned(
         self, output_shape: tuple[int, ...], steps: int, batch: int, strides: tuple[int, ...], threads: int
     ) -> Plan:
+        views = final_views(self._places, batch, batched=len(output_shape) == 3)
         if not batch:
-            return Plan(output_shape, steps, batch, lambda *_: None, 0)
+            return Plan(output_shape, steps, batch, lambda *_: None, 0, views)
         known, size = self._job(steps, batch, strides, threads)
         sizes = {"state": self._chain.state_size, "x": steps * self._features, "output": steps * self._outputs}
         parameters = [buffer(name, 4 * batch * each) for name, each in sizes.items()]
         parameters += [buffer(name, 8 * batch, optional=True) for name in ("order", "lengths")]
-        return Plan(output_shape, steps, batch, self._bound(known, size, parameters), size)
+        return Plan(output_shape, steps, batch, self._bound(known, size, parameters), size, views)
 
     def stepper(self, state: np.ndarray, x: np.ndarray, output: np.ndarray, threads: int) -> Callable[..., None]:
         """A function that takes one step on these contiguous arrays. Any frame that it is given goes to x first."""

@@ -1,11 +1,11 @@
 """A trained network that runs on NumPy arrays."""
 
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from grukit.cpu.chain import StatePlace, state_places
+from grukit.cpu.chain import state_places
 from grukit.cpu.job import sorted_rows, work_area
 from grukit.extras import needs
 from grukit.network import Network
@@ -20,18 +20,6 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
 
 
-def _final_views(places: list[StatePlace], batch: int, batched: bool) -> list[tuple[Any, ...]]:
-    """For each stack: whether it has several states, and their shape, offset and strides within the kernel's state."""
-    views = []
-    for place in places:
-        count, sweeps, hidden = place.shape
-        axes = [(count, 4 * sweeps * hidden)] * (count > 1) + [(sweeps, 4 * hidden)]  # sizes, and strides in bytes
-        axes += [(batch, 4 * places[-1].values.stop)] * batched + [(hidden, 4)]
-        shape, strides = zip(*axes, strict=True)
-        views.append((count > 1, shape, 4 * place.values.start * (batch > 0), strides))
-    return views
-
-
 class Model:
     """What `grukit.load` returns. It compiles at first use, and may be called from several threads at once."""
 
@@ -43,7 +31,6 @@ class Model:
         self._network, self._precision, self._threads = network, precision, int(threads or usable_cores())
         self._input_size, *_, self._output_size = network.sizes
         self._places, self._tokens = state_places(network), network.tokens
-        self._views = lru_cache(maxsize=64)(partial(_final_views, self._places))
         self._state_size, self._bare = self._places[-1].values.stop, len(network.layers) == 1
 
     network = property(lambda self: self._network, doc="The layers and their float weights, as plain data.")
@@ -74,25 +61,25 @@ class Model:
         a chain is a tuple with an entry for each recurrent layer. Past a row's length the output is zero.
         """
         x = np.asarray(x) if self._tokens else numbers(x, "x")
-        shape, steps, batch, run, size = self._engine.plan(x.shape, self._threads)
+        shape, steps, batch, run, size, views = self._engine.plan(x.shape, self._threads)
         rows = () if lengths is None else sorted_rows(np.atleast_1d(lengths), batch, steps)
         if self._tokens:
             valid = np.arange(steps)[:, None] < np.asarray(rows[1]) if rows else None
             x = tokens(x, self._tokens, valid.T if valid is not None and self.batch_first else valid)
-        output, carried = np.empty(shape, FLOAT), self._carried(state, batch, len(shape) == 3)
+        output, carried = np.empty(shape, FLOAT), np.zeros((batch, self._state_size), FLOAT)
+        if state is not None:
+            self._load(state, carried, batched=len(shape) == 3)
         run(work_area(size).bytes, carried, x, output, *rows)
         finals = []
-        for several, view_shape, offset, strides in self._views(batch, len(shape) == 3):
+        for several, view_shape, offset, strides in views:
             values = np.ndarray(view_shape, FLOAT, carried, offset, strides)
             values = values if batch == 1 else values.copy()
             finals.append(tuple(values) if several else values)
         return output, finals[0] if self._bare else tuple(finals)
 
-    def _carried(self, state: Any, batch: int, batched: bool) -> np.ndarray:
-        """A state in torch's layout as the kernel has it: (batch, state size), with its started flags."""
-        carried = np.zeros((batch, self._state_size), FLOAT)
-        if state is None:
-            return carried
+    def _load(self, state: Any, carried: np.ndarray, batched: bool) -> None:
+        """A state in torch's layout, into the kernel's: (batch, state size), with its started flags."""
+        batch = len(carried)
         entries = [state] if self._bare else state
         if not isinstance(entries, list | tuple) or len(entries) != len(self._places):
             raise ValueError(
@@ -107,7 +94,6 @@ class Model:
                     raise ValueError(f"the state must be {wanted}, not {values.shape}")
                 by_row = values.reshape(count * sweeps, batch, hidden).swapaxes(0, 1)
                 carried[:, place.values], carried[:, place.flag] = by_row.reshape(batch, count * sweeps * hidden), 1
-        return carried
 
     def stream(self, batch: int | None = None, state: Any = None) -> Stream:
         """One stream, or `batch` that step together. `state`, as a call returns it, carries on from there."""
@@ -118,7 +104,9 @@ class Model:
             )
         if batch is not None and not _is_count(batch):
             raise ValueError(f"batch must be a positive whole number, or None for a single stream, not {batch!r}")
-        carried = self._carried(state, int(batch or 1), batch is not None)
+        carried = np.zeros((int(batch or 1), self._state_size), FLOAT)
+        if state is not None:
+            self._load(state, carried, batched=batch is not None)
         threads = (
             self._threads if len(carried) > 1 else 1
         )  # a single stream may be a real-time one, which must not wait

@@ -61,7 +61,7 @@ class Stream:
         if x.ndim != len(self._shape) + 1 or x.shape[:time_axis] + x.shape[time_axis + 1 :] != self._shape:
             wanted = [*map(str, self._shape[:time_axis]), "time", *map(str, self._shape[time_axis:])]
             raise ValueError(f"frames must have the shape ({', '.join(wanted)}), not {x.shape}")
-        shape, _, _, run, size = self._engine.plan(x.shape, self._threads)
+        shape, _, _, run, size, _ = self._engine.plan(x.shape, self._threads)
         output = np.empty(shape, FLOAT)
         run(work_area(size).bytes, self._state, x, output)
         return output

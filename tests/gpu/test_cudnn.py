@@ -50,6 +50,7 @@ def calls(device, monkeypatch):
         monkeypatch.setattr(torch, name, watched(getattr(torch, name)))
     if device == "cpu":
         monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
         monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda _: True)
     rnn = torch.backends.cudnn.rnn
     before, rnn.fp32_precision = rnn.fp32_precision, "ieee"

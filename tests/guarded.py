@@ -26,4 +26,4 @@ class GuardedArea:
 
     def __init__(self, size):
         self.bytes = guarded([-(-size // 64) * 64], np.uint8)
-        self.size, self.address = size, self.bytes.ctypes.data
+        self.size = size

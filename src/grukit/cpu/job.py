@@ -82,7 +82,7 @@ class WorkArea:
     def __init__(self, size: int) -> None:
         raw = np.empty(size + CACHE_LINE, np.uint8)
         skipped = -raw.ctypes.data % CACHE_LINE
-        self.bytes, self.size, self.address = raw[skipped : skipped + size], size, raw.ctypes.data + skipped
+        self.bytes, self.size = raw[skipped : skipped + size], size
 
 
 class _OfThread(threading.local):

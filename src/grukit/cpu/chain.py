@@ -26,13 +26,13 @@ def state_places(network: Network) -> list[StatePlace]:
 class Chain:
     def __init__(self, network: Network, precision: str, target: Target) -> None:
         self.store, self.stages = WeightStore(), list[Stage]()
-        places, dot = state_places(network), dot_for(precision, target)
-        self.state_size = places[-1].values.stop
+        self.places, dot = state_places(network), dot_for(precision, target)
+        self.state_size, places = self.places[-1].values.stop, iter(self.places)
         self.causal, self._cost = network.causal, dot.cost
         sizes = network.sizes
         for index, layer in enumerate(network.layers):
             if isinstance(layer, Recurrent):
-                stack, place = layer.folded(), places.pop(0)
+                stack, place = layer.folded(), next(places)
                 self.stages += [Sweeps(stack, each, place, self.store, dot, target) for each in range(stack.num_layers)]
             elif isinstance(layer, Embedding):
                 self.stages.append(Lookup(layer, self.store, target))

@@ -78,7 +78,7 @@ class Width:
             for offset in range(0, count, CACHE_LINE // BYTES[self.element]):
                 external("llvm.prefetch.p0", None, row + column + offset, *options)
 
-        in_tiles(self.size, self.lanes**2, emit)
+        self.cover(emit, together=self.lanes)
 
     def clear(self, destination: Pointer) -> None:
         self.cover(lambda column, count: (destination + column).store(constant(Type(self.element, count), 0)), 4)

@@ -43,9 +43,10 @@ class Runner:
             return operators.run(self.key, call)
         if transforms.transformed():  # jvp through an operator would give zeros
             return operators.run_transformed(self.recurrence, call)
-        call = Call.of([*map(transforms.unwrapped, call.inputs)], len(call.weights), *call[3:])
+        inputs = [*map(transforms.unwrapped, call.inputs)]
+        call = Call.of(inputs, len(call.weights), *call[3:])
         x = call.x
-        if transforms.intercepted() or x.is_meta or not PLAIN_TYPES.issuperset(map(type, call.inputs)):
+        if transforms.intercepted() or x.is_meta or not PLAIN_TYPES.issuperset(map(type, inputs)):
             if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # this exporter does not look inside
                 return operators.lower_for_onnx(self.recurrence, call)
             return operators.run(self.key, call)

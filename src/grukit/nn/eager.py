@@ -17,25 +17,21 @@ from grukit.nn.transforms import PLAIN_TYPES
 
 def run(key: str, kernels: Kernels, call: Call) -> Sequence[Tensor]:
     """The output and the final states."""
-    if not _need_gradients(call.inputs):
+    if not gradients.are_needed(inputs := call.inputs):
         output, finals, _ = kernels.forward(call, False)
         return output, *finals
     call = gradients.with_own_rows(call)
     prepared = kernels.prepared(call) if isinstance(kernels, CpuKernels) else (None, ())
-    return _apply((key, kernels, len(call.weights), call[3:], *prepared), *call.inputs)
+    return _apply((key, kernels, len(call.weights), call[3:], *prepared), *inputs)
 
 
 def run_sized(key: str, sized: SizedKernels, inputs: Sequence[Tensor], lengths: Tensor | None) -> Sequence[Tensor]:
     """As `run` on a CPU, for a call that has only its `inputs` and maybe lengths."""
     steering = () if lengths is None else sorted_rows(lengths.numpy(), sized.batch, sized.steps)
-    if not _need_gradients(inputs):
+    if not gradients.are_needed(inputs):
         return sized.forward(inputs, None, steering)
     rest = (torch.frombuffer(steering[1], dtype=torch.int64),) if steering else ()
     return _apply((key, sized.kernels, len(sized.kernels.weight_shapes), rest, sized, steering), *inputs)
-
-
-def _need_gradients(inputs: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
 
 
 # The recurrence's key, its kernels, the number of weights, the `Call` past its states, and what `CpuKernels.prepared`

@@ -13,6 +13,10 @@ from grukit.nn.backend import Call
 WHY_RECOMPUTED = "its gradient is batched, or is to be differentiated again (create_graph=True)"
 
 
+def are_needed(inputs: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+
+
 def with_own_rows(call: Call) -> Call:
     """Callers often refill their lengths and resets in place before backward, so those are copied."""
     lengths, batch_sizes, resets = (each if each is None else each.clone() for each in call[3:-1])

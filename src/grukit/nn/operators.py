@@ -93,7 +93,7 @@ def _recurrence(*arguments: Any) -> list[Tensor]:
             rows.check_lengths(call.lengths, call.x.shape[0])
         output, finals = lowering.run(recurrence, call)
     else:
-        keep = torch.is_grad_enabled() and any(each.requires_grad for each in call.inputs)
+        keep = gradients.are_needed(call.inputs)
         output, finals, _ = OperatorKernels(arguments[0]).forward(call, keep)
     return [output, *finals]
 

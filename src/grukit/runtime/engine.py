@@ -9,7 +9,7 @@ import numpy as np
 
 from grukit.cpu.binding import Parameter, bind, buffer, floats_into
 from grukit.cpu.block import Frames, looked_up
-from grukit.cpu.chain import Chain, state_places
+from grukit.cpu.chain import Chain
 from grukit.cpu.compiler import Library
 from grukit.cpu.ir import Pointer, Type, Value, Variable, as_value, call, define, instruction, repeat_while, when
 from grukit.cpu.job import SPLIT_FIELDS, Job, WorkArea, define_tasks, flags_size
@@ -61,7 +61,6 @@ class Engine:
         self._library = Library(f"{precision} {network.structure}", target, self._emit)
         self._lead, self._help = (self._library.function(name) for name in ("lead", "help"))
         self._plans: dict[tuple[tuple[int, ...], int], Plan] = {}
-        self._places = state_places(network)
         self._features, *_, self._outputs = network.sizes
         self._load, self._layers = chain.load, sum(stack.num_layers for stack in network.recurrent)
         self._directions = min(stack.directions for stack in network.recurrent)
@@ -80,7 +79,7 @@ class Engine:
     def _planned(
         self, output_shape: tuple[int, ...], steps: int, batch: int, strides: tuple[int, ...], threads: int
     ) -> Plan:
-        views = final_views(self._places, batch, batched=len(output_shape) == 3)
+        views = final_views(self._chain.places, batch, batched=len(output_shape) == 3)
         if not batch:
             return Plan(output_shape, steps, batch, lambda *_: None, 0, views)
         known, size = self._job(steps, batch, strides, threads)

@@ -107,9 +107,8 @@ class Model:
         carried = np.zeros((int(batch or 1), self._state_size), FLOAT)
         if state is not None:
             self._load(state, carried, batched=batch is not None)
-        threads = (
-            self._threads if len(carried) > 1 else 1
-        )  # a single stream may be a real-time one, which must not wait
+        # A single stream may be a real-time one, which must not wait for another thread.
+        threads = self._threads if len(carried) > 1 else 1
         return Stream(self._network, self._engine, carried if batch else carried[0], threads)
 
     def to_torch(self) -> Any:

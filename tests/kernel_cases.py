@@ -11,11 +11,11 @@ from guarded import GuardedArea, guarded
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from grukit.cells import CELLS
-from grukit.cpu import layer
-from grukit.cpu.ir import ceiling
-from grukit.cpu.split import Split
+from grukit.cpu.codegen.ir import ceiling
+from grukit.cpu.programs import training as layer
+from grukit.cpu.threads.cost_model import Split
 from grukit.equations.rewrites import fold_batch_norm, with_recurrent_dropout
-from grukit.network import Recurrence
+from grukit.graph import Recurrence
 from grukit.nn import cpu_backend, tensors
 from grukit.nn.backend import Call
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from grukit.cells import CELLS
-from grukit.network import Activation, Embedding, LayerNorm, Linear, Network, Recurrent
+from grukit.graph import Activation, Embedding, LayerNorm, Linear, Network, RecurrentStack
 
 FUNCTIONS = reference.ACTIVATIONS | {
     "clip": functional.hardtanh,
@@ -34,7 +34,7 @@ def stack(cell, inputs, hidden, layers=1, reverse=(False,), shared=False, initia
                 own |= {norm.mean: drawn(rng, hidden), norm.variance: 1.5 + drawn(rng, hidden)}
             weights.append(weights[-1] if shared and direction else own)
     start = tuple(drawn(rng, len(weights), hidden) for _ in equations.states) if initial else None
-    return Recurrent(equations, tuple(weights), reverse, flip_output, start)
+    return RecurrentStack(equations, tuple(weights), reverse, flip_output, start)
 
 
 def chain(tokens=False, reverse=(False,), last_reverse=(False,)):
@@ -69,7 +69,7 @@ def expected(network, x, state=None, lengths=None):
                 x = functional.layer_norm(x, [size], reference.double(gain), reference.double(shift), epsilon)
             case Activation(name, parameters):
                 x = FUNCTIONS[name](x, *parameters)
-            case Recurrent():
+            case RecurrentStack():
                 given = state if bare or state is None else state[len(finals)]
                 if given is None and layer.initial:
                     given = [np.repeat(each[:, None], batch, 1) for each in layer.initial]

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-class MissingExtraError(ImportError):
-    """A package that the base install leaves out is needed."""
+from grukit.errors import MissingExtraError
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from grukit.cpu.binding import Misfit, bind, buffer, floats_into
+from grukit.cpu.programs.python_entry import Misfit, bind, buffer, floats_into
 from grukit.nn.tensors import NEEDS_COPY, tensor
 
 FIELDS = ("a", "time", "row", "b", "b")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import special
 
-from grukit.cpu.compiler import Library
-from grukit.cpu.elementary import OPERATIONS
-from grukit.cpu.ir import Pointer, define, loop
-from grukit.cpu.target import host
+from grukit.cpu.codegen.ir import Pointer, define, loop
+from grukit.cpu.codegen.jit import Library
+from grukit.cpu.codegen.maths import OPERATIONS
+from grukit.cpu.codegen.target import host
 
 ORACLES = {"sigmoid": special.expit} | {name: getattr(np, name) for name in ("tanh", "exp", "expm1", "log", "log1p")}
 

@@ -8,8 +8,9 @@ import pytest
 from networks import expected, stack
 
 import grukit
-from grukit.cpu import compiler, store
-from grukit.network import Network
+from grukit.cpu.codegen import cache as store
+from grukit.cpu.codegen import jit as compiler
+from grukit.graph import Network
 from grukit.runtime import Model
 
 NETWORK, X = Network((stack("rnn", 2, 3),)), np.ones((4, 1, 2))

@@ -7,11 +7,12 @@ import pytest
 from networks import chain, expected
 
 from grukit.cells import gru
-from grukit.cpu import compiler, dots
-from grukit.cpu.layer import Backward, Forward
-from grukit.cpu.split import Load, split
-from grukit.formats.native import NativeModel, target_named
-from grukit.network import Recurrence
+from grukit.cpu.codegen import jit as compiler
+from grukit.cpu.kernels import multiply_add as dots
+from grukit.cpu.programs.c_entry import NativeModel, target_named
+from grukit.cpu.programs.training import Backward, Forward
+from grukit.cpu.threads.cost_model import Load, split
+from grukit.graph import Recurrence
 from grukit.runtime import Model, engine
 
 AVX512 = target_named("x86_64", "x86-64-v4")

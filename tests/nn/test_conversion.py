@@ -7,8 +7,9 @@ import torch
 from layer_checks import CELLS, close, equal, inputs, make
 from torch.nn.utils import prune
 
-from grukit import network, nn
+from grukit import nn
 from grukit.equations import tanh
+from grukit.graph import network
 from grukit.nn.conversion import to_network, to_torch
 
 

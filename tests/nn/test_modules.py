@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from grukit import nn
-from grukit.cpu import dots
+from grukit.cpu.kernels import multiply_add as dots
 from grukit.nn import choice
 
 

@@ -15,12 +15,13 @@ from guarded import GuardedArea, guarded
 from networks import chain, expected, stack
 
 from grukit.cells import CELLS
-from grukit.cpu import dots
-from grukit.cpu.split import Split
-from grukit.network import Activation, Network
-from grukit.network.activations import OVER_FEATURES, UNIT_BY_UNIT
-from grukit.network.precision import quantized
-from grukit.runtime import Model, engine, pool
+from grukit.cpu.kernels import multiply_add as dots
+from grukit.cpu.threads import pool
+from grukit.cpu.threads.cost_model import Split
+from grukit.graph import Activation, Network
+from grukit.graph.activations import OVER_FEATURES, UNIT_BY_UNIT
+from grukit.graph.quantization import quantized
+from grukit.runtime import Model, engine
 
 rng = np.random.default_rng(0)
 

@@ -11,7 +11,7 @@ from networks import chain, expected, stack
 
 import grukit
 from grukit.cli import main
-from grukit.network import Network
+from grukit.graph import Network
 
 # Reads frames, and writes the outputs of `run` and then, after a reset, of `step`.
 PROGRAM = """

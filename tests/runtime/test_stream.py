@@ -12,8 +12,9 @@ from networks import chain, expected, stack
 
 import grukit
 from grukit import nn
-from grukit.network import Network
-from grukit.runtime import Model, pool
+from grukit.cpu.threads import pool
+from grukit.graph import Network
+from grukit.runtime import Model
 
 rng = np.random.default_rng(0)
 

@@ -46,8 +46,8 @@ def bench(
     from grukit.bench import sections
     from grukit.bench.report import Table
     from grukit.bench.runner import Runner
+    from grukit.cpu.threads.pool import usable_cores
     from grukit.formats import atomic
-    from grukit.runtime.pool import usable_cores
 
     chosen = [section for name in sections.named(names or [], device) for section in sections.SECTIONS[name]]
     shapes, threads = [_shape(text) for text in shape or []], threads or usable_cores()
@@ -109,7 +109,7 @@ def _shape(text: str) -> "Shape":
 
 
 def _machine(device: str, threads: int) -> str:
-    from grukit.cpu.target import host
+    from grukit.cpu.codegen.target import host
 
     if device == "cpu":
         return f"{host()}, {threads} thread{'s' * (threads > 1)}"

@@ -23,8 +23,8 @@ def compile(
     defaults: files.Defaults = False,
 ) -> None:
     """Write an object file with the weights inside, and a C header. They need no library, allocation or Python."""
+    from grukit.cpu.programs.c_entry import NativeModel, target_named
     from grukit.formats import atomic
-    from grukit.formats.native import NativeModel, target_named
 
     chosen = target_named(target, cpu)
     loaded = grukit.load(model, precision, layer=layer, defaults=defaults, **files.unrecorded(settings))
@@ -42,9 +42,9 @@ def compile(
 def info() -> None:
     """Show the cells, the processor, the back ends, the kernel cache and the installed versions."""
     from grukit.cells import CELLS
-    from grukit.cpu import store
-    from grukit.cpu.target import host
-    from grukit.runtime.pool import usable_cores
+    from grukit.cpu.codegen import cache as store
+    from grukit.cpu.codegen.target import host
+    from grukit.cpu.threads.pool import usable_cores
 
     packages = ("numpy", "llvmlite", "torch", "triton", "onnx", "h5py")
     installed = [f"{name} {_version(name)}" for name in packages]

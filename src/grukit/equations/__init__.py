@@ -25,9 +25,10 @@ from grukit.equations.functions import (
     tanh,
     where,
 )
-from grukit.equations.graph import CellError, Node
-from grukit.equations.system import Equations
+from grukit.equations.nodes import Node
+from grukit.equations.traced_cell import Equations
 from grukit.equations.tracing import Cell, Parameters, as_gate, cell
+from grukit.errors import CellError
 
 __all__ = [
     "Cell",

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 
 from grukit.equations.functions import mean, where
-from grukit.equations.graph import Node, node, ordered
+from grukit.equations.nodes import Node, node, ordered
 
 # From the gradient g of the result y and the arguments, to each argument's gradient. None: no gradient flows.
 DERIVATIVES: dict[str, Callable[..., tuple[Node | None, ...]]] = {

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import overload
 
-from grukit.equations.graph import FRESH, INPUT, CellError, Node, Operand, lift, node
+from grukit.equations.nodes import FRESH, INPUT, Node, Operand, lift, node
+from grukit.errors import CellError
 
 Activation = Callable[[Node], Node]
 

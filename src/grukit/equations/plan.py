@@ -4,7 +4,8 @@ from collections import Counter
 from functools import cached_property, lru_cache
 
 from grukit.equations.derivatives import differentiate, seed
-from grukit.equations.graph import (
+from grukit.equations.min_cut import cheapest_cut
+from grukit.equations.nodes import (
     FRESH,
     INPUT,
     MASK,
@@ -18,9 +19,8 @@ from grukit.equations.graph import (
     rebuilt,
     state,
 )
-from grukit.equations.keeping import cheapest_cut
 from grukit.equations.schedule import Phase, schedule, uniform
-from grukit.equations.system import Equations
+from grukit.equations.traced_cell import Equations
 
 COSTLY = ("sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt", "div")
 KEPT_WITHOUT_REPLAY = 4  # hidden-sized arrays a step; past this, a second look at them is worth saving the states

@@ -1,8 +1,9 @@
 """The options of every cell, each as one rewrite of its graph."""
 
 from grukit.equations.functions import layer_norm
-from grukit.equations.graph import MASK, ZERO, CellError, Node, having, parameter, rebuilt
-from grukit.equations.system import BatchNorm, Equations
+from grukit.equations.nodes import MASK, ZERO, Node, having, parameter, rebuilt
+from grukit.equations.traced_cell import BatchNorm, Equations
+from grukit.errors import CellError
 
 
 def without_bias(equations: Equations) -> Equations:

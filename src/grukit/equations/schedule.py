@@ -7,7 +7,7 @@ so it ends a *pass* over that row's units. Everything else is pointwise and fuse
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from grukit.equations.graph import REDUCTIONS, Node, evaluate, having, ordered
+from grukit.equations.nodes import REDUCTIONS, Node, evaluate, having, ordered
 
 PRODUCTS = ("product", "transposed")
 

@@ -11,9 +11,10 @@ from types import FrameType
 from typing import Any
 
 from grukit.equations.functions import ACTIVATIONS, Activation
-from grukit.equations.graph import INPUT, POINTWISE, CellError, Node, evaluate, lift, ordered, parameter, state
+from grukit.equations.nodes import INPUT, POINTWISE, Node, evaluate, lift, ordered, parameter, state
 from grukit.equations.rewrites import with_layer_norm, without_bias
-from grukit.equations.system import Equations
+from grukit.equations.traced_cell import Equations
+from grukit.errors import CellError
 
 LAYER_ARGUMENTS = {"input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional"}
 LAYER_ARGUMENTS |= {"device", "dtype", "layer_norm", "recurrent_dropout"}

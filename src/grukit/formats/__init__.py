@@ -7,7 +7,7 @@ from typing import Any
 
 from grukit.formats import atomic, opening, writing
 from grukit.formats.source import Hints
-from grukit.network import Network
+from grukit.graph import Network
 from grukit.runtime import Model
 
 __all__ = ["load", "load_layers", "save"]

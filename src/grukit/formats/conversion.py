@@ -10,7 +10,7 @@ import numpy as np
 
 from grukit.formats import atomic, load, opening, writing
 from grukit.formats.source import Found, Hints
-from grukit.network import Network
+from grukit.graph import Network
 from grukit.runtime import Model
 
 MAX_FRAMES = 2**20  # a source that fixes a larger input is not run

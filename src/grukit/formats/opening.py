@@ -11,7 +11,7 @@ from grukit.extras import needs
 from grukit.formats import own
 from grukit.formats.source import Found, Hints, NoChainError, Source, blaming, check_growth, check_size
 from grukit.formats.tensors import TensorFile
-from grukit.network import Network
+from grukit.graph import Network
 
 RUN_MODEL = "model.safetensors"  # in the folder of a training run
 _FORMATS = "grukit reads .safetensors, .onnx, .keras, .h5 and what torch.save writes"

@@ -11,10 +11,10 @@ import safetensors.numpy
 from grukit.equations import Equations
 from grukit.formats.source import Found, Hints, Source, check_size
 from grukit.formats.tensors import TensorFile, from_bfloat16
-from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent, Weights
-from grukit.network.layers import MAX_LAYERS, statistics
-from grukit.network.precision import PRECISIONS, bfloat16_bits, quantized
-from grukit.network.standard import DIRECTIONS, direction_name
+from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack, Weights
+from grukit.graph.network import MAX_LAYERS, statistics
+from grukit.graph.onnx_nodes import DIRECTIONS, direction_name
+from grukit.graph.quantization import PRECISIONS, bfloat16_bits, quantized
 
 VERSION = 1
 DESCRIPTION = "grukit"  # the one key of the metadata: the library would write two in either order
@@ -66,7 +66,7 @@ def _described(layer: Layer) -> tuple[dict[str, Any], Weights]:
     entry: dict[str, Any]
     arrays: dict[str, np.ndarray | None] = {}
     match layer:
-        case Recurrent():
+        case RecurrentStack():
             entry = {
                 "kind": "recurrent",
                 "equations": layer.equations.to_data(),
@@ -130,7 +130,7 @@ class OwnFile(Source):
         if self._tensors:
             raise ValueError(f"the tensor {min(self._tensors)!r:.80} belongs to no layer")
         self.network = Network(tuple(layers), model["batch_first"])
-        self.names = [str(index) for index, layer in enumerate(layers) if isinstance(layer, Recurrent)]
+        self.names = [str(index) for index, layer in enumerate(layers) if isinstance(layer, RecurrentStack)]
 
     def layer(self, name: str, hints: Hints) -> Found:
         return Found(Network((self.network.layers[int(name)],), self.network.batch_first))
@@ -157,7 +157,7 @@ class OwnFile(Source):
             return Activation(entry["name"], tuple(entry["parameters"]))
         return self._recurrent(prefix, entry)
 
-    def _recurrent(self, prefix: str, entry: dict[str, Any]) -> Recurrent:
+    def _recurrent(self, prefix: str, entry: dict[str, Any]) -> RecurrentStack:
         equations, reverse = Equations.from_data(entry["equations"]), DIRECTIONS.get(entry["direction"])
         if reverse is None or (entry["shared"] and len(reverse) == 1):
             raise ValueError(f"its direction must be one of {', '.join(DIRECTIONS)}, and only the last can be shared")
@@ -172,7 +172,7 @@ class OwnFile(Source):
             for each in dict.fromkeys(prefixes)
         }
         states = range(len(equations.states))
-        return Recurrent(
+        return RecurrentStack(
             equations,
             tuple(weights[each] for each in prefixes),
             reverse,

@@ -11,9 +11,9 @@ import numpy as np
 
 from grukit.equations import Cell, Equations
 from grukit.equations.functions import ACTIVATIONS
-from grukit.network import Activation, Layer, Network, Weights
-from grukit.network.layers import check_shape
-from grukit.network.standard import Function
+from grukit.graph import Activation, Layer, Network, Weights
+from grukit.graph.network import check_shape
+from grukit.graph.onnx_nodes import Function
 
 MAX_BYTES = 2**32  # of a model file of ours, and of what is unpacked or computed from a foreign one
 SPARE_BYTES, GROWTH = 2**27, 64  # a foreign file may unpack or compute this much, and this multiple of what it stores

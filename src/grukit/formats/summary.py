@@ -9,8 +9,8 @@ import numpy as np
 from grukit.cells import CELLS
 from grukit.formats import opening
 from grukit.formats.source import Found, Hints
-from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent
-from grukit.network.standard import direction_name
+from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack
+from grukit.graph.onnx_nodes import direction_name
 
 
 class Row(NamedTuple):
@@ -61,7 +61,7 @@ def _add(summary: Summary, names: list[str], found: Found) -> None:
     remaining, sizes = list(names), network.sizes
     for index, layer in enumerate(network.layers):
         name = str(index) if summary.whole else ""
-        if isinstance(layer, Recurrent):
+        if isinstance(layer, RecurrentStack):
             taken = 1 if len(names) == len(network.recurrent) else layer.num_layers  # ONNX has a node for each layer
             name, remaining = " + ".join(remaining[:taken]), remaining[taken:]
             if layer.equations.name not in CELLS:
@@ -73,7 +73,7 @@ def _add(summary: Summary, names: list[str], found: Found) -> None:
 
 def _parameters(layer: Layer) -> int:
     """Trained values: neither batch norm's statistics nor a stored state."""
-    if not isinstance(layer, Recurrent):
+    if not isinstance(layer, RecurrentStack):
         return sum(each.size for each in vars(layer).values() if isinstance(each, np.ndarray))
     distinct = layer.weights[::2] if layer.shares_directions else layer.weights
     return sum(weights[symbol].size for weights in distinct for symbol in layer.equations.symbols)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from grukit.extras import needs
 from grukit.formats import own
-from grukit.network import Network
-from grukit.network.precision import PRECISIONS
+from grukit.graph import Network
+from grukit.graph.quantization import PRECISIONS
 
 
 def is_onnx(path: Path) -> bool:

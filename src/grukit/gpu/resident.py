@@ -3,7 +3,7 @@
 States and matrices stay on the chip. A program never reads what it or any other wrote, so nothing can race.
 """
 
-from grukit.equations.graph import Node
+from grukit.equations.nodes import Node
 from grukit.gpu.writer import Writer
 
 

@@ -5,7 +5,7 @@ writes. Stages hand values on through `work`, (planes, directions, batch, hidden
 A step's first stage has no product and joins the last one of the step before, writing to the spare `next_work`.
 """
 
-from grukit.equations.graph import Node
+from grukit.equations.nodes import Node
 from grukit.gpu.tiles import STEPWISE_DEPTH
 from grukit.gpu.writer import Writer
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from grukit.equations import Equations
-from grukit.equations.graph import FRESH, MASK, Node
+from grukit.equations.nodes import FRESH, MASK, Node
 from grukit.equations.plan import plan_of
 from grukit.equations.schedule import Pass, Phase, schedule
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 
-from grukit.equations.graph import FRESH, MASK, ZERO, Node, evaluate, ordered
+from grukit.equations.nodes import FRESH, MASK, ZERO, Node, evaluate, ordered
 from grukit.gpu.pointwise import EXPANSIONS, SPELLINGS
 from grukit.gpu.sweeps import Sweep, Table
 from grukit.gpu.tiles import Tile

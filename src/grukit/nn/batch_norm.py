@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 
 from grukit.equations import Equations, Node, sqrt
 from grukit.equations.functions import NORM_EPSILON
-from grukit.equations.graph import parameter, rebuilt
+from grukit.equations.nodes import parameter, rebuilt
 from grukit.nn import gradients, memory, precision, rows, transforms
 
 ONE_STEP = "batch norm cannot train on one valid step: give it a larger batch, or call eval() or step()"

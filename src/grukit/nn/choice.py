@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from grukit.network import Recurrence
+from grukit.graph import Recurrence
 from grukit.nn.backend import Kernels
 
 MODULES = {"llvm": "grukit.nn.cpu_backend", "triton": "grukit.nn.triton_backend"}

@@ -11,10 +11,9 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from grukit import network
 from grukit.equations import CellError
-from grukit.equations.graph import state
-from grukit.network import Network
+from grukit.equations.nodes import state
+from grukit.graph import Network, network
 from grukit.nn import lowering, precision
 from grukit.nn.family import LAYERS, GRUCell
 from grukit.nn.fusing import TWINS, twin_of
@@ -133,7 +132,7 @@ def _activation_of(module: Any) -> network.Activation:
     return network.Activation(name, tuple(float(getattr(module, attribute)) for attribute in attributes))
 
 
-def _recurrent_of(module: Any) -> network.Recurrent:
+def _recurrent_of(module: Any) -> network.RecurrentStack:
     stack = module if isinstance(module, Stack) else twin_of(module)
     weights: list[network.Weights] = []
     for layer in range(stack.num_layers):
@@ -145,7 +144,7 @@ def _recurrent_of(module: Any) -> network.Recurrent:
     initial = tuple(map(_array, getattr(stack, "initial_states", ()))) or None
     flip_output = getattr(stack, "flip_output", False)
     dropouts = stack.dropout, stack.recurrent_dropout
-    return network.Recurrent(stack.equations, tuple(weights), stack.directions, flip_output, initial, *dropouts)
+    return network.RecurrentStack(stack.equations, tuple(weights), stack.directions, flip_output, initial, *dropouts)
 
 
 def _array(tensor: Tensor | None) -> Any:
@@ -169,7 +168,7 @@ def _module_of(layer: network.Layer, batch_first: bool, dtype: torch.dtype) -> t
     made: dict[str, Any] = {"device": "meta", "dtype": dtype}
     module: torch.nn.Module
     match layer:
-        case network.Recurrent():
+        case network.RecurrentStack():
             return _layer_from(layer, batch_first, made)
         case network.Activation():
             return _activation_from(layer)
@@ -200,7 +199,7 @@ def _activation_from(activation: network.Activation) -> torch.nn.Module:
 
 
 @torch.no_grad()
-def _layer_from(source: network.Recurrent, batch_first: bool, made: dict[str, Any]) -> Recurrent:
+def _layer_from(source: network.RecurrentStack, batch_first: bool, made: dict[str, Any]) -> Recurrent:
     equations = source.equations
     initial = None if source.initial is None else tuple(map(_tensor, source.initial))
     settings: dict[str, Any] = made | {

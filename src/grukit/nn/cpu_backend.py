@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grukit.cpu import dots
-from grukit.cpu.binding import Parameter, buffer
-from grukit.cpu.job import sorted_rows
-from grukit.cpu.layer import Backward, Forward
-from grukit.cpu.target import Target, host
-from grukit.network import Recurrence
+from grukit.cpu.codegen.target import Target, host
+from grukit.cpu.kernels import multiply_add as dots
+from grukit.cpu.programs.job import sorted_rows
+from grukit.cpu.programs.python_entry import Parameter, buffer
+from grukit.cpu.programs.training import Backward, Forward
+from grukit.graph import Recurrence
 from grukit.nn import memory
 from grukit.nn.backend import Call, packed_rows
 from grukit.nn.tensors import PARALLEL_FOR, BoundKernel, tensor

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from grukit.network import Recurrence
+from grukit.graph import Recurrence
 from grukit.nn import gradients, precision, storage
 from grukit.nn.backend import Call, Result
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grukit.network import Recurrence
+from grukit.graph import Recurrence
 from grukit.nn import choice, cpu_backend, eager, gradients, lowering, operators, precision, transforms
 from grukit.nn.backend import Call, Kernels, Result
 from grukit.nn.cpu_backend import SizedKernels

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grukit.cpu.job import sorted_rows
-from grukit.network import Recurrence
+from grukit.cpu.programs.job import sorted_rows
+from grukit.graph import Recurrence
 from grukit.nn import gradients, operators, transforms
 from grukit.nn.backend import Call, Kernels
 from grukit.nn.cpu_backend import CpuKernels, SizedKernels

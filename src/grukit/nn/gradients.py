@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grukit.network import Recurrence
+from grukit.graph import Recurrence
 from grukit.nn import choice, lowering, transforms
 from grukit.nn.backend import Call
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from grukit.equations import Node
-from grukit.equations.graph import FRESH, INPUT, MASK, evaluate, parameter, state
-from grukit.network import Recurrence
+from grukit.equations.nodes import FRESH, INPUT, MASK, evaluate, parameter, state
+from grukit.graph import Recurrence
 from grukit.nn import precision, rows
 from grukit.nn.backend import Call
 from grukit.nn.storage import by_symbol

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from grukit.cpu.job import WorkArea
+from grukit.cpu.programs.job import WorkArea
 
 HUGE_PAGE = 2**21  # bytes
 RECYCLED_BYTES = range(2**19, 2**26)  # malloc reuses smaller blocks by itself, and larger ones are too much to hold

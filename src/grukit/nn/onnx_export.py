@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from grukit.equations import Node
-from grukit.equations.graph import INPUT, MASK, evaluate, parameter
-from grukit.network import Recurrence
-from grukit.network.loop import RESTART, VALID, Loop, loop
-from grukit.network.standard import Standard, standard
+from grukit.equations.nodes import INPUT, MASK, evaluate, parameter
+from grukit.graph import Recurrence
+from grukit.graph.onnx_nodes import Standard, standard
+from grukit.graph.onnx_scan import RESTART, VALID, Loop, loop
 from grukit.nn import lowering, precision, rows
 from grukit.nn.backend import Call
 from grukit.nn.storage import by_symbol

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from grukit.equations import Cell, Equations
-from grukit.network.layers import MAX_LAYERS
+from grukit.graph.network import MAX_LAYERS
 from grukit.nn import arguments, lowering, precision, rows, transforms
 from grukit.nn.backend import Call, Result
 from grukit.nn.dispatch import Runner, joined_states, states_by_layer

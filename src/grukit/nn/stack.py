@@ -8,8 +8,8 @@ from torch import Tensor
 
 from grukit.equations import Cell, CellError, Equations
 from grukit.equations.rewrites import fold_batch_norm, with_recurrent_dropout
-from grukit.network import Recurrence, torch_keys
-from grukit.network.layers import MAX_FEATURES, MAX_LAYERS
+from grukit.graph import Recurrence, torch_keys
+from grukit.graph.network import MAX_FEATURES, MAX_LAYERS
 from grukit.nn import arguments, batch_norm, choice, precision, storage, transforms
 from grukit.nn.backend import Call, Result
 from grukit.nn.dispatch import MISFITS, Runner, joined_states, states_by_layer, through_cudnn

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from grukit import cells
 from grukit.equations import CellError, Equations
-from grukit.network import Recurrence
-from grukit.network.torch_keys import TORCH_GATES, TORCH_PREFIXES
+from grukit.graph import Recurrence
+from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
 # The cells that torch has too, by the name of its function.
 TORCH_CELLS: dict[str, tuple[Any, dict[str, str]]] = {

@@ -9,9 +9,7 @@ import torch
 from llvmlite.binding import add_symbol
 from torch import Tensor
 
-from grukit.cpu.binding import ADDRESS, FITS, INT, WORD, WRONG, Misfit, Parameter
-from grukit.cpu.compiler import Library
-from grukit.cpu.ir import (
+from grukit.cpu.codegen.ir import (
     Pointer,
     Type,
     Value,
@@ -25,7 +23,9 @@ from grukit.cpu.ir import (
     select,
     when,
 )
-from grukit.cpu.job import work_area
+from grukit.cpu.codegen.jit import Library
+from grukit.cpu.programs.job import work_area
+from grukit.cpu.programs.python_entry import ADDRESS, FITS, INT, WORD, WRONG, Misfit, Parameter
 from grukit.nn.transforms import HANDLE
 
 NEEDS_COPY = 2  # a verdict: the values are right, but not laid out as the kernel reads them

@@ -12,7 +12,7 @@ from torch import Tensor
 from grukit.equations import Node
 from grukit.extras import needs
 from grukit.gpu.sweeps import Sweep, sweeps_of
-from grukit.network import Recurrence
+from grukit.graph import Recurrence
 from grukit.nn import choice, lowering, precision, rows
 from grukit.nn.backend import Call, packed_rows
 from grukit.nn.storage import by_symbol

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from grukit.cpu.stages import StatePlace
-from grukit.network import Network
+from grukit.cpu.programs.operations import StatePlace
+from grukit.graph import Network
 
 FLOAT, TOKEN = np.dtype(np.float32), np.dtype(np.int32)
 

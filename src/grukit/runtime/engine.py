@@ -7,18 +7,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grukit.cpu.binding import Parameter, bind, buffer, floats_into
-from grukit.cpu.block import Frames, looked_up
-from grukit.cpu.chain import Chain
-from grukit.cpu.compiler import Library
-from grukit.cpu.ir import Pointer, Type, Value, Variable, as_value, call, define, instruction, repeat_while, when
-from grukit.cpu.job import SPLIT_FIELDS, Job, WorkArea, define_tasks, flags_size
-from grukit.cpu.split import split
-from grukit.cpu.stages import Scope
-from grukit.cpu.target import host
-from grukit.cpu.team import FLAGS_BYTES, pause, read_flag
-from grukit.network import Network
-from grukit.runtime import pool
+from grukit.cpu.codegen.ir import (
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    as_value,
+    call,
+    define,
+    instruction,
+    repeat_while,
+    when,
+)
+from grukit.cpu.codegen.jit import Library
+from grukit.cpu.codegen.target import host
+from grukit.cpu.kernels.row_block import Frames, looked_up
+from grukit.cpu.programs.job import SPLIT_FIELDS, Job, WorkArea, define_tasks, flags_size
+from grukit.cpu.programs.network import Chain
+from grukit.cpu.programs.operations import Scope
+from grukit.cpu.programs.python_entry import Parameter, bind, buffer, floats_into
+from grukit.cpu.threads import pool
+from grukit.cpu.threads.cost_model import split
+from grukit.cpu.threads.group import FLAGS_BYTES, pause, read_flag
+from grukit.graph import Network
 from grukit.runtime.arrays import final_views, layout
 
 START_COST = 30_000  # nanoseconds that it takes to hand work to a sleeping thread

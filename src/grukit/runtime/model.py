@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from grukit.cpu.chain import state_places
-from grukit.cpu.job import sorted_rows, work_area
+from grukit.cpu.programs.job import sorted_rows, work_area
+from grukit.cpu.programs.network import state_places
+from grukit.cpu.threads.pool import usable_cores
 from grukit.extras import needs
-from grukit.network import Network
-from grukit.network.precision import PRECISIONS
+from grukit.graph import Network
+from grukit.graph.quantization import PRECISIONS
 from grukit.runtime.arrays import FLOAT, numbers, tokens
 from grukit.runtime.engine import Engine
-from grukit.runtime.pool import usable_cores
 from grukit.runtime.stream import Stream
 
 

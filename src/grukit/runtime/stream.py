@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from grukit.cpu.binding import Misfit
-from grukit.cpu.job import work_area
-from grukit.network import Network
+from grukit.cpu.programs.job import work_area
+from grukit.cpu.programs.python_entry import Misfit
+from grukit.graph import Network
 from grukit.runtime.arrays import FLOAT, TOKEN, numbers, tokens
 from grukit.runtime.engine import Engine
 

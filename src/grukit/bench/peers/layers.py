@@ -14,7 +14,7 @@ from torch import Tensor
 from grukit import nn
 from grukit.bench.cases import Call, Case, Ways, stacked
 from grukit.bench.peers.training import configure, tensor, training
-from grukit.network.torch_keys import TORCH_GATES, TORCH_PREFIXES
+from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
 
 def ours(case: Case) -> Ways:

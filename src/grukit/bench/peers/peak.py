@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from grukit.bench.cases import Call, Case, Ways
-from grukit.cpu import ir
-from grukit.cpu.compiler import Library, generated
-from grukit.cpu.target import host
+from grukit.cpu.codegen import ir
+from grukit.cpu.codegen.jit import Library, generated
+from grukit.cpu.codegen.target import host
 
 HEAD = 4  # floats at the start of a job: the number of turns as an int64, a factor and an addend
 

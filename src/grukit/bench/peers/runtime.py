@@ -10,7 +10,7 @@ import numpy as np
 
 import grukit
 from grukit.bench.cases import NOISY_FRAMES, Call, Case, Ways
-from grukit.network import Network, Recurrent
+from grukit.graph import Network, RecurrentStack
 
 FIRST_STEP = """
 import sys, grukit
@@ -20,7 +20,7 @@ model.stream().step([0.0] * model.input_size)
 
 
 def _model(case: Case) -> grukit.Model:
-    layer = Recurrent(case.equations, tuple(case.weights()), (False, True)[: case.shape.directions])
+    layer = RecurrentStack(case.equations, tuple(case.weights()), (False, True)[: case.shape.directions])
     return grukit.Model(Network((layer,)), case.precision, case.threads)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from grukit import cells
 from grukit.formats.keras.entries import RECURRENT, kind_of
 from grukit.formats.source import by_gate, floats, traced
-from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Recurrent
+from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, RecurrentStack
 
 GATES = {"GRU": "zrh", "LSTM": "ifgo", "SimpleRNN": "h"}
 # These do nothing outside training.
@@ -85,7 +85,7 @@ def recurrent(stored: Stored) -> list[Layer]:
         raise ValueError("its forward layer has go_backwards=True, which is not supported in a Bidirectional")
     if (first.equations, first.hidden_size) != (others[0].equations, others[0].hidden_size):
         raise ValueError("its backward_layer is of another cell or size, and a layer has one for both directions")
-    both = Recurrent(first.equations, first.weights + others[0].weights, (False, True))
+    both = RecurrentStack(first.equations, first.weights + others[0].weights, (False, True))
     merge = stored.config.get("merge_mode", "concat")
     if merge not in ("concat", "sum", "ave"):
         raise ValueError(f"its merge_mode={merge!r:.40} is not supported: only concat, sum and ave are")
@@ -94,7 +94,7 @@ def recurrent(stored: Stored) -> list[Layer]:
     return [both, Linear(np.tile(np.eye(both.hidden_size, dtype=np.float32) * (1 if merge == "sum" else 0.5), 2))]
 
 
-def _one_way(stored: Stored) -> Recurrent:
+def _one_way(stored: Stored) -> RecurrentStack:
     kind, config = stored.kind, stored.config
     if kind not in GATES:
         raise ValueError(f"the class {kind!r:.80} is not supported: only {', '.join(GATES)} and their cells are")
@@ -116,7 +116,7 @@ def _one_way(stored: Stored) -> Recurrent:
         options["reset_after"] = reset_after
     cell = {"GRU": cells.gru, "LSTM": cells.lstm, "SimpleRNN": cells.rnn}[kind]
     backwards = bool(config.get("go_backwards"))
-    return Recurrent(traced(cell, bias is not None, **options), (weights,), (backwards,), flip_output=backwards)
+    return RecurrentStack(traced(cell, bias is not None, **options), (weights,), (backwards,), flip_output=backwards)
 
 
 def framewise(stored: Stored) -> list[Layer]:

@@ -13,7 +13,7 @@ from grukit.formats.keras.entries import MODELS, Entry
 from grukit.formats.keras.hdf5 import Hdf5File
 from grukit.formats.keras.layers import Stored
 from grukit.formats.source import Found, Hints, NoChainError, Original, Source, blaming, unique
-from grukit.network import Layer, LayerNorm, Network
+from grukit.graph import Layer, LayerNorm, Network
 
 MAX_CONFIG_BYTES = 2**26
 

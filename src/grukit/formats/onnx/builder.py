@@ -8,8 +8,8 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from grukit.equations import Node
-from grukit.equations.graph import evaluate, having, ordered
-from grukit.network.loop import Loop
+from grukit.equations.nodes import evaluate, having, ordered
+from grukit.graph.onnx_scan import Loop
 
 _OPERATORS = {op: op.capitalize() for op in ("add", "sub", "mul", "div", "neg", "tanh", "exp", "log", "sqrt", "less")}
 _OPERATORS |= {"less_equal": "LessOrEqual", "sigmoid": "Sigmoid"}

@@ -12,8 +12,8 @@ from grukit.formats.onnx.activations import OPERATORS
 from grukit.formats.onnx.flow import Flow, Part, rejoined, roles_along
 from grukit.formats.onnx.graph import FREE_SIZE, MOVING, Graph, attributes, declared_shape, operator, titled
 from grukit.formats.source import NoChainError, blaming, check_growth, floats
-from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent
-from grukit.network.activations import OVER_FEATURES
+from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack
+from grukit.graph.activations import OVER_FEATURES
 
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _SELU = {"alpha": 1.6732632, "gamma": 1.050701}
@@ -140,7 +140,7 @@ class Chain:
         axes = (flow.axes[given.get(name, usual)] for name, usual in (("time_axis", 0), ("batch_axis", 1)))
         along_time = roles_along(*axes) == roles_along(*self.start.axes[:2][:: -1 if self.batch_first else 1])
         by_lengths = self.lengths_input and self._input_behind(node.input[1]) == self.lengths_input
-        if not (isinstance(last, Recurrent) and last.reverse == (True,) and along_time and by_lengths):
+        if not (isinstance(last, RecurrentStack) and last.reverse == (True,) and along_time and by_lengths):
             raise ValueError("it reverses something other than the valid steps of a reverse layer")
         return flow.flipped(last)
 
@@ -198,7 +198,7 @@ class Chain:
         if kind == "Clip":
             low, high = (np.ravel(self._argument(node, *each))[0] for each in ((1, "min", -np.inf), (2, "max", np.inf)))
             return flow.then(Activation("clip", (max(float(low), -3.4e38), min(float(high), 3.4e38))))
-        if kind == "Slice" and isinstance(last, Recurrent):
+        if kind == "Slice" and isinstance(last, RecurrentStack):
             return self._sliced(node, flow, last)
         if kind == "Selu" and all(math.isclose(given[name], _SELU[name], rel_tol=1e-6) for name in given):
             given = {}
@@ -210,7 +210,7 @@ class Chain:
                 return flow.then(Activation(name, parameters), axis)
         raise ValueError("it is not a supported layer")
 
-    def _sliced(self, node: NodeProto, flow: Flow, last: Recurrent) -> Flow:
+    def _sliced(self, node: NodeProto, flow: Flow, last: RecurrentStack) -> Flow:
         """A reverse layer's output turned round, or one direction of a bidirectional layer's."""
         roles = {"starts": None, "ends": None, "axes": [0], "steps": [1]}
         bounds = [self._argument(node, index, *each) for index, each in enumerate(roles.items(), 1)]
@@ -269,7 +269,7 @@ class Chain:
         if len(outputs) != 1:
             raise NoChainError(f"it returns {len(outputs)} sequences, where a plain chain of layers returns one")
         flow = self.flows[outputs[0]]
-        recurrent = sum(isinstance(each, Recurrent) for each in flow.layers)
+        recurrent = sum(isinstance(each, RecurrentStack) for each in flow.layers)
         if recurrent != sum(operator(each) in nodes.GATES for each in steps):
             raise NoChainError("one of its recurrent layers lies on a side branch, and not in a plain chain")
         source = self.graph.producer(outputs[0])
@@ -293,7 +293,7 @@ def _stacked(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
     for layer in layers:
         last = joined[-1] if joined else None
         if (
-            not (isinstance(layer, Recurrent) and isinstance(last, Recurrent) and not last.flip_output)
+            not (isinstance(layer, RecurrentStack) and isinstance(last, RecurrentStack) and not last.flip_output)
             or len({(each.equations, each.reverse, each.hidden_size) for each in (last, layer)}) > 1
         ):
             joined.append(layer)

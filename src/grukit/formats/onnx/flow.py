@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from grukit.network import Layer, Recurrent
-from grukit.network.layers import MAX_LAYERS
+from grukit.graph import Layer, RecurrentStack
+from grukit.graph.network import MAX_LAYERS
 
 
 class Part(NamedTuple):
@@ -54,7 +54,7 @@ class Flow:
         features = Part("feature", getattr(layer, "output_size", self.shape[-1]))
         return Flow((*self.axes[:-1], (features,)), (*self.layers, layer))
 
-    def flipped(self, last: Recurrent) -> "Flow":
+    def flipped(self, last: RecurrentStack) -> "Flow":
         """With the output of its last layer turned round in time."""
         return replace(self, layers=(*self.layers[:-1], replace(last, flip_output=not last.flip_output)))
 

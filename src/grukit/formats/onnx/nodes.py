@@ -10,8 +10,8 @@ from grukit.equations import Equations, Node, Parameters, cell, sigmoid, tanh
 from grukit.equations.functions import Activation
 from grukit.formats.onnx.graph import Graph, attributes
 from grukit.formats.source import by_gate, floats, traced
-from grukit.network import Recurrent, Weights
-from grukit.network.standard import DIRECTIONS, FUNCTIONS, USUAL, Function
+from grukit.graph import RecurrentStack, Weights
+from grukit.graph.onnx_nodes import DIRECTIONS, FUNCTIONS, USUAL, Function
 
 GATES = {"GRU": "zrh", "LSTM": "iofg", "RNN": "h"}
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -59,7 +59,7 @@ def is_batch_first(node: NodeProto) -> bool:
     return layout == 1
 
 
-def layer_of(graph: Graph, node: NodeProto) -> Recurrent:
+def layer_of(graph: Graph, node: NodeProto) -> RecurrentStack:
     """A state or lengths that the graph feeds to the node are the caller's to give."""
     given, inputs, gates = attributes(node), inputs_of(node), GATES[node.op_type]
     if unknown := given.keys() - _ATTRIBUTES - _OWN_ATTRIBUTES[node.op_type]:
@@ -96,7 +96,7 @@ def layer_of(graph: Graph, node: NodeProto) -> Recurrent:
         _stored_state(graph, role, inputs.get(role), batch_first, (len(reverse), hidden))
         for role in ("initial_h", "initial_c")[: len(equations.states)]
     ]
-    return Recurrent(equations, tuple(weights), reverse, initial=tuple(states) if np.any(states) else None)
+    return RecurrentStack(equations, tuple(weights), reverse, initial=tuple(states) if np.any(states) else None)
 
 
 def _stored_state(graph: Graph, role: str, name: str | None, batch_first: bool, shape: tuple[int, int]) -> np.ndarray:

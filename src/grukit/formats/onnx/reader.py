@@ -11,7 +11,7 @@ from grukit.formats.onnx import nodes, running
 from grukit.formats.onnx.chain import Chain
 from grukit.formats.onnx.graph import File, Graph, declared_shape, operator, subgraphs
 from grukit.formats.source import Found, Hints, Original, Source, unique
-from grukit.network import Network
+from grukit.graph import Network
 
 
 class OnnxFile(Source):

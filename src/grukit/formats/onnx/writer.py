@@ -8,14 +8,14 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from grukit import __version__
-from grukit.equations.graph import INPUT
+from grukit.equations.nodes import INPUT
 from grukit.formats.onnx.activations import OPERATORS
 from grukit.formats.onnx.builder import Builder, Lowering
 from grukit.formats.onnx.graph import MAX_FILE_BYTES
-from grukit.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, Recurrent, Weights
-from grukit.network.activations import UNIT_BY_UNIT
-from grukit.network.loop import VALID, Loop, loop
-from grukit.network.standard import Standard, standard
+from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack, Weights
+from grukit.graph.activations import UNIT_BY_UNIT
+from grukit.graph.onnx_nodes import Standard, standard
+from grukit.graph.onnx_scan import VALID, Loop, loop
 
 FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 MAX_WEIGHT_BYTES = MAX_FILE_BYTES - 2**24  # the rest is for the nodes
@@ -55,8 +55,12 @@ class _Writer:
         if lengths and tokens:  # the padding need not hold tokens
             x = g.Where(g.Squeeze(self.valid, [2]), x, 0)
         for index, layer in enumerate(network.layers):
-            x = self.recurrent(layer.folded(), x, index) if isinstance(layer, Recurrent) else self.framewise(layer, x)
-        if lengths and not isinstance(network.layers[-1], Recurrent):
+            x = (
+                self.recurrent(layer.folded(), x, index)
+                if isinstance(layer, RecurrentStack)
+                else self.framewise(layer, x)
+            )
+        if lengths and not isinstance(network.layers[-1], RecurrentStack):
             x = g.Where(self.valid, x, 0.0)
         if network.batch_first:
             x = g.Transpose(x, perm=[1, 0, 2])
@@ -104,7 +108,7 @@ class _Writer:
         operator = OPERATORS[layer.name]
         return g.node(operator.name, [x], 1, **dict(zip(operator.parameters, values, strict=True)), **operator.fixed)[0]
 
-    def recurrent(self, layer: Recurrent, x: str, position: int) -> str:
+    def recurrent(self, layer: RecurrentStack, x: str, position: int) -> str:
         g, native = self.g, standard(layer.equations)
         names = [f"state_{name}" + f"_{position}" * self.several for name in layer.equations.states]
         shape: list[Any] = [len(layer.weights), "batch", layer.hidden_size]
@@ -135,7 +139,7 @@ class _Writer:
         return g.Unsqueeze(g.And(g.Not(self.started), g.Equal(largest, 0.0)), [1])
 
     def node(
-        self, native: Standard, layer: Recurrent, weights: tuple[Weights, ...], x: str, states: list[str]
+        self, native: Standard, layer: RecurrentStack, weights: tuple[Weights, ...], x: str, states: list[str]
     ) -> _Result:
         g, hidden = self.g, layer.hidden_size
         matrix = weights[0][layer.equations.input_matrices[0]]
@@ -152,7 +156,7 @@ class _Writer:
             return _Result(g.Squeeze(y, [1]), finals)
         return _Result(g.Reshape(g.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, 2 * hidden]), finals)
 
-    def scans(self, layer: Recurrent, weights: tuple[Weights, ...], x: str, states: list[str]) -> _Result:
+    def scans(self, layer: RecurrentStack, weights: tuple[Weights, ...], x: str, states: list[str]) -> _Result:
         g, plan, results = self.g, loop(layer.equations, self.lengths is not None), []
         distinct = {id(each): each for each in weights}
         names = {key: {symbol: g.constant(array.T) for symbol, array in each.items()} for key, each in distinct.items()}

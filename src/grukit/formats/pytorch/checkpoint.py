@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from grukit.formats.source import check_growth
-from grukit.network.torch_keys import UNLIKE_TORCH
+from grukit.graph.torch_keys import UNLIKE_TORCH
 
 MAX_ITEMS, MAX_DEPTH = 1_000_000, 32
 

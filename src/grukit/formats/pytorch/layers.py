@@ -8,8 +8,8 @@ import numpy as np
 
 from grukit import cells
 from grukit.formats.source import Found, Hints, Original, by_gate, floats, traced
-from grukit.network import Activation, Network, Recurrent, Weights
-from grukit.network.torch_keys import TORCH_GATES, TORCH_PREFIXES
+from grukit.graph import Activation, Network, RecurrentStack, Weights
+from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
 # Any key of such a module, with what hooks and parametrisations make of it, and those of grukit's other cells.
 KEY = re.compile(
@@ -56,7 +56,7 @@ def read(arrays: Mapping[str, np.ndarray], hints: Hints) -> Found:
         if options["activation"] not in ("tanh", "relu"):
             raise ValueError(f"the activation of torch's RNN is 'tanh' or 'relu', not {options['activation']!r:.60}")
     equations = traced(cells.CELLS[kind.lower()], bias, **{key: Activation(each) for key, each in options.items()})
-    layer = Recurrent(equations, tuple(weights), (False, True)[: len(directions)])
+    layer = RecurrentStack(equations, tuple(weights), (False, True)[: len(directions)])
     state = {key + "_l0" * (layers == [""]): array for key, array in arrays.items()}
     return Found(Network((layer,)), Original("PyTorch", partial(_run, kind, layer, state, options.get("activation"))))
 
@@ -70,7 +70,7 @@ def _unpruned(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return plain
 
 
-def _run(kind: str, layer: Recurrent, state: Weights, activation: str | None, x: np.ndarray) -> np.ndarray:
+def _run(kind: str, layer: RecurrentStack, state: Weights, activation: str | None, x: np.ndarray) -> np.ndarray:
     import torch
 
     settings: dict[str, object] = {"bias": bool(layer.equations.biases), "bidirectional": layer.directions == 2}

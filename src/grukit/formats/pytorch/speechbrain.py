@@ -11,7 +11,7 @@ from grukit import cells
 from grukit.equations import Node, Parameters, batch_norm, cell, layer_norm, relu, sigmoid
 from grukit.equations.functions import Activation
 from grukit.formats.source import Found, Hints, Original, by_gate, floats, traced
-from grukit.network import Network, Recurrent, Weights
+from grukit.graph import Network, RecurrentStack, Weights
 
 KEY = re.compile(r"(?P<module>(?:.*\.)?)(?P<own>rnn\.\d+\.(?:[wu]\.weight|(?:layer_)?norm\.\w+|h_init|drop_mask\w+))")
 MARK = "rnn.0.u.weight"  # other modules have norms in a list called rnn too
@@ -90,12 +90,14 @@ def read(arrays: Mapping[str, np.ndarray], hints: Hints) -> Found:
         start = arrays.get(f"rnn.{index}.h_init", np.zeros((1, hidden), np.float32))
         starts += [floats("h_init", start, 1, hidden)[0]] * (1 + both)
     initial = (np.stack(starts),) if np.any(starts) else None
-    layer = Recurrent(equations, tuple(weights), (False, True)[: 1 + both], initial=initial)
+    layer = RecurrentStack(equations, tuple(weights), (False, True)[: 1 + both], initial=initial)
     run = partial(_run, name, activation, layer, arrays)
     return Found(Network((layer,), batch_first=True), Original("SpeechBrain", run))
 
 
-def _run(name: str, activation: str, layer: Recurrent, arrays: Mapping[str, np.ndarray], x: np.ndarray) -> np.ndarray:
+def _run(
+    name: str, activation: str, layer: RecurrentStack, arrays: Mapping[str, np.ndarray], x: np.ndarray
+) -> np.ndarray:
     import torch
     from speechbrain.nnet import RNN
 

@@ -1,0 +1,1 @@
+"""The IR builder, elementary functions, targets, and the compiler with its cache."""

@@ -1,0 +1,56 @@
+"""The kernel cache on disk. Whatever goes wrong with it costs only the time to compile again."""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+MOST_FILES = 2000  # about 60 MB; beyond that, the quarter that was written longest ago goes
+
+
+def folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "grukit")
+    return Path(os.environ.get("GRUKIT_CACHE_DIR") or default)
+
+
+@cache
+def _generator_digest() -> bytes:
+    """Any change to the generators, or to what they import, changes every key."""
+    root, packages = Path(__file__).parents[2], ("equations", "graph", "cpu", "runtime", "nn")
+    files = sorted(path for package in packages for path in (root / package).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
+
+
+def key(description: str) -> str:
+    return hashlib.sha256(_generator_digest() + description.encode()).hexdigest()
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()  # with the key, so that a renamed file is refused too
+
+
+def read(key: str) -> bytes | None:
+    with suppress(OSError), open(folder() / f"{key}.kernel", "rb") as file:
+        # This is code that will run: a file that somebody else could have written is not to be trusted.
+        status = os.fstat(file.fileno())
+        if status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o002:
+            checksum, code = file.read(32), file.read()
+            return code if checksum == _checksum(key, code) else None
+    return None
+
+
+def write(key: str, code: bytes) -> None:
+    place = folder()
+    with suppress(OSError):
+        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=place) as private:
+            partial = Path(private, "partial")
+            partial.write_bytes(_checksum(key, code) + code)
+            partial.chmod(0o644)
+            partial.replace(place / f"{key}.kernel")
+        files = list(place.glob("*.kernel"))
+        if len(files) > MOST_FILES:
+            for old in sorted(files, key=os.path.getmtime)[: MOST_FILES // 4]:
+                old.unlink()

@@ -1,0 +1,94 @@
+"""From IR to machine code, and from machine code to functions of this process."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from grukit.cpu.codegen import cache as store
+from grukit.cpu.codegen.ir import Module
+from grukit.cpu.codegen.target import Target, host
+
+_OF_JOB = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _machine(target: Target, for_this_process: bool) -> llvm.TargetMachine:
+    _initialise()
+    kind = llvm.Target.from_triple(target.triple)
+    if for_this_process:  # its sections may land far apart
+        return kind.create_target_machine(target.cpu, target.features, 2, "default", "jitdefault", jit=True)
+    position = "pic" if target.index_bits == 64 else "static"
+    return kind.create_target_machine(target.cpu, target.features, 2, position, "default")
+
+
+def generated(target: Target, emit: Callable[[], None]) -> str:
+    with Module(target) as module:
+        emit()
+    return str(module)
+
+
+def object_code(source: str, target: Target, for_this_process: bool = False) -> bytes:
+    """The generators unroll and tile by themselves, so a few cheap passes are all that comes before code generation."""
+    with _lock:
+        machine = _machine(target, for_this_process)
+        context = llvm.create_context()  # one for each module, so that its constants and types go with it
+        with llvm.parse_assembly(source, context) as module:
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_loop_rotate_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+            return bytes(machine.emit_object(module))
+
+
+class Library:
+    """Kernels, from the cache or newly compiled, loaded into this process."""
+
+    def __init__(self, description: str, target: Target, emit: Callable[[], None]) -> None:
+        """`description` must determine what `emit` writes: it is the key in the cache."""
+        key = store.key(f"{description} {target!r} {llvm.llvm_version_info}")
+        self._addresses: dict[str, int] = {}
+        with _lock:
+            code = store.read(key)
+            if code is None:
+                code = object_code(generated(target, emit), target, for_this_process=True)
+                store.write(key, code)
+            # llvmlite's own memory manager, its default on Arm, aborts on an object that is added like this.
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host(), True), use_lmm=False)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    @staticmethod
+    def lasting(description: str, emit: Callable[[], Any]) -> "Library":
+        """One that is never unloaded, so that its addresses may be kept."""
+        library = Library(description, host(), emit)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+        return library
+
+    def address(self, name: str) -> int:
+        if name not in self._addresses:
+            with _lock:
+                self._addresses[name] = self._engine.get_function_address(name)
+        return self._addresses[name]
+
+    def function(self, name: str) -> Callable[[Any], None]:
+        """A function of one packed job. It releases the GIL, and keeps this library loaded."""
+        function: Any = _OF_JOB(self.address(name))
+        function.library = self
+        return function

@@ -1,0 +1,121 @@
+"""The pointwise operations on vectors: right to a few units in the last place, without a maths library."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from grukit.cpu.codegen.ir import Value, external, fused, larger, select, smaller
+
+
+class _Format(NamedTuple):
+    integer: str
+    mantissa_bits: int
+    exponent_bias: int
+    exp_terms: int  # of r coth(r / 2), in powers of r²
+    log_terms: int
+    tanh_limit: float  # from here on, tanh rounds to 1
+
+
+_FORMATS = {"float": _Format("i32", 23, 127, 3, 4, 9.5), "double": _Format("i64", 52, 1023, 6, 8, 20.0)}
+_LN2 = math.log(2)
+_LN2_HEAD, _LN2_TAIL = 0.693359375, -2.1219444005469058e-4  # the head is short: its whole multiples are exact
+_EVEN_BERNOULLI = (1, 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+
+
+@cache
+def _economised(series: tuple[float, ...], low: float, high: float, terms: int) -> list[float]:
+    """A power series cut to `terms` in the Chebyshev basis, which spreads the error evenly over [low, high]."""
+    whole = np.polynomial.Polynomial(series).convert(kind=np.polynomial.Chebyshev, domain=[low, high])
+    dropped = (whole - whole.truncate(terms)).convert(kind=np.polynomial.Polynomial)
+    return [each - float(change) for each, change in zip(series[:terms], dropped.coef, strict=False)]
+
+
+def _polynomial(a: Value, coefficients: Sequence[float]) -> Value:
+    result = fused(a, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        result = fused(result, a, coefficient)
+    return result
+
+
+def _exponential(a: Value, factor: float, low: float, high: float, halved: bool = False) -> tuple[Value, Value, Value]:
+    """With `a` clipped to [low, high]: exp(factor * a), or its half, as scale * (even + odd) / (even - odd).
+
+    A ratio needs half the terms of a polynomial, and sigmoid and tanh have to divide in any case.
+    """
+    form = _FORMATS[a.type.element]
+    a = smaller(larger(a, low), high)
+    rounder = 1.5 * 2**form.mantissa_bits + form.exponent_bias - halved  # leaves the biased exponent in the low bits
+    shifted = fused(a, factor / _LN2, rounder)
+    power = shifted - rounder
+    odd = a
+    for part in (_LN2,) if high <= form.tanh_limit else (_LN2_HEAD, _LN2_TAIL):  # large powers magnify its rounding
+        odd = fused(power, -part / factor, odd)
+    series = tuple(2 * bernoulli / math.factorial(2 * degree) for degree, bernoulli in enumerate(_EVEN_BERNOULLI))
+    terms = _economised(series, 0, (_LN2 / 2) ** 2, form.exp_terms)
+    even = _polynomial(odd * odd, [term * factor ** (2 * degree - 1) for degree, term in enumerate(terms)])
+    return (shifted.bits_as(form.integer) << form.mantissa_bits).bits_as(a.type.element), even, odd
+
+
+def _largest_power(a: Value) -> int:
+    return _FORMATS[a.type.element].exponent_bias
+
+
+def sigmoid(a: Value) -> Value:
+    scale, even, odd = _exponential(a, -1, -(_largest_power(a) + 1) * _LN2, 80)  # an infinite scale gives exactly 0
+    return (even - odd) / fused(scale, even + odd, even - odd)
+
+
+def tanh(a: Value) -> Value:
+    limit = _FORMATS[a.type.element].tanh_limit
+    scale, even, odd = _exponential(a, 2, -limit, limit)
+    less, more = scale - 1, scale + 1
+    return fused(less, even, more * odd) / fused(more, even, less * odd)
+
+
+def exp(a: Value) -> Value:
+    low, high = (1 - _largest_power(a)) * _LN2, (_largest_power(a) + 1.25) * _LN2
+    half, even, odd = _exponential(a, 1, low, high, halved=True)  # the whole scale would overflow before the result
+    return half * ((even + odd) / (even - odd)) * 2
+
+
+def expm1(a: Value) -> Value:
+    half, even, odd = _exponential(a, 1, -80, (_largest_power(a) + 1.25) * _LN2, halved=True)
+    return fused(half, (odd + odd) / (even - odd), half - 0.5) * 2
+
+
+def log(a: Value) -> Value:
+    form = _FORMATS[a.type.element]
+    bits = a.bits_as(form.integer)
+    root_half = int((form.exponent_bias - 2 + math.sqrt(2)) * 2**form.mantissa_bits)
+    power = (bits - root_half) >> form.mantissa_bits
+    mantissa = (bits - (power << form.mantissa_bits)).bits_as(a.type.element)  # in [sqrt(1/2), sqrt(2))
+    ratio = (mantissa - 1) / (mantissa + 1)  # log(mantissa) = 2 artanh(ratio)
+    terms = _economised(tuple(2 / (2 * degree + 1) for degree in range(13)), 0, 0.0295, form.log_terms)
+    whole = power.to("i32").to(a.type.element)
+    result = fused(whole, _LN2_HEAD, fused(ratio, _polynomial(ratio * ratio, terms), whole * _LN2_TAIL))
+    result = select(a < math.inf, result, a)
+    return select(a < 0, math.nan, select(a < 2.0 ** (1 - form.exponent_bias), -math.inf, result))
+
+
+def log1p(a: Value) -> Value:
+    total = a + 1
+    lost = (a - (total - 1)) / total  # the first-order effect of rounding the sum
+    return log(total) + select((total > 0) & (total < math.inf), lost, 0)
+
+
+OPERATIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "sqrt": lambda a: external(f"llvm.sqrt.{a.type.suffix}", a.type, a),
+    "less": lambda a, b: (a < b).to(a.type.element),
+    "less_equal": lambda a, b: (a <= b).to(a.type.element),
+    "where": lambda condition, a, b: select(condition > 0, a, b),
+    **{function.__name__: function for function in (sigmoid, tanh, exp, expm1, log, log1p)},
+}

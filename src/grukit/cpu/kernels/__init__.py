@@ -1,0 +1,1 @@
+"""Generators of the inner loops: matrix products, fused pointwise loops, and the scan forward and backward."""

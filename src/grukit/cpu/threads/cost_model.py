@@ -1,0 +1,103 @@
+"""How a call is shared among threads: by direction, then by rows, and within a team by columns of the products."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from grukit.cpu.codegen.ir import Index, ceiling
+from grukit.cpu.kernels.row_block import MOST_BLOCK_ROWS
+from grukit.cpu.threads.group import MOST_MEMBERS
+
+# A rough model of a core, in nanoseconds. It only has to rank the choices.
+MULTIPLY_ADD = 0.022
+CACHED_WEIGHT, DISTANT_WEIGHT = 0.04, 0.065  # reading one, from the core's own cache and from the shared one
+CACHED_WEIGHTS = 110_000  # as many as fit the core's own cache
+UNIT = 1.5  # the pointwise work of one hidden unit
+MEETING = 2200  # a team's waits in one phase of a step, with the cache lines that change hands
+HANDED_BYTE = 0.1  # of a frame that one member of a relay writes and the other reads
+CHUNK_BYTES = 192 * 1024  # of frames, which should still be cached when they are read back
+LEAST_CHUNK_FRAMES = 96  # to repay bringing in the weights of the products that run once a chunk
+MOST_CHUNK_FRAMES = 128
+LEAST_RELAY_FRAMES = 24
+
+
+class Load(NamedTuple):
+    """The work of one frame in one direction."""
+
+    recurrent_weights: int  # read at every step
+    other_weights: int  # multiply-adds that run in chunks
+    units: int
+    phases: int
+    frame_bytes: int
+    own_weights: int = 0  # that each team holds its own sums of
+
+
+class Chunks(NamedTuple):
+    """How a sweep cuts up time."""
+
+    steps: Index
+    lag: Index = 0  # as in `Team.relay`; with 1, the work area holds two chunks of frames
+
+
+class Split(NamedTuple):
+    groups: int  # teams in each direction
+    members: int  # of each team
+    blocks: int  # of rows, which the groups take in turn
+    rows: int  # in the largest block
+    chunk: int  # steps
+    lag: int  # 1: a team is a relay of two, in which one member runs the steps and the other the chunks' products
+    threaded: bool
+
+    @property
+    def chunks(self) -> Chunks:
+        return Chunks(self.chunk, self.lag)
+
+
+class _Choice(NamedTuple):
+    directions_at_once: int = 1
+    groups: int = 1
+    members: int = 1
+    lag: int = 0
+
+
+@lru_cache(maxsize=1024)
+def split(
+    load: Load, steps: int, batch: int, directions: int, threads: int, start_cost: float, whole: bool = False
+) -> Split:
+    """The split that the model finds fastest. `start_cost` is what it takes to set other threads going.
+
+    With `whole`, the call is one block and one chunk.
+    """
+
+    def planned(choice: _Choice) -> Split:
+        blocks = choice.groups * ceiling(ceiling(batch, choice.groups), MOST_BLOCK_ROWS)
+        rows = ceiling(batch, blocks)
+        frames = min(max(CHUNK_BYTES // load.frame_bytes, LEAST_CHUNK_FRAMES), MOST_CHUNK_FRAMES)
+        if choice.lag:  # one member idles during the first chunk, and the other during the last
+            frames = min(frames, max(rows * steps // 12, LEAST_RELAY_FRAMES))
+        chunk = max(1, steps if whole else min(ceiling(frames, rows), steps))
+        return Split(choice.groups, choice.members, blocks, rows, chunk, choice.lag, choice != _Choice())
+
+    def time(choice: _Choice) -> float:
+        rows, sharing = ceiling(batch, choice.groups), 1 if choice.lag else choice.members
+        weights = load.recurrent_weights / sharing
+        reading = weights * (CACHED_WEIGHT if weights <= CACHED_WEIGHTS else DISTANT_WEIGHT)
+        step = max(rows * weights * MULTIPLY_ADD, reading) + 0.1 * reading
+        step += ceiling(rows, sharing) * (load.units * UNIT + 10)
+        step += (sharing > 1) * max(load.phases, 1) * MEETING * (1 + sharing / 8 + rows * load.units / 2000)
+        in_chunks = rows * load.other_weights * MULTIPLY_ADD / sharing
+        total = steps * (step + in_chunks)
+        if choice.lag:
+            chunk = planned(choice).chunk
+            total += steps * (rows * load.frame_bytes * HANDED_BYTE + MEETING / chunk) - (steps - chunk) * min(
+                step, in_chunks
+            )
+        total += load.own_weights * DISTANT_WEIGHT * 6 / choice.members
+        return total * directions / choice.directions_at_once + (choice != _Choice()) * start_cost
+
+    at_once = min(directions, threads)
+    share = threads // at_once
+    choices = [_Choice()]
+    for members in range(1, min(share, MOST_MEMBERS) + 1):
+        for groups in (1, max(1, min(share // members, batch))):
+            choices += [_Choice(at_once, groups, members, lag) for lag in range(1 + (members == 2))]
+    return planned(min((each for each in choices if not whole or (each.groups, each.lag) == (1, 0)), key=time))

@@ -1,0 +1,216 @@
+"""The graph that a cell is traced into. Every node stands for one value per hidden unit of one row."""
+
+import math
+import numbers
+import operator
+import threading
+from collections.abc import Callable, Container, Iterable, MutableMapping
+from typing import Any, NoReturn, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from grukit.errors import CellError
+
+T = TypeVar("T")
+
+# The pointwise operations, by their meaning on floats. A comparison gives 1 or 0.
+POINTWISE: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "sigmoid": lambda a: math.exp(min(a, 0)) / (1 + math.exp(-abs(a))),
+    "tanh": math.tanh,
+    "exp": math.exp,
+    "expm1": math.expm1,
+    "log": math.log,
+    "log1p": math.log1p,
+    "sqrt": math.sqrt,
+    "less": lambda a, b: float(a < b),
+    "less_equal": lambda a, b: float(a <= b),
+    "where": lambda condition, a, b: a if condition > 0 else b,
+}
+REDUCTIONS = ("mean", "peak")  # over a row's units; `peak`, the maximum, serves softmax and has no derivative
+
+
+class Node:
+    """An operation and its arguments. Equal nodes are one object, so a repeated expression is computed once.
+
+    Besides POINTWISE and REDUCTIONS, `op` is one of
+      constant (value: the number), input, state (value: its index), parameter (value: a vector's symbol),
+      fresh (1 where no state precedes), mask (of recurrent dropout),
+      product (value: a matrix's symbol; args: the operand), batch_norm (args: an input product, gain, shift),
+    and in backward graphs
+      gradient (value: a label; a seed), transposed (value: symbols; the sum of their transposes times the args).
+    """
+
+    __slots__ = ("__weakref__", "args", "op", "value")
+    __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators
+    op: str
+    args: tuple["Node", ...]
+    value: Any
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Node and isinstance(other, numbers.Number):  # `if a != 0` would always hold
+            raise CellError("== and != cannot see values: compare with <, <=, > or >=, and choose with where")
+        return self is other
+
+    def __repr__(self) -> str:
+        return f"<{self.op}>" if self.value is None else f"<{self.op} {self.value}>"
+
+    def __add__(self, other: "Operand") -> "Node":
+        return node("add", self, other)
+
+    def __radd__(self, other: "Operand") -> "Node":
+        return node("add", other, self)
+
+    def __sub__(self, other: "Operand") -> "Node":
+        return node("sub", self, other)
+
+    def __rsub__(self, other: "Operand") -> "Node":
+        return node("sub", other, self)
+
+    def __mul__(self, other: "Operand") -> "Node":
+        return node("mul", self, other)
+
+    def __rmul__(self, other: "Operand") -> "Node":
+        return node("mul", other, self)
+
+    def __truediv__(self, other: "Operand") -> "Node":
+        return node("div", self, other)
+
+    def __rtruediv__(self, other: "Operand") -> "Node":
+        return node("div", other, self)
+
+    def __neg__(self) -> "Node":
+        return node("neg", self)
+
+    def __abs__(self) -> "Node":
+        return node("where", self < 0, -self, self)
+
+    def __lt__(self, other: "Operand") -> "Node":
+        return node("less", self, other)
+
+    def __le__(self, other: "Operand") -> "Node":
+        return node("less_equal", self, other)
+
+    def __gt__(self, other: "Operand") -> "Node":
+        return node("less", other, self)
+
+    def __ge__(self, other: "Operand") -> "Node":
+        return node("less_equal", other, self)
+
+    def __pow__(self, exponent: int) -> "Node":
+        if not isinstance(exponent, int) or not 1 <= exponent <= 16:
+            raise CellError(f"** takes a whole exponent from 1 to 16, not {exponent!r}: use sqrt, or exp and log")
+        return math.prod([self] * (exponent - 1), start=self)
+
+    def __matmul__(self, operand: "Operand") -> "Node":
+        if self.op != "parameter":
+            raise CellError("the left side of @ must be a parameter alone: write p.W @ x, r * (p.U @ h) or -(p.U @ h)")
+        return node("product", operand, value=self.value)
+
+    def __bool__(self) -> NoReturn:
+        raise CellError("a cell is traced once, so `if`, `min` and `max` cannot see values: use where or maximum")
+
+    def _foreign(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise CellError(
+            "a cell cannot call torch, NumPy or math on its values: use the functions of grukit.equations, "
+            'or for an activation its name, such as "relu"'
+        )
+
+    __float__ = __array__ = _foreign
+    __torch_function__: Any = classmethod(_foreign)
+
+
+Operand = Node | float
+
+_nodes: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def _intern(op: str, args: tuple[Node, ...], value: Any) -> Node:
+    key = (op, tuple(map(id, args)), repr(value))  # a live node keeps its args, and so their ids, alive
+    with _interning:
+        found = _nodes.get(key)
+        if found is None:
+            found = _nodes[key] = Node()
+            found.op, found.args, found.value = op, args, value
+        return found
+
+
+def lift(value: Any) -> Node:
+    """A node, or a plain number as a constant."""
+    if isinstance(value, Node):
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise CellError(f"equations are made of x, the states, parameters (p.name) and numbers, not {value!r:.60}")
+    if not abs(cast(float, value)) <= 3.4e38:
+        raise CellError(f"a constant must be finite in float32, not {value!r:.60}")
+    return _intern("constant", (), float(value))
+
+
+ZERO, ONE = lift(0), lift(1)
+INPUT, FRESH, MASK = (_intern(op, (), None) for op in ("input", "fresh", "mask"))
+
+
+def node(op: str, *operands: Operand, value: Any = None) -> Node:
+    """Build a node, folding constants and dropping additions of 0 and multiplications by 1."""
+    args = tuple(map(lift, operands))
+    if INPUT in args and op != "product":
+        raise CellError("x has the input's size, not the state's: it enters only through a product, as in p.W @ x")
+    if op in POINTWISE and all(arg.op == "constant" for arg in args):
+        values = [arg.value for arg in args]
+        try:
+            return lift(POINTWISE[op](*values))
+        except (ArithmeticError, ValueError):
+            raise CellError(f"{op}({', '.join(map(str, values))}) has no finite value") from None
+    if (op in ("add", "sub") and args[1] is ZERO) or (op in ("mul", "div") and args[1] is ONE):
+        return args[0]
+    if (op == "add" and args[0] is ZERO) or (op == "mul" and args[0] is ONE):
+        return args[1]
+    return _intern(op, args, value)
+
+
+def state(index: int) -> Node:
+    return node("state", value=index)
+
+
+def parameter(symbol: str) -> Node:
+    return node("parameter", value=symbol)
+
+
+def ordered(roots: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
+    """The nodes that `roots` need, arguments first, leaving out `given` nodes and what only they need."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        current, ready = stack.pop()
+        if ready:
+            done[current] = None
+        elif current not in done and current not in given:
+            stack.append((current, True))
+            stack.extend((arg, False) for arg in reversed(current.args))
+    return list(done)
+
+
+def evaluate(roots: Iterable[Node], known: MutableMapping[Node, T], apply: Callable[[Node, list[T]], T]) -> list[T]:
+    """The one interpreter: adds `apply(node, values of its args)` to `known` for each node that it lacks."""
+    roots = list(roots)
+    for current in ordered(roots, known):
+        known[current] = apply(current, [known[arg] for arg in current.args])
+    return [known[root] for root in roots]
+
+
+def rebuilt(original: Node, args: list[Node]) -> Node:
+    """The same operation on other arguments."""
+    return node(original.op, *args, value=original.value)
+
+
+def having(roots: Iterable[Node], test: Callable[[Node, list[bool]], bool]) -> set[Node]:
+    """The nodes with a property that follows from the node and from whether its arguments have it."""
+    known: dict[Node, bool] = {}
+    evaluate(roots, known, test)
+    return {current for current, has in known.items() if has}

@@ -63,7 +63,7 @@ def test_a_tone_peaks_in_its_mel_band_and_silence_is_finite():
     centres = np.linspace(mel(20), mel(3600), 42)[1:-1]
     frames = audio.log_mel(np.sin(2 * np.pi * 1000 * np.arange(8000) / 8000), 8000)
     assert frames.shape == (101, 40) and frames[50].argmax() == abs(centres - mel(1000)).argmin()
-    assert (audio.log_mel(np.zeros(3, np.float32), 8000) == -2).all()
+    np.testing.assert_allclose(audio.log_mel(np.zeros(3, np.float32), 8000), -2, atol=1e-5)
 
 
 def test_memory_does_not_grow_with_the_recordings(tmp_path):

@@ -14,12 +14,9 @@ import torch
 import typer
 from matplotlib.figure import Figure
 
-from grukit.tasks import batching, plots
+from grukit.tasks import Processes, Settings, Splits, Task, Trainer, batching, plots
 from grukit.tasks.layers import recurrent
-from grukit.tasks.processes import Processes
-from grukit.tasks.settings import Settings
-from grukit.tasks.task import Scores, Splits, Task
-from grukit.tasks.trainer import Trainer
+from grukit.tasks.task import Scores
 
 LOWEST_SHOWN = 1e-20
 
@@ -34,7 +31,7 @@ class LastOutput(torch.nn.Module):
 
 
 class Adding(Task[torch.Tensor]):
-    """A split is (steps, sequences, 2): the numbers and the marks."""
+    """Each part of the data has the shape (steps, sequences, 2), and holds the numbers and the marks."""
 
     defaults: ClassVar = {"hidden": 32, "layers": 1, "batch": 32, "learning_rate": 1e-2, "patience": 1000}
     options = ("horizon",)

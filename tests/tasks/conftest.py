@@ -18,6 +18,33 @@ def cli(capsys):
     return run
 
 
+@pytest.fixture
+def link():
+    """Makes a symbolic link, `link(path, target)`, or skips the test where the user may not, as on Windows."""
+
+    def make(path, target):
+        try:
+            path.symlink_to(target, target.is_dir())
+        except OSError as error:
+            pytest.skip(f"cannot make a link: {error}")
+        return path
+
+    return make
+
+
+@pytest.fixture
+def as_format_1():
+    """Rewrites a run's settings.json without what release 0.1.0 did not record."""
+
+    def rewrite(run):
+        record = json.loads((run / "settings.json").read_bytes())
+        del record["format"]
+        record["sources"].pop("referenced", None)
+        (run / "settings.json").write_text(json.dumps(record))
+
+    return rewrite
+
+
 @pytest.fixture(scope="session")
 def scales(tmp_path_factory):
     """A file of 40 piano rolls, in each of which an octave climbs the same eight notes."""

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
-    from grukit.tasks.comparison import Comparison
+    from grukit.tasks.runs.comparison import Comparison
     from grukit.tasks.trainer import Progress
 
 LOG_LINES = 10  # how often progress is printed where there is no terminal to draw a bar on
@@ -23,7 +23,7 @@ def is_first_process() -> bool:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[..., None]]:
-    """Gives the function to call with a run's `Progress`, and optionally the name of that run."""
+    """Show progress. The context gives a function to call with a run's `Progress`, and optionally its name."""
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = (
         progress.BarColumn(bar_width=24),
@@ -40,7 +40,7 @@ def progress_bar() -> Iterator[Callable[..., None]]:
             text = f"{name}  epoch {state.epoch + (state.batch > 0)}  loss {state.loss:.4g}".strip()
             if state.history:
                 text += f"  validation {state.history[-1]['valid']:.4g}"
-            if drawn:  # never quite complete: that would stop the clock while the test split is scored
+            if drawn:  # a complete bar would stop its clock while the test part is still being scored
                 bar.update(line, description=text, completed=min(state.done, 0.9999), total=1)
             elif (mark := (name, int(state.done * LOG_LINES))) != printed:
                 printed = mark
@@ -54,7 +54,7 @@ def progress_bar() -> Iterator[Callable[..., None]]:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], words: Container[str] = ()) -> None:
-    """The first column has names, which are never broken. The others hold numbers, but for those titled in `words`."""
+    """Print a table whose first column has names. The others are aligned as numbers, unless `words` lists them."""
     table = Table(Column(header[0], no_wrap=True), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in header[1:]:
         table.add_column(title, justify="left" if title in words else "right", overflow="fold")
@@ -89,11 +89,13 @@ def print_comparison(comparison: "Comparison") -> None:
     rows = []
     for entry in comparison.entries:
         means = entry.summary()
+        valid = f"{means['valid']:.4f}"
         test = f"{means['test']:.4f}" + f" ± {means['test_spread']:.4f}" * (len(entry.test) > 1)
-        test += f" ({entry.diverged} diverged)" * bool(entry.diverged)
+        if entry.diverged:
+            valid, test = "", f"{entry.diverged} of {means['seeds']} diverged"
         sizes = (str(entry.hidden), f"{entry.parameters:,}")
         times = (f"{means['seconds']:.1f}", f"{entry.step_microseconds:.1f}")
-        rows.append((entry.cell, *sizes, f"{means['valid']:.4f}", test, *times))
+        rows.append((entry.cell, *sizes, valid, test, *times))
     scores = (f"valid {comparison.metric}", f"test {comparison.metric}")
     print_table(("cell", "hidden", "parameters", *scores, "training s", "µs per step"), rows)
     print(f"\nBaseline ({comparison.baseline_name}): test {comparison.metric} {comparison.baseline:.4f}.")

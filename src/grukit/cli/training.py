@@ -1,14 +1,16 @@
 """The commands that train models and use them."""
 
-import inspect
 from collections.abc import Callable
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from grukit import tasks
 from grukit.cli import reports
 from grukit.extras import needs
+from grukit.tasks.settings import PredictOptions, Settings, option_specs
 
 TaskName = Annotated[str, Argument(help="music, text, classify, transcribe, translate or forecast.")]
 Data = Annotated[Path, Argument(help="The file or folder to learn from.")]
@@ -17,62 +19,30 @@ Device = Annotated[str | None, Option(help="A torch device, such as cpu or cuda:
 Resume = Annotated[bool, Option("--resume", help="Carry on from the last checkpoint in --out.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]
 
-# The fields of `Settings` that `train` and `compare` share: type, help, and the panel of --help.
-_SETTINGS: dict[str, tuple[Any, str, str]] = {
-    "valid": (Path, "Validation data, in place of a part of DATA.", "Data"),
-    "test": (Path, "Test data, in place of a part of DATA.", "Data"),
-    "split": (str, "Training, validation and test parts, as counts or fractions: 0.8,0.1,0.1.", "Data"),
-    "input": (list[str], "A column to read. May be repeated.", "Data"),
-    "label": (list[str], "A column to predict. May be repeated.", "Data"),
-    "date": (list[str], "forecast: a column that holds the date or a part of it. May be repeated.", "Data"),
-    "date_format": (str, "forecast: how dates are written, such as %d/%m/%Y.", "Data"),
-    "horizon": (int, "forecast: how many steps ahead.", "Data"),
-    "hidden": (int, "Hidden units in each layer.", "Model"),
-    "layers": (int, "Recurrent layers.", "Model"),
-    "dropout": (float, "The share of values dropped in training.", "Model"),
-    "attention": (bool, "translate: whether the decoder attends to the source.", "Model"),
-    "epochs": (int, "Passes over the training data.", "Training"),
-    "minutes": (float, "Time to train for. With --epochs, the first limit reached ends the run.", "Training"),
-    "patience": (int, "Stop after this many epochs without a better validation score.", "Training"),
-    "batch": (int, "Examples in a step, over all processes.", "Training"),
-    "learning_rate": (float, "The highest learning rate.", "Training"),
-    "weight_decay": (float, "Decay of the weight matrices.", "Training"),
-    "seed": (int, "Seed of the weights, the batches and dropout. It never changes the split.", "Training"),
-}
+
+Command = Callable[..., None]
 
 
-def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the shared settings in place of a command's `**settings`."""
-    signature = inspect.signature(command)
-    shared = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[kind | None, Option(help=text, rich_help_panel=panel)],
-        )
-        for name, (kind, text, panel) in _SETTINGS.items()
-    ]
-    own = list(signature.parameters.values())[:-1]
-    command.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
-    return command
+def _with_options(options: type, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Show typer the options that a class of grukit.tasks.settings declares, in place of a command's `**options`."""
+
+    def decorate(command: Command) -> Command:
+        parameters = list(signature(command).parameters.values())[:-1]
+        for name, spec in option_specs(options).items():
+            if name not in without:
+                kind = spec.typed_as or options.__annotations__[name]
+                annotation = Annotated[kind | None, Option(help=spec.help, rich_help_panel=spec.panel)]  # type: ignore[valid-type]
+                parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+        command.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
 
 
-def _parsed(settings: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in settings.items() if value not in (None, [])}
-    if "split" in given:
-        try:
-            given["split"] = tuple(float(part) for part in given["split"].split(","))
-        except ValueError:
-            raise ValueError(f"--split takes numbers, such as 0.8,0.1,0.1, not {given['split']!r}") from None
-    return given
-
-
-def _tasks() -> Any:
-    with needs("tasks", "Training"):
-        from grukit import tasks
-    return tasks
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    """Typer gives None for an option that is left out, or an empty list if it may be repeated."""
+    return {name: value for name, value in options.items() if value not in (None, [])}
 
 
 def demo(
@@ -81,7 +51,7 @@ def demo(
 ) -> None:
     """Train a small character model on text that Python ships, sample from it, and time it beside torch.nn.GRU."""
     with needs("torch", "The demo"):
-        from grukit.tasks.demo import Demo
+        from grukit.tasks.builtin.demo import Demo
 
     shown = Demo(cell, seconds)
     print(
@@ -100,21 +70,20 @@ def demo(
     )
 
 
-@_with_settings
+@_with_options(Settings)
 def train(
     task: TaskName,
     data: Data,
     out: Annotated[Path, Option(help="The folder for the run.")],
-    cell: Annotated[str | None, Option(help="A name from `grukit info`.", rich_help_panel="Model")] = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
     device: Device = None,
-    **settings: Any,
+    **options: Any,
 ) -> None:
     """Train a model on your files. Each task has its own defaults, which the run's settings.json records."""
     with reports.progress_bar() as show:
-        options = {"resume": resume, "overwrite": overwrite, "device": device, "cell": cell, **_parsed(settings)}
-        run = _tasks().train(task, data, out, on_progress=show, **options)
+        options = {"resume": resume, "overwrite": overwrite, "device": device, **_given(options)}
+        run = tasks.train(task, data, out, on_progress=show, **options)
     if reports.is_first_process():
         metrics, baseline = run.metrics, run.metrics["baseline"]
         reports.print_scores(baseline["name"], {part: (metrics[part], baseline[part]) for part in ("valid", "test")})
@@ -126,20 +95,16 @@ def train(
         )
 
 
+@_with_options(PredictOptions)
 def predict(
     run: RunFolder,
     input: Annotated[str | None, Argument(help="A file; or the text to continue, classify or translate.")] = None,
-    out: Annotated[Path | None, Option(help="Write the result to this file.")] = None,
-    length: Annotated[int | None, Option(help="music, text: how many steps or characters to make.")] = None,
-    temperature: Annotated[float | None, Option(help="music, text: 0 takes the likeliest; 1 samples.")] = None,
-    seed: Annotated[int | None, Option(help="music, text: makes the sample repeatable.")] = None,
-    beam: Annotated[int | None, Option(help="translate: the width of the search.")] = None,
     overwrite: Overwrite = False,
     device: Device = None,
+    **options: Any,
 ) -> None:
     """Use a trained run: continue music or text, classify, transcribe, translate or forecast."""
-    options = {"out": out, "length": length, "temperature": temperature, "seed": seed, "beam": beam}
-    reports.print_pieces(_tasks().Run(run, device).stream(input, overwrite=overwrite, **options))
+    reports.print_pieces(tasks.Run(run, device).stream(input, overwrite=overwrite, **options))
 
 
 def evaluate(
@@ -149,7 +114,7 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Score a trained run on other data, beside the trivial baseline."""
-    loaded = _tasks().Run(run, device)
+    loaded = tasks.Run(run, device)
     scores = loaded.evaluate(data)
     if json:
         reports.print_json(scores)
@@ -157,7 +122,7 @@ def evaluate(
         reports.print_scores(loaded.task.baseline_name, {"": (scores["model"], scores["baseline"])})
 
 
-@_with_settings
+@_with_options(Settings, without=("cell",))
 def compare(
     task: TaskName,
     data: Data,
@@ -167,11 +132,11 @@ def compare(
     resume: Resume = False,
     overwrite: Overwrite = False,
     device: Device = None,
-    **settings: Any,
+    **options: Any,
 ) -> None:
     """Train several cells at equal parameter counts, over several seeds, and give a table and a plot."""
     with reports.progress_bar() as show:
-        options = {"resume": resume, "overwrite": overwrite, "device": device, **_parsed(settings)}
-        comparison = _tasks().compare(task, data, cells, seeds, out, on_progress=show, **options)
+        options = {"resume": resume, "overwrite": overwrite, "device": device, **_given(options)}
+        comparison = tasks.compare(task, data, cells, seeds, out, on_progress=show, **options)
     if reports.is_first_process():
         reports.print_comparison(comparison)

@@ -1,6 +1,54 @@
-"""Training on people's own files: one trainer, and one module for each task."""
+"""Train recurrent models on your own files, use the results, and compare cells.
 
-from grukit.tasks.comparison import compare
-from grukit.tasks.runs import Run, train
+`train` writes a run into a folder, `Run` opens one, and `compare` trains several cells on the same data. For a task of
+your own, subclass `Task` and give it to a `Trainer`.
 
-__all__ = ["Run", "compare", "train"]
+Example:
+    run = tasks.train("text", "rhyme.txt", "rhyme", epochs=20)
+    print(run.metrics["test"], run.predict("the gate", length=30))
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from grukit.extras import needs
+
+if TYPE_CHECKING:
+    from grukit.tasks.data.splits import Splits as Splits
+    from grukit.tasks.processes import Processes as Processes
+    from grukit.tasks.runs.comparison import CellResult as CellResult
+    from grukit.tasks.runs.comparison import Comparison as Comparison
+    from grukit.tasks.runs.comparison import compare as compare
+    from grukit.tasks.runs.run import Run as Run
+    from grukit.tasks.runs.training import train as train
+    from grukit.tasks.settings import Settings as Settings
+    from grukit.tasks.task import Task as Task
+    from grukit.tasks.trainer import Progress as Progress
+    from grukit.tasks.trainer import Trainer as Trainer
+
+_MODULES = {
+    "CellResult": "runs.comparison",
+    "Comparison": "runs.comparison",
+    "Processes": "processes",
+    "Progress": "trainer",
+    "Run": "runs.run",
+    "Settings": "settings",
+    "Splits": "data.splits",
+    "Task": "task",
+    "Trainer": "trainer",
+    "compare": "runs.comparison",
+    "train": "runs.training",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    """Import a public name on first use, so that `grukit --help` can read the settings without torch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with needs("tasks", "Training"):
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,14 +1,14 @@
-"""Examples into batches."""
+"""Grouping examples into batches."""
 
 import math
 
 import numpy as np
 
-_POOL = 32  # batches that are sorted by length together: enough to save most padding, few enough to stay random
+_POOL = 32  # this many batches are sorted by length together, which saves most padding and keeps them random
 
 
 def shuffled(count: int, size: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Random batches of at most `size` indices, nearly equal, so that none is left with a stray example."""
+    """Random batches of at most `size` indices. Their sizes are nearly equal, so that the last is not tiny."""
     return np.array_split(rng.permutation(count), math.ceil(count / size))
 
 

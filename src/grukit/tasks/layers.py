@@ -7,8 +7,9 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from grukit import nn
+from grukit.errors import ArgumentError
 
-TORCH_GRU = "torch-gru"  # as a cell's name: the same model on torch.nn.GRU, to measure against
+TORCH_GRU = "torch-gru"  # this cell name builds the same model on torch.nn.GRU, to measure against
 
 
 class TorchGRU(torch.nn.GRU):
@@ -29,9 +30,9 @@ class TorchGRU(torch.nn.GRU):
 
 
 class Dropout(torch.nn.Dropout):
-    """On a CPU, torch's dropout draws a double for each value, which can take as long as the recurrent layer itself.
+    """Dropout that draws 16 random bits for each value.
 
-    This one draws 64 bits for four values.
+    On a CPU, torch's own draws a double for each value, which can take as long as the recurrent layer itself.
     """
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -44,18 +45,22 @@ class Dropout(torch.nn.Dropout):
 
 
 def recurrent(cell: str, input_size: int, hidden: int, layers: int = 1, dropout: float = 0.0, **options: Any) -> Any:
-    """A stack of the cell with this name. `dropout` acts between its layers."""
+    """Make recurrent layers of the cell with this name. `dropout` acts between them, and `options` are the class's."""
     layer_class = {**nn.LAYERS, TORCH_GRU: TorchGRU}[check_cell(cell)]
     return layer_class(input_size, hidden, layers, dropout=dropout if layers > 1 else 0.0, **options)
 
 
 def check_cell(name: str) -> str:
-    """The name as the tables have it."""
+    """Return a cell's name in lower case, and refuse one that is unknown."""
     if (cell := name.strip().lower()) not in (*nn.LAYERS, TORCH_GRU):
-        raise ValueError(f"there is no cell {name!r}: choose from {', '.join(nn.LAYERS)} or {TORCH_GRU}")
+        raise ArgumentError(f"there is no cell {name!r}: choose from {', '.join(nn.LAYERS)} or {TORCH_GRU}")
     return cell
 
 
 def map_state(change: Callable[[torch.Tensor], torch.Tensor], state: Any) -> Any:
     """Apply a function to a layer's state, or to each of an LSTM's."""
     return tuple(map(change, state)) if isinstance(state, tuple) else change(state)
+
+
+def count_parameters(model: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

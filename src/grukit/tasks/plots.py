@@ -1,24 +1,32 @@
 """Learning curves and comparisons as PNG files. No window opens, and pyplot's global state is not touched."""
 
 import io
-import math
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
-from grukit.tasks import folder
+from grukit.tasks import run_folder
 from grukit.tasks.trainer import Progress
 
 
-def save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path, kind: str = "plot") -> None:
+    """Write a figure as PNG. The file records its `kind`, by which `is_own_plot` knows it again."""
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    folder.write(path, picture.getvalue())
+    figure.savefig(picture, format="png", dpi=110, metadata={"Software": _stamp(kind)})
+    run_folder.write(path, picture.getvalue())
+
+
+def is_own_plot(path: Path, kind: str) -> bool:
+    """Whether this is a plot of this kind that `save` wrote. A link is not, whatever it points to."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return f"tEXtSoftware\0{_stamp(kind)}".encode("ascii") in file.read(256)
 
 
 def plot_curves(path: Path, progress: Progress, metric: str) -> None:
@@ -27,19 +35,28 @@ def plot_curves(path: Path, progress: Progress, metric: str) -> None:
     for index, (key, title) in enumerate({"loss": "training loss", "valid": f"validation {metric}"}.items()):
         axes = figure.add_subplot(1, 2, index + 1, xlabel="epoch", title=title)
         axes.plot(epochs, [point[key] for point in progress.history], marker=".")
-    axes.axvline(epochs[progress.best], color="grey", linestyle="--", label="the weights that were kept")
+    axes.axvline(epochs[progress.best], color="grey", linestyle="--", label="the weights that were saved")
     axes.legend(frameon=False)
     save(figure, path)
 
 
-def plot_comparison(path: Path, scores: Mapping[str, Sequence[float]], seconds: Sequence[float], metric: str) -> None:
-    """Each seed's test score by cell, and the mean training time."""
+def plot_comparison(
+    path: Path, summaries: Sequence[Mapping[str, Any]], scores: Sequence[Sequence[float]], metric: str
+) -> None:
+    """Plot each cell's test scores and its mean training time. `scores` has the seeds' scores for each summary."""
     figure = Figure(figsize=(9, 1.4 + 0.4 * len(scores)), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
-    for row, values in enumerate(scores.values()):
+    for row, (summary, values) in enumerate(zip(summaries, scores, strict=True)):
         left.plot(values, [row] * len(values), "o", color="C0", alpha=0.5)
-        left.plot(statistics.fmean(values or [math.nan]), row, "|", color="black", markersize=18)
-    left.set(xlabel=f"test {metric}: each seed, and the mean", yticks=range(len(scores)), yticklabels=list(scores))
-    right.barh(range(len(scores)), seconds, height=0.5)
+        left.plot(summary["test"], row, "|", color="black", markersize=18)
+    names = [
+        summary["cell"] + f" ({summary['diverged']} diverged)" * bool(summary["diverged"]) for summary in summaries
+    ]
+    left.set(xlabel=f"test {metric}: each seed, and the mean", yticks=range(len(scores)), yticklabels=names)
+    right.barh(range(len(scores)), [summary["seconds"] for summary in summaries], height=0.5)
     right.set(xlabel="seconds of training", ylim=(len(scores) - 0.5, -0.5))
     save(figure, path)
+
+
+def _stamp(kind: str) -> str:
+    return f"grukit {kind}"

@@ -7,13 +7,27 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from grukit.errors import ArgumentError, GrukitError
 from grukit.extras import needs
 
 Result = TypeVar("Result")
 
 
 class Processes:
-    """Each process trains on its share of every batch. The first one alone writes the run and keeps the clock."""
+    """The processes that share a run: one, or all those that `torchrun` started.
+
+    Each trains on its share of every batch. Only the first writes the run and measures the time.
+
+    Args:
+        device: A torch device, such as "cpu". The default is a GPU, where there is one.
+
+    Attributes:
+        device: This process's device.
+        rank, count: This process's number, from 0, and the number of processes.
+
+    Example:
+        trainer = Trainer(task, task.prepare(), Processes("cpu"))
+    """
 
     def __init__(self, device: str | None = None) -> None:
         self.device = find_device(device)
@@ -27,11 +41,11 @@ class Processes:
                 self.device = state.device
 
     def share(self, rows: np.ndarray) -> tuple[np.ndarray, float]:
-        """This process's rows and their weight. One that gets none repeats a row at weight 0, to stay in step."""
+        """This process's rows and their weight. If it gets none, it takes one at weight 0 to stay in step."""
         own = rows[self.rank :: self.count]
         return (own, 1.0) if len(own) else (rows[:1], 0.0)
 
-    def add_up(self, tensors: Sequence[torch.Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[torch.Tensor]) -> None:
         """Replace each tensor by its sum over the processes, in one exchange."""
         if self.count > 1:
             flat = torch.cat([tensor.flatten() for tensor in tensors])
@@ -39,15 +53,15 @@ class Processes:
             for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(total.view_as(tensor))
 
-    def first(self, work: Callable[[], Result]) -> Result:
-        """Do the work in the first process. All get its result, or its error."""
+    def run_in_first(self, work: Callable[[], Result]) -> Result:
+        """Call `work` in the first process only. Every process returns its result, or raises its user's error."""
         if self.count == 1:
             return work()
         outcome: list[Any] = [None]
         if self.rank == 0:
             try:
                 outcome = [work()]
-            except (ValueError, OSError) as error:
+            except (GrukitError, OSError) as error:
                 outcome = [error]
         torch.distributed.broadcast_object_list(outcome)
         if isinstance(outcome[0], Exception):
@@ -56,10 +70,10 @@ class Processes:
 
 
 def find_device(name: str | None) -> torch.device:
-    """The device that was asked for; otherwise a GPU, where there is one."""
+    """The device with this name. Without a name it is a GPU where there is one, and otherwise the CPU."""
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         return torch.zeros(1, device=name).add(1).cpu().new_empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"torch cannot use the device {name!r} here. Try --device cpu.") from error
+        raise ArgumentError(f"torch cannot use the device {name!r} here. Try --device cpu.") from error

@@ -1,119 +1,128 @@
 """What the trainer needs from a task."""
 
-import importlib
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
 
-from grukit.extras import needs
-from grukit.tasks.settings import TASK_OPTIONS, Request, Settings, flag
-
-# Each is the class `Name` in the module `name`, imported when it is asked for.
-TASKS = ("music", "text", "classify", "transcribe", "translate", "forecast")
+from grukit.tasks.data.splits import Splits
+from grukit.tasks.run_folder import RUN_FORMAT
+from grukit.tasks.settings import PredictOptions, Settings, refuse_unused
 
 Data = TypeVar("Data")
 Scores = dict[str, float]
 
-note = logging.getLogger("grukit.tasks").warning  # tells the user of rows left out, values filled in and the like
-
-
-class Splits(NamedTuple, Generic[Data]):
-    train: Data
-    valid: Data
-    test: Data
-
 
 class Task(ABC, Generic[Data]):
-    """One kind of problem. `Data` is the task's own form of a split; the trainer only passes it back."""
+    """One kind of problem: its data, its model, its loss and its scores. Subclass it to train on a `Trainer`.
 
-    defaults: ClassVar[dict[str, Any]]  # settings: hidden, layers, dropout, batch, learning_rate, and any others
-    options: ClassVar[tuple[str, ...]] = ()  # those of TASK_OPTIONS that it takes
-    request_options: ClassVar[tuple[str, ...]] = ()  # the fields of Request that it takes, besides input and out
-    metric: ClassVar[str]  # the score that reports and comparisons lead with
-    chosen_by: ClassVar[str]  # the validation score that picks the epoch
+    A subclass sets `defaults`, `metric`, `chosen_by` and `baseline_name`, and writes the abstract methods. `Data` is
+    its own form of one part of the data, which the trainer only passes back to it.
+
+    Args:
+        settings: The options of the run. Those that are None are taken from `defaults`.
+        fitted: What an earlier `prepare` learnt, when a run is opened or resumed.
+        device: Where the model is.
+        run_format: The format in which the run was started.
+
+    Example:
+        task = Adding(Settings("adding", "random numbers", epochs=3))  # from examples/adding_problem.py
+        splits = task.prepare()
+        model = Trainer(task, splits, Processes("cpu")).fit()
+        print(task.score(model, splits.test, True))
+    """
+
+    defaults: ClassVar[dict[str, Any]]  # of hidden, layers, dropout, batch, learning_rate and any other setting
+    options: ClassVar[tuple[str, ...]] = ()  # the task-specific settings that it accepts
+    predict_options: ClassVar[tuple[str, ...]] = ()  # the task-specific options of `predict` that it accepts
+    metric: ClassVar[str]  # the score that reports and comparisons show first
+    chosen_by: ClassVar[str]  # the validation score that picks the best epoch
     baseline_name: ClassVar[str]
-    writes_out: ClassVar[bool] = False  # `predict` writes `request.out` itself, and its text is only shown
+    writes_out: ClassVar[bool] = False  # whether `predict` writes the file `out` itself, so that its text is only shown
     max_gradient_norm: ClassVar[float] = 1.0
-    averaging: ClassVar[float] = 0.1  # the weights that are scored average over about this share of the steps so far
+    averaging: ClassVar[float] = 0.1  # the scored weights are an average over about this share of the steps so far
 
-    def __init__(self, settings: Settings, fitted: dict[str, Any] | None = None, device: str | torch.device = "cpu"):
-        for name in TASK_OPTIONS:
-            if getattr(settings, name) is not None and name not in self.options:
-                raise ValueError(f"the {settings.task} task has no use for {flag(name)}: leave it out")
+    def __init__(
+        self,
+        settings: Settings,
+        fitted: dict[str, Any] | None = None,
+        device: str | torch.device = "cpu",
+        run_format: int = RUN_FORMAT,
+    ) -> None:
+        refuse_unused(settings, settings.task, self.options)
         common: dict[str, Any] = {"cell": "gru", "weight_decay": 0.01, "patience": 10}
         self.settings = replace(settings, **(common | self.defaults | settings.given()))
-        self.fitted = fitted or {}  # what `prepare` learnt from the training split; plain JSON, stored with the run
-        self.device = torch.device(device)  # the model's; `loss` and `score` move their batches there
-        self.fingerprints: dict[Path, str] = {}  # of the files that have been hashed for this run
-        self.carried: Any = None  # state that `loss` hands from batch to batch; no checkpoint is taken while it is set
+        self.fitted = {} if fitted is None else fitted  # plain JSON, because it is stored with the run
+        self.device = torch.device(device)  # `loss` and `score` move their batches there
+        self.run_format = run_format
+        self.fingerprints: dict[Path, str] = {}  # the files that have been hashed, so that none is hashed twice
+        self.referenced_files: list[Path] = []  # `prepare` lists here the files that its data refers to
+        self.carried: Any = None  # state that `loss` hands to the next batch; no checkpoint is taken while it is set
 
     @abstractmethod
     def prepare(self) -> Splits[Data]:
-        """Read and split the files of the settings, and fill `fitted`. The split must not depend on the seed."""
+        """Read and split the data, and put what is learnt from the training part, such as a vocabulary, in `fitted`.
+
+        The split must not depend on the seed.
+        """
 
     def read(self, path: str) -> Data:
-        """All of a file as one split, encoded by `fitted`. A task that only ever meets the trainer can do without."""
+        """Read all of a file as one part, encoded by `fitted`. Only `Run.evaluate` needs this."""
         raise NotImplementedError
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
-        """A fresh model, from `settings` and `fitted` alone, around `layers.recurrent`."""
+        """Make an untrained model from `settings` and `fitted` alone. `layers.recurrent` makes its recurrent layers."""
 
     @abstractmethod
     def batches(self, data: Data, rng: np.random.Generator) -> list[np.ndarray]:
-        """One epoch: the examples of each batch, as many batches every time. Processes share out the first axis."""
+        """The rows of each batch of one epoch. Every epoch must have the same number of batches.
+
+        Where there are several processes, each batch is divided among them along its first axis.
+        """
 
     @abstractmethod
     def default_epochs(self, batches: int) -> int:
-        """How long to train without --epochs, given the batches in an epoch."""
+        """The number of epochs when none is asked for, given the number of batches in an epoch."""
 
     @abstractmethod
     def loss(self, model: Any, data: Data, rows: np.ndarray) -> tuple[torch.Tensor, float]:
-        """The loss *summed* over a batch, and the count that makes it a mean. Draw noise from torch's generator."""
+        """The loss *summed* over a batch, and the count to divide it by. Draw any noise from torch's generator."""
 
     @abstractmethod
     def score(self, model: Any, data: Data, final: bool) -> Scores:
-        """Scores, in eval mode and without gradients. Only `chosen_by` is needed unless `final`."""
+        """The scores by name. It is called in eval mode without gradients. Unless `final`, `chosen_by` is enough."""
 
     @abstractmethod
     def baseline(self, data: Data) -> Scores:
-        """The scores of a trivial predictor, which knows `fitted` at most."""
+        """The scores of a trivial predictor, which may use `fitted` and nothing else."""
 
-    def predict(self, model: Any, request: Request) -> Iterator[str]:
-        """Text for the user, piece by piece, with its newlines. The caller writes it to `request.out`, if given."""
+    def predict(self, model: Any, options: PredictOptions) -> Iterator[str]:
+        """Yield text for the user, with its newlines. The caller prints it, or writes it to `options.out`."""
         raise NotImplementedError
 
     def uses_muon(self) -> bool:
-        """Whether the recurrent matrices take Muon's updates, which learn long patterns sooner, and overfit sooner."""
+        """Whether Muon updates the recurrent matrices. It learns long patterns sooner, and also overfits sooner."""
         return False
 
     def calibrate(self, model: Any, valid: Data) -> None:
-        """Adjust the chosen weights on the validation split, before they are scored and saved."""
+        """Adjust the best model on the validation part, before it is scored and saved."""
 
     def streamable(self, model: Any) -> torch.nn.Module | None:
-        """The model as `grukit.save` takes it, where it has such a form."""
+        """The model in a form that `grukit.save` takes, or None if it has no such form."""
         return None
 
 
-def sampler(request: Request, temperature: float = 1.0) -> tuple[torch.Generator, float]:
-    """The source of a sample's randomness, fresh unless the request has a seed, and its temperature."""
+def sampling(options: PredictOptions, temperature: float = 1.0) -> tuple[torch.Generator, float]:
+    """The random generator and the temperature of a sample. The generator is seeded afresh unless a seed is given."""
     generator = torch.Generator()
-    generator.manual_seed(generator.seed() if request.seed is None else request.seed)
-    return generator, temperature if request.temperature is None else request.temperature
+    generator.manual_seed(generator.seed() if options.seed is None else options.seed)
+    return generator, temperature if options.temperature is None else options.temperature
 
 
 def higher_is_better(metric: str) -> bool:
     return metric in ("accuracy", "bleu")
-
-
-def task_class(name: str) -> type[Task]:
-    if name not in TASKS:
-        raise ValueError(f"there is no task {name!r}: choose from {', '.join(TASKS)}")
-    with needs("tasks", f"The {name} task"):
-        return getattr(importlib.import_module(f"grukit.tasks.{name}"), name.capitalize())

@@ -1,0 +1,1 @@
+"""The forecast task and its model."""

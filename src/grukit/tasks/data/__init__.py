@@ -1,0 +1,1 @@
+"""Readers and splits: files go in, and arrays, texts and examples come out."""

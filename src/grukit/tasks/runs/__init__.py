@@ -1,0 +1,1 @@
+"""The calls behind the commands: training into a folder, using a finished run, and comparing cells."""

@@ -1,0 +1,129 @@
+import csv
+import gzip
+import io
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grukit.errors import DataError
+from grukit.tasks.data import sources
+from grukit.tasks.data.tables.numeric import read_numbers
+from grukit.tasks.data.tables.reading import read_table
+from grukit.tasks.data.tables.writing import csv_text
+
+CLEAN = "name,score\nann,1\nbob,2\ncy,3\n"
+
+
+def table_of(folder, content, name="table.csv"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_table(folder / name)
+
+
+@pytest.mark.parametrize(
+    ("content", "first_line"),
+    [
+        (CLEAN, 2),
+        (CLEAN.replace(",", ";"), 2),
+        (CLEAN.replace(",", "\t"), 2),
+        (CLEAN.replace(",", " | "), 2),
+        (CLEAN.replace("\n", "\r\n"), 2),
+        (CLEAN.replace("\n", "\r"), 2),
+        (CLEAN.replace("\n", ",\n"), 2),
+        ("\ufeff" + CLEAN, 2),
+        ("sep=;\n" + CLEAN.replace(",", ";"), 3),
+        ("Scores of May\n\n" + CLEAN, 4),
+        (CLEAN.replace("bob", "\n,\nbob") + "\n\n", 2),
+        (CLEAN + "name,score\nTotal,6\n", 2),
+    ],
+)
+def test_a_table_as_people_save_it_equals_the_clean_one(tmp_path, content, first_line):
+    table = table_of(tmp_path, content)
+    assert table.columns == {"name": ["ann", "bob", "cy"], "score": ["1", "2", "3"]}
+    assert table.lines[0] == first_line
+
+
+def test_gzip_and_the_largest_sheet_of_a_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["About this export"])
+    sheet = book.create_sheet("scores")
+    for row in (["name", "score"], ["ann", 1], ["bob", 2.0], ["cy", 3]):
+        sheet.append(row)
+    book.save(tmp_path / "book.xlsx")
+    clean = table_of(tmp_path, CLEAN).columns
+    assert read_table(tmp_path / "book.xlsx").columns == clean
+    assert table_of(tmp_path, gzip.compress(CLEAN.encode()), "table.csv.gz").columns == clean
+
+
+def test_bare_quotes_swallow_no_rows(tmp_path):
+    texts = ['"it opens here', "plain", 'and closes here"', '" jaws " is good']
+    table = table_of(tmp_path, "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts), "table.tsv")
+    assert table.columns["text"] == texts
+
+
+@given(st.lists(st.text('ab ,;"\t\n', min_size=1).map(lambda text: f"x{text}y"), min_size=3, max_size=8))
+def test_what_the_csv_module_quotes_comes_back(tmp_path_factory, texts):
+    content = io.StringIO()
+    csv.writer(content, quoting=csv.QUOTE_ALL).writerows([("text", "label"), *((text, "a") for text in texts)])
+    assert table_of(tmp_path_factory.mktemp("quoted"), content.getvalue()).columns["text"] == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("", "t.csv", "is empty"),
+        ("a,b\n", "t.csv", "a header and no rows"),
+        ("a,a\n1,2\n", "t.csv", "line 1: two columns are called 'a'"),
+        (CLEAN + "dee,4,5\n", "t.csv", r"line 5: 3 cell\(s\), but line 1 has 2"),
+        (CLEAN.encode() + b"\xe9,4\n", "t.csv", "line 5: this is not UTF-8"),
+        (CLEAN, "t.csv.gz", "not a gzip file"),
+        (CLEAN, "t.xlsx", "not a spreadsheet"),
+    ],
+)
+def test_bad_tables_are_refused_by_line_and_cause(tmp_path, content, name, message):
+    with pytest.raises(DataError, match=message):
+        table_of(tmp_path, content, name)
+
+
+def test_gzip_that_unpacks_beyond_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_BYTES", 1000)
+    with pytest.raises(DataError, match="more than 1,000 bytes"):
+        table_of(tmp_path, gzip.compress(b"1\n" * 10_000), "table.csv.gz")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("1234.5", "-2", ""),
+        ("1234,5", "-2", "NA"),
+        ("1.234,5", "−2,0", "#N/A"),
+        ("1,234.50", "(2)", "-"),
+        ("1 234,5 €", "2-", "null"),
+        ("1.2345e3", "-2.", "nan"),
+    ],
+)
+def test_spellings_of_numbers(tmp_path, cells):
+    table = table_of(tmp_path, "name;value\n" + "".join(f"row;{cell}\n" for cell in cells))
+    np.testing.assert_array_equal(read_numbers(table, ["value"])[:, 0], [1234.5, -2, np.nan])
+
+
+def test_a_mark_that_could_part_thousands_follows_the_other_columns_or_is_refused(tmp_path):
+    table = table_of(tmp_path, "count;share\n1.234;0,5\n987;0,25\n")
+    assert read_numbers(table, ["count", "share"]).tolist() == [[1234, 0.5], [987, 0.25]]
+    with pytest.raises(DataError, match=r"line 2: '1\.234' in column 'count' could be 1\.234 or 1234"):
+        read_numbers(table, ["count"])
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("inf", "not a finite"), ("ca. 3", "not a finite"), ("2,5", "decimal mark")]
+)
+def test_a_bad_number_is_refused_by_line(tmp_path, cell, cause):
+    with pytest.raises(DataError, match=f"line 3: .* {cause}"):
+        read_numbers(table_of(tmp_path, f"name;value\na;1.5\nb;{cell}\n"), ["value"])
+
+
+def test_written_text_is_no_formula_and_numbers_stay_numbers():
+    text = csv_text(["=name"], [["=1+1"], ["@x"], ["a;=b"], ["-2.5"], [-3], ["well-made"]])
+    assert text.split() == ["'=name", "'=1+1", "'@x", "a;'=b", "-2.5", "-3", "well-made"]

@@ -1,7 +1,7 @@
 """The options of training and of prediction.
 
 Each is declared once, as a field. The command line makes its options and their help from the fields, and pydantic
-checks the values. Importing this module loads neither pydantic nor torch, so that `grukit --help` is quick.
+checks the values. This module imports no torch, and pydantic only when it checks, so that `grukit --help` is quick.
 """
 
 import os

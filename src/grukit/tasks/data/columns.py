@@ -10,14 +10,14 @@ from grukit.tasks.data.examples import Examples, holds_audio, is_table, read_exa
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import is_path, read_text
 from grukit.tasks.data.tables.numeric import is_numeric
-from grukit.tasks.data.tables.reading import OTHER_TABLES, Table, find_table, read_rows, read_table
+from grukit.tasks.data.tables.reading import OTHER_TABLES, TextTable, find_table, read_rows, read_table
 from grukit.tasks.settings import Settings
 
 LABELS = ("label", "class", "category", "target", "sentiment", "tag", "intent", "y")
 INPUTS = ("text", "sentence", "review", "message", "transcript", "path", "file", "filename", "audio")
 NO_LABEL = re.compile(r"|NA|N/A|n/a|NaN|nan|NULL|#N/A|#[A-Z/0]+[!?]")
 
-Chooser = Callable[[Table, list[str], str | None], tuple[list[str], str]]  # completes --input and --label
+Chooser = Callable[[TextTable, list[str], str | None], tuple[list[str], str]]  # completes --input and --label
 
 
 class ColumnReader:
@@ -76,7 +76,7 @@ class ColumnReader:
         names = (*LABELS, *INPUTS, *(self.settings.input or ()), *(self.settings.label or ()), *known)
         return [name.casefold() for name in names if not name.isdecimal()]
 
-    def _examples(self, table: Table, label: str | None) -> Examples:
+    def _examples(self, table: TextTable, label: str | None) -> Examples:
         names = self.fitted.get("input") or [name for name in table.columns if holds_audio(table, name)][:1]
         if not names:
             raise DataError(f"{table.path} has no column of audio paths.")
@@ -85,7 +85,7 @@ class ColumnReader:
         return table_examples(table.without(empty, f"with no value in column {first_few(inputs)}"), inputs, label)
 
 
-def class_columns(table: Table, inputs: list[str], label: str | None) -> tuple[list[str], str]:
+def class_columns(table: TextTable, inputs: list[str], label: str | None) -> tuple[list[str], str]:
     free = [name for name in table.columns if name not in (*inputs, label)]
     free = [name for name in free if not (len(table.columns) > 2 and table.counts_rows(name))]
     if label is None:
@@ -101,7 +101,7 @@ def class_columns(table: Table, inputs: list[str], label: str | None) -> tuple[l
     return inputs, label
 
 
-def transcript_columns(table: Table, inputs: list[str], label: str | None) -> tuple[list[str], str]:
+def transcript_columns(table: TextTable, inputs: list[str], label: str | None) -> tuple[list[str], str]:
     audio = [name for name in table.columns if holds_audio(table, name)]
     inputs = inputs or [_only(table, audio, "--input", "audio paths")]
     others = [name for name in table.columns if name not in (*audio, *inputs)]
@@ -109,14 +109,14 @@ def transcript_columns(table: Table, inputs: list[str], label: str | None) -> tu
     return inputs, label or _only(table, texts or others, "--label", "transcripts")
 
 
-def _repeats(table: Table, name: str) -> bool:
+def _repeats(table: TextTable, name: str) -> bool:
     """Whether a column has far fewer different values than another."""
     return 2 * len(set(table.columns[name])) <= max(
         len(set(cells)) for other, cells in table.columns.items() if not table.counts_rows(other)
     )
 
 
-def _only(table: Table, candidates: Sequence[str], option: str, role: str) -> str:
+def _only(table: TextTable, candidates: Sequence[str], option: str, role: str) -> str:
     if len(candidates) == 1:
         return candidates[0]
     found = f"{first_few(candidates)} could each be" if candidates else f"none of {first_few(table.columns)} looks like"

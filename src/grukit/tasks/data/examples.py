@@ -26,7 +26,7 @@ from grukit.tasks.data.splits import (
     split_sizes,
     stratified,
 )
-from grukit.tasks.data.tables.reading import SPREADSHEETS, Table
+from grukit.tasks.data.tables.reading import SPREADSHEETS, TextTable
 from grukit.tasks.settings import Settings
 
 Kind = Literal["text", "audio", "array"]
@@ -115,7 +115,7 @@ def split_examples(
     return Splits(*(parts.get(part) or whole.take(chosen) for part, chosen in zip(Splits._fields, rows, strict=True)))
 
 
-def table_examples(table: Table, inputs: Sequence[str], label: str | None) -> Examples:
+def table_examples(table: TextTable, inputs: Sequence[str], label: str | None) -> Examples:
     """A table's rows as examples. Several columns of text are joined; paths start from the table's folder."""
     labels = table.columns[label] if label else None
     if len(inputs) == 1 and holds_audio(table, inputs[0]):
@@ -129,7 +129,7 @@ def table_examples(table: Table, inputs: Sequence[str], label: str | None) -> Ex
     return Examples(str(table.path), "text", texts, labels)
 
 
-def holds_audio(table: Table, name: str) -> bool:
+def holds_audio(table: TextTable, name: str) -> bool:
     cells = [cell for cell in table.columns[name][:200] if cell]
     return 2 * sum(map(is_audio, cells)) > len(cells)
 

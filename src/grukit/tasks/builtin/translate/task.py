@@ -25,7 +25,7 @@ from grukit.tasks.builtin.words import separate_words
 from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.sources import is_path, read_text
 from grukit.tasks.data.splits import Splits, report_overlap, split_sizes
-from grukit.tasks.data.tables.reading import SPREADSHEETS, Table
+from grukit.tasks.data.tables.reading import SPREADSHEETS, TextTable
 from grukit.tasks.data.tables.sentence_pairs import Pair, read_pairs, sentence
 from grukit.tasks.settings import PredictOptions
 from grukit.tasks.task import Scores, Task
@@ -133,7 +133,7 @@ class Translate(Task[Sentences]):
         if is_file and options.input.lower().removesuffix(".gz").endswith((".csv", *SPREADSHEETS)):
             raise DataError(f"{options.input} is a table. Save its sentences as a .txt file, one on each line.")
         lines = (read_text(Path(options.input)) if is_file else options.input).removesuffix("\n").split("\n")
-        table = Table(Path(options.input if is_file else "the input"), {}, range(1, len(lines) + 1))
+        table = TextTable(Path(options.input if is_file else "the input"), {}, range(1, len(lines) + 1))
         if tabbed := sum("\t" in line.strip() for line in lines):
             tell_user(f"{table.path}: {tabbed:,} line(s) have a tab. Only what stands before it is translated.")
         texts = [sentence(line.strip().partition("\t")[0], table, row) for row, line in enumerate(lines)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from grukit.errors import DataError
 from grukit.tasks.data.messages import tell_user
-from grukit.tasks.data.tables.reading import Table
+from grukit.tasks.data.tables.reading import TextTable
 
 DATE_PARTS = ("year", "quarter", "month", "day", "hour", "minute", "second")
 DATE_NAMES = (
@@ -54,7 +54,7 @@ class Dates(NamedTuple):
     order: str | None  # a key of ORDERS, where the spelling has one
 
 
-def date_columns(table: Table) -> list[str]:
+def date_columns(table: TextTable) -> list[str]:
     """The columns that hold the date, in the order in which it is read; none if the rows have no dates."""
     first = {
         name: next((cell for cell in cells if cell), "")[: MAX_LENGTH + 1] for name, cells in table.columns.items()
@@ -78,7 +78,9 @@ def is_date(cell: str) -> bool:
     return any(_parse_date(cell, order) for order in ORDERS)
 
 
-def read_dates(table: Table, names: Sequence[str], date_format: str | None = None, known: str | None = None) -> Dates:
+def read_dates(
+    table: TextTable, names: Sequence[str], date_format: str | None = None, known: str | None = None
+) -> Dates:
     """The dates in these columns. Where the file leaves the order of day and month open, the `known` one holds."""
     cells = _joined(table, names)
     readings: dict[str, list[ParsedDate]] = {}
@@ -117,7 +119,7 @@ def read_dates(table: Table, names: Sequence[str], date_format: str | None = Non
     )
 
 
-def _joined(table: Table, names: Sequence[str]) -> Sequence[str]:
+def _joined(table: TextTable, names: Sequence[str]) -> Sequence[str]:
     """Join a date that is spread over several columns into one text for each row."""
     kinds = [name.casefold() for name in names]
     if "month" in kinds and "quarter" in kinds:
@@ -182,7 +184,7 @@ def _day(text: str, order: str) -> ParsedDate | None:
     return None
 
 
-def _timeline(table: Table, moments: list[ParsedDate]) -> np.ndarray:
+def _timeline(table: TextTable, moments: list[ParsedDate]) -> np.ndarray:
     values = [moment.local for moment in moments]
     if short := [row for row, moment in enumerate(moments) if moment.short_year]:
         latest = datetime.now().year + YEARS_AHEAD

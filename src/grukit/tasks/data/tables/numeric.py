@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from grukit.errors import DataError
-from grukit.tasks.data.tables.reading import NUMBER, Table
+from grukit.tasks.data.tables.reading import NUMBER, TextTable
 
 MISSING = re.compile(r"|[-–—?.]+|n/?a|n\.a\.|nan|null|none|missing|#[a-z/0]+[!?]?", re.IGNORECASE)
 GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+([.,]\d*)?") for mark in ".,"}
@@ -23,7 +23,7 @@ def is_numeric(cells: Sequence[str]) -> bool:
     return 2 * sum(_number(cell, ".") is not None or _number(cell, ",") is not None for cell in sample) > len(sample)
 
 
-def read_numbers(table: Table, names: Sequence[str]) -> np.ndarray:
+def read_numbers(table: TextTable, names: Sequence[str]) -> np.ndarray:
     """Read columns as a float64 array of (rows, columns), with NaN where a value is missing."""
     readings = {name: _readings(table, name) for name in names}
     marks = {mark for found in readings.values() if len(found) == 1 for mark in found}
@@ -44,7 +44,7 @@ def read_numbers(table: Table, names: Sequence[str]) -> np.ndarray:
     return np.stack(columns, axis=1)
 
 
-def _readings(table: Table, name: str) -> dict[str, np.ndarray]:
+def _readings(table: TextTable, name: str) -> dict[str, np.ndarray]:
     """The column's values under each decimal mark that fits all of its cells."""
     cells = table.columns[name]
     found, failures = {}, []

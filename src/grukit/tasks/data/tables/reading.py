@@ -27,7 +27,7 @@ MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}
 FILE_NAME = re.compile(r".+(\.[A-Za-z]\w{2,3})")
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     line: int
     cells: list[str]
 
@@ -41,7 +41,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """Columns of stripped text, and the line of the file on which each row starts."""
 
     path: Path
@@ -73,7 +73,7 @@ class Table:
             return False
         return {int(below) - int(cell) for cell, below in pairwise(cells)} in ({1}, {-1})
 
-    def without(self, rows: Collection[int], reason: str) -> "Table":
+    def without(self, rows: Collection[int], reason: str) -> "TextTable":
         """The table without these rows. The user is told which, and why."""
         if not rows:
             return self
@@ -83,10 +83,10 @@ class Table:
         if not kept:
             raise DataError(f"{self.path} has only rows {reason}.")
         columns: dict[str, Sequence[str]] = {name: [cells[row] for row in kept] for name, cells in self.columns.items()}
-        return Table(self.path, columns, [self.lines[row] for row in kept], self.separator)
+        return TextTable(self.path, columns, [self.lines[row] for row in kept], self.separator)
 
 
-def read_rows(path: Path) -> tuple[list[Row], str]:
+def read_rows(path: Path) -> tuple[list[TextRow], str]:
     """Every row that is not empty, header and titles included, and the separator."""
     if path.name.lower().removesuffix(".gz").endswith(OTHER_TABLES):
         raise DataError(f"{path}: tables are read from CSV, TSV and spreadsheets. Save it as one of those.")
@@ -105,11 +105,11 @@ def read_rows(path: Path) -> tuple[list[Row], str]:
     return rows, separator
 
 
-def read_table(path: Path, expect: Collection[str] = ()) -> Table:
+def read_table(path: Path, expect: Collection[str] = ()) -> TextTable:
     return find_table(path, *read_rows(path), expect)
 
 
-def find_table(path: Path, rows: list[Row], separator: str, expect: Collection[str]) -> Table:
+def find_table(path: Path, rows: list[TextRow], separator: str, expect: Collection[str]) -> TextTable:
     """The table among a file's rows. A row with two of the lower-case names in `expect` is its header."""
     expected = (n for n, row in enumerate(rows[:10]) if len({cell.casefold() for cell in row.cells} & {*expect}) > 1)
     first = next(expected, None)
@@ -124,8 +124,8 @@ def find_table(path: Path, rows: list[Row], separator: str, expect: Collection[s
 
 
 def table_from(
-    path: Path, rows: list[Row], separator: str, first: int, has_header: bool, lenient: bool = False
-) -> Table:
+    path: Path, rows: list[TextRow], separator: str, first: int, has_header: bool, lenient: bool = False
+) -> TextTable:
     """The rows from `first` on, as columns. If `lenient`, rows may be short, and a repeated name becomes a number."""
     top, body = rows[first], rows[first + has_header :]
     if first:
@@ -148,10 +148,10 @@ def table_from(
         if name or any(cells):
             columns[name or str(number)] = cells
     repeats = [n for n, row in enumerate(body) if row.cells == top.cells] if has_header and needed > 1 else []
-    return Table(path, columns, [row.line for row in body], separator).without(repeats, "that repeat the header")
+    return TextTable(path, columns, [row.line for row in body], separator).without(repeats, "that repeat the header")
 
 
-def _sheet_rows(path: Path) -> list[Row]:
+def _sheet_rows(path: Path) -> list[TextRow]:
     with needs("tasks", "Reading spreadsheets"):
         from python_calamine import CalamineError, CalamineWorkbook
 
@@ -169,18 +169,18 @@ def _sheet_rows(path: Path) -> list[Row]:
         raise DataError(f"{path} is damaged, or is not a spreadsheet: {error}.") from error
     if sum(other.height > 0 for other in sheets) > 1:
         tell_user(f"{path}: read only its largest sheet, {sheet.name!r}.")
-    rows = (Row(line, [as_text(value) for value in row]) for line, row in enumerate(values, 1))
+    rows = (TextRow(line, [as_text(value) for value in row]) for line, row in enumerate(values, 1))
     return [row for row in rows if row.width]
 
 
-def _split(lines: Iterable[str], separator: str, quoted: bool, strict: bool = False) -> Iterable[Row]:
+def _split(lines: Iterable[str], separator: str, quoted: bool, strict: bool = False) -> Iterable[TextRow]:
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)  # type: ignore[arg-type]
     line = 1
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
-                yield Row(line, cells)
+                yield TextRow(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         cause = f"a cell has more than {MAX_CELL:,} characters" if "limit" in str(error) else None
@@ -208,13 +208,13 @@ def _separator(text: str) -> str:
     return best if scores[best] >= 0.5 else "\t"
 
 
-def _text_rows(path: Path, text: str, separator: str) -> list[Row]:
+def _text_rows(path: Path, text: str, separator: str) -> list[TextRow]:
     """Split text into rows. Quotes enclose cells, unless the file only makes sense with them as plain characters."""
 
-    def split(quoted: bool) -> list[Row]:
+    def split(quoted: bool) -> list[TextRow]:
         return list(_split(io.StringIO(text), separator, quoted, strict=True))
 
-    def even(rows: list[Row]) -> bool:
+    def even(rows: list[TextRow]) -> bool:
         return len({len(row.cells) for row in rows[_first_full_row(rows) :]}) == 1
 
     try:
@@ -226,7 +226,7 @@ def _text_rows(path: Path, text: str, separator: str) -> list[Row]:
             if always_quoted or not (separator == "\t" or even(bare)):
                 raise
             return bare
-        gaps = (row for row, below in pairwise([*rows, Row(0, [])]) if below.line != row.line + 1)
+        gaps = (row for row, below in pairwise([*rows, TextRow(0, [])]) if below.line != row.line + 1)
         spanning = next((row for row in gaps if any("\n" in cell for cell in row.cells)), None)
         if spanning is None or not even(bare := split(quoted=False)) or len(bare[-1].cells) == 1:
             return rows
@@ -242,14 +242,14 @@ def _text_rows(path: Path, text: str, separator: str) -> list[Row]:
     )
 
 
-def _first_full_row(rows: list[Row]) -> int:
+def _first_full_row(rows: list[TextRow]) -> int:
     """The index of the first row below any titles, which are narrower than the table's usual row."""
     widths = Counter(row.width for row in rows[:SAMPLE_ROWS])
     usual = max(widths, key=lambda width: (widths[width], width))
     return next(n for n, row in enumerate(rows) if row.width >= usual)
 
 
-def _is_data(cells: list[str], below: list[Row], expect: Collection[str]) -> bool:
+def _is_data(cells: list[str], below: list[TextRow], expect: Collection[str]) -> bool:
     """Whether a first row is like those below it: numbers and dates, or with a label or a file type that recurs."""
     names = [cell for cell in cells if cell]
     if len(names) > 1 and names == [str(number) for number in range(len(names))]:
@@ -266,6 +266,6 @@ def _is_data(cells: list[str], below: list[Row], expect: Collection[str]) -> boo
     return any(alike)
 
 
-def _is_total(row: Row) -> bool:
+def _is_total(row: TextRow) -> bool:
     words = [cell.casefold().rstrip(":") for cell in row.cells if cell and not NUMBER_OR_DATE.fullmatch(cell)]
     return words in (["total"], ["totals"], ["grand total"])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few
 from grukit.tasks.data.sources import unpack
-from grukit.tasks.data.tables.reading import Table, read_rows, table_from
+from grukit.tasks.data.tables.reading import TextTable, read_rows, table_from
 
 MAX_CHARACTERS = 2_000  # of one sentence
 
@@ -43,7 +43,7 @@ def read_pairs(
     return list(map(Pair, *sides)), names
 
 
-def sentence(text: str, table: Table, row: int) -> str:
+def sentence(text: str, table: TextTable, row: int) -> str:
     """Check a sentence's length, and put it on one line with single spaces."""
     if len(text) > MAX_CHARACTERS:
         raise DataError(
@@ -52,7 +52,7 @@ def sentence(text: str, table: Table, row: int) -> str:
     return " ".join(text.split())
 
 
-def _read_table(path: Path, asked: set[str]) -> Table:
+def _read_table(path: Path, asked: set[str]) -> TextTable:
     rows, separator = read_rows(unpack(path))
     first = next((number for number, row in enumerate(rows) if row.width > 1), None)
     if first is None:
@@ -67,7 +67,7 @@ def _read_table(path: Path, asked: set[str]) -> Table:
     return replace(table, columns={name: cells for name, cells in table.columns.items() if any(cells)})
 
 
-def _choose_columns(table: Table, source: str | None, target: str | None) -> tuple[str, str]:
+def _choose_columns(table: TextTable, source: str | None, target: str | None) -> tuple[str, str]:
     names = list(table.columns)
 
     def find(name: str | None, usual: set[str]) -> str | None:

@@ -12,7 +12,7 @@ from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import unpack
 from grukit.tasks.data.tables.dates import DATE_NAMES, DATE_PARTS, date_columns, is_date, read_dates
 from grukit.tasks.data.tables.numeric import MISSING, is_numeric, read_numbers
-from grukit.tasks.data.tables.reading import Table, read_table
+from grukit.tasks.data.tables.reading import TextTable, read_table
 from grukit.tasks.data.tables.timeline import Timeline, fit_timeline, format_times
 
 MAX_STEPS_PER_ROW = 10  # sparser rows are not taken for an even series with gaps
@@ -68,7 +68,7 @@ def read_series(
     return Series(names, count, even, timeline, dated, order)
 
 
-def _numeric_columns(table: Table, taken: Sequence[str]) -> list[str]:
+def _numeric_columns(table: TextTable, taken: Sequence[str]) -> list[str]:
     others = [name for name in table.columns if name not in taken]
     first = next(iter(table.columns))
     names = [
@@ -89,7 +89,9 @@ def _numeric_columns(table: Table, taken: Sequence[str]) -> list[str]:
     return names
 
 
-def _times(table: Table, names: list[str], spelling: str | None, order: str | None) -> tuple[np.ndarray, str | None]:
+def _times(
+    table: TextTable, names: list[str], spelling: str | None, order: str | None
+) -> tuple[np.ndarray, str | None]:
     if not names:
         if spelling:
             raise DataError(f"{table.path}: found no column for --date-format. Name it with --date.")
@@ -109,7 +111,7 @@ def _times(table: Table, names: list[str], spelling: str | None, order: str | No
     return read_dates(table, names, spelling, order)
 
 
-def _oldest_first(table: Table, times: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _oldest_first(table: TextTable, times: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The rows in order of time, without those that only repeat another."""
     rows = np.argsort(times, kind="stable")
     if (np.diff(rows) < 0).any():
@@ -128,7 +130,7 @@ def _oldest_first(table: Table, times: np.ndarray, values: np.ndarray) -> np.nda
     return rows
 
 
-def _step_count(table: Table, rows: np.ndarray, timeline: Timeline, steps: np.ndarray) -> int:
+def _step_count(table: TextTable, rows: np.ndarray, timeline: Timeline, steps: np.ndarray) -> int:
     """Check that each row lies on a step of its own, and return the number of steps that the rows span."""
     advice = "Correct its date or resample the table. Without a column of dates, the rows count as even steps."
     gaps = np.diff(steps)

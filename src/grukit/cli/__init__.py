@@ -1,5 +1,6 @@
 """The `grukit` command. Commands import what they need when they run, so that `--help` is quick and needs no torch."""
 
+import io
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ import sys
 import typer
 
 from grukit.cli import bench, deploy, files, reports, training
+from grukit.errors import GrukitError
 
 app = typer.Typer(
     help="Gated recurrent units: train them on your files, compare them, convert and deploy them.",
@@ -31,8 +33,8 @@ for command in (
     app.command()(command)
 
 
-class _Notes(logging.Handler):
-    """Looks `sys.stderr` up for each note, because a progress bar redirects it while it is drawn."""
+class _NoteHandler(logging.Handler):
+    """Prints the library's notes. It looks `sys.stderr` up each time, because a progress bar redirects it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if reports.is_first_process():
@@ -40,12 +42,19 @@ class _Notes(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run a command. Bad input ends it with one message; GRUKIT_TRACEBACK=1 shows where that came from."""
-    log, notes = logging.getLogger("grukit"), _Notes()
+    """Run a command.
+
+    A user's mistake, or a refusal by the system, ends it with one message, and GRUKIT_TRACEBACK=1 shows where that came
+    from. Any other exception is a bug, and shows its traceback.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # on Windows, a file or a pipe would get the local code page
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    log, notes = logging.getLogger("grukit"), _NoteHandler()
     log.addHandler(notes)
     try:
         app(arguments, prog_name="grukit")
-    except (ValueError, TypeError, OSError, ImportError, FloatingPointError, MemoryError) as error:
+    except (GrukitError, OSError, MemoryError) as error:
         if os.environ.get("GRUKIT_TRACEBACK"):
             raise
         message = re.sub(r"^\[Errno \d+\] ", "", str(error)) or type(error).__name__

@@ -1,5 +1,6 @@
-"""The manual's examples run."""
+"""The manual's examples run, and do what their comments say."""
 
+import inspect
 import io
 import re
 import runpy
@@ -15,22 +16,60 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+def false_claims(source):
+    """Run a script in the current folder, and return (claim, fact) for each of its comments that is wrong.
+
+    The comment after a `print` is what it prints, where `...` stands for any text. One that begins with "the" or "a"
+    only describes that. A comment that begins with a shape, such as `(50, 4)`, gives that of the line's first name.
+    """
+    lines, claims, facts = source.splitlines(), {}, {}
+    for number, line in enumerate(lines, 1):
+        if claim := re.fullmatch(r"\s*print\(.*\)  # (?!the |a )(.*)", line):
+            claims[number] = re.sub(r"line \d+", "line ...", claim[1])  # a page's examples share one file here
+        elif claim := re.fullmatch(r"(\s*(\w+)[\w, ]* = .*?)  # (\(\d+,[\d, ]*\)).*", line):
+            claims[number] = claim[3]
+            lines[number - 1] = f"{claim[1]}; _facts[{number}] = str(tuple({claim[2]}.shape))"
+
+    def record(*values, **options):
+        print(*values, **options | {"file": (text := io.StringIO())})
+        facts[inspect.currentframe().f_back.f_lineno] = text.getvalue().strip()
+
+    Path("page.py").write_text("\n".join(lines), encoding="utf-8")
+    runpy.run_path("page.py", {"print": record, "_facts": facts}, run_name="__main__")
+    return [
+        (claim, facts.get(number))
+        for number, claim in claims.items()
+        if number not in facts or not re.fullmatch(".*".join(map(re.escape, claim.split("..."))), facts[number], re.S)
+    ]
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_the_examples_of_a_page_run_and_give_what_their_comments_say(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("page.py").write_text("\n".join(blocks(page)))
-    assert runpy.run_path("page.py", run_name="__main__")
+    assert false_claims(examples(page)) == []
+
+
+def test_false_claims_are_found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = """import numpy
+print("one", "two")  # one ...
+print(1 + 1)  # 3
+x = numpy.zeros((2, 3))  # (2, 3)
+y, z = x.T, x  # (2, 3) and more
+if not x.size:
+    print("never")  # never
+"""
+    assert sorted(false_claims(source)) == [("(2, 3)", "(3, 2)"), ("3", "2"), ("never", None)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(
-        r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
-    )
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    links = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 

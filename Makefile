@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Development is pinned to one torch; the package itself takes any from 2.10.
 TORCH := torch==2.13.0
+RIGS := $(PYTHON) tests/platforms/rigs.py
 
-.PHONY: demo test lint test-base test-gpu bench
+.PHONY: demo test lint test-base test-platforms test-lowest test-gpu bench
 
 demo: .venv/torch
 	$(BIN)/grukit demo
@@ -11,6 +12,7 @@ demo: .venv/torch
 # Threads that spin would take the cores from the other test processes.
 test: .venv/dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --dist worksteal
+	OMP_WAIT_POLICY=passive GRUKIT_STRESS=0.1 $(BIN)/pytest -q tests/stress.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -23,6 +25,17 @@ test-base:
 	$(PYTHON) -m venv --clear .venv-base
 	.venv-base/bin/pip install -q .
 	.venv-base/bin/python tests/base_install.py
+
+# Windows under Wine, and Linux on Arm under QEMU.
+test-platforms:
+	$(RIGS) windows -q -rs tests/platforms
+	$(RIGS) aarch64 -q -rs tests/platforms
+
+# The lowest version of each dependency that pyproject.toml allows. TESTS names some tests to run alone.
+# Old releases call what their own dependencies have since deprecated, and torch 2.10 warns in its own export.load.
+test-lowest:
+	OMP_WAIT_POLICY=passive $(RIGS) lowest -q -n auto --dist worksteal -W ignore::DeprecationWarning \
+		-W "ignore:The given buffer is not writable" --ignore tests/gpu --ignore tests/bench $(TESTS)
 
 test-gpu: .venv/dev
 	GRUKIT_TEST_DEVICE=cuda $(BIN)/pytest -q

@@ -1,7 +1,8 @@
 """`make test-base` runs this with the base requirements alone: a saved model runs, streams and compiles."""
 
+import shutil
 import subprocess
-import sys
+import sysconfig
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,8 +26,8 @@ with tempfile.TemporaryDirectory() as folder:
     stream = small.stream()
     np.testing.assert_array_equal([stream.step(frame) for frame in frames], small(frames)[0])
 
-    command = Path(sys.executable).with_name("grukit")
+    command = shutil.which("grukit", path=sysconfig.get_path("scripts"))
     for arguments in (["info"], ["inspect", path], ["compile", path, "--target", "aarch64", "--out", folder]):
         subprocess.run([command, *arguments], check=True)
-    refused = subprocess.run([command, "demo"], capture_output=True, text=True)
+    refused = subprocess.run([command, "demo"], capture_output=True, encoding="utf-8")
     assert refused.returncode == 1 and "extra" in refused.stderr, refused.stderr

@@ -11,7 +11,7 @@ os.environ["SB_DISABLE_QUIRKS"] = "allow_tf32"  # importing SpeechBrain would tu
 
 @pytest.fixture
 def plain_torch(monkeypatch):
-    """These tests are of what is read and written, and hundreds of kernels would take minutes to compile."""
+    """Layers that only supply weights or expected values need no kernels. A loaded model always compiles its own."""
     monkeypatch.setenv("GRUKIT_BACKEND", "torch")
 
 

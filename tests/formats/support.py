@@ -1,11 +1,19 @@
 """Shared by the tests of the formats."""
 
+import io
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from grukit.cli import main
 from grukit.equations import at_start, cell, layer_norm, mean, sigmoid, softsign, tanh, where
+
+DATA = Path(__file__).parent / "data"
 
 
 @cell
@@ -44,9 +52,18 @@ def assert_close(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(mine, theirs, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
-def run(model, x, *state, **keywords):
-    """A loaded model, through `to_torch`: the fixture `plain_torch` then spares it a kernel of its own."""
-    return model.to_torch()(torch.tensor(x), *state, **keywords)
+def places(value):
+    """Each container in some JSON, with each of its keys."""
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+def command(*arguments):
+    """Run a command. The result is its exit code, and all that it printed with the spaces collapsed."""
+    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(printed), pytest.raises(SystemExit) as stopped:
+        main(list(map(str, arguments)))
+    return stopped.value.code, " ".join(printed.getvalue().split())
 
 
 def session(model):

@@ -1,5 +1,6 @@
 """Other people's trained models: each layer, in generated kernels, against its own framework."""
 
+import h5py
 import numpy as np
 import onnx
 import pytest
@@ -47,10 +48,22 @@ def test_pytorch(name, count, shared):
         assert_close(model(x), source(torch.tensor(x)), 5e-5)
 
 
+def test_keras_weights_whose_version_does_not_show_their_gates(shared):
+    path = shared / "models/dtln/model.h5"
+    with pytest.raises(ValueError, match="gate_activation"):
+        grukit.load_layers(path, defaults=True)
+    models = grukit.load_layers(path, defaults=True, gate_activation="sigmoid")
+    # The authors' ONNX graph of the first two LSTMs returns their states: (1, layer, hidden, h or c).
+    step, x = session(shared / "models/dtln/model_1.onnx"), np.abs(noise(1, 20, 257))
+    frame, carried = (each.name for each in step.get_inputs())
+    state = np.zeros((1, 2, 128, 2), np.float32)
+    for time in range(20):
+        state = step.run(None, {frame: x[:, time : time + 1], carried: state})[1]
+    assert_close(models["lstm_1"](models["lstm"](x)[0])[0][0, -1], state[0, 1, :, 0], 5e-5)
+
+
 @pytest.mark.filterwarnings("ignore:::keras")
 def test_keras(shared, keras):
-    import h5py
-
     path = shared / "models/rnnoise/weights.hdf5"
     models = grukit.load_layers(path)
     assert list(models) == ["vad_gru", "noise_gru", "denoise_gru"]

@@ -1,19 +1,23 @@
 """What a model file holds, in words and numbers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from grukit.cells import CELLS
-from grukit.formats import opening
-from grukit.formats.source import Found, Hints
+from grukit.errors import ArgumentError, ModelError
+from grukit.formats import detection, loading
+from grukit.formats.common.file_errors import errors_in
+from grukit.formats.common.model_reader import ImportedModel
+from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
 from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack
 from grukit.graph.onnx_nodes import direction_name
 
 
-class Row(NamedTuple):
+class LayerSummary(NamedTuple):
     name: str
     kind: str
     inputs: int
@@ -23,56 +27,58 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Summary:
+class FileSummary:
     format: str
     conventions: str
     precision: str
     whole: bool = False  # whether the rows are the whole model, or only its recurrent layers
-    rows: list[Row] = field(default_factory=list)
-    equations: dict[str, str] = field(default_factory=dict)  # of the cells that are not built in
+    rows: list[LayerSummary] = field(default_factory=list)
+    equations: dict[str, str] = field(default_factory=dict)  # the equations of the cells that are not built in
     notes: list[str] = field(default_factory=list)
 
 
-def summarise(path: Path, hints: Hints) -> Summary:
-    """A layer that cannot be read becomes a note. What the file does not record is taken as usual, and noted."""
-    hints.defaults = True
-    with opening.opened(path) as source:
-        summary = Summary(source.format, source.conventions, source.precision)
+def summarise(path: Path, settings: Mapping[str, Any]) -> FileSummary:
+    """A layer that cannot be read becomes a note. So does each setting that is neither recorded nor in `settings`."""
+    unrecorded = UnrecordedSettings(settings, describing=True)
+    with detection.open_reader(path) as reader:
+        summary = FileSummary(reader.format, reader.conventions, reader.precision)
         try:
-            whole = source.whole(hints)
-        except ValueError as error:
-            summary.notes.append(f"It does not open whole: {error}.")
-            for name in opening.names(source):
+            with errors_in("It does not open whole"):
+                whole = reader.whole(unrecorded)
+        except (ModelError, ArgumentError) as error:
+            summary.notes.append(f"{error}.")
+            for name in loading.layer_names(reader):
                 try:
-                    _add(summary, [name], opening.read(source, name, hints))
-                except ValueError as refusal:
+                    _add(summary, [name], loading.read_model(reader, name, unrecorded))
+                except (ModelError, ArgumentError) as refusal:
                     summary.notes.append(f"Refused: {refusal}.")
         else:
             summary.whole = True
-            _add(summary, source.names, whole)
-        hints.refuse_unused()
-    if assumed := [f"{name}={value!r}" for name, value in hints.asked.items() if name not in hints.given]:
-        summary.notes.append(f"Not recorded in the file, and shown with the usual values: {', '.join(assumed)}.")
+            _add(summary, reader.names, whole)
+        unrecorded.refuse_unused()
+    if assumed := {name: value for name, value in unrecorded.answers.items() if name not in settings}:
+        summary.notes.append(f"Not recorded in the file, and shown with the usual values: {as_arguments(assumed)}.")
+    summary.notes += [f"{doubt}." for doubt in dict.fromkeys(unrecorded.doubts)]
     return summary
 
 
-def _add(summary: Summary, names: list[str], found: Found) -> None:
-    network = found.network
+def _add(summary: FileSummary, names: list[str], imported: ImportedModel) -> None:
+    network = imported.network
     remaining, sizes = list(names), network.sizes
     for index, layer in enumerate(network.layers):
         name = str(index) if summary.whole else ""
         if isinstance(layer, RecurrentStack):
-            taken = 1 if len(names) == len(network.recurrent) else layer.num_layers  # ONNX has a node for each layer
+            taken = 1 if len(names) == len(network.recurrent) else layer.num_layers  # ONNX has a node a layer.
             name, remaining = " + ".join(remaining[:taken]), remaining[taken:]
             if layer.equations.name not in CELLS:
                 summary.equations[layer.equations.name] = str(layer.equations)
-        count = (found.parameters or {}).get(layer, _parameters(layer))
+        count = (imported.parameters or {}).get(layer, _parameters(layer))
         kind, details = _described(layer, network)
-        summary.rows.append(Row(name, kind, sizes[index], sizes[index + 1], count, details))
+        summary.rows.append(LayerSummary(name, kind, sizes[index], sizes[index + 1], count, details))
 
 
 def _parameters(layer: Layer) -> int:
-    """Trained values: neither batch norm's statistics nor a stored state."""
+    """Count the trained values. A batch norm's statistics and a stored state are not among them."""
     if not isinstance(layer, RecurrentStack):
         return sum(each.size for each in vars(layer).values() if isinstance(each, np.ndarray))
     distinct = layer.weights[::2] if layer.shares_directions else layer.weights

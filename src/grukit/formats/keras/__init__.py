@@ -1,1 +1,1 @@
-"""Keras 2 and 3, read without Keras."""
+"""Files of Keras 2 and 3. Reading them needs h5py, but not Keras."""

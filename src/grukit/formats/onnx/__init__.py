@@ -1,1 +1,1 @@
-"""ONNX, in and out."""
+"""Reading and writing ONNX files."""

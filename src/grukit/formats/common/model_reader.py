@@ -1,0 +1,70 @@
+"""The interface that the reader of every format offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from grukit.formats.common.unrecorded import UnrecordedSettings
+from grukit.graph import Layer, Network
+
+
+class CannotRunError(Exception):
+    """A foreign program does not run a model. `convert` catches this, and says what it could not check."""
+
+
+@contextmanager
+def running_reference() -> Iterator[None]:
+    """Wrap the import and the calls of a foreign program, whose errors have no common class."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise CannotRunError(f"{error.name} is not installed") from error
+    except Exception as error:
+        raise CannotRunError(" ".join(str(error).split())[:200] or type(error).__name__) from error
+
+
+class Reference(NamedTuple):
+    """A way to run a model in the program that it comes from, against which a conversion is checked."""
+
+    description: str  # what runs, such as "the source in Keras"
+    run: Callable[[np.ndarray], np.ndarray]  # maps a batch of sequences to its outputs, or raises CannotRunError
+    unchecked: str = ""  # what the program takes over from grukit's reading, so that it cannot catch a fault there
+    sizes: tuple[int | None, int | None] = (None, None)  # the first two axes of the input, where the file fixes them
+
+
+class ImportedModel(NamedTuple):
+    network: Network
+    references: Sequence[Reference] = ()  # the most independent one comes first
+    parameters: Mapping[Layer, int] | None = None  # the file's count for a layer, where grukit's layer has more
+
+
+class ModelReader(ABC):
+    """An open model file. Layers are read on request, so one that cannot be read does not hide the others."""
+
+    format: str
+    conventions: str
+    names: list[str]  # the names of its recurrent layers, in the file's order
+    precision = "float32"
+    external_files: Sequence[Path] = ()  # other files that hold a part of the model
+
+    @abstractmethod
+    def layer(self, name: str, unrecorded: UnrecordedSettings) -> ImportedModel:
+        """Read one recurrent layer as a model."""
+
+    @abstractmethod
+    def whole(self, unrecorded: UnrecordedSettings) -> ImportedModel:
+        """Read the file as a chain of layers, or raise a NoChainError that names the first one that does not fit."""
+
+
+def unique(names: Sequence[str]) -> list[str]:
+    """The names, with a number added to each one that repeats an earlier one."""
+    found: dict[str, None] = {}
+    for index, name in enumerate(names):
+        while name in found:
+            name += f"#{index}"
+        found[name] = None
+    return list(found)

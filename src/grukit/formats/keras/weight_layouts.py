@@ -1,0 +1,157 @@
+"""The layers of a Keras file, each with the places of its weights.
+
+There are two layouts. The older (.h5) lists each layer's weights under the layer's name. The newer (.keras and
+.weights.h5) names a layer by its class and its order among the layers of that class. Either may lack a configuration.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from grukit.errors import ModelError
+from grukit.formats.keras.configuration import MODELS, SerialisedLayer
+from grukit.formats.keras.hdf5 import Hdf5File
+
+_CELL = re.compile(r"(.*?)(?:(?:^|/)(forward|backward)_layer)?(?:^|/)cell/(?:cells/\w+/)?vars/1")
+_CREATION_ORDER = ("kernel", "recurrent_kernel", "bias", "embeddings", "gamma", "beta")
+
+
+@dataclass
+class KerasLayer:
+    name: str
+    serialised: SerialisedLayer | None  # None where the file has weights but no configuration for them
+    paths: list[str]  # the places of its weights, as the file lists them
+    recurrent: bool = False
+    members: list["KerasLayer"] = field(default_factory=list)  # the layers of a model
+
+    @property
+    def kind(self) -> str | None:
+        return self.serialised.kind if self.serialised else None
+
+
+def leaves(layer: KerasLayer) -> Iterator[KerasLayer]:
+    if layer.kind in MODELS:
+        for each in layer.members:
+            yield from leaves(each)
+    else:
+        yield layer
+
+
+def weights_by_direction(layer: KerasLayer, older_layout: bool) -> list[list[str]]:
+    """The paths of a layer's weights in the order in which Keras creates them, with a list for each direction.
+
+    The older layout lists trainable weights before frozen ones, so there only the names show which weight is which.
+    """
+    groups: dict[str, list[str]] = {}
+    for path in layer.paths:
+        groups.setdefault(path.rpartition("/")[0] if layer.recurrent else "", []).append(path)
+    if any("/cell/cells/" in f"/{group}" for group in groups):
+        raise ModelError("the class 'StackedRNNCells' is not supported")
+    if not older_layout:
+        return list(groups.values())
+    order = list(groups)
+    if len(order) > 1:
+        first, second = (set(each.split("/")) for each in order[:2])
+        forward = [any(part.startswith("forward_") for part in own) for own in (first - second, second - first)]
+        if len(order) > 2 or sum(forward) != 1:
+            raise ModelError(
+                f"it has {len(order)} cells, whose names do not show a forward and a backward layer. "
+                "StackedRNNCells are not supported; for a Bidirectional, save the model as .keras"
+            )
+        order = order if forward[0] else order[::-1]
+    return [_in_creation_order(groups[group]) for group in order]
+
+
+def _in_creation_order(paths: list[str]) -> list[str]:
+    by_role: dict[str, str] = {}
+    for path in paths:
+        role = re.sub(r"(_\d+)?(:\d+)?$", "", path.rpartition("/")[2], count=1)  # TensorFlow adds these endings.
+        if role not in _CREATION_ORDER or role in by_role:
+            raise ModelError(f"its weight {path!r:.200} is not one that a supported layer has")
+        by_role[role] = path
+    return [by_role[role] for role in _CREATION_ORDER if role in by_role]
+
+
+def read_older_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[KerasLayer | None, list[KerasLayer]]:
+    """The model, if the file describes it, and every recurrent layer."""
+    root = "model_weights" if "model_weights" in file else ""
+    groups = {name: f"{root}/{name}".lstrip("/") for name in file.texts(root, "layer_names")}
+    stored = {name: [f"{group}/{each}" for each in file.texts(group, "weight_names")] for name, group in groups.items()}
+
+    def located(serialised: SerialisedLayer, paths: list[str], start: int) -> KerasLayer:
+        """A nested model's weights lie in one list. Each path has its layer's name in it, from the index `start` on."""
+        layer = KerasLayer(serialised.name, serialised, paths, any("recurrent_kernel" in p[start:] for p in paths))
+        for member in serialised.members:
+            own = [each for each in paths if _scopes(member) & set(each[start:].split("/")[:-1])]
+            layer.members.append(located(member, paths if member.kind in MODELS else own, start))
+        return layer
+
+    whole = None
+    if model and model.kind in MODELS:
+        members = [located(each, stored.get(each.name, []), len(groups.get(each.name, ""))) for each in model.members]
+        whole = KerasLayer(model.name, model, [], members=members)
+    found = [each for each in leaves(whole) if each.recurrent] if whole else []
+    claimed = {path for each in found for path in each.paths}
+    for name, paths in stored.items():
+        cells = [each.rpartition("/")[0] for each in paths if "recurrent_kernel" in each and each not in claimed]
+        owners: dict[str, list[str]] = {}
+        for cell in dict.fromkeys(cells):
+            owners.setdefault(_owner(cell), []).extend(each for each in paths if each.rpartition("/")[0] == cell)
+        for owner, own in owners.items():
+            found.append(KerasLayer(name if len(owners) == 1 else owner.rpartition("/")[2], None, own, True))
+    return whole, found
+
+
+def _scopes(layer: SerialisedLayer) -> set[str]:
+    """The names under which a layer's weights may lie. Keras 3 omits a Bidirectional's name from some of its paths."""
+    match layer.settings:
+        case {"layer": {"config": {"name": str(forward)}}, "backward_layer": {"config": {"name": str(backward)}}}:
+            return {layer.name} | {each for each in (forward, backward) if each.startswith(("forward_", "backward_"))}
+    return {layer.name}
+
+
+def _owner(cell: str) -> str:
+    """The path of the layer that a cell belongs to. Both cells of a Bidirectional have the same one."""
+    layer = re.sub(r"/\w+_cell(_\d+)?$", "", cell)
+    parent, _, name = layer.rpartition("/")
+    wrapped = name.startswith(("forward_", "backward_")) or parent.rpartition("/")[2].startswith("bidirectional")
+    return parent if wrapped else layer
+
+
+def read_newer_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[KerasLayer | None, list[KerasLayer]]:
+    """The model, if the file describes it, and every recurrent layer."""
+    cells: dict[str, list[str]] = {}  # the groups that hold variables, by the path of their recurrent layer
+    for path in sorted(file.paths, key=lambda each: [part.zfill(9) for part in re.split(r"(\d+)", each)]):
+        if match := _CELL.fullmatch(path):
+            groups = cells.setdefault(match[1], [])
+            groups.insert(0 if match[2] == "forward" else len(groups), path.removesuffix("/vars/1"))
+
+    def variables(*groups: str) -> list[str]:
+        return [path for group in groups for index in range(8) if (path := f"{group}/vars/{index}") in file]
+
+    def located(serialised: SerialisedLayer, path: str) -> KerasLayer:
+        layer = KerasLayer(serialised.name, serialised, variables(*cells.get(path, (path, f"{path}/layer"))))
+        layer.recurrent = cells.pop(path, None) is not None
+        if path and file.text(f"{path}/vars", "name") not in (None, layer.name):
+            raise ModelError(f"its weights at {path!r:.200} are not those of the layer {layer.name!r:.200}")
+        seen: Counter[str] = Counter()
+        older = f"{path}/_layer_checkpoint_dependencies".lstrip("/")  # Keras 2.12 and 2.13 use this name.
+        parent = older if older in file else f"{path}/layers".lstrip("/")
+        for member in serialised.members:
+            stem = _snake_case(member.class_name)
+            layer.members.append(located(member, f"{parent}/{stem}" + f"_{seen[stem]}" * bool(seen[stem])))
+            seen[stem] += 1
+        return layer
+
+    whole = located(model, "") if model and model.kind in MODELS else None
+    found = [each for each in leaves(whole) if each.recurrent] if whole else []
+    for path, groups in cells.items():
+        name = file.text(f"{path}/vars".lstrip("/"), "name") or re.sub(r"(^|(?<=/))layers/", "", path) or "layer"
+        found.append(KerasLayer(name, None, variables(*groups), True))
+    return whole, found
+
+
+def _snake_case(name: str) -> str:
+    """SimpleRNN becomes simple_rnn, and LeakyReLU becomes leaky_re_lu."""
+    return re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", name).lower()

@@ -1,0 +1,134 @@
+"""Opening a model file as a `Model`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from grukit.errors import ArgumentError, ModelError
+from grukit.formats.common.file_errors import NoChainError, errors_in
+from grukit.formats.common.model_reader import ImportedModel, ModelReader
+from grukit.formats.common.unrecorded import UnrecordedSettings
+from grukit.formats.detection import open_reader
+from grukit.graph import Network
+from grukit.runtime import Model
+
+
+def load(
+    path: str | os.PathLike[str],
+    precision: str | None = None,
+    threads: int | None = None,
+    *,
+    layer: str | None = None,
+    batch_first: bool | None = None,
+    defaults: bool = False,
+    **unrecorded: Any,
+) -> Model:
+    """Open a model file as a `Model`, which runs on NumPy arrays and needs no torch.
+
+    The format is recognised from the file's content, and no code from the file runs. A foreign file opens whole if it
+    is a plain chain of layers. From any other, `layer` or `load_layers` gives the recurrent layers.
+
+    Args:
+        path: a file that `save` wrote, the folder of a training run, an ONNX or Keras file, or a state dict of PyTorch
+            or SpeechBrain.
+        precision: how the matrices are held: "float32", "bfloat16" or "int8". The default is the file's precision.
+        threads: how many cores a call may use. The default is all of them.
+        layer: the name of the one recurrent layer to open, as `load_layers` and `grukit inspect` show it.
+        batch_first: whether inputs are (batch, time, features) instead of (time, batch, features). The default is the
+            layout of the source. PyTorch's state dicts do not record theirs, and open with time first.
+        defaults: whether settings that the file does not record take the defaults of their framework.
+        **unrecorded: settings that the file does not record, such as `activation="relu"`. The error names the ones
+            that are needed.
+
+    Raises:
+        ValueError: the file is damaged, holds something that grukit cannot run, or needs a setting that is not given.
+        OSError: the file cannot be read.
+        ImportError: the format needs an extra that is not installed.
+
+    Example:
+        model = grukit.load("model.safetensors")
+        x = numpy.zeros((100, 1, model.input_size), "float32")  # (time, batch, features)
+        output, state = model(x)
+        frame = model.stream().step(x[0, 0])
+    """
+    settings = UnrecordedSettings(unrecorded, defaults)
+    with open_reader(Path(path)) as reader:
+        network = read_model(reader, layer, settings).network
+        settings.refuse_unused()
+    return Model(with_layout(network, batch_first), reader.precision if precision is None else precision, threads)
+
+
+def load_layers(
+    path: str | os.PathLike[str],
+    precision: str | None = None,
+    threads: int | None = None,
+    *,
+    batch_first: bool | None = None,
+    defaults: bool = False,
+    **unrecorded: Any,
+) -> dict[str, Model]:
+    """Open each recurrent layer of a file as a `Model`, whatever else the file holds.
+
+    The result maps the layers' names to their models, in the file's order. Each model returns all of its steps.
+
+    Args:
+        path: any file or folder that `load` takes.
+        precision: how the matrices are held: "float32", "bfloat16" or "int8". The default is the file's precision.
+        threads: how many cores a call may use. The default is all of them.
+        batch_first: whether inputs are (batch, time, features). The default is the layout of each layer in the source.
+        defaults: whether settings that the file does not record take the defaults of their framework.
+        **unrecorded: settings that the file does not record, such as `activation="relu"`. Each applies to every layer
+            that needs it. Where layers differ, open them one by one with `load(path, layer=NAME, ...)`.
+
+    Raises:
+        ValueError: the file is damaged, has no recurrent layer, or has one that grukit cannot run.
+        OSError: the file cannot be read.
+        ImportError: the format needs an extra that is not installed.
+
+    Example:
+        for name, model in grukit.load_layers("checkpoint.pt").items():
+            grukit.save(model, f"{name}.safetensors")
+    """
+    settings = UnrecordedSettings(unrecorded, defaults)
+    with open_reader(Path(path)) as reader:
+        networks = {name: read_model(reader, name, settings).network for name in layer_names(reader)}
+        settings.refuse_unused()
+    precision = reader.precision if precision is None else precision
+    return {name: Model(with_layout(each, batch_first), precision, threads) for name, each in networks.items()}
+
+
+def layer_names(reader: ModelReader) -> list[str]:
+    if not reader.names:
+        raise ModelError(f"no recurrent layer was found in it ({reader.format})")
+    return reader.names
+
+
+def read_model(reader: ModelReader, layer: str | None, unrecorded: UnrecordedSettings) -> ImportedModel:
+    """Read one of the file's recurrent layers, or the whole file if `layer` is None."""
+    if layer is not None:
+        if layer not in layer_names(reader):
+            raise ArgumentError(f"it has no recurrent layer {layer!r}, only {_listed(reader.names)}")
+        with errors_in(f"layer {layer!r:.200}"):
+            return reader.layer(layer, unrecorded)
+    try:
+        return reader.whole(unrecorded)
+    except NoChainError as error:
+        if not reader.names:
+            raise NoChainError(f"no recurrent layer was found in it, and {error}") from error
+        if len(reader.names) == 1:  # If the fault lies in the only layer, report that instead of suggesting the layer.
+            read_model(reader, reader.names[0], UnrecordedSettings(unrecorded.given, describing=True))
+        raise NoChainError(
+            f"{error}. load_layers gives its recurrent layers, and layer=NAME (--layer NAME) one of them: "
+            f"{_listed(reader.names)}"
+        ) from error
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"{name!r:.200}" for name in names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+
+
+def with_layout(network: Network, batch_first: bool | None) -> Network:
+    if batch_first not in (None, True, False):
+        raise ArgumentError(f"batch_first must be True or False, not {batch_first!r:.60}")
+    return network if batch_first is None else replace(network, batch_first=bool(batch_first))

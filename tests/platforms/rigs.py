@@ -113,7 +113,8 @@ def set_up_lowest(folder, packages):
     install_from_conda_forge(folder, "linux-64", f"python={PYTHON}", "pip", f"py{torch}=cpu_generic*")
     others = [each for each in packages if each != torch]
     run(folder / "bin/python", "-m", "pip", "install", "--quiet", "--root-user-action=ignore", *others)
-    write_launcher(folder, 'exec "$rig/bin/python" "$@"')
+    # A wheel that is imported before torch would load the system's C++ library, which can be too old for it.
+    write_launcher(folder, 'LD_PRELOAD=$rig/lib/libstdc++.so.6 exec "$rig/bin/python" "$@"')
 
 
 def lowest(lines):

@@ -21,9 +21,6 @@ def guarded(shape, dtype, at_end=True):
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
-class GuardedArea:
-    """Stands in for a kernel's work area."""
-
-    def __init__(self, size):
-        self.bytes = guarded([-(-size // 64) * 64], np.uint8)
-        self.size = size
+def guarded_work_area(size):
+    """Stands in for `job.work_area`."""
+    return guarded([-(-size // 64) * 64], np.uint8)

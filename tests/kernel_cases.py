@@ -3,21 +3,24 @@
 import os
 import random
 from dataclasses import dataclass, field
+from itertools import compress
 from unittest import mock
 
 import reference
 import torch
-from guarded import GuardedArea, guarded
+from guarded import guarded, guarded_work_area
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from grukit.cells import CELLS
 from grukit.cpu.codegen.ir import ceiling
-from grukit.cpu.programs import training as layer
+from grukit.cpu.programs import job, training
 from grukit.cpu.threads.cost_model import Split
-from grukit.equations.rewrites import fold_batch_norm, with_recurrent_dropout
+from grukit.equations.norm_folding import folded_batch_norm
+from grukit.equations.rewrites import with_recurrent_dropout
 from grukit.graph import Recurrence
-from grukit.nn import cpu_backend, tensors
-from grukit.nn.backend import Call
+from grukit.nn.backends import cpu
+from grukit.nn.backends.interface import Call
+from grukit.nn.backends.timeline import Timeline
 
 
 @dataclass
@@ -55,20 +58,20 @@ class Kernel:
 
         with (
             mock.patch.dict(os.environ, GRUKIT_VECTOR_BITS=self.bits),
-            mock.patch.object(tensors, "work_area", GuardedArea),
-            mock.patch.object(cpu_backend, "IN_PLACE_FRAMES", draw.choice([0, 0, 64])),
-            mock.patch.object(layer, "split", split),
-            mock.patch.multiple(cpu_backend.memory, allocator=allocator, recycler=allocator),
+            mock.patch.object(job, "work_area", guarded_work_area),
+            mock.patch.object(cpu, "UNPACKED_FRAMES", draw.choice([0, 0, 64])),
+            mock.patch.object(training, "split", split),
+            mock.patch.multiple(cpu.memory, allocator=allocator, recycler=allocator),
         ):
             self._compare(draw, steps, batch, lambda values: new(None, *values.shape).copy_(values.detach()))
 
     def _compare(self, draw, steps, batch, placed):
         cell, oracle = (CELLS[self.cell], self.cell) if isinstance(self.cell, str) else self.cell
         traced = cell.trace(**self.options)
-        equations = fold_batch_norm(with_recurrent_dropout(traced) if self.dropout else traced)
+        equations = folded_batch_norm(with_recurrent_dropout(traced) if self.dropout else traced)
         shapes, directions = equations.shapes(self.inputs, self.hidden), len(self.reverse)
         recurrence = Recurrence(equations, self.inputs, self.hidden, tuple((each,) for each in shapes), self.reverse)
-        kernels = cpu_backend.CpuKernels(recurrence, self.dtype, cpu_backend.host())
+        kernels = cpu.CpuKernels(recurrence, self.dtype)
 
         def drawn(*shape, scale=1.0, low=-1.0):
             return (torch.empty(shape).uniform_(low, 1) * scale).double().requires_grad_()
@@ -110,26 +113,21 @@ class Kernel:
         loss = sum((each * seed).sum() for each, seed in zip(results, seeds, strict=True) if seed is not None)
         expected = torch.autograd.grad(loss + 0 * x.sum(), [x, *flat, *(states or ())], materialize_grads=True)
 
-        call = Call(
-            strided(x),
-            [placed(each) for each in flat],
-            states and [placed(each) for each in states],
-            lengths if rows == "lengths" else None,
-            sizes,
-            None if resets is None else laid_out(resets),
-            None if mask is None else placed(mask),
-        )
-        got_output, got_final, kept = kernels.forward(call, keep=True)
-        self._agree([got_output, *got_final], [laid_out(output), *results[1:]])
-        assert torch.equal(kernels.forward(call, keep=False)[0], got_output)
-        got_output.fill_(torch.nan)
-        needs_input, needs_weights = draw.random() < 0.8, draw.random() < 0.9
+        given, flags = strided(x), None if resets is None else laid_out(resets)
+        timeline = Timeline(steps, batch, lengths if rows == "lengths" else None, sizes, flags).checked(len(given))
+        tensors = [placed(each) for each in flat], [placed(each) for each in states or ()]
+        call = Call(given, *tensors, timeline, None if mask is None else placed(mask))
+        got, saved = kernels.forward(call, save=True)
+        self._agree(got, [laid_out(output), *results[1:]])
+        assert torch.equal(kernels.run(call)[0], got[0])
+        got[0].fill_(torch.nan)
+        needs_x, needs_weights = draw.random() < 0.8, draw.random() < 0.9
         incoming = [None if each is None else placed(each) for each in seeds[1:]]
         from_output = None if seeds[0] is None else strided(seeds[0])
-        of_x, of_weights, of_states = kernels.backward(call, kept, from_output, incoming, needs_input, needs_weights)
-        self._agree([of_x] * needs_input, [laid_out(expected[0])] * needs_input)
-        self._agree(of_weights or (), expected[1 : 1 + len(flat)] * needs_weights)
-        self._agree(of_states or (), expected[1 + len(flat) :])
+        found = kernels.backward(call, saved, [from_output, *incoming], needs_x, needs_weights)
+        needs = [needs_x, *[needs_weights] * len(flat), *[True] * len(states or ())]
+        assert [each is not None for each in found] == needs
+        self._agree(compress(found, needs), compress([laid_out(expected[0]), *expected[1:]], needs))
 
     def _agree(self, results, expected):
         tolerance = 1e-10 if self.dtype == torch.float64 else 1e-4

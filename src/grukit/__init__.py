@@ -4,20 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Model", "Stream", "fuse", "load", "load_layers", "save"]
+__all__ = ["Model", "Stream", "fuse", "load", "load_layers", "save", "unfuse"]
 
 if TYPE_CHECKING:
     from grukit.formats import load, load_layers, save
-    from grukit.nn import fuse
+    from grukit.nn import fuse, unfuse
     from grukit.runtime import Model, Stream
 
-_HOMES = {"Model": "runtime", "Stream": "runtime", "fuse": "nn"} | dict.fromkeys(
+_HOMES = {"Model": "runtime", "Stream": "runtime", "fuse": "nn", "unfuse": "nn"} | dict.fromkeys(
     ("load", "load_layers", "save"), "formats"
 )
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("cells", "equations", "nn"):
+    if name in ("cells", "equations", "errors", "nn"):
         return importlib.import_module(f"grukit.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"grukit.{_HOMES[name]}"), name)

@@ -12,8 +12,8 @@ import torch
 
 from grukit.bench import worker
 from grukit.bench.cases import Case, Shape
-from grukit.bench.peers.peak import Chains
 from grukit.bench.sections import OTHER_CELLS
+from grukit.cpu.programs.peak import PeakProgram
 
 TRAIN = Case("train", Shape(9, 3, 5, 7))
 SEQUENCE = replace(TRAIN, job="sequence")
@@ -79,7 +79,7 @@ def test_a_peer_agrees_with_the_oracle(process, unavailable, peer, case):
 
 
 def test_the_peak_kernel_does_all_the_operations_that_it_counts():
-    chains = Chains()
+    chains = PeakProgram()
     counts = chains.run(1000)
     assert (counts == 1000).all()
     assert 2 * counts.size == chains.operations_per_turn

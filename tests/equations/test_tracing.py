@@ -8,8 +8,9 @@ import torch
 
 from grukit import cells
 from grukit.equations import CellError, Equations, batch_norm, cell, sigmoid, tanh
+from grukit.equations.norm_folding import folded_batch_norm
 from grukit.equations.plan import plan_of
-from grukit.equations.rewrites import fold_batch_norm, with_recurrent_dropout
+from grukit.equations.rewrites import with_recurrent_dropout
 
 
 @pytest.mark.parametrize(("name", "count"), [("gru0", 38_700), ("gru1", 33_100), ("gru2", 32_900), ("gru3", 13_100)])
@@ -38,18 +39,18 @@ def test_equations_print_with_their_own_names():
 
 
 @pytest.mark.parametrize(
-    ("name", "groups", "kept"),
+    ("name", "groups", "saved"),
     [("gru", [3], 4), ("gru0", [2, 1], 4), ("gru3", [1], 2), ("mgu", [1, 1], 3), ("ligru", [2], 3), ("mingru", [], 3)],
 )
-def test_the_plan_groups_products_and_keeps_little(name, groups, kept):
-    plan = plan_of(fold_batch_norm(cells.CELLS[name].trace()))
+def test_the_plan_groups_products_and_keeps_little(name, groups, saved):
+    plan = plan_of(folded_batch_norm(cells.CELLS[name].trace()))
     assert [len(group) for phase in plan.forward(True) for group in phase.products] == groups
-    assert len(plan.backward.kept) == kept
+    assert len(plan.backward.saved) == saved
 
 
 def test_gates_of_parameters_alone_leave_the_time_loop():
     plan = plan_of(cells.gru3.trace())
-    computed = [node.op for phase in plan.forward(True) for each in phase.passes for node in each.computes]
+    computed = [node.op for phase in plan.forward(True) for each in phase.loops for node in each.computes]
     assert "sigmoid" not in computed and "tanh" in computed
 
 

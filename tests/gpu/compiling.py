@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from grukit import nn
 from grukit.cells import CELLS
 from grukit.gpu import launch
-from grukit.nn import precision
+from grukit.nn.backends import choice, precision
 
 
 def computed_offsets(ir):
@@ -59,6 +59,7 @@ def main(capability, cases):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(launch, "check_device"),
+        mock.patch.object(choice, "disagreement", return_value=None),
         mock.patch.object(precision, "operand_dtype", lambda x: x.dtype),
     ):
         for case in cases:

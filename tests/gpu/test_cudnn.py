@@ -8,10 +8,11 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from grukit import nn
-from grukit.nn import cudnn, storage
+from grukit.nn import storage
+from grukit.nn.backends import choice, cudnn
 
 # Second derivatives take the slow path.
-pytestmark = pytest.mark.filterwarnings("ignore::grukit.nn.choice.SlowPathWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::grukit.nn.SlowPathWarning")
 
 
 class Limited(torch.autograd.Function):
@@ -69,7 +70,7 @@ def test_a_standard_stack_is_one_call_in_eval_mode_too(name, options, rows, bias
 
 @pytest.mark.parametrize("name", ["gru", "lstm", "rnn"])
 def test_one_step_goes_to_torchs_cells(name, device, calls, monkeypatch):
-    monkeypatch.setattr(nn.dispatch.Runner, "kernels", None)
+    monkeypatch.setattr(choice, "for_tensors", None)
     check(name, device, steps=1, rows="whole")
     assert not calls
 

@@ -10,8 +10,10 @@ from gpu.cases import agree, check
 from grukit import equations, nn
 from grukit.cells import CELLS
 from grukit.equations import cell, exp, mean, sigmoid, tanh, where
-from grukit.nn import triton_backend
-from grukit.nn.backend import Call
+from grukit.gpu import pointwise
+from grukit.nn.backends import choice, self_check
+from grukit.nn.backends.interface import Call
+from grukit.nn.backends.timeline import Timeline
 
 EVERYTHING = {"bidirectional": True, "steps": 4, "lengths": (2, 4), "resets": [(0, 0), (2, 1), (3, 0)]}
 
@@ -179,7 +181,7 @@ def test_strided_input_partial_gradients_and_no_gradients(anywhere):
 def test_the_operators_agree_with_their_declarations(triton_device):
     layer = nn.MGU(3, 5, dtype=torch.float16, device=triton_device)
     x = torch.randn(1, 2, 3, dtype=torch.float16, device=triton_device)
-    arguments = layer._runners[0].key, x, [each.detach() for each in layer.parameters()], [], *[None] * 4, True
+    arguments = layer._recurrence(0).key, x, [each.detach() for each in layer.parameters()], [], *[None] * 4, True
     outcome = torch.library.opcheck(torch.ops.grukit.forward, arguments, test_utils="test_faketensor")
     assert set(outcome.values()) == {"SUCCESS"}
 
@@ -191,20 +193,45 @@ def test_the_operators_agree_with_their_declarations(triton_device):
         {"x": torch.zeros(2, 2, 3, dtype=torch.float16)},
         {"weights": []},
         {"states": [torch.zeros(1, 3, 5)]},
-        {"lengths": torch.tensor([3, 1])},
-        {"lengths": torch.tensor([1])},
-        {"resets": torch.zeros(1, 2, dtype=torch.bool)},
-        {"x": torch.zeros(4, 3), "batch_sizes": torch.tensor([1, 3])},
-        {"x": torch.zeros(4, 3), "batch_sizes": torch.tensor([3, 2])},
+        {"timeline": Timeline(2, 3)},
+        {"timeline": Timeline(2, 2, resets=torch.zeros(1, 2, dtype=torch.bool))},
     ],
 )
 def test_a_call_that_does_not_fit_never_reaches_a_kernel(change, triton_device):
     layer = nn.MGU(3, 5, device=triton_device)
-    kernels = triton_backend.kernels(layer._runners[0].recurrence, torch.float32)
-    call = Call(torch.zeros(2, 2, 3), list(layer.parameters()))._replace(**change)
-    resets = None if call.resets is None else call.resets.to(triton_device)
-    with pytest.raises(ValueError):
-        kernels.forward(call._replace(x=call.x.to(triton_device), resets=resets), keep=False)
+    call = Call(torch.zeros(2, 2, 3), list(layer.parameters()), (), Timeline(2, 2))._replace(**change)
+    with pytest.raises(ValueError, match="the layer needs"):
+        layer._backend(0).run(call._replace(x=call.x.to(triton_device)))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [("caru", torch.float32, {"bidirectional": True}), ("ligru", torch.bfloat16, {"recurrent_dropout": 0.2})],
+)
+def test_right_kernels_pass_the_check_of_their_first_use(name, dtype, options, triton_device, monkeypatch):
+    monkeypatch.setattr(choice, "disagreement", self_check.disagreement)
+    layer, generator = nn.LAYERS[name](3, 5, device=triton_device, dtype=dtype, **options), torch.get_rng_state()
+    with torch.inference_mode():
+        assert layer.backend == "triton"
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("spelling", "reason"), [("{} + {}", "gave wrong results"), ("{} - missing({})", "failed")])
+def test_wrong_kernels_give_way_to_plain_operations(spelling, reason, triton_device, monkeypatch):
+    monkeypatch.setattr(choice, "disagreement", self_check.disagreement)
+    monkeypatch.setitem(pointwise.SPELLINGS, "sub", spelling)
+    with pytest.warns(nn.SlowPathWarning, match=f"triton kernels .* {reason}"):
+        layer = check("mgu", triton_device)
+    assert layer.backend == "torch"
+
+
+def test_tf32_factors_are_rounded_and_not_truncated(anywhere, tf32):
+    """Tensor cores ignore the low 13 bits, so the kernel must hand them values that are rounded already."""
+    layer = nn.Recurrent(linear, 1, 4, device=anywhere).requires_grad_(False)
+    layer.weights()["U"].copy_(torch.eye(4) * (1 - 2**-13))
+    state = torch.tensor([[[1 - 2**-13, -1 + 2**-13, 1 + 2**-12, 1 + 3 * 2**-12]]], device=anywhere)
+    output, _ = layer(torch.zeros(3, 1, 1, device=anywhere), state)
+    assert output[-1, 0].tolist() == [1, -1, 1, 1 + 2**-10]
 
 
 def test_cpu_tensors_need_the_interpreter(triton_device, monkeypatch):

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from grukit.nn import choice
+from grukit.nn.backends import interface
 
 
 @pytest.fixture(autouse=True)
 def fresh_start():
     torch.manual_seed(0)
-    choice.warn_slow.cache_clear()
+    interface.warn_slow.cache_clear()
 
 
 @pytest.fixture(params=["llvm", "torch"])

@@ -9,6 +9,7 @@ from layer_checks import check, close, equal, inputs, make, oracle, states
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 from grukit import cells, nn
+from grukit.errors import GrukitError
 
 X, H = torch.zeros(7, 3, 10), torch.zeros(4, 3, 5)
 PACKED = pack_sequence([torch.zeros(3, 10), torch.zeros(2, 10)])
@@ -46,12 +47,12 @@ PACKED = pack_sequence([torch.zeros(3, 10), torch.zeros(2, 10)])
     ],
 )
 def test_a_bad_call_is_explained(arguments, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises(GrukitError, match=message):
         make(dtype=torch.float32)(**{"input": X} | arguments)
 
 
 @pytest.mark.parametrize("gradients", [True, False])
-def test_the_shortcuts_for_single_steps_explain_as_well(gradients):
+def test_single_steps_explain_as_well(gradients):
     cell, layer, lstm = nn.GRUCell(10, 5), nn.GRU(10, 5, 4), nn.LSTM(10, 5, 4)
     for call, message in [
         (lambda: cell(X[0, :, :9]), r"takes \(batch, 10\)"),
@@ -67,7 +68,7 @@ def test_the_shortcuts_for_single_steps_explain_as_well(gradients):
         (lambda: lstm(X[:1], (H, None)), "state c must be"),
         (lambda: make().step(X[0]), "cannot take single steps"),
     ]:
-        with torch.set_grad_enabled(gradients), pytest.raises((ValueError, TypeError), match=message):
+        with torch.set_grad_enabled(gradients), pytest.raises(GrukitError, match=message):
             call()
 
 
@@ -91,7 +92,7 @@ def test_the_shortcuts_for_single_steps_explain_as_well(gradients):
     ],
 )
 def test_a_bad_setting_is_explained(build, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises(GrukitError, match=message):
         build()
 
 
@@ -135,6 +136,24 @@ def near(*shape):
     return st.sampled_from([shape] * 8 + [shape[1:], (1, *shape)]) | st.just(shape) | wrong
 
 
+def is_valid(x, hx, lengths, resets):
+    """By the manual's table of the call's arguments."""
+    if isinstance(x, PackedSequence):
+        sizes, x = x.batch_sizes.tolist(), x.data
+        if lengths is not None or not sizes or min(sizes) < 1 or sizes != sorted(sizes)[::-1] or sum(sizes) != len(x):
+            return False
+        rows = (sizes[0],)
+    else:
+        rows = x.shape[1:-1]
+    return (
+        x.dim() in (2, 3)
+        and x.shape[-1] == 10
+        and (hx is None or hx.shape == (4, *rows, 5))
+        and (lengths is None or (len(lengths) == (*rows, 1)[0] and all(0 <= each <= len(x) for each in lengths)))
+        and (resets is None or resets.shape == x.shape[:-1])
+    )
+
+
 @settings(max_examples=300)
 @given(data=st.data(), time=st.integers(0, 3), batch=st.integers(0, 3), gradients=st.booleans())
 def test_any_call_is_right_or_refused(data, time, batch, gradients):
@@ -152,11 +171,12 @@ def test_any_call_is_right_or_refused(data, time, batch, gradients):
         x = PackedSequence(
             x.flatten(0, -2), torch.tensor(data.draw(st.just([batch] * time) | counts), dtype=torch.int64)
         )
-    try:
-        with torch.set_grad_enabled(gradients):
-            output, state = layer(x, hx, lengths, resets)
-    except (ValueError, TypeError):
-        return
+    with torch.set_grad_enabled(gradients):
+        if not is_valid(x, hx, lengths, resets):
+            with pytest.raises(GrukitError):
+                layer(x, hx, lengths, resets)
+            return
+        output, state = layer(x, hx, lengths, resets)
     assert output.data.isfinite().all()
     assert state.isfinite().all()
     if isinstance(x, torch.Tensor) and x.dim() == 3:

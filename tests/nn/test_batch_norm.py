@@ -6,6 +6,8 @@ import pytest
 import torch
 from layer_checks import check, close, equal, inputs, make, with_gradients
 
+from grukit import nn
+
 
 def test_padding_changes_nothing():
     short, lengths = make("ligru"), [100, 10, 10, 10]
@@ -32,6 +34,39 @@ def test_statistics_are_torchs(sizes, bias, monkeypatch):
     check(layer)
 
 
+def awkward_features(kind, size):
+    x = torch.randn(50, 16, size)
+    if kind == "prices":
+        return x + 1000 * torch.randn(50, 16, 1)
+    if kind == "outlier":
+        x[7, 3] = 1e5
+    return x + 1e4 * (kind == "offset")
+
+
+@pytest.mark.parametrize("kind", ["prices", "outlier", "offset"])
+@pytest.mark.parametrize("sizes", [(4, 64), (40, 8)], ids=["from the covariance", "from the products"])
+@pytest.mark.parametrize("lengths", [None, [50, 20] * 8])
+def test_awkward_features_give_errors_of_the_order_of_torchs(kind, sizes, lengths):
+    """With the recurrent matrices at zero and the gate shut, a LiGRU's output is the ReLU of one batch norm."""
+    layer, x = nn.LiGRU(*sizes), awkward_features(kind, sizes[0])
+    valid = torch.arange(50)[:, None] < torch.tensor(lengths or [50] * 16)
+    with torch.no_grad():
+        layer.weight_h_l0.zero_(), layer.weights()["gain_z"].zero_(), layer.weights()["shift_z"].fill_(-100)
+    matrix = layer.weights()["W_h"].detach()
+    matrix[0] -= matrix[0].mean()  # this unit does not see what the features have in common
+
+    def by_torch(dtype):
+        own = matrix.to(dtype).requires_grad_()
+        output = torch.nn.BatchNorm1d(sizes[1], dtype=dtype)(x[valid].to(dtype) @ own.T).relu()
+        return with_gradients(output.square(), own)
+
+    output, gradient = with_gradients(layer(x, lengths=lengths)[0][valid].square(), layer.weight_norm_x_l0)
+    for ours, theirs, exact in zip(
+        (output, gradient[: sizes[1]]), by_torch(torch.float32), by_torch(torch.float64), strict=True
+    ):
+        assert (ours - exact).norm() <= 10 * (theirs - exact).norm() + 1e-5 * exact.norm()
+
+
 def test_float32_statistics_survive_a_large_mean():
     layer = make("ligru", 1, False, sizes=(3, 5))
     x, single = inputs(layer, 200).float().double() + 256, copy.deepcopy(layer).float()
@@ -48,7 +83,7 @@ def test_one_valid_step_is_refused_in_training(time, batch, lengths, gradients):
 
 def test_shared_directions_count_a_batch_once():
     both, one = make("ligru", 1, share_directions=True), make("ligru", 1, False)
-    one.load_state_dict(both.state_dict())
+    one.load_state_dict(both.state_dict(), strict=False)
     x = inputs(one)
     both(x), one(x)
     equal(list(both.buffers()), list(one.buffers()))

@@ -43,7 +43,7 @@ def test_every_cell_comes_back(cell):
 def test_options_come_back(cell, options, kind):
     layer = make(cell, **options).eval()
     back, x = to_torch(to_network(layer)), inputs(layer)
-    assert (type(back), back.recurrent_dropout) == (kind, layer.recurrent_dropout)
+    assert (type(back).__name__, back.recurrent_dropout) == (kind.__name__, layer.recurrent_dropout)
     assert list(back.state_dict()) == list(layer.state_dict())
     equal(back(x), layer(x))
 

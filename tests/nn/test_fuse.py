@@ -89,6 +89,34 @@ def test_what_cannot_be_reproduced_is_left_and_named():
     assert [type(each) for each in model.values()] == [Residual, torch.nn.LSTM, torch.nn.RNN, torch.nn.LSTMCell, nn.GRU]
 
 
+def test_unfuse_gives_torchs_own_layers_back():
+    model, x = grukit.fuse(Model().eval()), torch.randn(3, 7, 10)
+    model.blocks.append(nn.RNN(10, 10, 1, "relu", batch_first=True))
+    prune.l1_unstructured(parametrizations.weight_norm(model.blocks[1], "weight_hh_l0"), "weight_ih_l0", 0.5)
+    parameters, keys = list(model.parameters()), list(model.state_dict())
+    expected = with_gradients(model(x), parameters)
+    assert grukit.unfuse(model) is model
+    kinds = [parametrize.type_before_parametrizations(each) for each in (*model.blocks, model.cell)]
+    assert kinds == [torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN, torch.nn.RNN, torch.nn.GRUCell]
+    assert (list(model.state_dict()), model.again.dropout, model.again.training) == (keys, 0.5, False)
+    assert b"grukit" not in pickle.dumps([model.again, model.cell])
+    close(with_gradients(model(x), parameters), expected)
+    close(with_gradients(grukit.fuse(model)(x), parameters), expected)
+
+
+def test_unfuse_leaves_and_names_what_torch_cannot_reproduce():
+    class Doubled(nn.GRU):
+        def forward(self, x):
+            return super().forward(2 * x)
+
+    layers = [nn.MGU(4, 4), nn.GRU(4, 4, reset_after=False), nn.GRU(4, 4, recurrent_dropout=0.1), Doubled(4, 4)]
+    with pytest.warns(
+        UserWarning, match=r"0 \(MGU\): torch has no .*; 1 .*; 2 .*; 3 \(Doubled\): it has its own forward"
+    ):
+        grukit.unfuse(torch.nn.ModuleList(layers))
+    assert all(isinstance(each, nn.Recurrent) for each in layers)
+
+
 @pytest.mark.parametrize(("name", "count"), [("gtcrn", 14), ("neural-tape", 1)])
 def test_published_weights(shared, name, count):
     (path,) = (each for each in (shared / "models" / name).iterdir() if each.suffix in (".tar", ".pth", ".pt"))

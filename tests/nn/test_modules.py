@@ -13,8 +13,8 @@ from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from grukit import nn
-from grukit.cpu.kernels import multiply_add as dots
-from grukit.nn import choice
+from grukit.cpu.kernels import dot_products as dots
+from grukit.nn.backends import choice
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
@@ -67,12 +67,30 @@ def test_a_layer_follows_its_dtype():
 @pytest.fixture
 def without_bfloat16_instructions(monkeypatch):
     monkeypatch.setattr(dots, "has_bfloat16", lambda target: False)
+    choice._built.cache_clear()
+    yield
+    choice._built.cache_clear()
+
+
+@pytest.fixture
+def with_bfloat16_instructions(without_bfloat16_instructions, monkeypatch):
+    """Where the processor lacks them, their arithmetic is spelt out."""
+    monkeypatch.setattr(dots, "has_bfloat16", lambda target: True)
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm", "mgu"])
+@torch.no_grad()
+def test_under_autocast_a_row_does_not_depend_on_the_size_of_its_call(cell, with_bfloat16_instructions):
+    layer, x = nn.LAYERS[cell](21, 37), torch.randn(30, 5, 21)
+    with torch.autocast("cpu", torch.bfloat16):
+        whole = layer(x)[0]
+        equal([layer(x[:, :1])[0], layer(x[:3])[0], layer.step(x[0])[0]], [whole[:, :1], whole[:3], whole[0]])
 
 
 @pytest.mark.parametrize("cell", ["gru", "mgu"])
-def test_bfloat16_instructions_round_the_factors_of_products_and_nothing_else(cell, monkeypatch):
-    """Where the processor lacks them, their arithmetic is spelt out."""
-    monkeypatch.setattr(dots, "has_bfloat16", lambda target: True)
+def test_bfloat16_instructions_round_the_factors_of_products_and_nothing_else(
+    cell, with_bfloat16_instructions, monkeypatch
+):
     layer, x = nn.LAYERS[cell](21, 37), torch.randn(30, 5, 21)
     exact, _ = layer(x)
     with torch.autocast("cpu", torch.bfloat16):
@@ -156,13 +174,9 @@ def test_sequential_ignores_padding(batch_first, tokens):
     assert all(each.isfinite().all() for each in with_gradients(output, list(model.parameters())))
 
 
-def test_a_device_without_kernels_is_not_silent(monkeypatch):
-    assert choice.backend_for(torch.device("mps"), torch.float32) == "torch"
-    monkeypatch.setattr(choice, "backend_for", lambda device, dtype: "torch")
-    layer = make()
-    with pytest.warns(nn.SlowPathWarning, match="no kernels for torch.float64 on cpu"):
-        check(layer)
-    assert layer.backend == "torch"
+def test_a_device_without_kernels_is_not_silent():
+    with pytest.warns(nn.SlowPathWarning, match="no kernels for torch.float32 on mps"):
+        assert choice.for_tensors(make()._recurrence(0).key, torch.device("mps"), torch.float32).name == "torch"
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import reference
 import torch
-from layer_checks import CELLS, check, close, equal, inputs, make, oracle, randomised, states, with_gradients
+from layer_checks import CELLS, check, close, equal, inputs, make, oracle, randomised, states, tensors, with_gradients
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
@@ -144,6 +144,49 @@ def test_a_stored_initial_state_stands_in_for_hx():
     with torch.no_grad():
         close(layer(x), oracle(layer, x, tuple(each[:, None].expand(4, 3, 5) for each in initial)))
     check(layer, hx=states(layer))
+
+
+@pytest.mark.parametrize("name", ["gru", "lstm", "caru", "libru"])
+@pytest.mark.parametrize("given", [False, True])
+def test_a_parameter_as_initial_state_is_trained_and_resets_return_to_it(name, given, backend):
+    starts = [torch.nn.Parameter(torch.rand(4, 5, dtype=torch.float64)) for _ in cells.CELLS[name].states]
+    layer = make(name, initial_state=tuple(starts) if name == "lstm" else starts[0]).eval()
+    assert {*map(id, starts)} <= {*map(id, layer.parameters())}
+    x, hx, resets = inputs(layer), states(layer) if given else None, torch.zeros(7, 3, dtype=torch.bool)
+    resets[3] = True
+    # Forward, the first piece starts from hx and the second from the initial state; in reverse, the other way round.
+    initial = [each[:, None].expand(4, 3, 5) for each in starts]
+    first, backward = tensors(hx) or initial, torch.tensor([False, True] * 2)[:, None, None]
+    early = oracle(layer, x[:3], [torch.where(backward, b, a) for a, b in zip(first, initial, strict=True)])
+    late = oracle(layer, x[3:], [torch.where(backward, a, b) for a, b in zip(first, initial, strict=True)])
+    sources = x, hx, list(layer.parameters())
+    expected = with_gradients(torch.cat([early[0], late[0]]), sources)
+    close(with_gradients(layer(x, hx, resets=resets)[0], sources), expected)
+
+
+def test_an_initial_state_that_could_not_be_trained_is_refused():
+    with pytest.raises(ValueError, match="a converted copy would not be trained"):
+        make(initial_state=torch.nn.Parameter(torch.zeros(4, 5)))
+
+
+@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("initial", [False, True])
+def test_a_rollout_with_resets_matches_its_update(name, initial, monkeypatch):
+    monkeypatch.setenv("GRUKIT_BACKEND", "llvm" if name in ("caru", "libru") else "torch")
+    start = tuple(torch.rand(2, 5) for _ in cells.CELLS[name].states)
+    layer = make(
+        name, 2, False, sizes=(5, 5), initial_state=(start if name == "lstm" else start[0]) if initial else None
+    )
+    x, resets, state, outputs = inputs(layer.eval()), torch.rand(7, 3) < 0.3, None, []
+    with torch.no_grad():
+        for frame, flags in zip(x, resets, strict=True):
+            output, state = layer.step(frame, state, resets=flags)
+            outputs.append(output)
+    close([torch.stack(outputs), state], layer(x, resets=resets) if initial else oracle(layer, x, None, None, resets))
+    close(
+        layer.step(x[0, 0], tuple(each[:, 0] for each in state) if name == "lstm" else state[:, 0], True),
+        layer.step(x[0, 0]),
+    )
 
 
 def own_cell():

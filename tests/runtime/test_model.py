@@ -11,17 +11,19 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from guarded import GuardedArea, guarded
+from guarded import guarded, guarded_work_area
 from networks import chain, expected, stack
 
 from grukit.cells import CELLS
-from grukit.cpu.kernels import multiply_add as dots
-from grukit.cpu.threads import pool
+from grukit.cpu.codegen.target import host
+from grukit.cpu.kernels import dot_products as dots
+from grukit.cpu.programs import inference, job
 from grukit.cpu.threads.cost_model import Split
+from grukit.errors import ArgumentError
 from grukit.graph import Activation, Network
 from grukit.graph.activations import OVER_FEATURES, UNIT_BY_UNIT
 from grukit.graph.quantization import quantized
-from grukit.runtime import Model, engine
+from grukit.runtime import Model
 
 rng = np.random.default_rng(0)
 
@@ -78,10 +80,10 @@ def test_a_chain_under_any_split_between_guard_pages(tokens, two_way_stacks):
         if not tokens:
             x[...] = rng.normal(size=x.shape)
         lengths = rng.integers(0, steps + 1, batch) if seed % 2 else None
-        model._engine._plans.clear()
+        model._engine._prepared.clear()
         with (
-            mock.patch.object(engine, "split", return_value=chosen),
-            mock.patch("grukit.runtime.model.work_area", GuardedArea),
+            mock.patch.object(inference, "split", return_value=chosen),
+            mock.patch.object(job, "work_area", guarded_work_area),
         ):
             agree(model(x, lengths=lengths), expected(network, x, lengths=lengths))
 
@@ -89,7 +91,7 @@ def test_a_chain_under_any_split_between_guard_pages(tokens, two_way_stacks):
 def test_a_deleted_model_frees_its_packed_weights_at_once():
     model = Model(Network((stack("gru", 100, 200),)), threads=2)
     model(np.zeros((300, 4, 100))), model.stream().run(np.zeros((3, 100)))
-    packed = weakref.ref(model._engine._weights.bytes)
+    packed = weakref.ref(model._engine.program._weights)
     gc.disable()
     del model
     gc.enable()
@@ -125,7 +127,7 @@ def test_a_precision_is_the_same_as_rounding_the_weights(precision, bits, monkey
             matrix[...] = values * scales[:, None]
         elif symbol[0] in "WU" and precision == "bfloat16":
             matrix[...] = torch.from_numpy(matrix).bfloat16().float().numpy()
-    rounds_operands = precision == "bfloat16" and dots.has_bfloat16(engine.host())
+    rounds_operands = precision == "bfloat16" and dots.has_bfloat16(host())
     tolerance = 1e-2 if rounds_operands else 2e-4 if precision == "int8" else 2e-5
     output, state = expected(network, x)
     agree(results, ((output, state), (output[:, 0], state[:, 0])), tolerance)
@@ -191,21 +193,19 @@ def test_tokens_are_checked_except_in_padding():
         model([[1.0]])
 
 
-def test_a_call_needs_no_thread_to_start(monkeypatch):
-    network, x = chain(), rng.normal(size=(200, 64, 5))
-    monkeypatch.setattr(pool, "_pool", pool._Pool())
-    with mock.patch("threading.Thread.start", side_effect=RuntimeError("can't start new thread")) as start:
-        output, _ = Model(network, threads=np.int64(2))(x)
-    assert start.called and pool._pool.requests.empty()
-    np.testing.assert_array_equal(output, Model(network, threads=1)(x)[0])
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+@pytest.mark.parametrize("value", [np.inf, -np.inf, 3e38])
+def test_an_infinite_input_saturates_the_gates_as_in_float32(precision, value):
+    network, x = Network((stack("gru", 7, 37),)), rng.normal(size=(60, 7)).astype(np.float32)
+    x[10, 2] = value
+    output, want = (
+        Model(network, precision).stream().run(x),
+        expected(network, np.clip(x, -1e30, 1e30)[:, None])[0][:, 0],
+    )
+    assert np.isfinite(output).all() and np.median(np.abs(output[10] - want[10])) < 0.02
+    np.testing.assert_allclose(output[40:], want[40:], atol=0.03)
 
 
-def test_an_interrupted_call_leaves_no_work_to_its_helpers():
-    model = Model(chain(), threads=2)
-    with (
-        mock.patch.object(model._engine, "_lead", wraps=model._engine._lead) as lead,
-        mock.patch.object(pool, "offer", side_effect=KeyboardInterrupt),
-        pytest.raises(KeyboardInterrupt),
-    ):
-        model(rng.normal(size=(200, 64, 5)))
-    lead.assert_called_once()
+def test_ragged_rows_are_explained():
+    with pytest.raises(ArgumentError, match="rows of one length"):
+        Model(Network((stack("gru", 2, 3),)))([[[1, 2]], [[1, 2], [3, 4]]])

@@ -155,7 +155,7 @@ def test_only_a_batch_of_streams_takes_other_threads(batch):
     network = Network((stack("gru", 32, 459),))
     x = rng.normal(size=(5, batch or 1, 32)).astype(np.float32)
     stream, frames = Model(network, threads=3).stream(batch), x if batch else x[:, 0]
-    with mock.patch.object(pool, "offer", wraps=pool.offer) as offered:
+    with mock.patch.object(pool, "reserve", wraps=pool.reserve) as offered:
         got = [stream.step(frames[0]), stream.step(frames[1].tolist()), stream.step(frames[2]), *stream.run(frames[3:])]
     np.testing.assert_array_equal(np.reshape(got, (5, -1, 459)), Model(network, threads=1)(x)[0])
     assert offered.call_count == (4 if batch == 27 else 0)

@@ -7,6 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from grukit.bench.report import Summary, Table
+from grukit.errors import ArgumentError
 
 
 def svg(tables: Sequence[Table], caption: str) -> bytes:
@@ -18,7 +19,7 @@ def svg(tables: Sequence[Table], caption: str) -> bytes:
             if summary.figure.mean:
                 bars.setdefault(f"{table.section.title}\nagainst {against}", summary)
     if not bars:
-        raise ValueError("there is nothing to plot, because no peer was timed: grukit's 'bench' extra installs them")
+        raise ArgumentError("there is nothing to plot, because no peer was timed: grukit's 'bench' extra installs them")
     figure = Figure(figsize=(9, 1 + 0.5 * len(bars)), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="times as fast: the geometric mean, and a dot for each shape")
     for line, summary in enumerate(bars.values()):

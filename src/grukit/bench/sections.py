@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from grukit.bench.cases import NOISY_FRAMES, Case, Job, Shape
 from grukit.bench.peers import ROOFLINE
 from grukit.cells import CELLS
+from grukit.errors import ArgumentError
 
 MEDIUM = [Shape(100, 16, 32, 64), Shape(100, 32, 64, 128)]
 LARGE = [Shape(100, 64, 256, 256), Shape(50, 64, 512, 512)]
@@ -287,7 +288,7 @@ def named(names: Sequence[str], device: str) -> list[str]:
     """The sections that these names ask for. A GPU has only its own."""
     offered = [name for name in SECTIONS if (name == "gpu") == (device != "cpu")]
     if unknown := [name for name in names if name not in ("all", *offered)]:
-        raise ValueError(f"there is no section {unknown[0]!r} on {device}: choose from all, {', '.join(offered)}")
+        raise ArgumentError(f"there is no section {unknown[0]!r} on {device}: choose from all, {', '.join(offered)}")
     if "all" in names or device != "cpu":
         return offered
     return list(dict.fromkeys(names or QUICK))

@@ -12,6 +12,7 @@ from rich.console import Console
 
 import grukit
 from grukit.cli.reports import print_table
+from grukit.errors import ArgumentError
 from grukit.extras import needs
 
 if TYPE_CHECKING:
@@ -52,17 +53,17 @@ def bench(
     chosen = [section for name in sections.named(names or [], device) for section in sections.SECTIONS[name]]
     shapes, threads = [_shape(text) for text in shape or []], threads or usable_cores()
     if threads > usable_cores():
-        raise ValueError(f"--threads is {threads}, but this process may use only {usable_cores()} core(s)")
+        raise ArgumentError(f"--threads is {threads}, but this process may use only {usable_cores()} core(s)")
     if unknown := set(cell or []) - set(sections.OTHER_CELLS):
-        raise ValueError(f"--cell takes {', '.join(sections.OTHER_CELLS)}, not {min(unknown)!r}")
+        raise ArgumentError(f"--cell takes {', '.join(sections.OTHER_CELLS)}, not {min(unknown)!r}")
     if sys.platform != "linux" and (pin or any(section.method == "memory" for section in chosen)):
-        raise ValueError("--pin and the sections memory and growth need Linux: name the other sections")
+        raise ArgumentError("--pin and the sections memory and growth need Linux: name the other sections")
     for path, suffix in ((json_file, ".json"), (plot, ".svg")):
         if path and (path.suffix.lower() != suffix or not path.parent.is_dir()):
-            raise ValueError(f"cannot write {path}: name a {suffix} file in a folder that exists")
+            raise ArgumentError(f"cannot write {path}: name a {suffix} file in a folder that exists")
     if plot:
         if not any(figure.mean for section in chosen for figure in section.figures):
-            raise ValueError("there is nothing to plot: add a section that shows a speed-up, such as training")
+            raise ArgumentError("there is nothing to plot: add a section that shows a speed-up, such as training")
         with needs("bench", "--plot"):
             from grukit.bench import chart
     machine, versions = _machine(device, threads), _versions()
@@ -91,7 +92,7 @@ def bench(
     if plot:
         atomic.write(plot, chart.svg(tables, machine))
     if any(row.disagreements for table in tables for row in table.rows):
-        raise ValueError("some results disagree, so those rows were not timed: see the notes under the tables")
+        raise ArgumentError("some results disagree, so those rows were not timed: see the notes under the tables")
 
 
 def _shape(text: str) -> "Shape":
@@ -99,12 +100,12 @@ def _shape(text: str) -> "Shape":
 
     sizes = [int(each) for each in re.findall(r"\d+", text)]
     if not re.fullmatch(r"[\d\s,x×()]+", text) or len(sizes) != 4 or 0 in sizes:
-        raise ValueError(
+        raise ArgumentError(
             f"--shape takes four positive sizes, TIME,BATCH,INPUT,HIDDEN as in 100,32,64,128: got {text!r}"
         )
     time, batch, features, hidden = sizes
     if max(time * batch, hidden) * (features + hidden) > MOST_VALUES:
-        raise ValueError(f"--shape {text} is too large: its sequences or weights pass {MOST_VALUES:,} values")
+        raise ArgumentError(f"--shape {text} is too large: its sequences or weights pass {MOST_VALUES:,} values")
     return Shape(time, batch, features, hidden)
 
 
@@ -116,7 +117,7 @@ def _machine(device: str, threads: int) -> str:
     with needs("gpu", "--device"):
         import torch
     if device not in [f"cuda{end}" for index in range(torch.cuda.device_count()) for end in ("", f":{index}")]:
-        raise ValueError(f"torch finds no GPU called {device!r}: --device takes cpu, or cuda where there is one")
+        raise ArgumentError(f"torch finds no GPU called {device!r}: --device takes cpu, or cuda where there is one")
     return f"{torch.cuda.get_device_name(device)}, float32 without TF32"
 
 

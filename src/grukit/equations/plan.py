@@ -23,7 +23,7 @@ from grukit.equations.schedule import Phase, schedule, uniform
 from grukit.equations.traced_cell import Equations
 
 COSTLY = ("sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt", "div")
-KEPT_WITHOUT_REPLAY = 4  # hidden-sized arrays a step; past this, a second look at them is worth saving the states
+SAVED_WITHOUT_REPLAY = 4  # hidden-sized arrays a step; past this, a second look at them is worth saving the states
 
 
 class Plan:
@@ -41,20 +41,20 @@ class Plan:
         fixed = _of_parameters(self.updates)
         uses = (*self.updates, *(arg for each in self.nodes if each not in fixed for arg in each.args))
         self.hoisted = tuple(dict.fromkeys(each for each in uses if each in fixed and each.op != "constant"))
-        self._at_hand = (*self.hoisted, FRESH, MASK)
+        self._available = (*self.hoisted, FRESH, MASK)
 
-    def forward(self, keep: bool) -> tuple[Phase, ...]:
-        """A step from the states and the input products, to `updates` and, with `keep`, to `backward.kept`."""
-        given = (*self._at_hand, *self.states, *self.input_products)
+    def forward(self, save: bool) -> tuple[Phase, ...]:
+        """A step from the states and the input products, to `updates` and, with `save`, to `backward.saved`."""
+        given = (*self._available, *self.states, *self.input_products)
         operands = [each for each in self.operands if each not in self.states]
-        return schedule(given, (*operands, *(self.backward.kept if keep else ())), self.updates)
+        return schedule(given, (*operands, *(self.backward.saved if save else ())), self.updates)
 
     @cached_property
-    def backward(self) -> "Backward":
-        return Backward(self)
+    def backward(self) -> "BackwardPlan":
+        return BackwardPlan(self)
 
 
-class Backward:
+class BackwardPlan:
     """A step backward, from `seeds` (the gradients of the next states) to the gradients below."""
 
     def __init__(self, plan: Plan) -> None:
@@ -75,21 +75,21 @@ class Backward:
         read = (*roots, *(arg for each in ordered(roots, forward) for arg in each.args))
         needed = [each for each in read if each in forward]
         self.uniform = uniform((*roots, *plan.updates))
-        self.kept, self.replays = self._kept(plan, needed + list(plan.operands))
+        self.saved, self.replays = self._saved(plan, needed + list(plan.operands))
 
-        # Before a chunk of steps goes backward, it is prepared in forward order: from `kept` (and, if `replays`, the
+        # Before a chunk of steps goes backward, it is prepared in forward order: from `saved` (and, if `replays`, the
         # states, which `plan.updates` then carries on) to the operands and whatever is too costly to compute twice.
-        at_hand = (*plan._at_hand, *self.kept)
-        later = ordered(needed, at_hand)
-        early = set(ordered(plan.operands, at_hand))
+        available = (*plan._available, *self.saved)
+        later = ordered(needed, available)
+        early = set(ordered(plan.operands, available))
         also = [each for each in later if each.op == "state" or (each.op in COSTLY and each in early)]
         self.prepared = tuple(dict.fromkeys((*plan.operands, *also)))
         carried = plan.updates if self.replays else ()
-        self.preparation = schedule((*at_hand, *plan.states), self.prepared, carried)
-        self.replay = schedule((*at_hand, *plan.states), (), carried)
-        self.phases = schedule((*at_hand, *self.prepared, *self.seeds), results, self.state_gradients)
+        self.preparation = schedule((*available, *plan.states), self.prepared, carried)
+        self.replay = schedule((*available, *plan.states), (), carried)
+        self.phases = schedule((*available, *self.prepared, *self.seeds), results, self.state_gradients)
 
-    def _kept(self, plan: Plan, needed: list[Node]) -> tuple[tuple[Node, ...], bool]:
+    def _saved(self, plan: Plan, needed: list[Node]) -> tuple[tuple[Node, ...], bool]:
         """The values to keep, and whether the states are left out, to be replayed from the others."""
 
         def cost(each: Node) -> int:
@@ -100,7 +100,7 @@ class Backward:
         without = cheapest_cut(set(lost), dict.fromkeys((*needed, *plan.updates)), cost)
         cheap = all(each.op not in COSTLY for each in ordered(plan.updates, {*without, *plan.hoisted}))
         size = sum(map(cost, with_states))
-        replays = cheap and size > 100 * KEPT_WITHOUT_REPLAY and sum(map(cost, without)) < size
+        replays = cheap and size > 100 * SAVED_WITHOUT_REPLAY and sum(map(cost, without)) < size
         return tuple(without if replays else with_states), replays
 
 

@@ -1,8 +1,10 @@
 """The options of every cell, each as one rewrite of its graph."""
 
-from grukit.equations.functions import layer_norm
-from grukit.equations.nodes import MASK, ZERO, Node, having, parameter, rebuilt
-from grukit.equations.traced_cell import BatchNorm, Equations
+from collections.abc import Sequence
+
+from grukit.equations.functions import at_start, layer_norm
+from grukit.equations.nodes import FRESH, MASK, ZERO, Node, having, parameter, rebuilt
+from grukit.equations.traced_cell import Equations
 from grukit.errors import CellError
 
 
@@ -39,13 +41,14 @@ def with_recurrent_dropout(equations: Equations) -> Equations:
     return equations.rewritten(lambda each, args: rebuilt(each, [args[0] * MASK] if each in recurrent else args))
 
 
-def fold_batch_norm(equations: Equations) -> Equations:
-    """Turn each batch norm into a bias; the caller scales the matrix and computes `BatchNorm.folded_shift`."""
-    norms: dict[str, BatchNorm] = {norm.matrix: norm for norm in equations.batch_norms}
+def with_initial_states(equations: Equations, symbols: Sequence[str]) -> Equations:
+    """After a reset each state starts from a parameter vector, and so the cell never finds that no state precedes."""
+    if taken := set(symbols) & set(equations.symbols):
+        raise CellError(f"initial_state needs the name {min(taken)}: rename that parameter")
 
     def rule(each: Node, args: list[Node]) -> Node:
-        if each.op == "batch_norm":
-            return args[0] + parameter(norms[args[0].value].folded_shift)
-        return rebuilt(each, args)
+        if each.op == "state":
+            return at_start(parameter(symbols[each.value]), each)
+        return ZERO if each is FRESH else rebuilt(each, args)
 
     return equations.rewritten(rule)

@@ -1,7 +1,7 @@
 """The order of work within a step.
 
 A product needs all units of its operand, so it starts a *phase*. A reduction needs them too, but only of one row,
-so it ends a *pass* over that row's units. Everything else is pointwise and fuses into the passes.
+so it ends a *pass* over that row's units. Everything else is pointwise and fuses into the loops.
 """
 
 from collections.abc import Collection, Iterable
@@ -13,7 +13,7 @@ PRODUCTS = ("product", "transposed")
 
 
 @dataclass(frozen=True)
-class Pass:
+class FusedLoop:
     reads: tuple[Node, ...]  # values that are given, or that earlier products and passes left
     computes: tuple[Node, ...]  # pointwise nodes, arguments first
     leaves: tuple[Node, ...]  # the targets that are its turn, and the values that later products and passes read
@@ -23,7 +23,7 @@ class Pass:
 @dataclass(frozen=True)
 class Phase:
     products: tuple[tuple[Node, ...], ...]  # run first; the nodes of a group have the same args and run as one
-    passes: tuple[Pass, ...]
+    loops: tuple[FusedLoop, ...]
 
 
 def schedule(given: Collection[Node], targets: Iterable[Node], last: Iterable[Node] = ()) -> tuple[Phase, ...]:
@@ -42,7 +42,7 @@ def schedule(given: Collection[Node], targets: Iterable[Node], last: Iterable[No
     barriers = [each for each in needed if each.op in PRODUCTS or each.op in REDUCTIONS]
     operands = [arg for each in barriers if each.op in PRODUCTS for arg in each.args if arg not in given]
     final = max((stages[each] for each in targets + last), default=(0, 0))
-    passes: dict[tuple[int, int], tuple[list[Node], list[Node], list[Node], list[Node]]] = {}
+    loops: dict[tuple[int, int], tuple[list[Node], list[Node], list[Node], list[Node]]] = {}
     ready = {*given, *barriers}
     for stage in sorted({stages[each] for each in needed} | {(0, 0), final}):
         wanted = [each for each in targets + operands if stages[each] == stage] + (last if stage == final else [])
@@ -52,8 +52,8 @@ def schedule(given: Collection[Node], targets: Iterable[Node], last: Iterable[No
         reads = [each for each in (*roots, *(arg for each in computes for arg in each.args)) if each in ready]
         ready.update(each for each in computes if each.op != "constant")
         if roots:
-            passes[stage] = reads, computes, wanted, reductions
-    read = {each for reads, *_ in passes.values() for each in reads}
+            loops[stage] = reads, computes, wanted, reductions
+    read = {each for reads, *_ in loops.values() for each in reads}
     phases = []
     for phase in range(final[0] + 1):
         groups: dict[tuple[Node, ...], list[Node]] = {}
@@ -61,8 +61,10 @@ def schedule(given: Collection[Node], targets: Iterable[Node], last: Iterable[No
             if each.op in PRODUCTS and stages[each][0] == phase:
                 groups.setdefault(each.args, []).append(each)
         own = [
-            Pass(_once(reads), _once(computes), _once(wanted + [e for e in computes if e in read]), _once(reductions))
-            for stage, (reads, computes, wanted, reductions) in passes.items()
+            FusedLoop(
+                _once(reads), _once(computes), _once(wanted + [e for e in computes if e in read]), _once(reductions)
+            )
+            for stage, (reads, computes, wanted, reductions) in loops.items()
             if stage[0] == phase
         ]
         if groups or own:

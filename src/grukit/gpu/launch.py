@@ -11,9 +11,10 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from grukit.errors import ArgumentError
 from grukit.gpu.resident import Resident
+from grukit.gpu.scans import GpuScan
 from grukit.gpu.stepwise import Stepwise
-from grukit.gpu.sweeps import Sweep
 from grukit.gpu.tiles import choose_tile
 from grukit.gpu.writer import NUMBERS
 
@@ -24,7 +25,7 @@ def interpreting() -> bool:
 
 def check_device(kind: str) -> None:
     if kind != "cuda" and not interpreting():
-        raise ValueError(
+        raise ArgumentError(
             f"the Triton kernels run on a CUDA device, not on {kind}: move the layer, unset GRUKIT_BACKEND, "
             "or start Python with TRITON_INTERPRET=1"
         )
@@ -36,11 +37,11 @@ def start_driver() -> None:
 
 
 class Launcher:
-    """The kernels of one sweep. Triton compiles each at its first launch, and keeps it in its own cache."""
+    """The kernels of one scan. Triton compiles each at its first launch, and keeps it in its own cache."""
 
-    def __init__(self, sweep: Sweep, hidden: int, precision: str, interpreted: bool) -> None:
-        self.tile = choose_tile(sweep, hidden, precision)
-        self.writer = (Resident if self.tile.resident else Stepwise)(sweep, hidden, precision, self.tile, interpreted)
+    def __init__(self, scan: GpuScan, hidden: int, precision: str, interpreted: bool) -> None:
+        self.tile = choose_tile(scan, hidden, precision)
+        self.writer = (Resident if self.tile.resident else Stepwise)(scan, hidden, precision, self.tile, interpreted)
         self.sources = self.writer.kernels()
 
     @cached_property
@@ -48,10 +49,10 @@ class Launcher:
         return [_kernel(name, source, self.writer.interpreted) for name, source in self.sources.items()]
 
     def __call__(self, directions: int, allocate: Callable[[int], Any], **arguments: Any) -> None:
-        """Run the sweep on the current device and stream. `allocate(n)` gives n planes like those of `first`."""
+        """Run the scan on the current device and stream. `allocate(n)` gives n planes like those of `first`."""
         # Only the grid's first axis may pass 65,535.
         grid = -(-arguments["batch"] // self.tile.rows) * self.writer.tiles, directions
-        start, *stages = (kernel[grid] for kernel in self.kernels)
+        start, *segments = (kernel[grid] for kernel in self.kernels)
         arguments.update(num_warps=self.tile.warps, enable_fp_fusion=True)
         # The interpreter computes with NumPy, which would warn of the NaN in lanes that are masked.
         with np.errstate(all="ignore") if self.writer.interpreted else nullcontext():
@@ -61,8 +62,8 @@ class Launcher:
             work, spare = allocate(self.writer.planes), allocate(self.writer.planes)
             start(**arguments, step=0, work=work, next_work=spare)
             for step in range(arguments["steps"]):
-                for stage in stages:
-                    stage(**arguments, step=step, work=work, next_work=spare)
+                for segment in segments:
+                    segment(**arguments, step=step, work=work, next_work=spare)
                 work, spare = spare, work
 
 

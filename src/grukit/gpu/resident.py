@@ -9,10 +9,10 @@ from grukit.gpu.writer import Writer
 
 class Resident(Writer):
     def kernels(self) -> dict[str, str]:
-        name = "backward" if self.sweep.backward else "forward"
+        name = "backward" if self.scan.backward else "forward"
         with self.kernel(name):
             self.line(f"depths = tl.arange(0, {self.tile.units}).to(tl.int64)")
-            indices = sorted({index for each in self.sweep.products for index, _ in self.terms(each)})
+            indices = sorted({index for each in self.scan.products for index, _ in self.terms(each)})
             self.matrices = {index: self.matrix(index, "depths") for index in indices}
             if self.tile.rows == 1:
                 self.matrices = {index: self.let(f"{each}.to(tl.float32)") for index, each in self.matrices.items()}
@@ -23,7 +23,7 @@ class Resident(Writer):
             with self.block("while step < longest"):
                 self.locate("step", "longest")
                 self.enter(carried)
-                for index in range(len(self.sweep.stages)):
+                for index in range(len(self.scan.segments)):
                     self.run(index)
                 for old, new in zip(carried, self.leave(), strict=True):
                     self.line(f"{old} = {new}")

@@ -1,8 +1,8 @@
-"""Which regime runs a sweep, and the part of the work that one program takes."""
+"""Which regime runs a scan, and the part of the work that one program takes."""
 
 from dataclasses import dataclass
 
-from grukit.gpu.sweeps import Sweep
+from grukit.gpu.scans import GpuScan
 
 REGISTER_BYTES = 192 * 1024  # what a program's matrices may take of a multiprocessor's 256 KiB of registers
 SHARED_BYTES = 64 * 1024  # matrices reach the tensor cores through shared memory, of which some chips have 99 KiB
@@ -14,7 +14,9 @@ STEPWISE_DEPTH = 32  # units of the operand for each turn of a product's loop
 
 @dataclass(frozen=True)
 class Tile:
-    resident: bool  # one launch takes all steps, with states and matrices on the chip; else one for each stage and step
+    resident: (
+        bool  # one launch takes all steps, with states and matrices on the chip; else one for each segment and step
+    )
     rows: int
     units: int
     warps: int
@@ -23,13 +25,13 @@ class Tile:
 STEPWISE = Tile(False, TENSOR_CORE_SIDE, 32, 4)  # small, so that usual batches spread over many multiprocessors
 
 
-def choose_tile(sweep: Sweep, hidden: int, precision: str) -> Tile:
+def choose_tile(scan: GpuScan, hidden: int, precision: str) -> Tile:
     """`precision` is that of the products: float32, tf32, bfloat16 or float16. Nothing depends on time or batch."""
     padded = 1 << (hidden - 1).bit_length()
     side = max(padded, TENSOR_CORE_SIDE)
-    matrices = len(sweep.equations.recurrent_matrices)
-    if not sweep.products:
-        units = padded if sweep.reductions else min(padded, WARP_TILE)
+    matrices = len(scan.equations.recurrent_matrices)
+    if not scan.products:
+        units = padded if scan.reductions else min(padded, WARP_TILE)
         if units <= RESIDENT_ROW:
             return Tile(True, max(1, WARP_TILE // units), units, _warps(units // WARP_TILE))
     elif precision != "float32" and matrices * side**2 * (4 if precision == "tf32" else 2) <= SHARED_BYTES:

@@ -13,7 +13,7 @@ from itertools import count
 
 from grukit.equations.nodes import FRESH, MASK, ZERO, Node, evaluate, ordered
 from grukit.gpu.pointwise import EXPANSIONS, SPELLINGS
-from grukit.gpu.sweeps import Sweep, Table
+from grukit.gpu.scans import GpuScan, Table
 from grukit.gpu.tiles import Tile
 
 ARRAYS = (
@@ -23,15 +23,15 @@ ARRAYS = (
     "lengths",  # (batch,)
     "starts",  # (steps,): each step's first frame; None: step × batch
     "resets",  # (frames,), or None
-    "first",  # (carried values, directions, batch, hidden) before the sweep
+    "first",  # (carried values, directions, batch, hidden) before the scan
     "last",  # and after it
 )
 NUMBERS = ("steps", "batch", "reverse_bits", "stateless")
 
 
 class Writer(ABC):
-    def __init__(self, sweep: Sweep, hidden: int, precision: str, tile: Tile, interpreted: bool) -> None:
-        self.sweep, self.hidden, self.precision, self.tile = sweep, hidden, precision, tile
+    def __init__(self, scan: GpuScan, hidden: int, precision: str, tile: Tile, interpreted: bool) -> None:
+        self.scan, self.hidden, self.precision, self.tile = scan, hidden, precision, tile
         self.interpreted = interpreted
         self.tiles = -(-hidden // tile.units)  # side by side in a row
         self.lines: list[str] = []
@@ -69,10 +69,10 @@ class Writer(ABC):
     @contextmanager
     def kernel(self, name: str, *more: str) -> Iterator[None]:
         """Start a kernel, and find the program's place. The grid is (blocks of rows × tiles, directions)."""
-        sweep, tile = self.sweep, self.tile
+        scan, tile = self.scan, self.tile
         self.lines, self.known = [], {}
-        tables = [sweep.source.name, *(table.name for table in sweep.targets)]
-        tables += ["output_gradient"] if sweep.backward else []
+        tables = [scan.source.name, *(table.name for table in scan.targets)]
+        tables += ["output_gradient"] if scan.backward else []
         with self.block(f"def {name}({', '.join((*ARRAYS, *tables, *NUMBERS, *more))})"):
             self.line("program = tl.program_id(0).to(tl.int64)")
             self.line("direction = tl.program_id(1).to(tl.int64)")
@@ -91,7 +91,7 @@ class Writer(ABC):
 
     def locate(self, step: str, steps: str) -> None:
         """Find the frames of a step, which may be one past the last, and which rows take it."""
-        onward = f"(reverse == {int(self.sweep.backward)}) | ({step} == {steps})"
+        onward = f"(reverse == {int(self.scan.backward)}) | ({step} == {steps})"
         self.line(f"time = tl.where({onward}, {step}, {steps} - 1 - {step}).to(tl.int64)")
         self.line("live = time < length")
         self.line("valid = live & inside")
@@ -110,7 +110,7 @@ class Writer(ABC):
         return self.let(f"tl.load({address}, {mask}, 0).to(tl.float32)", "loaded")
 
     def first_values(self) -> list[str]:
-        return [self.load(f"first + {index} * plane + place", "owned") for index in range(len(self.sweep.carried))]
+        return [self.load(f"first + {index} * plane + place", "owned") for index in range(len(self.scan.carried))]
 
     def store_last(self, values: list[str], mask: str) -> None:
         for index, value in enumerate(values):
@@ -119,8 +119,8 @@ class Writer(ABC):
     def enter(self, values: list[str]) -> None:
         """Begin a step from what the one before it carried on."""
         names = [self.let(value, "entering") for value in values]
-        self.known.update(zip(self.sweep.carried, names, strict=True))
-        if self.sweep.backward:
+        self.known.update(zip(self.scan.carried, names, strict=True))
+        if self.scan.backward:
             with self.block("if output_gradient is not None"):
                 incoming = self.load(f"output_gradient + record * {self.hidden} + units", "valid")
                 self.line(f"{names[0]} += {incoming}")
@@ -129,9 +129,9 @@ class Writer(ABC):
 
     def leave(self) -> list[str]:
         """End a step. Rows that did not take it carry on what they had."""
-        pairs = zip(self.sweep.updates, self.sweep.carried, strict=True)
+        pairs = zip(self.scan.updates, self.scan.carried, strict=True)
         names = [self.let(f"tl.where(valid, {self.value(new)}, {self.value(old)})", "leaving") for new, old in pairs]
-        if self.sweep.backward:
+        if self.scan.backward:
             self._cut(names)
         return names
 
@@ -148,9 +148,9 @@ class Writer(ABC):
 
     def fetch(self, wanted: Node) -> str | None:
         """Load a value, if it lies in memory."""
-        if wanted in self.sweep.source.columns:
-            start = self._address(self.sweep.source, self.sweep.source.columns.index(wanted))
-            narrow = wanted in self.sweep.source.narrow
+        if wanted in self.scan.source.columns:
+            start = self._address(self.scan.source, self.scan.source.columns.index(wanted))
+            narrow = wanted in self.scan.source.narrow
             return self.load(start, "live") if narrow else self.load(f"{start} + units", "valid")
         if wanted is MASK:
             return self.load("mask + place", "owned")
@@ -163,7 +163,7 @@ class Writer(ABC):
         if each.op == "constant":  # a bare literal outside float32's normal range would be taken as float64
             return self.let(f"tl.full((1, 1), {float(each.value)!r}, tl.float32)", "constant")
         if each.op == "parameter":
-            vectors = self.sweep.equations.vectors
+            vectors = self.scan.equations.vectors
             start = f"(direction * {len(vectors)} + {vectors.index(each.value)}) * {self.hidden}"
             return self.load(f"vectors + {start} + units", "inside")
         if each.op in EXPANSIONS:
@@ -172,31 +172,31 @@ class Writer(ABC):
 
     def constants(self) -> None:
         """Make known what the steps use and never change."""
-        nodes = [each for stage in self.sweep.stages for each in stage.work.computes]
+        nodes = [each for segment in self.scan.segments for each in segment.work.computes]
         for each in nodes:
             expanded = ordered([EXPANSIONS[each.op](*each.args)], each.args) if each.op in EXPANSIONS else [each]
             for constant in (part for part in expanded if part.op == "constant"):
                 self.value(constant)
-        for each in (each for stage in self.sweep.stages for each in stage.work.reads):
-            if each is MASK or each in self.sweep.hoisted:
+        for each in (each for segment in self.scan.segments for each in segment.work.reads):
+            if each is MASK or each in self.scan.hoisted:
                 self.value(each)
 
     def run(self, index: int) -> None:
-        """One stage."""
-        stage = self.sweep.stages[index]
-        for each in stage.work.reads:
-            if each not in stage.products:  # asked for first, they arrive while the products run
+        """One segment."""
+        segment = self.scan.segments[index]
+        for each in segment.work.reads:
+            if each not in segment.products:  # asked for first, they arrive while the products run
                 self.value(each)
-        self.multiply(stage.products)
-        for each in stage.work.computes:
+        self.multiply(segment.products)
+        for each in segment.work.computes:
             self.value(each)
-        for table in self.sweep.targets:
+        for table in self.scan.targets:
             self._store(table, index)
-        for each in stage.work.reductions:
+        for each in segment.work.reductions:
             self.reduced(each, self.let(f"tl.sum({self.within_row(each.args[0])}, 1)[:, None]", "total"))
 
-    def _store(self, table: Table, stage: int) -> None:
-        ready = {each: self.value(each) for each in table.columns if self.sweep.first_known(each) == stage}
+    def _store(self, table: Table, segment: int) -> None:
+        ready = {each: self.value(each) for each in table.columns if self.scan.first_known(each) == segment}
         if not ready:
             return
         with self.block(f"if {table.name} is not None"):
@@ -212,14 +212,20 @@ class Writer(ABC):
     def terms(self, product: Node) -> list[tuple[int, Node]]:
         """The matrices, by index, and the operands whose products add up to `product`."""
         symbols = product.value if product.op == "transposed" else [product.value]
-        indices = map(self.sweep.equations.recurrent_matrices.index, symbols)
+        indices = map(self.scan.equations.recurrent_matrices.index, symbols)
         return list(zip(indices, product.args, strict=True))
 
     def matrix(self, index: int, depths: str) -> str:
         """The tile of a matrix that leads from the operand's units `depths` to this program's."""
-        start = f"(direction * {len(self.sweep.equations.recurrent_matrices)} + {index}) * {self.hidden}"
+        start = f"(direction * {len(self.scan.equations.recurrent_matrices)} + {index}) * {self.hidden}"
         address = f"matrices + ({start} + {depths}[:, None]) * {self.hidden} + units"
-        return self.let(f"tl.load({address}, ({depths}[:, None] < {self.hidden}) & inside, 0)", "matrix")
+        tile = self.let(f"tl.load({address}, ({depths}[:, None] < {self.hidden}) & inside, 0)", "matrix")
+        return self._rounded_to_tf32(tile) if self.precision == "tf32" and self.tile.rows > 1 else tile
+
+    def _rounded_to_tf32(self, value: str) -> str:
+        """Tensor cores truncate a float32, which shrinks every factor and lets a state decay. So round it first."""
+        bits = self.let(f"({value}.to(tl.int32, bitcast=True) + 0x1000) & -0x2000", "bits")
+        return self.let(f"tl.where({value} == {value}, {bits}.to(tl.float32, bitcast=True), {value})", "rounded")
 
     def dot(self, operand: str, matrix: str, total: str) -> str:
         """`total` plus the product. Triton's own default for float32 is TF32, so the precision is always spelled."""
@@ -227,5 +233,7 @@ class Writer(ABC):
             operand = f"{operand}.to(tl.{self.precision})"
         if self.precision == "bfloat16" and self.interpreted:  # the interpreter would multiply the bits as integers
             operand, matrix = f"{operand}.to(tl.float32)", f"{matrix}.to(tl.float32)"
+        if self.precision == "tf32":
+            operand = self._rounded_to_tf32(operand)
         precision = "tf32" if self.precision == "tf32" else "ieee"
         return f'tl.dot({operand}, {matrix}, {total}, input_precision="{precision}")'

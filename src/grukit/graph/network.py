@@ -8,7 +8,7 @@ import numpy as np
 from grukit.equations import Equations, Node
 from grukit.equations.functions import NORM_EPSILON
 from grukit.equations.nodes import lift, state
-from grukit.equations.rewrites import fold_batch_norm
+from grukit.equations.norm_folding import folded_batch_norm, scale_and_shift
 from grukit.errors import ModelError
 from grukit.graph.activations import OVER_FEATURES, UNIT_BY_UNIT
 
@@ -111,11 +111,12 @@ class RecurrentStack:
         for weights in new.values():
             for norm in self.equations.batch_norms:
                 dtype = weights[norm.matrix].dtype
-                scale = weights.pop(norm.gain) / np.sqrt(weights.pop(norm.variance).astype(np.float64) + NORM_EPSILON)
-                shift = weights.get(norm.folded_shift, 0) - weights.pop(norm.mean) * scale
+                symbols = norm.gain, norm.shift, norm.mean, norm.variance
+                gain, shift, mean, variance = (each and weights.pop(each).astype(np.float64) for each in symbols)
+                scale, shift = scale_and_shift(gain, shift, mean, variance, np.sqrt)
                 weights[norm.matrix] = (weights[norm.matrix] * scale[:, None]).astype(dtype)
                 weights[norm.folded_shift] = shift.astype(dtype)
-        equations = fold_batch_norm(self.equations)
+        equations = folded_batch_norm(self.equations)
         return replace(self, equations=equations, weights=tuple(new[id(weights)] for weights in self.weights))
 
 

@@ -33,6 +33,19 @@ class Recurrence:
         shapes = self.equations.shapes(self.input_size, self.hidden_size)
         return tuple((len(group) * self.hidden_size, *shapes[group[0]][1:]) for group in self.layout)
 
+    @property
+    def output_size(self) -> int:
+        return len(self.reverse) * self.hidden_size
+
+    @property
+    def multiply_adds(self) -> tuple[int, int]:
+        """Those of one frame in all directions: in the input products, and in the recurrent products."""
+        products = [each for each in self.equations.nodes if each.op == "product"]
+        of_input = len(self.equations.input_matrices)
+        return of_input * self.input_size * self.output_size, (
+            len(products) - of_input
+        ) * self.hidden_size * self.output_size
+
     @cached_property
     def key(self) -> str:
         """Text that `from_key` turns back into this, in any process: operators and caches take it."""

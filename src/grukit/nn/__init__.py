@@ -5,7 +5,7 @@ from grukit.extras import needs
 with needs("torch", "grukit.nn"):
     import torch  # noqa: F401
 
-from grukit.nn.choice import SlowPathWarning
+from grukit.nn.backends.interface import SlowPathWarning
 from grukit.nn.family import (
     CARU,
     GRU,
@@ -26,7 +26,7 @@ from grukit.nn.family import (
     MinGRU,
     SLiGRU,
 )
-from grukit.nn.fusing import fuse
+from grukit.nn.fusing import fuse, unfuse
 from grukit.nn.recurrent import Recurrent
 from grukit.nn.sequential import Sequential
 
@@ -53,4 +53,5 @@ __all__ = [
     "Sequential",
     "SlowPathWarning",
     "fuse",
+    "unfuse",
 ]

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from grukit.nn import precision, rows, transforms
-from grukit.nn.backend import packed_rows
+from grukit.errors import ArgumentError, ArgumentTypeError
+from grukit.nn.backends import precision
+from grukit.nn.backends.timeline import Timeline
+from grukit.nn.torch_hooks import private
 
 
 def described(value: object) -> str:
@@ -22,70 +24,108 @@ def described(value: object) -> str:
 
 def size(name: str, value: Any, limit: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r:.60}")
+        raise ArgumentTypeError(f"{name} must be an integer, not {value!r:.60}")
     if not 1 <= int(value) <= limit:
-        raise ValueError(f"{name} must be from 1 to {limit:,}, not {value}")
+        raise ArgumentError(f"{name} must be from 1 to {limit:,}, not {value}")
     return int(value)
 
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
-        raise TypeError(f"{name} must be True or False, not {value!r:.60}")
+        raise ArgumentTypeError(f"{name} must be True or False, not {value!r:.60}")
     return bool(value)
 
 
 def probability(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be a probability from 0 to 1, not {value!r:.60}")
+        raise ArgumentError(f"{name} must be a probability from 0 to 1, not {value!r:.60}")
     return float(value)
 
 
 def check_input(x: Any, weight: Tensor, features: int, axes: tuple[int, ...], layout: str) -> None:
     """`axes`: how many x may have. `layout` names the leading ones."""
     if not isinstance(x, Tensor):
-        raise TypeError(f"the input must be a tensor, not {described(x)}: convert it with torch.as_tensor")
+        raise ArgumentTypeError(f"the input must be a tensor, not {described(x)}: convert it with torch.as_tensor")
     if x.layout != torch.strided or x.is_nested:
-        raise TypeError("the input must be a dense tensor, not a sparse or nested one: pad it, and pass lengths")
+        raise ArgumentTypeError(
+            "the input must be a dense tensor, not a sparse or nested one: pad it, and pass lengths"
+        )
     if x.dim() not in axes or x.shape[-1] != features:
-        raise ValueError(f"the input has the shape {tuple(x.shape)}, but this layer takes ({layout}, {features})")
+        raise ArgumentError(f"the input has the shape {tuple(x.shape)}, but this layer takes ({layout}, {features})")
     if x.device != weight.device:
-        raise ValueError(f"the input is on {x.device}, but the weights are on {weight.device}: move one with .to()")
+        raise ArgumentError(f"the input is on {x.device}, but the weights are on {weight.device}: move one with .to()")
     if x.dtype != weight.dtype or x.dtype not in precision.FLOATS:
         if weight.dtype not in precision.FLOATS:
-            raise ValueError(f"the weights are {weight.dtype}, but must be float32, float64, bfloat16 or float16")
+            raise ArgumentError(f"the weights are {weight.dtype}, but must be float32, float64, bfloat16 or float16")
         if x.dtype not in precision.FLOATS or weight.dtype == torch.float64 or not precision.autocasts(x):
-            raise ValueError(f"the input is {x.dtype}, but the weights are {weight.dtype}: pass x.to({weight.dtype})")
+            raise ArgumentError(
+                f"the input is {x.dtype}, but the weights are {weight.dtype}: pass x.to({weight.dtype})"
+            )
 
 
 def states(hx: Any, names: tuple[str, ...], shape: tuple[int, ...], layout: str, x: Tensor) -> Sequence[Tensor]:
     """One tensor of `shape` for each state. Beside 16-bit input, or under autocast, they may be float32."""
     given = (hx,) if len(names) == 1 else hx
-    if not isinstance(given, tuple | list) or len(given) != len(names):
-        raise TypeError(f"the state must be a tuple ({', '.join(names)}) of tensors, not {described(hx)}")
-    for name, each in zip(names, given, strict=True):
+    if not isinstance(given, (tuple, list)) or len(given) != len(names):
+        raise ArgumentTypeError(f"the state must be a tuple ({', '.join(names)}) of tensors, not {described(hx)}")
+    for index, each in enumerate(given):
+        name = names[index]
         if not isinstance(each, Tensor) or each.layout != torch.strided or each.is_nested:
-            raise TypeError(f"the state {name} must be a dense tensor of shape {shape}, not {described(each)}")
+            raise ArgumentTypeError(f"the state {name} must be a dense tensor of shape {shape}, not {described(each)}")
         if each.shape != shape:
-            raise ValueError(f"the state {name} has the shape {tuple(each.shape)}, but must be {shape}: ({layout})")
+            raise ArgumentError(f"the state {name} has the shape {tuple(each.shape)}, but must be {shape}: ({layout})")
         if each.device != x.device:
-            raise ValueError(f"the state {name} is on {each.device}, but the input is on {x.device}")
-        if each.dtype not in (x.dtype, precision.accumulator(x.dtype)) and not (
-            each.dtype in (torch.bfloat16, torch.float16) and precision.autocasts(x)
-        ):
-            raise ValueError(f"the state {name} is {each.dtype}, but the input is {x.dtype}: convert it with .to()")
+            raise ArgumentError(f"the state {name} is on {each.device}, but the input is on {x.device}")
+        if each.dtype != x.dtype and not _may_differ(each.dtype, x):
+            raise ArgumentError(f"the state {name} is {each.dtype}, but the input is {x.dtype}: convert it with .to()")
     return given
 
 
-def lengths(given: Any, time: int, batch: int, unbatched: bool) -> Tensor:
-    """(batch,) int64 on the CPU."""
+def _may_differ(dtype: torch.dtype, x: Tensor) -> bool:
+    return dtype == precision.accumulator(x.dtype) or (
+        dtype in (torch.bfloat16, torch.float16) and precision.autocasts(x)
+    )
+
+
+def initial_states(given: Any, names: tuple[str, ...], shape: tuple[int, ...], like: Tensor) -> Sequence[Tensor]:
+    """A tensor that is to be trained stays the same object, and any other value is copied."""
+
+    def held(state: Any) -> Tensor:
+        if not (
+            isinstance(state, torch.nn.Parameter)
+            or (isinstance(state, Tensor) and state.is_leaf and state.requires_grad)
+        ):
+            return _tensor("initial_state", state).detach().to(like, copy=True)
+        if (state.dtype, state.device) != (like.dtype, like.device):
+            raise ArgumentError(
+                f"initial_state is {state.dtype} on {state.device}, and a converted copy would not be trained: "
+                f"create it as {like.dtype} on {like.device}, as the layer's weights are"
+            )
+        return state
+
+    several = isinstance(given, tuple | list) and len(names) > 1
+    return states(
+        tuple(map(held, given)) if several else held(given), names, shape, "layers × directions, hidden", like
+    )
+
+
+def timeline(x: Tensor, lengths: Tensor | None, batch_sizes: Tensor | None, resets: Tensor | None) -> Timeline:
+    """The timeline of a call whose x is time first. Without values to read, it is checked when its graph runs."""
+    steps, batch, *_ = x.shape if batch_sizes is None else (len(batch_sizes), int(batch_sizes[0]))
+    unchecked = Timeline(steps, batch, lengths, batch_sizes, resets)
+    has_values = lengths is not None or batch_sizes is not None or resets is not None
+    return unchecked.checked(x.shape[0]) if has_values and private.eager() else unchecked
+
+
+def lengths(given: Any, batch: int, unbatched: bool) -> Tensor:
+    """(batch,) int64 on the CPU. `timeline` checks the values."""
     found = _tensor("lengths", given)
     if found.shape != (batch,) and not (unbatched and found.dim() == 0):
-        raise ValueError(f"lengths has the shape {tuple(found.shape)}, but must be ({batch},): one for each row")
+        raise ArgumentError(f"lengths has the shape {tuple(found.shape)}, but must be ({batch},): one for each row")
     if (found.is_floating_point() or found.is_complex() or found.dtype == torch.bool) and batch:
-        raise TypeError(f"lengths must be whole numbers of steps, not {found.dtype}")
+        raise ArgumentTypeError(f"lengths must be whole numbers of steps, not {found.dtype}")
     if not (found.is_cpu and found.dtype == torch.int64 and found.dim()):
         found = found.to("cpu", torch.int64).reshape(batch)
-    rows.check_lengths(found, time)
     return found
 
 
@@ -93,32 +133,36 @@ def resets(given: Any, x: Tensor) -> Tensor:
     """Bool, as x without its features."""
     found = _tensor("resets", given)
     if found.shape != x.shape[:-1]:
-        raise ValueError(
+        raise ArgumentError(
             f"resets has the shape {tuple(found.shape)}, but must be {tuple(x.shape[:-1])}: one flag a frame"
         )
     if found.dtype != torch.bool and found.numel():
-        raise TypeError(f"resets must be bool, not {found.dtype}: pass resets != 0")
+        raise ArgumentTypeError(f"resets must be bool, not {found.dtype}: pass resets != 0")
     return found.to(x.device, torch.bool)
 
 
-def packed_batch(packed: PackedSequence) -> int:
-    """The number of rows. While tracing, the sizes have no values to check: the operator does that when it runs."""
-    sizes, frames = packed.batch_sizes, packed.data.shape[0]
+def packed_timeline(packed: PackedSequence, flags: Any) -> Timeline:
+    sizes = packed.batch_sizes
     if sizes.dim() != 1 or sizes.dtype != torch.int64 or not sizes.numel():
-        raise ValueError(f"a packed sequence's batch_sizes must be int64, one for each step, not {described(sizes)}")
-    batch = len(packed_rows(sizes, frames)[0]) if transforms.eager() else int(sizes[0])
+        raise ArgumentError(f"a packed sequence's batch_sizes must be int64, one for each step, not {described(sizes)}")
+    if isinstance(flags, PackedSequence):
+        pairs = zip(flags[1:3], packed[1:3], strict=True)
+        if not all(a is b or (a is not None and b is not None and torch.equal(a, b.to(a))) for a, b in pairs):
+            raise ArgumentError("resets must be packed with the same lengths and order as the input")
+        flags = flags.data
+    found = timeline(packed.data, None, sizes, None if flags is None else resets(flags, packed.data))
     for order in (packed.sorted_indices, packed.unsorted_indices):
-        if order is not None and order.shape != (batch,):
-            raise ValueError(f"a packed sequence of {batch} rows cannot be ordered by {described(order)}")
-    return batch
+        if order is not None and order.shape != (found.batch,):
+            raise ArgumentError(f"a packed sequence of {found.batch} rows cannot be ordered by {described(order)}")
+    return found
 
 
 def _tensor(name: str, given: Any) -> Tensor:
     if isinstance(given, Tensor):
         if given.layout != torch.strided or given.is_nested:
-            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+            raise ArgumentTypeError(f"{name} must be a dense tensor, not a sparse or nested one")
         return given
     try:
         return torch.tensor(given.copy() if isinstance(given, np.ndarray) else given, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a list, an array or a tensor of numbers, not {given!r:.60}") from error
+        raise ArgumentTypeError(f"{name} must be a list, an array or a tensor of numbers, not {given!r:.60}") from error

@@ -13,13 +13,15 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from grukit.equations import CellError
 from grukit.equations.nodes import state
+from grukit.errors import ArgumentTypeError, ModelError
 from grukit.graph import Network, network
-from grukit.nn import lowering, precision
+from grukit.nn.backends import plain, precision
 from grukit.nn.family import LAYERS, GRUCell
 from grukit.nn.fusing import TWINS, twin_of
 from grukit.nn.recurrent import Recurrent
 from grukit.nn.sequential import Sequential
 from grukit.nn.stack import Stack
+from grukit.nn.torch_hooks.private import forward_hooks
 
 # For each of a network's activations: torch's class, and the attributes that are its parameters.
 ACTIVATIONS: dict[str, tuple[type, tuple[str, ...]]] = {
@@ -53,7 +55,7 @@ class Pointwise(torch.nn.Module):
         self.activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        return lowering.values([self.activation.of(state(0), x.shape[-1])], {}, [x], {})[0]
+        return plain.values([self.activation.of(state(0), x.shape[-1])], {}, [x], {})[0]
 
     def extra_repr(self) -> str:
         return ", ".join([self.activation.name, *map(str, self.activation.parameters)])
@@ -66,17 +68,17 @@ _KNOWN_CLASSES = (*_KNOWN, Pointwise, torch.nn.PReLU, *(kind for kind, _ in ACTI
 def to_network(module: torch.nn.Module) -> Network:
     """What a layer, or a Sequential of layers, computes in eval mode. Whatever a network cannot hold is refused."""
     if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"expected a layer or an nn.Sequential, not a value of type {type(module).__name__}")
+        raise ArgumentTypeError(f"expected a layer or an nn.Sequential, not a value of type {type(module).__name__}")
     layers, layouts = [], {}
     for name, each in _leaves(module, ""):
         try:
             layers.append(_layer_of(each))
-        except ValueError as error:
-            raise ValueError(f"{name} cannot be stored: {error}") from None
+        except ModelError as error:
+            raise ModelError(f"{name} cannot be stored: {error}") from None
         if hasattr(each, "batch_first"):
             layouts[bool(each.batch_first)] = name
     if len(layouts) > 1:
-        raise ValueError(f"{layouts[True]} has batch_first=True, but {layouts[False]} has not: use one layout")
+        raise ModelError(f"{layouts[True]} has batch_first=True, but {layouts[False]} has not: use one layout")
     return Network(tuple(layers), batch_first=True in layouts)
 
 
@@ -84,19 +86,21 @@ def _leaves(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
     name = f"module {path} ({type(module).__name__})" if path else type(module).__name__
     known = next((kind for kind in _KNOWN_CLASSES if isinstance(module, kind)), None)
     if known is None:
-        raise ValueError(
+        raise ModelError(
             f"{name} cannot be stored: a model is a recurrent layer, or an nn.Sequential of such layers, Linear, "
             "Embedding, LayerNorm, Dropout and activations"
         )
     if getattr(module.forward, "__func__", None) is not known.forward:  # type: ignore[attr-defined]
-        raise ValueError(f"{name} cannot be stored: it has its own forward. Put its layers in an nn.Sequential")
-    if module._forward_hooks or not all(isinstance(hook, WEIGHT_HOOKS) for hook in module._forward_pre_hooks.values()):
-        raise ValueError(f"{name} cannot be stored: it has a forward hook, which a file cannot hold. Remove the hook")
-    for hook in module._forward_pre_hooks.values():  # their weights date from the last call, before the last update
+        raise ModelError(f"{name} cannot be stored: it has its own forward. Put its layers in an nn.Sequential")
+    before, after = forward_hooks(module)
+    if after or not all(isinstance(hook, WEIGHT_HOOKS) for hook in before):
+        raise ModelError(f"{name} cannot be stored: it has a forward hook, which a file cannot hold. Remove the hook")
+    for hook in before:  # their weights date from the last call, before the last update
         hook(module, None)
     if isinstance(module, CHAINS):
-        for key, child in zip(module._modules, module, strict=True):
-            yield from _leaves(child, f"{path}.{key}".lstrip("."))
+        keys = {child: key for key, child in module.named_children()}
+        for child in module:
+            yield from _leaves(child, f"{path}.{keys[child]}".lstrip("."))
     elif not isinstance(module, VANISHING):
         yield name, module
 
@@ -108,11 +112,11 @@ def _layer_of(module: Any) -> network.Layer:
         return network.Linear(_array(module.weight), _array(module.bias))
     if isinstance(module, torch.nn.Embedding):
         if module.max_norm is not None:
-            raise ValueError("max_norm changes the weights as they are used")
+            raise ModelError("max_norm changes the weights as they are used")
         return network.Embedding(_array(module.weight), module.padding_idx)
     if isinstance(module, torch.nn.LayerNorm):
         if len(module.normalized_shape) != 1:
-            raise ValueError("it must normalise over the features alone")
+            raise ModelError("it must normalise over the features alone")
         return network.LayerNorm(module.normalized_shape[0], _array(module.weight), _array(module.bias), module.eps)
     return module.activation if isinstance(module, Pointwise) else _activation_of(module)
 
@@ -120,13 +124,13 @@ def _layer_of(module: Any) -> network.Layer:
 def _activation_of(module: Any) -> network.Activation:
     if isinstance(module, torch.nn.PReLU):
         if module.weight.numel() != 1:
-            raise ValueError("it must have one slope for all features")
+            raise ModelError("it must have one slope for all features")
         return network.Activation("leaky_relu", (module.weight.item(),))
     name, attributes = next((name, each) for name, (kind, each) in ACTIVATIONS.items() if isinstance(module, kind))
     if name.endswith("softmax") and module.dim not in (-1, 2):
-        raise ValueError(f"it must act on the features, with dim=-1, not dim={module.dim}")
+        raise ModelError(f"it must act on the features, with dim=-1, not dim={module.dim}")
     if name == "softplus" and (module.beta != 1 or module.threshold < 20):
-        raise ValueError("it must have the default beta and threshold")
+        raise ModelError("it must have the default beta and threshold")
     if name == "gelu" and module.approximate == "tanh":
         name = "gelu_tanh"
     return network.Activation(name, tuple(float(getattr(module, attribute)) for attribute in attributes))
@@ -151,7 +155,7 @@ def _array(tensor: Tensor | None) -> Any:
     if tensor is None:
         return None
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or not tensor.is_floating_point():
-        raise ValueError("its weights must hold real numbers: they are complex, on the meta device or not made yet")
+        raise ModelError("its weights must hold real numbers: they are complex, on the meta device or not made yet")
     return np.array(tensor.detach().to("cpu", precision.accumulator(tensor.dtype)).numpy(), order="C")
 
 

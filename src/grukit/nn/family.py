@@ -1,5 +1,7 @@
 """A layer class for each built-in cell."""
 
+import textwrap
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -7,10 +9,13 @@ from torch import Tensor
 
 from grukit import cells
 from grukit.equations import Cell
-from grukit.nn import arguments, transforms
-from grukit.nn.backend import Call
-from grukit.nn.recurrent import Recurrent
+from grukit.errors import ArgumentTypeError
+from grukit.nn import arguments
+from grukit.nn.backends.interface import Call
+from grukit.nn.backends.timeline import Timeline
+from grukit.nn.recurrent import MANUAL, Recurrent
 from grukit.nn.stack import Stack, traced
+from grukit.nn.torch_hooks.subclassing import OrdinaryModule
 
 
 class Named(Recurrent):
@@ -35,21 +40,21 @@ class Named(Recurrent):
         super().__init__(self.cell, input_size, hidden_size, *stack, device, dtype, **options)
 
 
-class GRU(Named):
+class GRU(Named, OrdinaryModule, torch.nn.GRU):
     """`torch.nn.GRU`, with its parameters. `reset_after=False` applies the reset before the product instead."""
 
     cell = cells.gru
     mode = "GRU"
 
 
-class LSTM(Named):
+class LSTM(Named, OrdinaryModule, torch.nn.LSTM):
     """`torch.nn.LSTM`, with its parameters. The state is the pair (h, c)."""
 
     cell = cells.lstm
     mode = "LSTM"
 
 
-class RNN(Named):
+class RNN(Named, OrdinaryModule, torch.nn.RNN):
     """`torch.nn.RNN`, with its parameters. As there, `nonlinearity` may be the fourth argument."""
 
     cell = cells.rnn
@@ -59,7 +64,7 @@ class RNN(Named):
         if len(positional) > 3 and isinstance(positional[3], str):
             names, positional = [*names, positional[3]], positional[:3] + positional[4:]
         if len(names) > 1:
-            raise TypeError("nonlinearity and activation are the same option: give one of them, once")
+            raise ArgumentTypeError("nonlinearity and activation are the same option: give one of them, once")
         if names:
             options["activation"] = names[0]
         super().__init__(*positional, **options)
@@ -69,7 +74,7 @@ class RNN(Named):
         return dict(self.equations.options).get("activation", "tanh")
 
     @property
-    def mode(self) -> str:
+    def mode(self) -> str:  # type: ignore[override]
         return f"RNN_{self.nonlinearity.upper()}"
 
 
@@ -155,8 +160,35 @@ _BY_CELL = {layer.cell: layer for layer in Named.__subclasses__()}
 LAYERS: dict[str, type[Named]] = {name: _BY_CELL[cell] for name, cell in cells.CELLS.items()}
 
 
-class GRUCell(Stack):
-    """`torch.nn.GRUCell`, with its parameters and the options of `GRU`'s cell."""
+def _documentation(layer: type[Named]) -> str:
+    """The class's own summary, its cell's source and equations, and what all layers share."""
+    equations = textwrap.indent(str(layer.cell.trace()), " " * 8)
+    example = f"output, state = nn.{layer.__name__}(16, 32)(torch.randn(50, 4, 16), lengths=[50, 7, 0, 31])"
+    parts = layer.__doc__, layer.cell.__doc__, f"Equations:\n{equations}", f"{MANUAL}\n    Example:\n        {example}"
+    return "\n\n    ".join(map(str, parts))
+
+
+for _layer in LAYERS.values():
+    _layer.__doc__ = _documentation(_layer)
+
+
+class GRUCell(Stack, OrdinaryModule, torch.nn.GRUCell):
+    """`torch.nn.GRUCell`, with its parameters: one step of the GRU. For any other cell, use a layer's `step`.
+
+    Args:
+        input_size: the features of the input.
+        hidden_size: the features of the state.
+        bias: whether the cell has its biases.
+        device, dtype: of the parameters.
+
+    Keyword args:
+        reset_after, activation, gate_activation, layer_norm, recurrent_dropout: as for `GRU`.
+
+    Example:
+        cell, state = nn.GRUCell(16, 32), None
+        for frame in torch.randn(50, 4, 16):
+            state = cell(frame, state)  # (4, 32)
+    """
 
     def __init__(
         self,
@@ -174,22 +206,23 @@ class GRUCell(Stack):
         self.recurrent_dropout = recurrent_dropout
         for name in () if bias else ("bias_ih", "bias_hh"):
             self.register_parameter(name, None)
+        self._tell_apart_from_torch()
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         """The next state, from input (batch, input) and hx (batch, hidden), or from both without the batch axis."""
         arrays = self._arrays(0)
-        if transforms.eager() and not self._masked_runners:
-            inputs = (input, *arrays) if hx is None else (input, *arrays, hx)
-            if results := self._runners[0].quickly(inputs, is_cell=True):
-                return results[0]
         arguments.check_input(input, arrays[0], self.input_size, (1, 2), "batch")
-        shape = (*input.shape[:-1], self.hidden_size)
-        if hx is not None:
-            arguments.states(hx, self._states, shape, "batch, hidden" if len(shape) == 2 else "hidden", input)
-        batch = shape[0] if len(shape) == 2 else 1
-        call = Call(input.expand(1, batch, -1), arrays, None if hx is None else [hx.expand(1, batch, -1)])
-        return self._run(call, batch, one_step=True)[1][0].view(shape)
+        unbatched = input.dim() == 1
+        x = input[None] if unbatched else input
+        batch = x.shape[0]
+        states: Sequence[Tensor] = ()
+        if hx is not None and unbatched:
+            states = [arguments.states(hx, self._states, (self.hidden_size,), "hidden", x)[0][None]]
+        elif hx is not None:
+            states = arguments.states(hx, self._states, (batch, self.hidden_size), "batch, hidden", x)
+        (state,) = self._run(Call(x, arrays, states, Timeline(1, batch)), is_step=True)
+        return state[0] if unbatched else state
 
     def extra_repr(self) -> str:
         options = [f"{name}={value!r}" for name, value in self.equations.options]

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from grukit.nn import arguments, rows
+from grukit.errors import ArgumentError, ArgumentTypeError
+from grukit.nn import arguments
+from grukit.nn.backends.timeline import valid_steps
 from grukit.nn.family import GRUCell
 from grukit.nn.recurrent import Recurrent, State
 
@@ -15,16 +17,23 @@ from grukit.nn.recurrent import Recurrent, State
 class Sequential(torch.nn.Sequential):
     """`torch.nn.Sequential` that is called like a layer. Its state has one entry for each recurrent layer in it.
 
-    Past a row's length the input is ignored and the output is zero, as with a layer.
+    It holds recurrent layers, and modules that work frame by frame, such as `Linear`, `Embedding` and activations. Past
+    a row's length the input is ignored and the output is zero, as with a layer. `grukit.save` stores such a chain.
+
+    Example:
+        net = nn.Sequential(torch.nn.Linear(16, 32), nn.GRU(32, 32), torch.nn.Linear(32, 3))
+        y, state = net(x[:30])
+        y, state = net(x[30:], state)
     """
 
     def forward(
         self, input: Any, hx: Sequence[State] | None = None, lengths: Any = None, resets: Any = None
     ) -> tuple[Any, tuple[State, ...]]:
+        """Return the output and the final states. `lengths` and `resets` go to every recurrent layer."""
         modules = list(self)
         count = sum(isinstance(module, Recurrent | Sequential | torch.nn.RNNBase) for module in modules)
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == count):
-            raise ValueError(
+            raise ArgumentError(
                 f"the state must be a tuple with an entry for each of {count} recurrent layer(s), "
                 f"not {arguments.described(hx)}"
             )
@@ -38,11 +47,13 @@ class Sequential(torch.nn.Sequential):
                 finals.append(final)
             elif isinstance(module, torch.nn.RNNBase):
                 if lengths is not None or resets is not None:
-                    raise ValueError("torch's own layers take no lengths or resets: call grukit.fuse on the model")
+                    raise ArgumentError("torch's own layers take no lengths or resets: call grukit.fuse on the model")
                 x, final = module(x, given)
                 finals.append(final)
             elif isinstance(module, GRUCell | torch.nn.RNNCellBase):
-                raise TypeError(f"{type(module).__name__} takes one step, not a sequence: use a layer such as nn.GRU")
+                raise ArgumentTypeError(
+                    f"{type(module).__name__} takes one step, not a sequence: use a layer such as nn.GRU"
+                )
             elif isinstance(x, PackedSequence):
                 x = x._replace(data=module(x.data))
             else:
@@ -53,16 +64,16 @@ class Sequential(torch.nn.Sequential):
         """Laid out as x's leading axes. None where a layer is going to refuse the call."""
         layouts = {module.batch_first for module in self.modules() if isinstance(module, Recurrent)}
         if len(layouts) > 1:
-            raise ValueError("lengths need one layout, but only some of these layers have batch_first=True")
+            raise ArgumentError("lengths need one layout, but only some of these layers have batch_first=True")
         if not layouts or not isinstance(x, Tensor):
             return None
         leading = x.shape[:-1] if x.is_floating_point() else x.shape  # integers are an embedding's tokens
         if len(leading) == 1:
-            return rows.valid_steps(arguments.lengths(lengths, leading[0], 1, True), leading[0], x.device)[:, 0]
+            return valid_steps(arguments.lengths(lengths, 1, True), leading[0], x.device)[:, 0]
         if not leading:
             return None
         time, batch = (leading[1], leading[0]) if True in layouts else leading[:2]
-        valid = rows.valid_steps(arguments.lengths(lengths, time, batch, False), time, x.device)
+        valid = valid_steps(arguments.lengths(lengths, batch, False), time, x.device)
         return valid.T if True in layouts else valid
 
 

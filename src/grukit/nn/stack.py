@@ -1,27 +1,35 @@
 """What layers and cells share: the weights of a stack, and its run on checked arguments."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from grukit.equations import Cell, CellError, Equations
-from grukit.equations.rewrites import fold_batch_norm, with_recurrent_dropout
-from grukit.graph import Recurrence, torch_keys
+from grukit.equations import Cell, Equations
+from grukit.equations.norm_folding import folded_batch_norm, inlined_batch_norm, scale_and_shift
+from grukit.equations.rewrites import with_initial_states, with_recurrent_dropout
+from grukit.errors import ArgumentError, ArgumentTypeError, CellError
+from grukit.graph import Recurrence
 from grukit.graph.network import MAX_FEATURES, MAX_LAYERS
-from grukit.nn import arguments, batch_norm, choice, precision, storage, transforms
-from grukit.nn.backend import Call, Result
-from grukit.nn.dispatch import MISFITS, Runner, joined_states, states_by_layer, through_cudnn
+from grukit.nn import arguments, batch_norm, storage
+from grukit.nn.backends import choice, precision
+from grukit.nn.backends.interface import Backend, Call, Results, joined_states, states_by_layer
+from grukit.nn.backends.timeline import Timeline
+from grukit.nn.torch_hooks import dispatch, private, subclassing, tools
 
-Run = Callable[[Runner, Call], Result]
+Run = Callable[[str, Call], Results]  # as `dispatch.run`
 
 
 def traced(cell: Cell | Equations, bias: bool, options: dict[str, Any]) -> Equations:
     if isinstance(cell, Cell):
         return cell.trace(bias=bias, **options)
     if not isinstance(cell, Equations):
-        raise TypeError(f"a cell is a function decorated with @cell, such as grukit.cells.mgu, not {cell!r:.60}")
+        raise ArgumentTypeError(
+            f"a cell is a function decorated with @cell, such as grukit.cells.mgu, not {cell!r:.60}"
+        )
     if options or (cell.biases and not bias):
         raise CellError(f"ready equations take no option such as {min(options, default='bias')}: pass the cell itself")
     return cell
@@ -31,7 +39,12 @@ class Stack(torch.nn.Module):
     """Layers of one cell, each in one or two directions."""
 
     momentum = 0.05  # of batch norm's running statistics
-    share_statistics = True  # of batch norm, among the processes of torch.distributed
+    share_statistics = False  # whether batch norm measures the batches of all processes of torch.distributed together
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not cls.__name__.startswith("Parametrized"):  # torch makes such a class for each parametrised module
+            tools.introduce(cls, subclassing.torch_class_of(cls))
 
     def __init__(
         self,
@@ -39,28 +52,27 @@ class Stack(torch.nn.Module):
         input_size: int,
         hidden_size: int,
         suffixes: Sequence[Sequence[str]],
-        reverse: tuple[bool, ...],
+        directions: tuple[bool, ...],
         device: Any,
         dtype: torch.dtype | None,
+        initial_state: Any = None,
     ) -> None:
         """`suffixes` end the tensors' names, for each layer and direction. Directions with one suffix share them."""
         super().__init__()
         if dtype not in (None, *precision.FLOATS):
-            raise ValueError(f"dtype must be torch.float32, float64, bfloat16 or float16, not {dtype!r:.60}")
-        self.equations = equations
+            raise ArgumentError(f"dtype must be torch.float32, float64, bfloat16 or float16, not {dtype!r:.60}")
+        self.equations, self.directions = equations, directions
         self.input_size = arguments.size("input_size", input_size, MAX_FEATURES)
         self.hidden_size = arguments.size("hidden_size", hidden_size, MAX_FEATURES)
         self.num_layers = arguments.size("num_layers", len(suffixes), MAX_LAYERS)
         self.bias = bool(equations.biases) or dict(equations.options).get("bias") is not False
-        self.dropout = 0.0
-        self.directions, self._states, self._normalises = reverse, equations.states, bool(equations.batch_norms)
+        self._states, self._normalises = equations.states, bool(equations.batch_norms)
         self._groups = storage.groups_of(equations)
         # The tensors' names by layer and direction, and by layer alone.
         self._names = [[[group.name + end for group in self._groups] for end in layer] for layer in suffixes]
         self._layer_names = [[name for names in layer for name in names] for layer in self._names]
-        self._runners = self._runners_of(equations)
-        self._step_runners = self._runners_of(equations, folds=False) if self._normalises else self._runners
-        self.recurrent_dropout = 0.0
+        self._initial_names = [] if initial_state is None else [f"initial_state_{name}" for name in self._states]
+        self.dropout, self.recurrent_dropout = 0.0, 0.0
         for layer in range(self.num_layers):
             for name, shape in self._shapes(layer).items():
                 array = torch.empty(shape, device=device, dtype=dtype)
@@ -68,34 +80,61 @@ class Stack(torch.nn.Module):
                     self.register_buffer(name, array)
                 else:
                     self.register_parameter(name, torch.nn.Parameter(array))
+        if initial_state is not None:
+            shape = self.num_layers * len(directions), self.hidden_size
+            checked = arguments.initial_states(initial_state, self._states, shape, self._arrays(0)[0])
+            for name, each in zip(self._initial_names, checked, strict=True):
+                if isinstance(each, torch.nn.Parameter):
+                    self.register_parameter(name, each)
+                else:
+                    self.register_buffer(name, each)
 
-    def _inputs(self, layer: int) -> int:
+    def _tell_apart_from_torch(self, **layer_options: bool) -> None:
+        """Unless this layer computes what torch's does, neither it nor its state dict may pass for torch's."""
+        layer_options["initial_state"] = len(self._initial_names) > 0
+        changed: dict[str, bool] = {name: value for name, value in layer_options.items() if value}
+        if storage.torch_function(self._recurrence(0)) and not changed:
+            return
+        storage.record_options(self, self.equations, changed)
+        kind: type = type(self)
+        if subclassing.torch_class_of(kind):
+            self.__class__ = subclassing.unlike_torch(kind)
+
+    def _input_size_of(self, layer: int) -> int:
         return self.hidden_size * len(self.directions) if layer else self.input_size
 
     def _groups_by_name(self, layer: int) -> dict[str, storage.Group]:
         return dict(zip(self._layer_names[layer], self._groups * len(self.directions), strict=True))
 
     def _shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        shapes = self.equations.shapes(self._inputs(layer), self.hidden_size)
+        shapes = self.equations.shapes(self._input_size_of(layer), self.hidden_size)
         return {
             name: (len(group.symbols) * self.hidden_size, *shapes.get(group.symbols[0], ())[1:])
             for name, group in self._groups_by_name(layer).items()
         }
 
-    def _runners_of(self, equations: Equations, folds: bool = True) -> list[Runner]:
-        layout = [group.symbols for group in self._groups]
-        if equations.batch_norms and folds:
-            layout = [group.symbols for group in self._groups if not group.name.startswith(("norm_", "running_"))]
+    def _recurrence(self, layer: int, masks: bool = False, restarts: bool = False, inlines: bool = False) -> Recurrence:
+        """What a back end runs for one layer. `_run_layers` gathers the arrays of its layout.
+
+        It `masks` for recurrent dropout, `restarts` from the initial state, and `inlines` batch norms or folds them.
+        """
+        equations, layout = self.equations, [group.symbols for group in self._groups]
+        if restarts:
+            equations = with_initial_states(equations, self._initial_names)
+        if masks:
+            equations = with_recurrent_dropout(equations)
+        if inlines:
+            equations = inlined_batch_norm(equations)
+        elif self._normalises:
+            layout = [group.symbols for group in self._groups if not group.name.startswith(storage.OF_NORMS)]
             layout.append(tuple(norm.folded_shift for norm in sorted(equations.batch_norms)))
-            equations = fold_batch_norm(equations)
-        elif equations.batch_norms:
-            equations = batch_norm.with_running_statistics(equations)
-        sizes = map(self._inputs, range(self.num_layers))
-        recurrences = (Recurrence(equations, each, self.hidden_size, tuple(layout), self.directions) for each in sizes)
-        return [Runner(each.key) for each in recurrences]
+            equations = folded_batch_norm(equations)
+        layout += [(name,) for name in self._initial_names if restarts]
+        return Recurrence(equations, self._input_size_of(layer), self.hidden_size, tuple(layout), self.directions)
 
     @property
     def dropout(self) -> float:
+        """The rate of dropout between layers, in training."""
         return self._dropout
 
     @dropout.setter
@@ -105,155 +144,204 @@ class Stack(torch.nn.Module):
 
     @property
     def recurrent_dropout(self) -> float:
+        """The rate at which training hides units from the recurrent products, with one mask for each row of a call."""
         return self._recurrent_dropout
 
     @recurrent_dropout.setter
     def recurrent_dropout(self, rate: float) -> None:
         if arguments.probability("recurrent_dropout", rate) == 1:
-            raise ValueError("recurrent_dropout must be less than 1")
-        self._masked_runners = self._runners_of(with_recurrent_dropout(self.equations)) if rate else []
-        self._recurrent_dropout = float(rate)
+            raise ArgumentError("recurrent_dropout must be less than 1")
+        # Each form that a call can take is made here, as text, because torch.compile could not trace its making.
+        forms = product(*({False, bool(possible)} for possible in (rate, self._initial_names, self._normalises)))
+        self._keys = {form: [self._recurrence(layer, *form).key for layer in (0, 1)] for form in forms}
+        self._recurrent_dropout, self._masks = float(rate), bool(rate)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig":  # torch's quantisation marks every module so, and then converts only its own classes
+            message = "torch's quantisation leaves grukit's layers as they are: call grukit.unfuse(model) first"
+            warnings.warn(f"{message}, or use grukit.save(..., precision='int8')", stacklevel=2)
+        super().__setattr__(name, value)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            "torch.jit.script cannot compile grukit's layers: "
+            "use torch.export or torch.jit.trace, or call grukit.unfuse first"
+        )
 
     def reset_parameters(self) -> None:
+        """Draw new weights, and restart any running statistics. A given `initial_state` stays as it is."""
         for layer in range(self.num_layers):
             for name, group in self._groups_by_name(layer).items():
                 storage.initialise(getattr(self, name), group)
 
-    def _is_like_torchs(self) -> bool:
-        return storage.torch_function(self._runners[0].recurrence) is not None
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """An option such as `reset_after` leaves no trace in the keys, so the importer would take them for torch's."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata") and not self._is_like_torchs():
-            destination._metadata[prefix[:-1]][torch_keys.UNLIKE_TORCH] = True
-
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise TypeError("torch.jit.script cannot compile grukit's layers: use torch.export or torch.jit.trace")
-
     def weights(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
-        """Views of the parameters, by the equations' symbols. Write to them under `torch.no_grad()`."""
+        """Views of one layer's parameters in one direction, by the symbols of the equations, such as `W_z`.
+
+        They are part of autograd's graph, so a penalty on one trains it. Write to them under `torch.no_grad()`.
+        """
         views = self.views(layer, reverse, self)
         return {symbol: view for symbol, view in views.items() if symbol in self.equations.symbols}
 
     def statistics(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
-        """Views of batch norm's running means and variances."""
+        """Views of batch norm's running means and variances, such as `running_mean_W_z`. Most cells have none."""
         views = self.views(layer, reverse, self)
         return {symbol: view for symbol, view in views.items() if symbol not in self.equations.symbols}
 
     def views(self, layer: int, reverse: bool, holder: torch.nn.Module) -> dict[str, Tensor]:
-        """Weights and statistics together, of any module that holds this stack's tensors."""
+        """`weights` and `statistics` together, taken from `holder`: any module that has this stack's tensors."""
         if reverse and True not in self.directions:
-            raise ValueError("this layer has no reverse direction: it is not bidirectional")
+            raise ArgumentError("this layer has no reverse direction: it is not bidirectional")
         names = self._names[self._checked_layer(layer)][-1 if reverse else 0]
         return storage.by_symbol([group.symbols for group in self._groups], [getattr(holder, name) for name in names])
 
-    def _checked_layer(self, layer: int) -> int:
-        if layer not in range(-self.num_layers, self.num_layers):
-            raise ValueError(f"there is no layer {layer!r:.40}: this stack has the layers 0 to {self.num_layers - 1}")
-        return layer
+    @property
+    def initial_states(self) -> list[Tensor]:
+        """The tensors that hold `initial_state`, one for each of the cell's states; empty if none was given."""
+        return [getattr(self, name) for name in self._initial_names]
+
+    @property
+    def multiply_adds(self) -> int:
+        """The multiply-adds of the matrix products that one frame takes, in all layers and directions."""
+        return sum(sum(self._recurrence(layer).multiply_adds) for layer in range(self.num_layers))
 
     @property
     def backend(self) -> str:
         """What runs this layer where its weights are now: "llvm", "triton" or "torch"."""
-        weight = self._arrays(0)[0]
-        return choice.backend_for(weight.device, precision.operand_dtype(weight))
+        return self._backend(0).name
 
     def source(self, layer: int = 0) -> str:
         """The code generated for one layer of the stack. The torch back end has none but the equations."""
-        weight = self._arrays(0)[0]
-        runners = self._masked_runners if self.training and self._recurrent_dropout else self._runners
-        recurrence = runners[self._checked_layer(layer)].recurrence
-        kernels = choice.kernels_for(recurrence, weight.device, precision.operand_dtype(weight))
-        return str(recurrence.equations) if kernels is None else kernels.source()
+        return self._backend(self._checked_layer(layer) % self.num_layers).source()
+
+    def _backend(self, layer: int) -> Backend:
+        weight, key = self._arrays(0)[0], self._keys[self.training and self._masks, False, False][layer > 0]
+        return choice.for_tensors(key, weight.device, precision.operand_dtype(weight))
+
+    def _checked_layer(self, layer: int) -> int:
+        if layer not in range(-self.num_layers, self.num_layers):
+            raise ArgumentError(
+                f"there is no layer {layer!r:.40}: this stack has the layers 0 to {self.num_layers - 1}"
+            )
+        return layer
 
     def _arrays(self, layer: int) -> list[Tensor]:
-        """Looked up at each call: hooks, parametrisations and `functional_call` all replace them."""
-        parameters: dict[str, Any] = self._parameters
-        return [parameters[name] if name in parameters else getattr(self, name) for name in self._layer_names[layer]]
+        """They are looked up at each call, because hooks, parametrisations and `functional_call` all replace them."""
+        names = self._layer_names[layer]
+        try:  # `getattr` ends here too, but Python 3.11 first builds an AttributeError for each name
+            return [*map(self.__getattr__, names)]  # type: ignore[list-item]
+        except AttributeError:  # pruning or a parametrisation has made one of them an ordinary attribute
+            return [getattr(self, name) for name in names]
 
-    def _run(self, call: Call, batch: int, *, one_step: bool = False, run: Run | None = None) -> Result:
-        """The whole stack, on the first layer's call with all layers' states. `run` stands in for `Runner.run`."""
+    def _run(self, call: Call, is_step: bool = False, watch: Run | None = None) -> Results:
+        """Run the whole stack, on a call that has the first layer's arrays and all layers' states.
+
+        A step never measures batch statistics. `watch` stands in for `dispatch.run`, and moves no running statistics.
+        """
         x, states = call.x, call.states
-        dtype = precision.operand_dtype(x)
-        if precision.autocasts(x):
-            output_dtype, state_dtype = dtype if x.is_cuda else x.dtype, torch.float32
-        elif dtype == x.dtype and dtype in precision.FULL:
-            return self._run_layers(call, batch, one_step, run)
-        else:
-            output_dtype, state_dtype = x.dtype, states[0].dtype if states else x.dtype
-        asked = torch.get_autocast_dtype(x.device.type) if precision.autocasts(x) else x.dtype
-        call = call._replace(x=x.to(dtype), states=states and _as(torch.float32, states))
-        output, finals = self._run_layers(call, batch, one_step, run, asked)
-        return output.to(output_dtype), _as(state_dtype, finals)
+        autocasts = precision.autocasts(x)
+        if x.dtype in precision.FULL and not autocasts:
+            return self._run_layers(call, is_step, watch, False)
+        dtype, asked = precision.operand_dtype(x), torch.get_autocast_dtype(x.device.type) if autocasts else x.dtype
+        output_dtype = dtype if x.is_cuda else x.dtype
+        state_dtype = torch.float32 if autocasts else states[0].dtype if states else x.dtype
+        bfloat16 = x.is_cpu and asked == torch.bfloat16
+        call = Call(x.to(dtype), call.weights, _as(torch.float32, states), call.timeline, None, bfloat16)
+        results = self._run_layers(call, is_step, watch, True)
+        return (
+            _as(state_dtype, results) if call.is_cell else [results[0].to(output_dtype), *_as(state_dtype, results[1:])]
+        )
 
-    def _run_layers(
-        self, call: Call, batch: int, one_step: bool, run: Run | None, asked: torch.dtype | None = None
-    ) -> Result:
-        """`asked` is the precision that the user chose, where the call has been converted from it."""
-        x, arrays, states, lengths, batch_sizes, resets, _ = call
-        drops, masks = self.training and self._drops, self.training and bool(self._masked_runners)
-        runners, layers = self._masked_runners if masks else self._runners, self.num_layers
-        if x.is_cuda and layers > 1 and not (drops or masks or self._normalises or run) and transforms.eager():
-            every = [array for layer in range(layers) for array in (self._arrays(layer) if layer else arrays)]
-            if result := through_cudnn(runners, call._replace(weights=_as(x.dtype, every))):
-                return result
-        finals, bfloat16 = [], x.is_cpu and asked == torch.bfloat16
-        for layer, own in enumerate(states_by_layer(states, layers)):
+    def _run_layers(self, call: Call, is_step: bool, watch: Run | None, converts: bool) -> Results:
+        """`converts` says that the arrays may have another type than x."""
+        x, arrays, states, timeline, _, bfloat16 = call
+        drops, masks = self.training and self._drops, self.training and self._masks
+        restarts = timeline.resets is not None and len(self._initial_names) > 0
+        measures = self._normalises and self.training and not is_step
+        # Running statistics may move before a backward pass reads them, so a step inlines them only without gradients.
+        inlines = measures or (
+            self._normalises and private.eager() and timeline.steps == 1 and not torch.is_grad_enabled()
+        )
+        keys, layers = self._keys[masks, restarts, inlines], self.num_layers
+        if layers > 1 and x.is_cuda and not (drops or watch) and dispatch.takes_whole_stack(keys[0], call):
+            every = [*arrays, *(array for layer in range(1, layers) for array in self._arrays(layer))]
+            return dispatch.run(keys[0], call._replace(weights=_as(x.dtype, every)))
+
+        finals = []
+        for layer, own_states in enumerate(states_by_layer(states, layers)):
             if layer:
                 arrays = self._arrays(layer)
                 x = torch.nn.functional.dropout(x, self.dropout) if drops else x
-            if self._normalises:
-                arrays = self._folded(layer, arrays, x, lengths, self.training and not one_step, tracks=run is None)
-            mask = self._mask(x, batch) if masks else None
-            call = Call(x, _as(x.dtype, arrays) if asked else arrays, own, lengths, batch_sizes, resets, mask)
+            if measures:
+                arrays = self._with_batch_statistics(layer, arrays, x, timeline, tracks=watch is None)
+            elif self._normalises and not inlines:
+                arrays = self._folded(arrays, precision.accumulator(x.dtype))
+            if restarts:
+                arrays = self._with_initial_states(layer, arrays)
+            mask = self._mask(x, timeline.batch) if masks else None
+            call = Call(x, _as(x.dtype, arrays) if converts else arrays, own_states, timeline, mask, bfloat16)
             try:
-                x, final = runners[layer].run(call, bfloat16) if run is None else run(runners[layer], call)
-            except MISFITS:
-                self._explain_weights(layer, x)
+                results = (watch or dispatch.run)(keys[layer > 0], call)
+            except ArgumentError:
+                self._name_misfit_weight(layer, x)
                 raise
+            if layers == 1:
+                return results
+            x, *final = results
             finals.append(final)
-        return x, joined_states(finals)
+        return x, *joined_states(finals)
 
-    def _explain_weights(self, layer: int, x: Tensor) -> None:
-        """Name a tensor that was replaced by one that does not fit. Looking before each call would cost too much."""
+    def _name_misfit_weight(self, layer: int, x: Tensor) -> None:
+        """A back end has refused a tensor. If that is a weight which the user replaced, say which."""
         shapes = self._shapes(layer)
         for name, array in zip(self._layer_names[layer], self._arrays(layer), strict=True):
             fits = array.dtype == x.dtype or precision.accumulator(array.dtype) == x.dtype or precision.autocasts(x)
             if array.shape != shapes[name] or array.device != x.device or not fits:
                 found = f"{array.dtype} {tuple(array.shape)} on {array.device}"
-                raise ValueError(f"{name} is {found}, but must be {x.dtype} {shapes[name]} on {x.device}") from None
+                raise ArgumentError(f"{name} is {found}, but must be {x.dtype} {shapes[name]} on {x.device}") from None
 
     def _mask(self, x: Tensor, batch: int) -> Tensor:
         shape, dtype = (len(self.directions), batch, self.hidden_size), precision.accumulator(x.dtype)
         kept = torch.rand(shape, device=x.device, dtype=torch.float32) >= self._recurrent_dropout
         return kept.to(dtype) / (1 - self._recurrent_dropout)
 
-    def _folded(
-        self, layer: int, arrays: Sequence[Tensor], x: Tensor, lengths: Tensor | None, measures: bool, tracks: bool
+    def _by_direction(self, arrays: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        count = len(arrays) // len(self.directions)
+        return [arrays[start : start + count] for start in range(0, len(arrays), count)]
+
+    def _with_initial_states(self, layer: int, arrays: Sequence[Tensor]) -> list[Tensor]:
+        rows = enumerate(self._by_direction(arrays), layer * len(self.directions))
+        return [array for row, own in rows for array in (*own, *[state[row] for state in self.initial_states])]
+
+    def _with_batch_statistics(
+        self, layer: int, arrays: Sequence[Tensor], x: Tensor, timeline: Timeline, tracks: bool
     ) -> list[Tensor]:
-        """A layer's arrays without batch norm: by x's own statistics if it `measures`, else by the running ones."""
-        dtype, count, names = precision.accumulator(x.dtype), len(self._groups), self._names[layer]
+        """A layer's arrays with x's statistics in place of the running ones, which move towards them if it `tracks`.
+
+        In each direction the first array holds the normalised matrices, and the last two are the statistics.
+        """
+        dtype, names, result = precision.accumulator(x.dtype), self._names[layer], []
         shares = len(names) == 2 and names[0] == names[1]
-        own = [arrays[start : start + count] for start in range(0, count * (len(names) - shares), count)]
-        end = -4 if self._groups[-3].name == "norm_shift" else -3  # of the arrays that no norm touches
-        norms = []
-        for each in own:
-            matrix, gain, *shift = _as(dtype, [each[0], *each[end:-2]])
-            norms.append(batch_norm.Norm(matrix, gain, shift[0] if shift else None))
-        folded: list[batch_norm.Folded] = []
-        if measures:
-            with precision.without_autocast(x):
-                folded, frames = batch_norm.measure(norms, x.to(dtype), lengths, self.share_statistics)
-            for each, batch in zip(own, folded, strict=False) if tracks else ():
-                batch_norm.track(each[-2], each[-1], batch, frames, self.momentum)
-        folded = folded or [
-            batch_norm.fold(norm, *_as(dtype, each[-2:])) for norm, each in zip(norms, own, strict=True)
-        ]
-        result = [
-            array for each, new in zip(own, folded, strict=True) for array in (new.matrix, *each[1:end], new.bias)
-        ]
+        distinct = self._by_direction(arrays)[: len(names) - shares]
+        matrices = _as(dtype, [own[0] for own in distinct])
+        with precision.without_autocast(x):
+            statistics, count = batch_norm.measure(matrices, x.to(dtype), timeline.lengths, self.share_statistics)
+        for own, matrix, measured in zip(distinct, matrices, statistics, strict=True):
+            if tracks:
+                batch_norm.track(own[-2:], measured, count, self.momentum)
+            result += [matrix, *own[1:-2], *measured]
         return result * (1 + shares)
+
+    def _folded(self, arrays: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """A layer's arrays with each batch norm folded, by its running statistics, into its matrix and a bias."""
+        end, result = -4 if self._groups[-3].name == "norm_shift" else -3, []
+        for own in self._by_direction(arrays):
+            matrix, gain, *shift, mean, variance = _as(dtype, [own[0], *own[end:]])
+            scale, bias = scale_and_shift(gain, shift[0] if shift else None, mean, variance, torch.sqrt)
+            result += [matrix * scale.unsqueeze(1), *own[1:end], bias]
+        return result
+
+
+private.let_dynamo_trace(Stack)
 
 
 def _as(dtype: torch.dtype, tensors: Sequence[Tensor]) -> list[Tensor]:

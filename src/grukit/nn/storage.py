@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from grukit import cells
 from grukit.equations import CellError, Equations
 from grukit.graph import Recurrence
-from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
+from grukit.graph.torch_keys import OPTIONS_PREFIX, TORCH_GATES, TORCH_PREFIXES
 
 # The cells that torch has too, by the name of its function.
 TORCH_CELLS: dict[str, tuple[Any, dict[str, str]]] = {
@@ -21,6 +21,7 @@ TORCH_CELLS: dict[str, tuple[Any, dict[str, str]]] = {
     "rnn_relu": (cells.rnn, {"activation": "relu"}),
 }
 STATISTICS = ("running_mean", "running_var")
+OF_NORMS = ("norm_gain", "norm_shift", *STATISTICS)
 
 
 class Group(NamedTuple):
@@ -79,6 +80,35 @@ def _torch_functions() -> dict[tuple[Any, ...], str]:
         for equations in (cell.trace(bias=bias, **options) for bias in (True, False)):
             found[equations.updates, tuple(group.symbols for group in groups_of(equations))] = name
     return found
+
+
+def record_options(module: torch.nn.Module, equations: Equations, layer_options: dict[str, bool]) -> None:
+    """Give the state dict a key that names the options which leave no trace in the weights, if there are any.
+
+    Any copy of the dict then has it too, and no layer with other options loads it silently. Its value means nothing,
+    so the dict may be cast or averaged. A dict without such a key loads, as those of torch and of release 0.1.0 must.
+    """
+    options = {name: value for name, value in equations.options if name not in ("bias", "layer_norm")} | layer_options
+    if not options and equations.name in TORCH_GATES and not _is_built_in(equations):
+        options = {"cell": "custom"}  # a user's cell of the same name has torch's keys
+    if options:
+        listed = ",".join(f"{name}={value}" for name, value in sorted(options.items()))
+        key = f"{OPTIONS_PREFIX}{listed})".replace(".", "_")  # a dot would start a submodule's name
+        setattr(module, key, None)  # distributed checkpoints look each key up as an attribute
+        module.register_state_dict_post_hook(partial(_add_key, key))
+        module.register_load_state_dict_pre_hook(partial(_accept_key, key))
+
+
+def _is_built_in(equations: Equations) -> bool:
+    return equations.updates == cells.CELLS[equations.name].trace(**dict(equations.options)).updates
+
+
+def _add_key(key: str, module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+    state_dict[prefix + key] = next(module.parameters()).new_zeros(())
+
+
+def _accept_key(key: str, module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    state_dict.pop(prefix + key, None)
 
 
 def by_symbol(layout: Sequence[Sequence[str]], arrays: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from grukit.cpu.programs.job import sorted_rows, work_area
 from grukit.cpu.programs.network import state_places
 from grukit.cpu.threads.pool import usable_cores
+from grukit.errors import ArgumentError
 from grukit.extras import needs
 from grukit.graph import Network
+from grukit.graph.lengths import WHOLE_ROWS
 from grukit.graph.quantization import PRECISIONS
-from grukit.runtime.arrays import FLOAT, numbers, tokens
+from grukit.runtime.arrays import FLOAT, as_array, numbers, row_tables, tokens
 from grukit.runtime.engine import Engine
 from grukit.runtime.stream import Stream
 
@@ -21,24 +22,38 @@ def _is_count(value: Any) -> bool:
 
 
 class Model:
-    """What `grukit.load` returns. It compiles at first use, and may be called from several threads at once."""
+    """A trained model that runs on NumPy arrays, without torch. `grukit.load` returns one.
+
+    Call it on whole sequences, as the saved layer was called, or take a `stream()` to run it frame by frame. It
+    compiles at its first use, may be called from several threads at once, and can be pickled.
+
+    Args:
+        network: the layers and their weights.
+        precision: of the matrices: "float32", "bfloat16" or "int8".
+        threads: how many cores a call may use; by default all.
+
+    Example:
+        model = grukit.load("model.safetensors")
+        output, state = model(np.zeros((100, 8, model.input_size)), lengths=[100] * 7 + [30])
+        y = model.stream().step(np.zeros(model.input_size))
+    """
 
     def __init__(self, network: Network, precision: str = "float32", threads: int | None = None) -> None:
         if precision not in PRECISIONS:
-            raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+            raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
         if threads is not None and not (_is_count(threads) and threads <= 1024):
-            raise ValueError(f"threads must be from 1 to 1024, or None for all cores, not {threads!r}")
+            raise ArgumentError(f"threads must be from 1 to 1024, or None for all cores, not {threads!r}")
         self._network, self._precision, self._threads = network, precision, int(threads or usable_cores())
         self._input_size, *_, self._output_size = network.sizes
         self._places, self._tokens = state_places(network), network.tokens
         self._state_size, self._bare = self._places[-1].values.stop, len(network.layers) == 1
 
     network = property(lambda self: self._network, doc="The layers and their float weights, as plain data.")
-    precision = property(lambda self: self._precision)
-    threads = property(lambda self: self._threads)
-    batch_first = property(lambda self: self._network.batch_first)
+    precision = property(lambda self: self._precision, doc="Of the matrices: float32, bfloat16 or int8.")
+    threads = property(lambda self: self._threads, doc="The most cores that a call uses.")
+    batch_first = property(lambda self: self._network.batch_first, doc="Whether x is (batch, time, features).")
     input_size = property(lambda self: self._input_size, doc="Features of a frame; 1 where a frame is a token.")
-    output_size = property(lambda self: self._output_size)
+    output_size = property(lambda self: self._output_size, doc="Features of an output frame.")
 
     def __repr__(self) -> str:
         names = [
@@ -55,21 +70,25 @@ class Model:
         return Engine(self._network, self._precision)
 
     def __call__(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[np.ndarray, Any]:
-        """The output and the final state, as the saved layer gives them. x may lack the batch axis.
+        """Run whole sequences, and return the output and the final state as the saved layer gives them.
 
-        A state is (layers × directions, batch, hidden), or a tuple of such for a cell with several states. That of
-        a chain is a tuple with an entry for each recurrent layer. Past a row's length the output is zero.
+        Args:
+            x: (time, batch, features), or (batch, time, features) if `batch_first`. The batch axis may be left out.
+                After an embedding, a frame is one integer.
+            state: (layers × directions, batch, hidden), or a tuple of those for a cell with several states. The state
+                of a chain is a tuple with one such entry for each recurrent layer. By default the model starts afresh.
+            lengths: the valid steps of each row, in any order. The output is zero past them.
         """
-        x = np.asarray(x) if self._tokens else numbers(x, "x")
-        shape, steps, batch, run, size, views = self._engine.plan(x.shape, self._threads)
-        rows = () if lengths is None else sorted_rows(np.atleast_1d(lengths), batch, steps)
+        x = as_array(x, "x") if self._tokens else numbers(x, "x")
+        shape, steps, batch, run, views = self._engine.prepared(x.shape, self._threads)
+        order, lengths, _ = WHOLE_ROWS if lengths is None else row_tables(lengths, batch, steps)
         if self._tokens:
-            valid = np.arange(steps)[:, None] < np.asarray(rows[1]) if rows else None
+            valid = np.arange(steps)[:, None] < np.asarray(lengths) if lengths else None
             x = tokens(x, self._tokens, valid.T if valid is not None and self.batch_first else valid)
         output, carried = np.empty(shape, FLOAT), np.zeros((batch, self._state_size), FLOAT)
         if state is not None:
             self._load(state, carried, batched=len(shape) == 3)
-        run(work_area(size).bytes, carried, x, output, *rows)
+        run(carried, x, output, order, lengths)
         finals = []
         for several, view_shape, offset, strides in views:
             values = np.ndarray(view_shape, FLOAT, carried, offset, strides)
@@ -82,7 +101,7 @@ class Model:
         batch = len(carried)
         entries = [state] if self._bare else state
         if not isinstance(entries, list | tuple) or len(entries) != len(self._places):
-            raise ValueError(
+            raise ArgumentError(
                 f"the state must be a tuple with an entry for each of {len(self._places)} recurrent layer(s)"
             )
         for entry, place in zip(entries, self._places, strict=True):
@@ -91,28 +110,33 @@ class Model:
                 values, shape = numbers(entry, "the state"), (sweeps, batch, hidden) if batched else (sweeps, hidden)
                 if values.shape != (shape if count == 1 else (count, *shape)):
                     wanted = f"an array of the shape {shape}" if count == 1 else f"{count} arrays of the shape {shape}"
-                    raise ValueError(f"the state must be {wanted}, not {values.shape}")
+                    raise ArgumentError(f"the state must be {wanted}, not {values.shape}")
                 by_row = values.reshape(count * sweeps, batch, hidden).swapaxes(0, 1)
                 carried[:, place.values], carried[:, place.flag] = by_row.reshape(batch, count * sweeps * hidden), 1
 
     def stream(self, batch: int | None = None, state: Any = None) -> Stream:
-        """One stream, or `batch` that step together. `state`, as a call returns it, carries on from there."""
+        """Make a `Stream`, which runs the model frame by frame. A model with a reverse direction cannot stream.
+
+        Args:
+            batch: the number of streams that step together, or None for a single one without a batch axis.
+            state: a state that a call of the model returned, to carry on from there.
+        """
         if not self._network.causal:
-            raise ValueError(
+            raise ArgumentError(
                 "a bidirectional or reverse layer needs the end of the sequence, so it cannot stream: "
                 "call the model on whole sequences"
             )
         if batch is not None and not _is_count(batch):
-            raise ValueError(f"batch must be a positive whole number, or None for a single stream, not {batch!r}")
+            raise ArgumentError(f"batch must be a positive whole number, or None for a single stream, not {batch!r}")
         carried = np.zeros((int(batch or 1), self._state_size), FLOAT)
         if state is not None:
             self._load(state, carried, batched=batch is not None)
         # A single stream may be a real-time one, which must not wait for another thread.
         threads = self._threads if len(carried) > 1 else 1
-        return Stream(self._network, self._engine, carried if batch else carried[0], threads)
+        return Stream(self._engine, carried if batch else carried[0], threads)
 
     def to_torch(self) -> Any:
-        """A trainable module with copies of the weights."""
+        """Return a trainable torch module with copies of the weights, on the CPU and in eval mode."""
         with needs("torch", "to_torch"):
             from grukit.nn.conversion import to_torch
         return to_torch(self._network)

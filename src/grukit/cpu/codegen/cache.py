@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 MOST_FILES = 2000  # about 60 MB; beyond that, the quarter that was written longest ago goes
+PACKAGES_ABOVE = ("cli", "tasks", "bench", "formats", "nn", "runtime")
 
 
 def folder() -> Path:
@@ -17,9 +18,13 @@ def folder() -> Path:
 
 @cache
 def _generator_digest() -> bytes:
-    """Any change to the generators, or to what they import, changes every key."""
-    root, packages = Path(__file__).parents[2], ("equations", "graph", "cpu", "runtime", "nn")
-    files = sorted(path for package in packages for path in (root / package).rglob("*.py"))
+    """A hash of every module that could shape generated code, so that any change to one changes every key.
+
+    It leaves out only what lies above this package, and so cannot be imported by a generator. A module that is new or
+    has moved is therefore hashed unless somebody says otherwise.
+    """
+    root = Path(__file__).parents[2]
+    files = sorted(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in PACKAGES_ABOVE)
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
 
 
@@ -34,8 +39,9 @@ def _checksum(key: str, code: bytes) -> bytes:
 def read(key: str) -> bytes | None:
     with suppress(OSError), open(folder() / f"{key}.kernel", "rb") as file:
         # This is code that will run: a file that somebody else could have written is not to be trusted.
+        # Windows reports neither owners nor modes here. There the folder's access list keeps it private.
         status = os.fstat(file.fileno())
-        if status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o002:
+        if os.name == "nt" or (status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o002):
             checksum, code = file.read(32), file.read()
             return code if checksum == _checksum(key, code) else None
     return None

@@ -13,9 +13,10 @@ from grukit.cpu.codegen import cache as store
 from grukit.cpu.codegen.ir import Module
 from grukit.cpu.codegen.target import Target, host
 
-_OF_JOB = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lasting: dict[str, "Library"] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @cache
@@ -33,7 +34,7 @@ def _machine(target: Target, for_this_process: bool) -> llvm.TargetMachine:
     return kind.create_target_machine(target.cpu, target.features, 2, position, "default")
 
 
-def generated(target: Target, emit: Callable[[], None]) -> str:
+def generated(target: Target, emit: Callable[[], Any]) -> str:
     with Module(target) as module:
         emit()
     return str(module)
@@ -43,8 +44,8 @@ def object_code(source: str, target: Target, for_this_process: bool = False) -> 
     """The generators unroll and tile by themselves, so a few cheap passes are all that comes before code generation."""
     with _lock:
         machine = _machine(target, for_this_process)
-        context = llvm.create_context()  # one for each module, so that its constants and types go with it
-        with llvm.parse_assembly(source, context) as module:
+        given = llvm.create_context()  # one for each module, so that its constants and types go with it
+        with llvm.parse_assembly(source, given) as module:
             module.data_layout = str(machine.target_data)
             module.verify()
             passes = llvm.create_new_module_pass_manager()
@@ -60,7 +61,7 @@ def object_code(source: str, target: Target, for_this_process: bool = False) -> 
 class Library:
     """Kernels, from the cache or newly compiled, loaded into this process."""
 
-    def __init__(self, description: str, target: Target, emit: Callable[[], None]) -> None:
+    def __init__(self, description: str, target: Target, emit: Callable[[], Any]) -> None:
         """`description` must determine what `emit` writes: it is the key in the cache."""
         key = store.key(f"{description} {target!r} {llvm.llvm_version_info}")
         self._addresses: dict[str, int] = {}
@@ -76,19 +77,17 @@ class Library:
 
     @staticmethod
     def lasting(description: str, emit: Callable[[], Any]) -> "Library":
-        """One that is never unloaded, so that its addresses may be kept."""
-        library = Library(description, host(), emit)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
-        return library
+        """The process's one library of this description. It is never unloaded, so its addresses may be kept."""
+        if library := _lasting.get(description):  # without waiting for another thread's compilation
+            return library
+        with _lock:
+            if description not in _lasting:
+                _lasting[description] = Library(description, host(), emit)
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(_lasting[description]))
+            return _lasting[description]
 
     def address(self, name: str) -> int:
         if name not in self._addresses:
             with _lock:
                 self._addresses[name] = self._engine.get_function_address(name)
         return self._addresses[name]
-
-    def function(self, name: str) -> Callable[[Any], None]:
-        """A function of one packed job. It releases the GIL, and keeps this library loaded."""
-        function: Any = _OF_JOB(self.address(name))
-        function.library = self
-        return function

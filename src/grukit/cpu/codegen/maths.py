@@ -2,13 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from grukit.cpu.codegen.ir import Value, external, fused, larger, select, smaller
+from grukit.cpu.codegen.ir import Type, Value, external, fused, larger, module, on_stack, select, smaller
 
 
 class _Format(NamedTuple):
@@ -105,6 +106,26 @@ def log1p(a: Value) -> Value:
     total = a + 1
     lost = (a - (total - 1)) / total  # the first-order effect of rounding the sum
     return log(total) + select((total > 0) & (total < math.inf), lost, 0)
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Put only a call in the body: LLVM may move arithmetic across a change of the floating-point mode."""
+    architecture = module().target.architecture
+    if architecture == "x86_64":
+        before, during = on_stack(Type("i32")), on_stack(Type("i32"))
+        external("llvm.x86.sse.stmxcsr", None, before)
+        during.store((before.load() | 0x9FC0) & ~0x6000)  # flush results and operands, mask traps, round to nearest
+        external("llvm.x86.sse.ldmxcsr", None, during)
+        yield
+        external("llvm.x86.sse.ldmxcsr", None, before)
+    elif architecture == "aarch64":
+        mode = external("llvm.aarch64.get.fpcr", Type("i64"))
+        external("llvm.aarch64.set.fpcr", None, (mode | 1 << 24) & ~(3 << 22))
+        yield
+        external("llvm.aarch64.set.fpcr", None, mode)
+    else:
+        yield
 
 
 OPERATIONS: dict[str, Callable[..., Value]] = {

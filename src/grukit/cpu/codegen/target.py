@@ -6,6 +6,8 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from grukit.errors import ArgumentError
+
 
 @dataclass(frozen=True)
 class Target:
@@ -49,7 +51,7 @@ def host() -> Target:
 @cache
 def _host(bits: str) -> Target:
     if bits not in ("", "128", "256", "512"):
-        raise ValueError(f"GRUKIT_VECTOR_BITS must be 128, 256 or 512, not {bits!r}")
+        raise ArgumentError(f"GRUKIT_VECTOR_BITS must be 128, 256 or 512, not {bits!r}")
     features = sorted(f"{'+' if on else '-'}{name}" for name, on in llvm.get_host_cpu_features().items())
     if bits in ("128", "256"):
         features = [f"-{each[1:]}" if each[1:].startswith(("avx512", "avx10")) else each for each in features]

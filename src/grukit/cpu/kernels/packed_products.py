@@ -22,7 +22,7 @@ from grukit.cpu.codegen.ir import (
 )
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, transposed, whole_lines
-from grukit.cpu.kernels.multiply_add import Dot
+from grukit.cpu.kernels.dot_products import Dot
 from grukit.cpu.kernels.tiles import BUSY_SUMS, most_sums, tile, tile_rows, tile_vectors
 
 
@@ -215,7 +215,7 @@ def prefetch_following(rows: Pointer, width: Width, stride: int, column: Index) 
 
 
 @dataclass(frozen=True)
-class Outer:
+class GradientSum:
     """A matrix's gradient while it is summed: transposed, as [panel][operand's entry][vector of the panel][lane]."""
 
     target: Target

@@ -9,7 +9,7 @@ from grukit.cpu.codegen.ir import Index, Pointer, Type, Value, Variable, ceiling
 from grukit.cpu.codegen.maths import OPERATIONS
 from grukit.cpu.codegen.vectors import Record, Width, folded
 from grukit.equations.nodes import Node, evaluate
-from grukit.equations.schedule import Pass, Phase, uniform
+from grukit.equations.schedule import FusedLoop, Phase, uniform
 
 # Vectors that go through a pass side by side. One alone waits on its chain of activations, which is longer than
 # the processor looks ahead; more than this spill their registers.
@@ -21,14 +21,14 @@ _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
 }
 
 
-class Slot(NamedTuple):
+class Place(NamedTuple):
     """Where one row's value lies."""
 
     pointer: Pointer
     exact: bool = False  # nothing past the row's size may be touched; otherwise there is room for whole vectors
     single: bool = False  # one number for the whole row
     adds: bool = False  # a store adds to what is there
-    plus: "Slot | None" = None  # a load adds this
+    plus: "Place | None" = None  # a load adds this
 
     def load(self, column: Index, count: int, lanes: int) -> Value:
         loaded = (self.pointer + column).load(count if self.exact else lanes).resized(lanes)
@@ -39,18 +39,18 @@ class Slot(NamedTuple):
         (self.pointer + column).store(value.resized(count) if self.exact else value)
 
 
-Writes = Sequence[tuple[Node, Slot]]
+Writes = Sequence[tuple[Node, Place]]
 
 
-class RowProgram:
+class RowLoops:
     """The passes of a schedule, with room in `record` for what they hand to one another."""
 
     def __init__(self, width: Width, phases: Sequence[Phase], record: Record, placed: Collection[Node] = ()) -> None:
         """The caller says where to read what is given, the products, and the targets in `placed`."""
         self.width, self.phases, self._record = width, phases, record
-        self._passes = [each for phase in phases for each in phase.passes]
-        made = [node for each in self._passes for node in (*each.computes, *each.reductions)]
-        read = [node for each in self._passes for node in each.reads]
+        self._loops = [each for phase in phases for each in phase.loops]
+        made = [node for each in self._loops for node in (*each.computes, *each.reductions)]
+        read = [node for each in self._loops for node in each.reads]
         self._uniform = uniform(made + read)
         self._handed_on = [node for node in dict.fromkeys(made) if node in read and node not in placed]
         for node in self._handed_on:
@@ -60,26 +60,26 @@ class RowProgram:
         self,
         phase: Phase,
         record: Pointer,
-        places: Mapping[Node, Slot | Value],
+        places: Mapping[Node, Place | Value],
         targets: Writes = (),
         last: Writes = (),
     ) -> None:
         """One phase's passes. Each target is written where it is first at hand, and `last` at the very end."""
-        own = {node: Slot(record + self._record[node], single=node in self._uniform) for node in self._handed_on}
-        for each in phase.passes:
-            position = next(index for index, other in enumerate(self._passes) if other is each)
-            earlier = {node for other in self._passes[:position] for node in other.leaves}
+        own = {node: Place(record + self._record[node], single=node in self._uniform) for node in self._handed_on}
+        for each in phase.loops:
+            position = next(index for index, other in enumerate(self._loops) if other is each)
+            earlier = {node for other in self._loops[:position] for node in other.leaves}
             writes = [
                 write for write in (*targets, *own.items()) if write[0] in each.leaves and write[0] not in earlier
             ]
-            self._emit_pass(each, {**places, **own}, writes + list(last if each is self._passes[-1] else ()))
+            self._emit_loop(each, {**places, **own}, writes + list(last if each is self._loops[-1] else ()))
 
-    def run(self, record: Pointer, places: Mapping[Node, Slot | Value], targets: Writes, last: Writes = ()) -> None:
+    def run(self, record: Pointer, places: Mapping[Node, Place | Value], targets: Writes, last: Writes = ()) -> None:
         """All of a schedule without products."""
         for phase in self.phases:
             self.emit(phase, record, places, targets, last)
 
-    def _emit_pass(self, each: Pass, places: Mapping[Node, Any], writes: Writes) -> None:
+    def _emit_loop(self, each: FusedLoop, places: Mapping[Node, Any], writes: Writes) -> None:
         width = self.width
         scalars: dict[Node, Value] = {}
         for node in each.reads:
@@ -93,20 +93,20 @@ class RowProgram:
             known = {node: places[node].load(column, count, lanes) for node in each.reads if node not in scalars}
             known |= scalars
             evaluate(each.computes, known, self._apply)
-            for node, slot in writes:
-                if not slot.single:
-                    slot.store(known[node], column, count, lanes)
+            for node, place in writes:
+                if not place.single:
+                    place.store(known[node], column, count, lanes)
             for node, total in totals.items():
                 combine, neutral = _REDUCTIONS[node.op]
                 valid = constant(Type("i1"), [lane < count for lane in range(lanes)])
                 parts = self._vectors(select(valid, known[node.args[0]], neutral))
                 total.value = combine(total.value, _combined(parts, combine))
 
-        if totals or any(not slot.single for _, slot in writes):
+        if totals or any(not place.single for _, place in writes):
             width.cover(emit_vectors, TOGETHER)
-        for node, slot in writes:
-            if slot.single:
-                slot.pointer.store(scalars[node])
+        for node, place in writes:
+            if place.single:
+                place.pointer.store(scalars[node])
         for node, total in totals.items():
             result = folded(total.value, _REDUCTIONS[node.op][0])
             places[node].pointer.store(result * (1 / width.size) if node.op == "mean" else result)

@@ -20,18 +20,17 @@ from grukit.cpu.codegen.ir import (
     smaller,
     when,
 )
+from grukit.cpu.threads.cost_model import MOST_BLOCK_ROWS
 
-MOST_BLOCK_ROWS = 64
 
-
-class Frames(NamedTuple):
+class SequenceView(NamedTuple):
     """A sequence in memory. In a packed one, the block's `starts` take the place of the time stride."""
 
     pointer: Pointer
     time_stride: Index
     row_stride: Index
     local: bool = False  # it holds only the block's rows, in the block's order
-    by_step: bool = False  # its time runs as the sweep does, even in reverse
+    by_step: bool = False  # its time runs as the scan does, even in reverse
 
 
 def looked_up(table: Pointer | None, index: Index, otherwise: Index) -> Index:
@@ -45,7 +44,7 @@ def looked_up(table: Pointer | None, index: Index, otherwise: Index) -> Index:
 
 
 @dataclass(frozen=True)
-class Block:
+class RowBlock:
     """Rows come longest first, each in a *slot*. A *step* is a place in a row's own order of time."""
 
     count: Index
@@ -56,10 +55,10 @@ class Block:
     lengths: Pointer | None = None  # for each slot
     reverse: Truth = False
     starts: Pointer | None = None  # of each time step in a packed sequence; may be null
-    resets: Frames | None = None  # bytes; may be null
+    resets: SequenceView | None = None  # bytes; may be null
 
     @staticmethod
-    def of(index: Value, blocks: Value, batch: Value, steps: Value, order: Pointer, lengths: Pointer) -> "Block":
+    def of(index: Value, blocks: Value, batch: Value, steps: Value, order: Pointer, lengths: Pointer) -> "RowBlock":
         """One of `blocks` blocks. Rows of unequal lengths are dealt out in turn, so that blocks get equal work."""
         dealt = lengths.is_given()
         start, stop = index * batch // blocks, (index + 1) * batch // blocks
@@ -70,9 +69,9 @@ class Block:
             place = first + slot * stride
             rows[slot] = row = looked_up(order, place, place)
             own_lengths[slot] = looked_up(lengths, row, steps)
-        return Block(count, steps, first, stride, rows, own_lengths)
+        return RowBlock(count, steps, first, stride, rows, own_lengths)
 
-    def window(self, start: Index, size: Index) -> "Block":
+    def window(self, start: Index, size: Index) -> "RowBlock":
         """The part that lies within `size` steps from `start`."""
         steps = smaller(size, self.steps - start)
         lengths = None
@@ -80,7 +79,7 @@ class Block:
             lengths = on_stack(index_type(), MOST_BLOCK_ROWS)
             with loop(0, self.count) as slot:
                 lengths[slot] = smaller(larger(self.lengths[slot] - start, 0), steps)
-        return Block(self.count, steps, self.first, self.stride, self.rows, lengths)
+        return RowBlock(self.count, steps, self.first, self.stride, self.rows, lengths)
 
     def row(self, slot: Index) -> Index:
         return slot if self.rows is None else self.rows[slot]
@@ -119,20 +118,20 @@ class Block:
     def time(self, slot: Index, step: Index) -> Index:
         return select(self.reverse, self.length(slot) - 1 - step, step)
 
-    def at_time(self, frames: Frames, slot: Index, time: Index) -> Pointer:
+    def at_time(self, frames: SequenceView, slot: Index, time: Index) -> Pointer:
         offset = time * frames.time_stride
         if self.starts is not None:
             offset = select(self.starts.is_given(), looked_up(self.starts, time, 0) * frames.row_stride, offset)
         return frames.pointer + (offset + (slot if frames.local else self.row(slot)) * frames.row_stride)
 
-    def at(self, frames: Frames, slot: Index, step: Index) -> Pointer:
+    def at(self, frames: SequenceView, slot: Index, step: Index) -> Pointer:
         return self.at_time(frames, slot, step if frames.by_step else self.time(slot, step))
 
-    def ahead(self, frames: Frames) -> Index:
+    def ahead(self, frames: SequenceView) -> Index:
         """From a frame to that of the row's next step; only roughly so in a packed sequence."""
         return select(self.reverse, 0 - frames.time_stride, frames.time_stride)
 
-    def place(self, slot: Index, step: Index, batch: Index, band: Index) -> Index:
+    def frame_number(self, slot: Index, step: Index, batch: Index, band: Index) -> Index:
         """A frame's number among all of the call's, in an order that does not depend on the blocks.
 
         Unless the call is packed, each `band` of rows lies by itself: cores that write side by side slow each other.
@@ -153,7 +152,7 @@ class Block:
         return flagged.value
 
     @contextmanager
-    def each_padding(self, frames: Frames, slot: Index) -> Iterator[Pointer]:
+    def each_padding(self, frames: SequenceView, slot: Index) -> Iterator[Pointer]:
         """The frames past a row's length."""
         stop = self.steps if self.starts is None else select(self.starts.is_given(), 0, self.steps)
         with loop(self.length(slot), stop) as time:

@@ -1,4 +1,4 @@
-"""What the forward and the backward sweep have in common: the fields of a row, and the values at hand in each step."""
+"""What the forward and the backward scan have in common: the fields of a row, and the values at hand in each step."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Truth, Value, as_value, when
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record, Width
-from grukit.cpu.kernels.pointwise import RowProgram, Slot, Writes
-from grukit.cpu.kernels.row_block import Block, Frames
-from grukit.cpu.threads.cost_model import Load
-from grukit.cpu.threads.group import Alone
+from grukit.cpu.kernels.pointwise import Place, RowLoops, Writes
+from grukit.cpu.kernels.row_block import RowBlock, SequenceView
+from grukit.cpu.threads.cost_model import Workload
+from grukit.cpu.threads.group import ThreadGroup
 from grukit.equations.nodes import FRESH, MASK, Node, parameter
 from grukit.equations.plan import Plan
 from grukit.equations.schedule import schedule
@@ -28,24 +28,24 @@ class States:
 
 
 @dataclass(frozen=True)
-class Context:
-    """What one direction's sweep is given, besides its sequences."""
+class ScanInputs:
+    """What one direction's scan is given, besides its sequences."""
 
-    block: Block
+    block: RowBlock
     constants: Pointer  # the hoisted values
     initial: States
     started: Truth = True  # whether a state precedes the first step
     started_rows: Pointer | None = None  # or that for each row, as a number, with the row stride of `initial`
     mask: Pointer | None = None  # (rows, hidden)
-    kept: Pointer | None = None  # (frames, kept width)
-    kept_stride: Index = 0  # 0 sends all frames to one place, when nothing is to be kept
+    saved: Pointer | None = None  # (frames, saved width)
+    saved_stride: Index = 0  # 0 sends all frames to one place, when nothing is to be kept
     batch: Index = 0
-    band: Index = 1  # as in `Block.place`
-    odd_turn: Truth = False  # true at every other call of a stream, which is one step on one thread
+    band: Index = 1  # as in `RowBlock.frame_number`
+    odd_call: Truth = False  # true at every other call of a stream, which is one step on one thread
 
 
-class Step:
-    """A plan at given sizes. Sweeps build on it; making one emits nothing."""
+class Scan:
+    """A plan at given sizes. RecurrentLayer build on it; making one emits nothing."""
 
     def __init__(self, plan: Plan, input_size: int, hidden_size: int, element: str, target: Target) -> None:
         self.plan, self.target = plan, target
@@ -60,9 +60,9 @@ class Step:
             self.row.add(node, hidden_size)
 
     @property
-    def load(self) -> Load:
+    def workload(self) -> Workload:
         of_input, units = len(self.plan.input_products), self.width.padded
-        return Load(
+        return Workload(
             recurrent_weights=(len(self.plan.products) - of_input) * self.width.size * units,
             other_weights=of_input * self.input_width.size * units,
             units=units,
@@ -70,37 +70,37 @@ class Step:
             frame_bytes=self.frame.stride * BYTES[self.width.element],
         )
 
-    def kept_offsets(self) -> tuple[dict[Node, int], int]:
+    def saved_offsets(self) -> tuple[dict[Node, int], int]:
         """Within a frame of what is kept, which is not padded; and that frame's size."""
         backward, offsets, size = self.plan.backward, {}, 0
-        for node in sorted(backward.kept, key=backward.uniform.__contains__):
+        for node in sorted(backward.saved, key=backward.uniform.__contains__):
             offsets[node] = size
             size += 1 if node in backward.uniform else self.width.size
         return offsets, size
 
-    def kept_slots(self, context: Context, slot: Index, step: Index) -> dict[Node, Slot]:
-        if context.kept is None:
+    def saved_places(self, given: ScanInputs, slot: Index, step: Index) -> dict[Node, Place]:
+        if given.saved is None:
             return {}
-        frame = context.kept + context.block.place(slot, step, context.batch, context.band) * context.kept_stride
+        frame = given.saved + given.block.frame_number(slot, step, given.batch, given.band) * given.saved_stride
         single = self.plan.backward.uniform
-        return {node: Slot(frame + at, True, node in single) for node, at in self.kept_offsets()[0].items()}
+        return {node: Place(frame + at, True, node in single) for node, at in self.saved_offsets()[0].items()}
 
-    def at_hand(self, context: Context, slot: Index, step: Index) -> dict[Node, Slot | Value]:
-        block = context.block
-        places: dict[Node, Slot | Value] = dict(self.fields(self.constants, context.constants, self.plan.hoisted))
+    def available(self, given: ScanInputs, slot: Index, step: Index) -> dict[Node, Place | Value]:
+        block = given.block
+        places: dict[Node, Place | Value] = dict(self.fields(self.constants, given.constants, self.plan.hoisted))
         if FRESH in self.plan.nodes:
-            started = context.started
-            if context.started_rows is not None:
-                started = context.started_rows[block.row(slot) * context.initial.row_stride] != 0
+            started = given.started
+            if given.started_rows is not None:
+                started = given.started_rows[block.row(slot) * given.initial.row_stride] != 0
             fresh = ((step == 0) & (started == 0)) | block.restarts(slot, step)
             places[FRESH] = as_value(fresh).to(self.width.element)
-        if context.mask is not None:
-            places[MASK] = Slot(context.mask + block.row(slot) * self.width.size, exact=True)
+        if given.mask is not None:
+            places[MASK] = Place(given.mask + block.row(slot) * self.width.size, exact=True)
         return places
 
     @staticmethod
-    def fields(record: Record, pointer: Pointer, nodes: Sequence[Node]) -> dict[Node, Slot]:
-        return {node: Slot(pointer + record[node]) for node in nodes}
+    def fields(record: Record, pointer: Pointer, nodes: Sequence[Node]) -> dict[Node, Place]:
+        return {node: Place(pointer + record[node]) for node in nodes}
 
     def clear(self, record: Pointer, field: Node) -> None:
         self.width.sized(self.width.padded).clear(record + self.row[field])
@@ -116,28 +116,34 @@ class Step:
             with when(True if states.given is None else states.given[index]):
                 self.width.copy(record + self.row[node], states.at(index, row))
 
-    def restart(self, block: Block, slot: Index, step: Index, record: Pointer, fields: Sequence[Node]) -> None:
+    def restart(self, block: RowBlock, slot: Index, step: Index, record: Pointer, fields: Sequence[Node]) -> None:
         """Zero these fields if a reset comes before `step`."""
         if block.resets is not None:
             with when(block.restarts(slot, step)):
                 for node in fields:
                     self.clear(record, node)
 
-    def on_parameters(self, vectors: Mapping[str, Pointer], more: Mapping[Node, Slot], results: Writes) -> None:
+    def on_parameters(self, vectors: Mapping[str, Pointer], more: Mapping[Node, Place], results: Writes) -> None:
         """Compute, outside the time loop, pointwise functions of the parameter vectors and of `more`."""
-        places = {parameter(symbol): Slot(vectors[symbol], exact=True) for symbol in self.plan.equations.vectors}
+        places = {parameter(symbol): Place(vectors[symbol], exact=True) for symbol in self.plan.equations.vectors}
         places |= more
         if results:
             phases = schedule(places, [node for node, _ in results])
-            RowProgram(self.width, phases, Record(self.width)).run(results[0][1].pointer, places, results)
+            RowLoops(self.width, phases, Record(self.width)).run(results[0][1].pointer, places, results)
 
     def hoist(self, vectors: Mapping[str, Pointer], constants: Pointer) -> None:
         self.on_parameters(vectors, {}, list(self.fields(self.constants, constants, self.plan.hoisted).items()))
 
 
 def gather(
-    team: Alone, block: Block, span: tuple[Index, Index], width: Width, source: Frames, to: Pointer, stride: int
+    group: ThreadGroup,
+    block: RowBlock,
+    span: tuple[Index, Index],
+    width: Width,
+    source: SequenceView,
+    to: Pointer,
+    stride: int,
 ) -> None:
     """Copy the block's frames of these steps into a chunk's records, which lie `stride` apart."""
-    with team.share(block.count) as share, block.each_frame(*span, share) as (slot, step, frame):
+    with group.share(block.count) as share, block.each_frame(*span, share) as (slot, step, frame):
         width.copy(block.at(source, slot, step), to + frame * stride)

@@ -6,7 +6,7 @@ from itertools import product
 
 from grukit.cpu.codegen.ir import Index, Pointer, Value, ceiling, loop, select
 from grukit.cpu.codegen.target import Target
-from grukit.cpu.kernels.multiply_add import Dot, zero_sum
+from grukit.cpu.kernels.dot_products import Dot, zero_sum
 
 MOST_ROWS = 8  # each row takes a pointer, and general registers run out
 BUSY_SUMS = 8  # independent sums that keep two multiply-add units of latency four busy

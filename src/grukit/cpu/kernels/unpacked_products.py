@@ -18,7 +18,7 @@ from grukit.cpu.codegen.ir import (
 )
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, lane_sums
-from grukit.cpu.kernels.multiply_add import Dot
+from grukit.cpu.kernels.dot_products import Dot
 from grukit.cpu.kernels.packed_products import Rows, Share, clipped_rows, prefetch_following
 from grukit.cpu.kernels.tiles import tile, tile_rows
 
@@ -27,7 +27,7 @@ BAND = 32  # rows of a matrix that are read side by side: few enough to stay cac
 
 
 @dataclass(frozen=True)
-class InPlace:
+class Unpacked:
     """As `Panels` for a forward product: dot products along the matrices' rows."""
 
     dot: Dot
@@ -49,12 +49,12 @@ class InPlace:
         self, weights: Sequence[Pointer], operand: Rows, result: Rows, rows: Index, share: Share, flip: Truth
     ) -> None:
         for index, matrix in enumerate(weights):
-            _multiply_in_place(self, matrix, *operand, result[0] + index * self.result.padded, result[1], rows, *share)
+            _multiply_unpacked(self, matrix, *operand, result[0] + index * self.result.padded, result[1], rows, *share)
 
 
 @subroutine
-def _multiply_in_place(
-    shape: InPlace,
+def _multiply_unpacked(
+    shape: Unpacked,
     matrix: Pointer,
     operand: Pointer,
     operand_stride: int,
@@ -81,7 +81,7 @@ def _multiply_in_place(
 
 
 @dataclass(frozen=True)
-class InPlaceTranspose:
+class UnpackedTranspose:
     """As `Panels` for a backward product."""
 
     target: Target

@@ -22,13 +22,15 @@ from grukit.cpu.codegen.ir import (
     when,
 )
 from grukit.cpu.codegen.jit import generated, object_code
+from grukit.cpu.codegen.maths import flushing_denormals
 from grukit.cpu.codegen.target import Target, described, host
 from grukit.cpu.codegen.vectors import Width
-from grukit.cpu.kernels.row_block import Block, Frames
-from grukit.cpu.programs.network import Chain
+from grukit.cpu.kernels.row_block import RowBlock, SequenceView
+from grukit.cpu.programs.network import NetworkKernel
 from grukit.cpu.programs.operations import Scope
 from grukit.cpu.threads.cost_model import Chunks
-from grukit.cpu.threads.group import Alone, flushing_denormals
+from grukit.cpu.threads.group import ThreadGroup
+from grukit.errors import ArgumentError
 from grukit.graph import Network
 
 CHUNK = 16  # frames whose input products run together; a microcontroller has no memory to spare for that
@@ -54,12 +56,12 @@ def target_named(name: str, cpu: str | None = None) -> Target:
     triple = llvm.get_process_triple() if name in ("host", "native") else TRIPLES.get(name.lower(), name)
     processors = PROCESSORS.get(triple.partition("-")[0].replace("arm64", "aarch64"))
     hard_float = not triple.startswith("thumb") or triple.endswith("eabihf")
-    if not (processors and hard_float and re.fullmatch(r"\w+(-[\w.]+){1,3}", triple, re.ASCII)) or "windows" in triple:
+    if not (processors and hard_float and re.fullmatch(r"\w+(-[\w.]+){1,3}", triple, re.ASCII)):
         names, triples = ", ".join(TRIPLES), ", ".join(TRIPLES.values())
-        raise ValueError(f"{name!r} is not a target: use host, {names}, or a triple such as {triples}")
+        raise ArgumentError(f"{name!r} is not a target: use host, {names}, or a triple such as {triples}")
     cpu = cpu or next(iter(processors))
     if cpu not in processors:
-        raise ValueError(f"the processor for {triple} must be one of {', '.join(processors)}, not {cpu!r}")
+        raise ArgumentError(f"the processor for {triple} must be one of {', '.join(processors)}, not {cpu!r}")
     parts = llvm.get_triple_parts(triple)
     full = "-".join([triple.partition("-")[0], parts.Vendor, parts.OS, parts.Env])
     return described(triple if "apple" in triple else full, cpu, processors[cpu])
@@ -70,9 +72,9 @@ class NativeModel:
 
     def __init__(self, network: Network, name: str, target: Target, precision: str = "float32") -> None:
         if not re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII):
-            raise ValueError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or _")
+            raise ArgumentError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or _")
         self._network, self._name, self._target, self._precision = network, name, target, precision
-        self._chain = Chain(network, precision, target)
+        self._chain = NetworkKernel(network, precision, target)
         self._chunks = Chunks(1 if target.architecture.startswith("thumb") else CHUNK)
         self._words = np.empty(self._chain.store.size, "<f4")
         self._chain.store.move_to(self._words)
@@ -87,12 +89,21 @@ class NativeModel:
         module().definitions.append(f'@weights = private constant [{len(data)} x i8] c"{escaped}", align 64')
 
         @subroutine
-        def sweep(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer) -> None:
+        def scan(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer) -> None:
             scope = Scope(
-                Alone(), Block(1, frames), Pointer("float", "@weights"), state, chain.state_size, work, self._chunks
+                ThreadGroup(),
+                RowBlock(1, frames),
+                Pointer("float", "@weights"),
+                state,
+                chain.state_size,
+                work,
+                self._chunks,
             )
             chain.emit(
-                scope, Frames(x, features, 0), Frames(y, outputs, 0), self._chunks.steps if chain.causal else frames
+                scope,
+                SequenceView(x, features, 0),
+                SequenceView(y, outputs, 0),
+                self._chunks.steps if chain.causal else frames,
             )
 
         def run(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer | None = None) -> Value:
@@ -102,7 +113,7 @@ class NativeModel:
                     token = x.to("i32")[frame]
                     failed.value |= (token < 0) | (token >= tokens)
             with when(failed.value == 0), flushing_denormals():
-                sweep(state, x, y, frames, state + chain.state_size if work is None else work)
+                scan(state, x, y, frames, state + chain.state_size if work is None else work)
             return constant(Type("i32"), 0) - failed.value.to("i32")
 
         def step(*pointers: Pointer) -> Value:
@@ -120,9 +131,9 @@ class NativeModel:
         frame = "const int32_t *input" if tokens else "const float *input"
         common = f"{name}_state *state, {frame}, float *output"
         outcome = f"0, or -1 without any change if a token is not below {upper}_TOKENS" if tokens else "0"
-        stages = chain.stage_size(1, self._chunks)
+        scratch = chain.scratch_size(1, self._chunks)
         if chain.causal:
-            size = chain.buffer_size(1, self._chunks.steps) + stages
+            size = chain.buffer_size(1, self._chunks.steps) + scratch
             work = f"\n    float work[{size}]; /* scratch: need not be saved */"
             functions = f"""/* One frame. Returns {outcome}. */
 int {name}_step({common});
@@ -131,7 +142,7 @@ int {name}_step({common});
 int {name}_run({common}, size_t frames);"""
         else:
             work = ""
-            functions = f"""#define {upper}_WORK_SIZE(frames) ({stages} + {chain.buffer_size(1, 1)} * (size_t)(frames))
+            functions = f"""#define {upper}_WORK_SIZE(frames) ({scratch} + {chain.buffer_size(1, 1)} * (size_t)(frames))
 
 /* A whole sequence, one frame after another: a reverse layer cannot take it step by step.
    `work` has room for {upper}_WORK_SIZE(frames) floats. Returns {outcome}. */

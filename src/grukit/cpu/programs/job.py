@@ -1,117 +1,124 @@
-"""The arguments of a native call, packed into one structure, and the tasks that it is run as."""
+"""The job: all arguments of a native call in one structure, and the work area that goes with it."""
 
 import threading
-from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Type, Value, define, loop, subroutine
+from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Value, loop, when
+from grukit.cpu.codegen.jit import Library
 from grukit.cpu.codegen.vectors import CACHE_LINE
-from grukit.cpu.kernels.row_block import Block
+from grukit.cpu.kernels.row_block import RowBlock, SequenceView
+from grukit.cpu.programs.python_entry import Argument, Fields, bind, buffer
 from grukit.cpu.threads.cost_model import Chunks, Split
-from grukit.cpu.threads.group import FLAGS_BYTES, Team, flushing_denormals
+from grukit.cpu.threads.group import GROUP_FLAG_BYTES, ParallelGroup, ThreadGroup, clear_flags
+from grukit.cpu.threads.launch import interruptibly
 
-KEPT_WORK_BYTES = 256 * 2**20  # a thread keeps its work area up to this size, which spares each call the page faults
+HELD_WORK_BYTES = 256 * 2**20  # a thread keeps a work area up to this size, to spare each call the page faults
+NEVER_STOP = np.zeros(1, np.int64)
 
-# The fields that every job starts with: its split, where its teams' work areas lie, and its rows.
-SPLIT_FIELDS = (*Split._fields, "team_stride", "steps", "batch", "work", "order", "lengths")
+# The fields that every job starts with: its split among threads, its work area, and its rows.
+COMMON_FIELDS = (*Split._fields, "parallel_for", "stop", "work", "group_stride", "steps", "batch", "order", "lengths")
 
 
-Fields = tuple[str, ...]  # of a structure of 64-bit integers and addresses; a name that is repeated makes an array
+def sequence_fields(name: str) -> Fields:
+    return name, f"{name}_time_stride", f"{name}_row_stride"
+
+
+def flags_size(element: str) -> int:
+    return GROUP_FLAG_BYTES // BYTES[element]
 
 
 class Job:
-    """Generated code's view of packed `Fields`."""
+    """Generated code's view of the structure. Each field is an attribute.
 
-    def __init__(self, fields: Fields, pointer: Pointer, element: str) -> None:
-        self._names, self._words, self.element = fields, pointer.to("i64"), element
+    The work area starts with `shared_size` elements that all threads use. Each thread group then has `group_stride`
+    elements: its flags, and its own work area.
+    """
+
+    def __init__(self, fields: Fields, pointer: Pointer, element: str, shared_size: int = 0) -> None:
+        self._names, self._words, self._element, self._shared_size = fields, pointer.to("i64"), element, shared_size
 
     def __getattr__(self, name: str) -> Value:
-        return self.word(name).load()
-
-    def word(self, name: str) -> Pointer:
-        return self._words + self._names.index(name)
+        return self._words[self._names.index(name)]
 
     def address(self, name: str, index: Index = 0, element: str | None = None) -> Pointer:
-        return (self.word(name) + index).follow(element or self.element)
+        return (self._words + self._names.index(name) + index).follow(element or self._element)
 
-    def flags(self, shared_size: int, team: Index) -> Pointer:
-        """A team's memory lies past the `shared_size` elements that all use: its flags, then its work area."""
-        return self.address("work") + (shared_size + team * self.team_stride)
+    def sequence(self, name: str, offset: Index = 0, element: str | None = None) -> SequenceView:
+        strides = (getattr(self, each) for each in sequence_fields(name)[1:])
+        return SequenceView(self.address(name, element=element) + offset, *strides)
 
-    def team_area(self, shared_size: int, team: Index) -> Pointer:
-        return self.flags(shared_size, team) + flags_size(self.element)
+    def flags(self, group: Index) -> Pointer:
+        return self.address("work") + (self._shared_size + group * self.group_stride)
 
-    def team(self, shared_size: int, task: Value) -> tuple[Team, Value, Pointer]:
-        """The team that a task belongs to, that team's number, and its work area."""
+    def group_area(self, group: Index) -> Pointer:
+        return self.flags(group) + flags_size(self._element)
+
+    def clear_flags(self, groups: Value) -> None:
+        with loop(0, groups) as group:
+            clear_flags(self.flags(group), self.members)
+
+    def group(self, number: Value, member: Value, members: Value) -> ParallelGroup:
+        return ParallelGroup(self.flags(number), member, members, self.address("stop", element="i64"))
+
+    def group_of(self, task: Value) -> tuple[ParallelGroup, Value, Pointer]:
+        """The thread group that a task belongs to, that group's number, and its work area."""
         number = task // self.members
-        team = Team(self.flags(shared_size, number), task % self.members, self.members)
-        return team, number, self.team_area(shared_size, number)
+        return self.group(number, task % self.members, self.members), number, self.group_area(number)
 
     @property
     def chunks(self) -> Chunks:
         return Chunks(self.chunk, self.lag)
 
     @contextmanager
-    def each_block(self, team: Value) -> Iterator[Block]:
+    def each_block(self, group: ThreadGroup, number: Value) -> Iterator[RowBlock]:
+        """The blocks of rows that fall to the group with this number."""
         order, lengths = (self.address(name, element="i64") for name in ("order", "lengths"))
-        with loop(team % self.groups, self.blocks, self.groups) as index:
-            yield Block.of(index, self.blocks, self.batch, self.steps, order, lengths)
+        with loop(number % self.groups, self.blocks, self.groups) as index, when(group.running):
+            yield RowBlock.of(index, self.blocks, self.batch, self.steps, order, lengths)
 
 
-def flags_size(element: str) -> int:
-    return FLAGS_BYTES // BYTES[element]
+def bind_job(
+    library: Library,
+    fields: Fields,
+    known: Mapping[str, Any],
+    arguments: Sequence[Argument],
+    work_bytes: int,
+    is_long: bool,
+) -> Callable[..., None]:
+    """A function of `arguments` that runs the library's entry in a work area. Ctrl-C can interrupt a long one."""
+    leading = buffer("work", work_bytes), buffer("stop", NEVER_STOP.nbytes)
+    function = bind(library, fields, known, [*leading, *arguments])
+
+    def run(*given: Any, stop: np.ndarray = NEVER_STOP) -> None:
+        function(work_area(work_bytes), stop, *given)
+
+    return partial(interruptibly, run) if is_long else run
 
 
-def define_tasks(task: Callable[[Pointer, Value], None]) -> Pointer:
-    """A function of (first, last, job), as a parallel-for takes it, that runs `task(job, index)` for that range."""
-    run = subroutine(task)
-
-    def body(first: Value, last: Value, job: Pointer) -> None:
-        with flushing_denormals(), loop(first, last) as index:
-            run(job, index)
-
-    return define("tasks", [Type("i64"), Type("i64"), "i8"], body, exported=False)
-
-
-class WorkArea:
-    """Memory that starts on a cache line."""
-
-    def __init__(self, size: int) -> None:
-        raw = np.empty(size + CACHE_LINE, np.uint8)
-        skipped = -raw.ctypes.data % CACHE_LINE
-        self.bytes, self.size = raw[skipped : skipped + size], size
+def aligned_bytes(size: int) -> np.ndarray:
+    """Uninitialised memory that starts on a cache line."""
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    skipped = -raw.ctypes.data % CACHE_LINE
+    return raw[skipped : skipped + size]
 
 
 class _OfThread(threading.local):
-    area = WorkArea(0)
+    area = aligned_bytes(0)
 
 
 _of_thread = _OfThread()
 
 
-def work_area(size: int) -> WorkArea:
-    """The calling thread's, to be held for the length of one native call."""
+def work_area(size: int) -> np.ndarray:
+    """The calling thread's work area, which is valid for the length of one native call."""
     area = _of_thread.area
-    if area.size < size:
-        area = WorkArea(size)
-        if size <= KEPT_WORK_BYTES:
+    if len(area) < size:
+        area = aligned_bytes(size)
+        if size <= HELD_WORK_BYTES:
             _of_thread.area = area
     return area
-
-
-def sorted_rows(lengths: np.ndarray, batch: int, steps: int) -> "tuple[array[int], array[int]] | tuple[()]":
-    """The rows from longest to shortest, and a checked copy of their lengths; nothing if all rows are whole."""
-    if lengths.shape != (batch,) or (lengths.dtype.kind not in "iu" and batch):
-        raise ValueError(
-            f"lengths must be {batch} whole numbers, one for each row, not {lengths.dtype} {lengths.shape}"
-        )
-    values = lengths.tolist()  # a batch is small, and each NumPy call costs as much as all of this
-    shortest, longest = min(values, default=steps), max(values, default=steps)
-    if shortest < 0 or longest > steps:
-        raise ValueError(f"lengths must lie between 0 and the {steps} steps, but run from {shortest} to {longest}")
-    if shortest == steps:
-        return ()
-    return array("q", sorted(range(batch), key=values.__getitem__, reverse=True)), array("q", values)

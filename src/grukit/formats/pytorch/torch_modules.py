@@ -18,7 +18,8 @@ from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
 # This matches the keys of those modules, also after pruning or a parametrisation, and the keys of grukit's other cells.
 KEY = re.compile(
     r"(?P<module>(?:.*?\.)??)(?P<own>(?:parametrizations\.)?"
-    r"(?:(?:weight|bias)_(?:ih|hh|hr)(?![a-z]).*|(?:weight_x|weight_h|weight_norm_x|gain)_l\d+(?:_reverse)?))"
+    r"(?:(?:weight|bias)_(?:ih|hh|hr)(?![a-z]).*|(?:weight_x|weight_h|weight_norm_x|gain)_l\d+(?:_reverse)?"
+    r"|initial_state_[hc]))"
 )
 OWN_LAYER = "it is one of grukit's own layers, not torch's: load the state dict into that layer, then use grukit.save"
 _BY_GATE_COUNT = {len(gates): (name.upper(), gates) for name, gates in TORCH_GATES.items()}
@@ -31,7 +32,7 @@ def read(arrays: Mapping[str, np.ndarray], unrecorded: UnrecordedSettings) -> Im
     arrays = _unpruned(arrays)
     if any(key.startswith("weight_hr") for key in arrays):
         raise ModelError("an LSTM with proj_size is not supported")
-    if any(key.startswith(("weight_x", "weight_h_", "weight_norm_x", "gain")) for key in arrays):
+    if any(key.startswith(("weight_x", "weight_h_", "weight_norm_x", "gain", "initial_state")) for key in arrays):
         raise ModelError(OWN_LAYER)
     count = sum(bool(re.fullmatch(r"weight_ih_l\d+", key)) for key in arrays)
     layers = [f"_l{index}" for index in range(count)] or [""]  # The keys of a cell have no suffix.

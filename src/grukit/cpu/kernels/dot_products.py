@@ -1,0 +1,210 @@
+"""The arithmetic of a product's inner loop, for each precision of the weights."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from grukit.cpu.codegen.ir import (
+    Index,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    constant,
+    external,
+    fused,
+    larger,
+    module,
+    select,
+    smaller,
+)
+from grukit.cpu.codegen.target import Target
+from grukit.cpu.codegen.vectors import Width, folded
+from grukit.graph.quantization import bfloat16_bits, quantized
+
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Weights of the operand's own type. A *step* of the inner loop takes `group` entries of the operand."""
+
+    element: str  # of the operand and the result
+
+    group = 1
+    parts = 1  # multiply-adds of each sum in a step
+    scratch_registers = 0  # besides the sums, one panel of weights and one operand
+    cost = 1.0  # of a weight, against one of float32, when threads share out the work
+    operand_step = 1  # elements that a step moves on in a prepared operand
+
+    @property
+    def stored(self) -> str:
+        return self.element
+
+    @property
+    def summed(self) -> str:
+        return self.element
+
+    def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The stored weights, and a scale for each output if they need one."""
+        return matrix.astype(np.float32, copy=False), None
+
+    def words(self, weights: Value) -> Value:
+        """As `encoded`, in generated code, with a step's group in each lane: for the dots that layers use."""
+        return weights
+
+    def prepared_size(self, depth: Width) -> int:
+        """Elements that `prepare` writes; 0 if the operand is used as it is."""
+        return 0
+
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+        raise NotImplementedError
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(lanes)
+
+    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load().resized(lanes)
+
+    def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        return fused(weights, operand, total)
+
+    def finished(self, total: Value, depth: Width, operand: Pointer, scales: Pointer) -> Value:
+        return total
+
+
+def _widened(pairs: Value, part: int) -> Value:
+    """The first or second bfloat16 of each 32-bit lane, as float32."""
+    return (pairs & -(2**16) if part else pairs << 16).bits_as("float")
+
+
+class Bfloat16(Dot):
+    """Two weights in each 32-bit lane, widened to float32 by a shift or a mask."""
+
+    group = parts = operand_step = 2
+    scratch_registers = 3
+    stored = "i16"
+
+    def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, None]:
+        return bfloat16_bits(matrix), None
+
+    def prepared_size(self, depth: Width) -> int:
+        return depth.padded if depth.size % 2 else 0  # the last pair must end in a zero
+
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+        depth.copy(operand, prepared)
+        prepared[depth.size] = 0
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return _widened(pointer.to("i32").load(lanes), part)
+
+    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer[part].resized(lanes)
+
+
+class _Pairs(Dot):
+    """The operand is prepared as 16-bit values, two of which meet two weights in each lane."""
+
+    group = 2
+
+    def prepared_size(self, depth: Width) -> int:
+        return depth.padded // 2 + 1  # and a scale
+
+    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.to("i32").load().resized(lanes).bits_as("i16")
+
+
+class NativeBfloat16(_Pairs):
+    """AVX-512's dot product of bfloat16 pairs, for which the operand is rounded too."""
+
+    stored = "i16"
+    encoded = Bfloat16.encoded
+
+    def words(self, weights: Value) -> Value:
+        bits = weights.bits_as("i32")
+        rounded = select(weights == weights, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        return rounded.to("i16").bits_as("float")
+
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+        def emit(column: Index, count: int) -> None:
+            (prepared.to("i16") + column).store(self.words((operand + column).load(count).resized(depth.lanes)))
+
+        depth.cover(emit)
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(2 * lanes)
+
+    def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        if not module().target.has("avx512bf16"):  # the instruction spelt out, so that any machine can test the rest
+            for part in (0, 1):
+                total = fused(_widened(weights.bits_as("i32"), part), _widened(operand.bits_as("i32"), part), total)
+            return total
+        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.type.lanes}"
+        return external(name, total.type, total, weights.bits_as("bfloat"), operand.bits_as("bfloat"))
+
+
+class Int8(_Pairs):
+    """int8 weights against an operand scaled, row by row, to 16 bits. The sums are exact, so all targets agree."""
+
+    scratch_registers = 1
+    cost = 0.45
+    stored = "i8"
+    summed = "i32"
+
+    def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return quantized(matrix)
+
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+        levels = min(2**15 - 2, 2**31 // (127 * depth.size) - 1)  # so that no sum overflows
+        largest = Variable(depth.zero().bits_as("i32"))  # magnitudes compare as integers, with NaN above all
+
+        def find(column: Index, count: int) -> None:
+            values = (operand + column).load(count).resized(depth.lanes)
+            largest.value = larger(largest.value, values.bits_as("i32") & (2**31 - 1))
+
+        depth.cover(find)
+        # An infinite entry counts as the largest float, so that it saturates a gate as it does in float32.
+        peak = smaller(larger(folded(largest.value, larger).bits_as("float"), 1e-30), _LARGEST_FLOAT)
+        factor, rounder = levels / peak, 1.5 * 2**23
+
+        def emit(column: Index, count: int) -> None:
+            values = (operand + column).load(count).resized(depth.lanes)
+            rounded = fused(smaller(larger(values, -_LARGEST_FLOAT), _LARGEST_FLOAT), factor, rounder)
+            (prepared.to("i16") + column).store(rounded.bits_as("i32").to("i16"))
+
+        depth.cover(emit)
+        prepared[depth.padded // 2] = peak * (1 / levels)  # NaN reaches the result through this
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(2 * lanes).to("i16")
+
+    def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        feature, name = _PAIRED_PRODUCTS.get(total.type.lanes, ("", ""))
+        if module().target.has(feature):
+            return total + external(name, total.type, weights, operand)  # LLVM fuses the two where there is VNNI
+        products = weights.to("i32") * operand.to("i32")
+        even, odd = (products.shuffled(range(start, products.type.lanes, 2)) for start in (0, 1))
+        return total + (even + odd)
+
+    def finished(self, total: Value, depth: Width, operand: Pointer, scales: Pointer) -> Value:
+        return total.to("float") * scales.load(total.type.lanes) * operand[depth.padded // 2]
+
+
+_PAIRED_PRODUCTS = {
+    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+
+
+def has_bfloat16(target: Target) -> bool:
+    return target.has("avx512bf16")
+
+
+def dot_for(precision: str, target: Target) -> Dot:
+    bfloat16 = NativeBfloat16 if has_bfloat16(target) else Bfloat16
+    return {"float32": Dot, "bfloat16": bfloat16, "int8": Int8}[precision]("float")
+
+
+def zero_sum(dot: Dot, lanes: int) -> Variable:
+    return Variable(constant(Type(dot.summed, lanes), 0))

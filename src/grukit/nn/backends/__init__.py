@@ -1,0 +1,1 @@
+"""What runs one layer, behind one interface: the CPU kernels, Triton, cuDNN, or plain torch operations."""

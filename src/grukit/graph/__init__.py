@@ -1,16 +1,57 @@
 """A model as plain data."""
 
-from grukit.graph.network import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack, Weights
+from grukit.graph.builder import GraphBuilder, Value, chain, layers_of
+from grukit.graph.layers import Activation, Embedding, Layer, LayerNorm, Linear, RecurrentStack, Weights
+from grukit.graph.model_graph import Axes, Graph, GraphNode, Port
+from grukit.graph.network import Network
+from grukit.graph.operations import (
+    Accumulate,
+    Attend,
+    Clock,
+    Constant,
+    Convolution,
+    Gather,
+    Last,
+    Operation,
+    Pointwise,
+    Reduce,
+    Reverse,
+    Scan,
+    ValueType,
+    Window,
+)
 from grukit.graph.recurrence import Recurrence
 
 __all__ = [
+    "Accumulate",
     "Activation",
+    "Attend",
+    "Axes",
+    "Clock",
+    "Constant",
+    "Convolution",
     "Embedding",
+    "Gather",
+    "Graph",
+    "GraphBuilder",
+    "GraphNode",
+    "Last",
     "Layer",
     "LayerNorm",
     "Linear",
     "Network",
+    "Operation",
+    "Pointwise",
+    "Port",
     "Recurrence",
     "RecurrentStack",
+    "Reduce",
+    "Reverse",
+    "Scan",
+    "Value",
+    "ValueType",
     "Weights",
+    "Window",
+    "chain",
+    "layers_of",
 ]

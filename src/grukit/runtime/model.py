@@ -9,7 +9,7 @@ from grukit.cpu.programs.network import state_places
 from grukit.cpu.threads.pool import usable_cores
 from grukit.errors import ArgumentError
 from grukit.extras import needs
-from grukit.graph import Network
+from grukit.graph import Graph, Network, chain, layers_of
 from grukit.graph.lengths import WHOLE_ROWS
 from grukit.graph.quantization import PRECISIONS
 from grukit.runtime.arrays import FLOAT, as_array, numbers, row_tables, tokens
@@ -38,7 +38,12 @@ class Model:
         y = model.stream().step(np.zeros(model.input_size))
     """
 
-    def __init__(self, network: Network, precision: str = "float32", threads: int | None = None) -> None:
+    def __init__(self, network: Graph | Network, precision: str = "float32", threads: int | None = None) -> None:
+        self.graph = network if isinstance(network, Graph) else chain(network.layers, network.batch_first)
+        if isinstance(network, Graph):
+            if (layers := layers_of(network)) is None:
+                raise NotImplementedError("only a chain runs so far")
+            network = Network(layers, network.batch_first)
         if precision not in PRECISIONS:
             raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
         if threads is not None and not (_is_count(threads) and threads <= 1024):

@@ -1,0 +1,222 @@
+"""Builds a graph one operation at a time, and spells the common compound operations."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from grukit.equations import Node, maximum
+from grukit.equations.nodes import lift, state
+from grukit.errors import ModelError
+from grukit.graph.layers import Activation, Embedding, Layer, LayerNorm, Linear, RecurrentStack
+from grukit.graph.model_graph import MAX_GRAPH_NODES, Axes, Graph, GraphNode, Port, WorkingMemory
+from grukit.graph.operations import (
+    Accumulate,
+    Clock,
+    Constant,
+    Convolution,
+    Gather,
+    Last,
+    Operation,
+    Pointwise,
+    Reduce,
+    Scan,
+    Shape,
+    ValueType,
+)
+
+Reduction = Literal["sum", "mean", "max", "min"]
+
+
+class Value(NamedTuple):
+    number: int
+    shape: Shape  # of a frame
+    clock: Clock | None
+
+
+class GraphBuilder:
+    """Each method checks its operands at once. Axes count within the frame, and may be negative."""
+
+    def __init__(self) -> None:
+        self.name = ""  # of the nodes that are added next
+        self._inputs: list[Port] = []
+        self._outputs: list[Port] = []
+        self._nodes: list[tuple[GraphNode, list[Value]]] = []
+        self._gathers: dict[int, tuple[np.ndarray, tuple[Value, ...]]] = {}
+        self._count, self._memory = 0, WorkingMemory()
+
+    def input(self, name: str, axes: Axes, integer: bool = False) -> Value:
+        port = Port(name, self._count, tuple(axes), integer)
+        self._memory.add(f"the input {name!r:.80}", port.type)
+        self._inputs.append(port)
+        return self._value(port.type)
+
+    def output(self, name: str, value: Value, axes: Axes) -> None:
+        self._outputs.append(Port(name, value.number, tuple(axes)))
+
+    def finish(self, carries: Mapping[str, str] | None = None, lengths: str | None = None) -> Graph:
+        """The graph, without the nodes that no output needs. `carries` maps outputs to inputs."""
+        needed, kept = {port.value for port in self._outputs}, []
+        for node, results in reversed(self._nodes):
+            if any(each.number in needed for each in results):
+                needed.update(node.operands)
+                kept.append((node, results))
+        kept.reverse()
+        order = [port.value for port in self._inputs] + [each.number for _, results in kept for each in results]
+        new = {old: number for number, old in enumerate(order)}
+        inputs, outputs = (
+            tuple(replace(port, value=new[port.value]) for port in ports) for ports in (self._inputs, self._outputs)
+        )
+        nodes = tuple(replace(node, operands=tuple(new[each] for each in node.operands)) for node, _ in kept)
+        return Graph(inputs, nodes, outputs, tuple((carries or {}).items()), lengths)
+
+    def _value(self, type_: ValueType) -> Value:
+        self._count += 1
+        return Value(self._count - 1, *type_)
+
+    def results(self, operation: Operation, *operands: Value) -> list[Value]:
+        """Add a node, and return all its results."""
+        if len(self._nodes) >= 4 * MAX_GRAPH_NODES:  # many will turn out to be unused
+            raise ModelError(f"a model may have {MAX_GRAPH_NODES:,} operations")
+        node = GraphNode(operation, tuple(each.number for each in operands), self.name)
+        types = self._memory.checked_types(node, [ValueType(each.shape, each.clock) for each in operands])
+        self._nodes.append((node, [self._value(each) for each in types]))
+        return self._nodes[-1][1]
+
+    def add(self, operation: Operation | RecurrentStack, *operands: Value) -> Value:
+        """Add a node, and return its first result. A stack stands for its scan along time."""
+        return self.results(Scan(operation) if isinstance(operation, RecurrentStack) else operation, *operands)[0]
+
+    def constant(self, array: Any, trainable: bool = False) -> Value:
+        array = np.asarray(array)
+        return self.add(Constant(array if array.dtype == np.float64 else array.astype(np.float32), trainable))
+
+    def move(self, function: Callable[..., Any], *operands: Value) -> Value:
+        """Any movement of data, as a NumPy function of arrays in the operands' shapes. Where it puts -1, zero comes.
+
+        Movements in a row become one, and one that changes nothing is left out.
+        """
+        starts: dict[Value, int] = {}
+        indices, size = [], 0
+        for operand in operands:
+            own = np.arange(math.prod(operand.shape)).reshape(operand.shape), (operand,)
+            index, sources = self._gathers.get(operand.number, own)
+            places = []
+            for source in sources:
+                if source not in starts:
+                    starts[source], size = size, size + math.prod(source.shape)
+                places.append(starts[source] + np.arange(math.prod(source.shape)))
+            indices.append(np.asarray(np.concatenate([*places, [-1]])[index]))
+        index, sources = np.asarray(function(*indices)), tuple(starts)
+        if len(sources) == 1 and index.shape == sources[0].shape and (index.ravel() == np.arange(size)).all():
+            return sources[0]
+        self._memory.add(f"Gather {self.name!r:.80}", ValueType(index.shape), frames=0)
+        result = self.add(Gather(index.astype(np.int32, order="C")), *sources)
+        self._gathers[result.number] = index, sources
+        return result
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        return self.move(lambda index: index.reshape(shape), x)
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        return self.move(lambda index: index.transpose(order), x)
+
+    def concatenate(self, parts: Sequence[Value], axis: int = -1) -> Value:
+        return self.move(lambda *indices: np.concatenate(indices, axis), *parts)
+
+    def pointwise(self, function: Callable[..., Node | float], *operands: Value | np.ndarray | float) -> Value:
+        """`function` is written with grukit.equations. Arrays become trainable constants, and numbers stay numbers."""
+        values: list[Value] = []
+        arguments = []
+        for each in operands:
+            if not isinstance(each, Value) and np.ndim(each) == 0 and abs(each) <= 3.4e38:
+                arguments.append(lift(float(each)))
+            else:
+                arguments.append(state(len(values)))
+                values.append(each if isinstance(each, Value) else self.constant(each, bool(np.isfinite(each).all())))
+        return self.add(Pointwise(lift(function(*arguments))), *values)
+
+    def reduce(self, x: Value, kind: Reduction, axes: Sequence[int], keep: bool = False) -> Value:
+        """Within the frame. With `keep`, the axes stay with the size 1."""
+        axes = tuple(sorted(int(axis) + len(x.shape) * (axis < 0) for axis in axes))
+        if kind == "min":
+            return self.pointwise(Node.__neg__, self.reduce(self.pointwise(Node.__neg__, x), "max", axes, keep))
+        result = self.add(Reduce("max" if kind == "max" else "sum", axes), x)
+        if kind == "mean":
+            result = self.pointwise(Node.__mul__, result, 1 / math.prod(x.shape[axis] for axis in axes))
+        return result if keep else self.move(lambda index: index.squeeze(axes), result)
+
+    def over_time(self, x: Value, kind: Reduction) -> Value:
+        """Over a row's frames. The result has no time axis."""
+        if kind == "min":
+            return self.pointwise(Node.__neg__, self.over_time(self.pointwise(Node.__neg__, x), "max"))
+        result = self.add(Last(), self.add(Accumulate("max" if kind == "max" else "sum"), x))
+        if kind != "mean":
+            return result
+        count = self.over_time(self.pointwise(lambda _: 1, self.move(lambda _: -1, x)), "sum")
+        return self.pointwise(lambda total, frames: total / maximum(frames, 1), result, count)
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        """Of two computed values, (..., m, k) and (..., k, n)."""
+        a, b = self.move(lambda index: index[..., None], a), self.move(lambda index: index[..., None, :, :], b)
+        return self.reduce(self.pointwise(Node.__mul__, a, b), "sum", [-2])
+
+    def convolve(
+        self,
+        x: Value,
+        weight: np.ndarray,
+        bias: np.ndarray | None = None,
+        *,
+        groups: int = 1,
+        strides: Sequence[int] | None = None,
+        dilations: Sequence[int] | None = None,
+        pads: Sequence[Sequence[int]] | None = None,
+        spreads: Sequence[int] | None = None,
+    ) -> Value:
+        """A `Convolution`, with plain defaults for each axis."""
+        axes = weight.ndim - 2
+        strides, dilations, spreads = (tuple(map(int, each or [1] * axes)) for each in (strides, dilations, spreads))
+        pairs = tuple((int(before), int(after)) for before, after in pads or [(0, 0)] * axes)
+        return self.add(Convolution(weight, bias, int(groups), strides, dilations, pairs, spreads), x)
+
+
+def chain(layers: Sequence[Layer], batch_first: bool = False, names: Sequence[str] | None = None) -> Graph:
+    """Layers in a row, from "input" to "output". By default each node is named after its position."""
+    builder = GraphBuilder()
+    leading: Axes = ("batch", "time") if batch_first else ("time", "batch")
+    first = next((layer for layer in layers if not isinstance(layer, Activation)), None)
+    if first is None:
+        raise ModelError("a model needs a layer that says how many features it takes")
+    if isinstance(first, Embedding):
+        value = builder.input("input", leading, integer=True)
+    else:
+        value = builder.input("input", (*leading, first.input_size))
+    for position, layer in enumerate(layers):
+        builder.name = names[position] if names else str(position)
+        value = builder.add(layer, value)
+    builder.output("output", value, (*leading, *value.shape))
+    return builder.finish()
+
+
+def layers_of(graph: Graph) -> tuple[Layer, ...] | None:
+    """The layers of a graph that `chain` could have made, whatever its names, or else None."""
+    if len(graph.inputs) != 1 or len(graph.outputs) != 1 or not graph.nodes:
+        return None
+    (source,), (result,) = graph.inputs, graph.outputs
+    layers: list[Layer] = []
+    value = source.value
+    for node, results in graph:
+        match node.operation:
+            case Scan(stack, along_time=True):
+                layers.append(stack)
+            case Linear() | Embedding() | LayerNorm() | Activation():
+                layers.append(node.operation)
+            case _:
+                return None
+        if node.operands != (value,) or len(graph.types[results[0]].shape) != 1:
+            return None
+        value = results[0]
+    laid_out = source.axes[:2] == result.axes[:2] and set(source.axes[:2]) == {"batch", "time"}
+    return tuple(layers) if laid_out and result.value == value else None

@@ -11,7 +11,7 @@ import numpy as np
 
 import grukit
 from grukit.cells import gru
-from grukit.graph import Network, RecurrentStack
+from grukit.graph import RecurrentStack, chain
 
 assert find_spec("torch") is None and "site-packages" in grukit.__file__
 DATA = Path(__file__).parent / "formats/data"
@@ -21,7 +21,7 @@ np.testing.assert_allclose(model(stored["x"])[0], stored["output"], atol=1e-5)
 with tempfile.TemporaryDirectory() as folder:
     equations, rng = gru.trace(), np.random.default_rng(0)
     weights = {symbol: rng.normal(size=shape).astype(np.float32) for symbol, shape in equations.shapes(3, 4).items()}
-    grukit.save(Network((RecurrentStack(equations, (weights,)),)), path := Path(folder, "small.safetensors"), "int8")
+    grukit.save(chain((RecurrentStack(equations, (weights,)),)), path := Path(folder, "small.safetensors"), "int8")
     small, frames = grukit.load(path), rng.normal(size=(5, 3))
     stream = small.stream()
     np.testing.assert_array_equal([stream.step(frame) for frame in frames], small(frames)[0])

@@ -9,8 +9,8 @@ from torch.nn.utils import prune
 
 from grukit import nn
 from grukit.equations import tanh
-from grukit.graph import network
-from grukit.nn.conversion import to_network, to_torch
+from grukit.graph import Activation, chain, layers_of
+from grukit.nn.conversion import to_graph, to_torch
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +21,8 @@ def without_compiling(monkeypatch):
 @pytest.mark.parametrize("cell", CELLS)
 def test_every_cell_comes_back(cell):
     layer = make(cell, dropout=0.25).eval()
-    x, stored, generator = inputs(layer), to_network(layer), torch.get_rng_state()
-    close(layer(x), reference.run(cell, stored.layers[0].weights, x, reverse=(False, True)))
+    x, stored, generator = inputs(layer), to_graph(layer), torch.get_rng_state()
+    close(layer(x), reference.run(cell, stored.recurrent[0].weights, x, reverse=(False, True)))
     back = to_torch(stored)
     assert (type(back), repr(back), back.training) == (type(layer), repr(layer), False)
     equal(list(back.state_dict().values()), list(layer.state_dict().values()))
@@ -42,7 +42,7 @@ def test_every_cell_comes_back(cell):
 )
 def test_options_come_back(cell, options, kind):
     layer = make(cell, **options).eval()
-    back, x = to_torch(to_network(layer)), inputs(layer)
+    back, x = to_torch(to_graph(layer)), inputs(layer)
     assert (type(back).__name__, back.recurrent_dropout) == (kind.__name__, layer.recurrent_dropout)
     assert list(back.state_dict()) == list(layer.state_dict())
     equal(back(x), layer(x))
@@ -57,26 +57,26 @@ def test_a_chain_of_everything_comes_back():
     x = torch.randint(9, (7, 3))
     for activation in activations:
         model = nn.Sequential(*start, nn.MGU(6, 5), t.Sequential(t.Linear(5, 8), activation)).eval()
-        back = to_torch(to_network(model))
+        back = to_torch(to_graph(model))
         assert (len(back), back[0].padding_idx) == (6, 2)
         close(back(x), model(x))
 
 
 def test_an_activation_that_torch_lacks():
-    layers = *to_network(make()).layers, network.Activation("hard_sigmoid", (0.2, 0.4))
-    model = to_torch(network.Network(layers))
+    layers = *layers_of(to_graph(make())), Activation("hard_sigmoid", (0.2, 0.4))
+    model = to_torch(chain(layers))
     x = inputs(model[0])
     close(model(x)[0], (model[0](x)[0] * 0.2 + 0.4).clamp(0, 1))
-    assert to_network(model).layers[1] == layers[1]
+    assert layers_of(to_graph(model))[1] == layers[1]
 
 
 def test_weights_are_current_copies():
     layer = prune.l1_unstructured(torch.nn.GRUCell(3, 4), "weight_hh", 0.5)
     layer.weight_hh_orig.data.fill_(2)
-    stored = to_network(layer)
+    stored = to_graph(layer)
     layer.weight_ih.data.fill_(2)
     to_torch(stored).weight_ih_l0.data.fill_(2)
-    weights = stored.layers[0].weights[0]
+    weights = stored.recurrent[0].weights[0]
     assert set(weights["U_z"].flat) == {0, 2}
     assert abs(weights["W_z"]).max() <= 0.5
 
@@ -109,4 +109,4 @@ def hooked():
 )
 def test_anything_else_is_refused_by_name(build, message):
     with pytest.raises(ValueError, match=message):
-        to_network(nn.Sequential(nn.GRU(4, 4), build()))
+        to_graph(nn.Sequential(nn.GRU(4, 4), build()))

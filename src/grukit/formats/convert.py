@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,9 +11,9 @@ import numpy as np
 
 from grukit.errors import ArgumentError, ModelError
 from grukit.formats import atomic, detection, loading, saving
-from grukit.formats.common.model_reader import CannotRunError, ImportedModel, Reference
+from grukit.formats.common.model_reader import CannotRunError, ImportedModel, Reference, of_chain
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
-from grukit.graph import Network
+from grukit.graph import Graph
 from grukit.runtime import Model
 
 MAX_FRAMES = 2**20  # A source that fixes a larger input is not run.
@@ -57,7 +57,7 @@ def convert(
         unrecorded.refuse_unused()
         inputs = [source / name for name in RUN_FILES] if source.is_dir() else [source]
         _check_target(target, [*inputs, *reader.external_files], overwrite)
-        network = loading.with_layout(imported.network, batch_first)
+        network = loading.with_layout(imported.graph, batch_first)
         precision = precision or ("float32" if to_onnx else reader.precision)
         # The loose tolerance of a reduced precision could hide a misreading, so float32 is always checked too.
         precisions = dict.fromkeys(("float32", precision))
@@ -73,7 +73,7 @@ def convert(
         unchecked.append("the outputs that are NaN or infinite in the source too")
     program = "ONNX Runtime" if to_onnx else "grukit"
     run = partial(_run_in_onnx_runtime, network=network, lengths=lengths) if to_onnx else _run_in_grukit
-    swap = network.batch_first != imported.network.batch_first
+    swap = network.batch_first != imported.graph.batch_first
     differences = {}
     for each, content in contents.items():
         try:
@@ -107,28 +107,29 @@ def _check_target(target: Path, inputs: list[Path], overwrite: bool) -> None:
 
 def _expected(imported: ImportedModel, notes: list[str]) -> tuple[Reference, np.ndarray, np.ndarray]:
     """The first reference that runs, a random input, and its output. Each one that does not run adds a note."""
-    network = imported.network
+    network = imported.graph
     for reference in imported.references:
         try:
             x = _random_input(network, reference.sizes)
-            return reference, x, reference.run(x)
+            return reference, x, reference.run({network.inputs[0].name: x})[network.outputs[0].name]
         except CannotRunError as error:
             notes.append(f"Could not run {reference.description}: {error}")
-    model, x = Model(network), _random_input(network, (None, None))
-    own = Reference("the source in grukit", lambda x: model(x)[0])
+    model, x = Model(network), _random_input(network, {})
+    own = Reference("the source in grukit", of_chain(lambda x: model(x)[0]))
     if imported.references:
         own = Reference("grukit's own reading of the source", own.run, "whether grukit reads the source correctly")
-    return own, x, own.run(x)
+    return own, x, model(x)[0]
 
 
-def _random_input(network: Network, fixed: tuple[int | None, int | None]) -> np.ndarray:
+def _random_input(network: Graph, sizes: Mapping[str, int | None]) -> np.ndarray:
+    fixed = [sizes.get(str(axis)) for axis in network.inputs[0].axes[:2]]
     free = (ROWS, STEPS) if network.batch_first else (STEPS, ROWS)
     shape, random = tuple(size or usual for size, usual in zip(fixed, free, strict=True)), np.random.default_rng(0)
     if math.prod(shape) > MAX_FRAMES:
         raise CannotRunError(f"its input is fixed at {shape}, which is too large")
     if network.tokens:
-        return random.integers(network.tokens, size=shape)
-    return random.standard_normal((*shape, network.sizes[0]), np.float32)
+        return random.integers(min(network.tokens.values()), size=shape)
+    return random.standard_normal((*shape, *network.inputs[0].shape), np.float32)
 
 
 def _errors(run: Callable[[np.ndarray], np.ndarray], x: np.ndarray, expected: np.ndarray, swap: bool) -> np.ndarray:
@@ -146,7 +147,7 @@ def _run_in_grukit(content: bytes, x: np.ndarray) -> np.ndarray:
         return loading.load(path)(x)[0]
 
 
-def _run_in_onnx_runtime(content: bytes, x: np.ndarray, network: Network, lengths: bool) -> np.ndarray:
+def _run_in_onnx_runtime(content: bytes, x: np.ndarray, network: Graph, lengths: bool) -> np.ndarray:
     from grukit.formats.onnx import onnx_reference
 
     time, batch = x.shape[:2][:: -1 if network.batch_first else 1]

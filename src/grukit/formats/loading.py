@@ -10,7 +10,7 @@ from grukit.formats.common.file_errors import NoChainError, errors_in
 from grukit.formats.common.model_reader import ImportedModel, ModelReader
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.formats.detection import open_reader
-from grukit.graph import Network
+from grukit.graph import Graph, Port
 from grukit.runtime import Model
 
 
@@ -54,9 +54,9 @@ def load(
     """
     settings = UnrecordedSettings(unrecorded, defaults)
     with open_reader(Path(path)) as reader:
-        network = read_model(reader, layer, settings).network
+        graph = read_model(reader, layer, settings).graph
         settings.refuse_unused()
-    return Model(with_layout(network, batch_first), reader.precision if precision is None else precision, threads)
+    return Model(with_layout(graph, batch_first), reader.precision if precision is None else precision, threads)
 
 
 def load_layers(
@@ -92,10 +92,10 @@ def load_layers(
     """
     settings = UnrecordedSettings(unrecorded, defaults)
     with open_reader(Path(path)) as reader:
-        networks = {name: read_model(reader, name, settings).network for name in layer_names(reader)}
+        graphs = {name: read_model(reader, name, settings).graph for name in layer_names(reader)}
         settings.refuse_unused()
     precision = reader.precision if precision is None else precision
-    return {name: Model(with_layout(each, batch_first), precision, threads) for name, each in networks.items()}
+    return {name: Model(with_layout(each, batch_first), precision, threads) for name, each in graphs.items()}
 
 
 def layer_names(reader: ModelReader) -> list[str]:
@@ -128,7 +128,22 @@ def _listed(names: list[str]) -> str:
     return ", ".join(f"{name!r:.200}" for name in names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
 
 
-def with_layout(network: Network, batch_first: bool | None) -> Network:
+def with_layout(graph: Graph, batch_first: bool | None) -> Graph:
     if batch_first not in (None, True, False):
         raise ArgumentError(f"batch_first must be True or False, not {batch_first!r:.60}")
-    return network if batch_first is None else replace(network, batch_first=bool(batch_first))
+    if batch_first is None:
+        return graph
+    leading = ("batch", "time") if batch_first else ("time", "batch")
+
+    def laid_out(port: Port) -> Port:
+        if "time" not in port.axes:
+            return port
+        if set(port.axes[:2]) != set(leading):
+            raise ArgumentError(
+                f"batch_first only swaps a leading time and batch axis, but {port.name!r:.80} has the axes {port.axes}"
+            )
+        return replace(port, axes=(*leading, *port.axes[2:]))  # type: ignore[arg-type]
+
+    if not graph.timed:
+        raise ArgumentError("batch_first has no place here: the model is one step, and has no time axis")
+    return replace(graph, inputs=tuple(map(laid_out, graph.inputs)), outputs=tuple(map(laid_out, graph.outputs)))

@@ -17,8 +17,8 @@ from grukit.formats.common.model_reader import ImportedModel, ModelReader
 from grukit.formats.common.safetensors_file import SafetensorsFile, from_bfloat16
 from grukit.formats.common.size_limits import check_size
 from grukit.formats.common.unrecorded import UnrecordedSettings
-from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack, Weights
-from grukit.graph.network import MAX_LAYERS, statistics
+from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack, Weights, chain
+from grukit.graph.layers import MAX_LAYERS, statistics
 from grukit.graph.onnx_nodes import DIRECTIONS, direction_name
 from grukit.graph.quantization import bfloat16_bits, quantized
 
@@ -162,10 +162,10 @@ class ModelFileReader(ModelReader):
         self.names = [str(index) for index, layer in enumerate(layers) if isinstance(layer, RecurrentStack)]
 
     def layer(self, name: str, unrecorded: UnrecordedSettings) -> ImportedModel:
-        return ImportedModel(Network((self.network.layers[int(name)],), self.network.batch_first))
+        return ImportedModel(chain((self.network.layers[int(name)],), self.network.batch_first))
 
     def whole(self, unrecorded: UnrecordedSettings) -> ImportedModel:
-        return ImportedModel(self.network)
+        return ImportedModel(chain(self.network.layers, self.network.batch_first))
 
     def _layer(self, prefix: str, entry: _LayerEntry) -> Layer:
         def optional(name: str, present: bool) -> np.ndarray | None:

@@ -8,7 +8,7 @@ from typing import Any
 from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.extras import needs
 from grukit.formats import atomic, model_file
-from grukit.graph import Network
+from grukit.graph import Graph, Network, chain, layers_of
 from grukit.graph.quantization import PRECISIONS
 from grukit.runtime import Model
 
@@ -43,16 +43,18 @@ def save(model: Any, path: str | os.PathLike[str], precision: str | None = None,
     atomic.write(target, encode(network, target, precision, lengths))
 
 
-def _network_of(model: Any) -> Network:
-    if isinstance(model, Model | Network):
-        return model.network if isinstance(model, Model) else model
+def _network_of(model: Any) -> Graph:
+    if isinstance(model, Network):
+        return chain(model.layers, model.batch_first)
+    if isinstance(model, Model | Graph):
+        return model.graph if isinstance(model, Model) else model
     if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
         raise ArgumentTypeError(
             f"save takes a layer, an nn.Sequential or a Model, then a path; not {type(model).__name__}"
         )
-    from grukit.nn.conversion import to_network
+    from grukit.nn.conversion import to_graph
 
-    return to_network(model)
+    return to_graph(model)
 
 
 def is_onnx(path: Path) -> bool:
@@ -61,8 +63,9 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
-def encode(network: Network, path: Path, precision: str, lengths: bool) -> bytes:
+def encode(graph: Graph, path: Path, precision: str, lengths: bool) -> bytes:
     """The content that `save` would write to `path`."""
+    network = Network(layers_of(graph) or (), graph.batch_first)
     if precision not in PRECISIONS:
         raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r:.60}")
     if not is_onnx(path):

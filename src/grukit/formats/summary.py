@@ -13,7 +13,7 @@ from grukit.formats import detection, loading
 from grukit.formats.common.file_errors import errors_in
 from grukit.formats.common.model_reader import ImportedModel
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
-from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack
+from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack, layers_of
 from grukit.graph.onnx_nodes import direction_name
 
 
@@ -63,7 +63,7 @@ def summarise(path: Path, settings: Mapping[str, Any]) -> FileSummary:
 
 
 def _add(summary: FileSummary, names: list[str], imported: ImportedModel) -> None:
-    network = imported.network
+    network = Network(layers_of(imported.graph) or (), imported.graph.batch_first)
     remaining, sizes = list(names), network.sizes
     for index, layer in enumerate(network.layers):
         name = str(index) if summary.whole else ""

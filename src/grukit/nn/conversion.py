@@ -14,7 +14,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 from grukit.equations import CellError
 from grukit.equations.nodes import state
 from grukit.errors import ArgumentTypeError, ModelError
-from grukit.graph import Network, network
+from grukit.graph import Graph, Network, chain, layers_of
+from grukit.graph import layers as network
 from grukit.nn.backends import plain, precision
 from grukit.nn.family import LAYERS, GRUCell
 from grukit.nn.fusing import TWINS, twin_of
@@ -65,7 +66,7 @@ _KNOWN = (*CHAINS, *VANISHING, Recurrent, GRUCell, *TWINS, torch.nn.Linear, torc
 _KNOWN_CLASSES = (*_KNOWN, Pointwise, torch.nn.PReLU, *(kind for kind, _ in ACTIVATIONS.values()))
 
 
-def to_network(module: torch.nn.Module) -> Network:
+def to_graph(module: torch.nn.Module) -> Graph:
     """What a layer, or a Sequential of layers, computes in eval mode. Whatever a network cannot hold is refused."""
     if not isinstance(module, torch.nn.Module):
         raise ArgumentTypeError(f"expected a layer or an nn.Sequential, not a value of type {type(module).__name__}")
@@ -79,7 +80,7 @@ def to_network(module: torch.nn.Module) -> Network:
             layouts[bool(each.batch_first)] = name
     if len(layouts) > 1:
         raise ModelError(f"{layouts[True]} has batch_first=True, but {layouts[False]} has not: use one layout")
-    return Network(tuple(layers), batch_first=True in layouts)
+    return chain(tuple(layers), batch_first=True in layouts)
 
 
 def _leaves(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
@@ -159,11 +160,12 @@ def _array(tensor: Tensor | None) -> Any:
     return np.array(tensor.detach().to("cpu", precision.accumulator(tensor.dtype)).numpy(), order="C")
 
 
-def to_torch(source: Network) -> torch.nn.Module:
+def to_torch(source: Graph | Network) -> torch.nn.Module:
     """The layer, or an nn.Sequential, on the CPU and in eval mode: float64 if the recurrent weights are."""
     arrays = (array for layer in source.recurrent for weights in layer.weights for array in weights.values())
     dtype = torch.float64 if any(array.dtype == np.float64 for array in arrays) else torch.float32
-    modules = [_module_of(layer, source.batch_first, dtype) for layer in source.layers]
+    layers = layers_of(source) if isinstance(source, Graph) else source.layers
+    modules = [_module_of(layer, source.batch_first, dtype) for layer in layers or ()]
     return (modules[0] if len(modules) == 1 else Sequential(*modules)).eval()
 
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from grukit.equations import Cell, Equations
 from grukit.errors import ArgumentError
 from grukit.graph import Recurrence
-from grukit.graph.network import MAX_LAYERS
+from grukit.graph.layers import MAX_LAYERS
 from grukit.nn import arguments, storage
 from grukit.nn.backends import plain
 from grukit.nn.backends.interface import Call, Results

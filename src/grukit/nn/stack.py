@@ -13,7 +13,7 @@ from grukit.equations.norm_folding import folded_batch_norm, inlined_batch_norm,
 from grukit.equations.rewrites import with_initial_states, with_recurrent_dropout
 from grukit.errors import ArgumentError, ArgumentTypeError, CellError
 from grukit.graph import Recurrence
-from grukit.graph.network import MAX_FEATURES, MAX_LAYERS
+from grukit.graph.layers import MAX_FEATURES, MAX_LAYERS
 from grukit.nn import arguments, batch_norm, storage
 from grukit.nn.backends import choice, precision
 from grukit.nn.backends.interface import Backend, Call, Results, joined_states, states_by_layer

@@ -193,7 +193,7 @@ def weights_file(path, version, kind="lstm", bias=True):
 )
 def test_the_defaults_are_those_of_the_files_version(version, hard_gates, reset_after, tmp_path):
     model = grukit.load(weights_file(tmp_path / "m.h5", version, "gru", bias=False), defaults=True)
-    options = dict(model.network.layers[0].equations.options)
+    options = dict(model.graph.recurrent[0].equations.options)
     assert ("gate_activation" in options, options.get("reset_after", True)) == (hard_gates, reset_after)
 
 

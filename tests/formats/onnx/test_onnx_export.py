@@ -8,7 +8,7 @@ from formats.support import assert_close, flat, leaky, noise, session, shaken
 import grukit
 from grukit import nn
 from grukit.equations import cell, elu, hard_sigmoid, leaky_relu, sigmoid, tanh
-from grukit.nn.conversion import to_network
+from grukit.nn.conversion import to_graph
 
 pytestmark = pytest.mark.usefixtures("plain_torch")
 OPERATORS = dict.fromkeys(nn.LAYERS, "GRU") | dict.fromkeys(("caru", "sligru", "libru", "mingru"), "Scan")
@@ -34,7 +34,7 @@ def test_every_cell_at_any_time_and_batch(name, exported):
     model, operators = exported(layer)
     assert operators == {OPERATORS[name]} and [each.name for each in model.get_inputs()] == ["input"]
     for x in (noise(7, 3, 3), noise(1, 1, 3), noise(30, 2, 3)):
-        expected = flat(reference.run(name, to_network(layer).layers[0].weights, x, reverse=(False, True)))
+        expected = flat(reference.run(name, to_graph(layer).recurrent[0].weights, x, reverse=(False, True)))
         assert_close(model.run(None, {"input": x})[: len(expected)], expected, 3e-5)
 
 
@@ -164,7 +164,7 @@ def test_a_chain_with_every_kind_of_layer_goes_out_and_comes_back(exported, tmp_
     expected = flat(net(torch.tensor(tokens)))[0]
     assert_close(exported(net)[0].run(None, {"input": tokens})[0], expected)
     back = grukit.load(tmp_path / "m.onnx")
-    assert back.batch_first and len(back.network.layers) == len(net)
+    assert back.batch_first and len(back.graph.nodes) == len(net)
     assert_close(flat(back(tokens))[0], expected)
 
 

@@ -238,7 +238,7 @@ def test_an_imported_layer_trains(written):
 
 @pytest.mark.parametrize("bound", [float("inf"), float(np.finfo(np.float32).max)])
 def test_a_clip_that_bounds_nothing(bound, written):
-    clipped, plain = (grukit.load(written(one_node(**each))).network.layers[0] for each in ({"clip": bound}, {}))
+    clipped, plain = (grukit.load(written(one_node(**each))).graph.recurrent[0] for each in ({"clip": bound}, {}))
     assert clipped.equations == plain.equations
 
 

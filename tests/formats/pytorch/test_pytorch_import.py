@@ -193,7 +193,7 @@ def test_speechbrain(kind, options, speechbrain, stored):
         grukit.load(path)
     said = {"activation": options.get("nonlinearity", "relu"), "bidirectional": options.get("bidirectional", False)}
     model = grukit.load_layers(path, cell=kind.lower(), **said)["encoder"]
-    assert model.batch_first and model.network.layers[0].shares_directions == said["bidirectional"]
+    assert model.batch_first and model.graph.recurrent[0].shares_directions == said["bidirectional"]
     assert_close(model(X)[0], source(torch.tensor(X))[0])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import grukit
 from grukit.bench.cases import NOISY_FRAMES, Call, Case, Ways
-from grukit.graph import Network, RecurrentStack
+from grukit.graph import RecurrentStack, chain
 
 FIRST_STEP = """
 import sys, grukit
@@ -21,7 +21,7 @@ model.stream().step([0.0] * model.input_size)
 
 def _model(case: Case) -> grukit.Model:
     layer = RecurrentStack(case.equations, tuple(case.weights()), (False, True)[: case.shape.directions])
-    return grukit.Model(Network((layer,)), case.precision, case.threads)
+    return grukit.Model(chain([layer]), case.precision, case.threads)
 
 
 def ours(case: Case) -> Ways:

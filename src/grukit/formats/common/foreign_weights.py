@@ -11,7 +11,7 @@ from grukit.equations import Cell, Equations
 from grukit.equations.functions import ACTIVATIONS
 from grukit.errors import ModelError
 from grukit.graph import Activation, Weights
-from grukit.graph.network import check_shape
+from grukit.graph.layers import check_shape
 from grukit.graph.onnx_nodes import Function
 
 

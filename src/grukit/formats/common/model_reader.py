@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from grukit.formats.common.unrecorded import UnrecordedSettings
-from grukit.graph import Layer, Network
+from grukit.graph import Graph, Layer
+
+Arrays = Mapping[str, np.ndarray]
 
 
 class CannotRunError(Exception):
@@ -31,13 +33,20 @@ class Reference(NamedTuple):
     """A way to run a model in the program that it comes from, against which a conversion is checked."""
 
     description: str  # what runs, such as "the source in Keras"
-    run: Callable[[np.ndarray], np.ndarray]  # maps a batch of sequences to its outputs, or raises CannotRunError
+    # Takes and returns arrays as `Model.run` does, by the names and axes of the graph's ports, or raises
+    # CannotRunError. It is given every input, carried ones too. Outputs that it leaves out are reported as unchecked.
+    run: Callable[[Arrays], Arrays]
     unchecked: str = ""  # what the program takes over from grukit's reading, so that it cannot catch a fault there
-    sizes: tuple[int | None, int | None] = (None, None)  # the first two axes of the input, where the file fixes them
+    sizes: Mapping[str, int | None] = {}
+
+
+def of_chain(run: Callable[[np.ndarray], np.ndarray]) -> Callable[[Arrays], Arrays]:
+    """A function of one array, as the `run` of a reference for a graph that `chain` made."""
+    return lambda inputs: {"output": run(inputs["input"])}
 
 
 class ImportedModel(NamedTuple):
-    network: Network
+    graph: Graph
     references: Sequence[Reference] = ()  # the most independent one comes first
     parameters: Mapping[Layer, int] | None = None  # the file's count for a layer, where grukit's layer has more
 
@@ -57,7 +66,7 @@ class ModelReader(ABC):
 
     @abstractmethod
     def whole(self, unrecorded: UnrecordedSettings) -> ImportedModel:
-        """Read the file as a chain of layers, or raise a NoChainError that names the first one that does not fit."""
+        """Read the file as one model, or raise a NoChainError that names all that keeps it from opening whole."""
 
 
 def unique(names: Sequence[str]) -> list[str]:

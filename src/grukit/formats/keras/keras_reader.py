@@ -15,14 +15,15 @@ import numpy as np
 from grukit.errors import ArgumentError, ModelError
 from grukit.formats.common.declarations import parse_json, validated
 from grukit.formats.common.file_errors import NoChainError, errors_in
-from grukit.formats.common.model_reader import CannotRunError, ImportedModel, ModelReader, Reference, unique
+from grukit.formats.common.model_reader import CannotRunError, ImportedModel, ModelReader, Reference, of_chain, unique
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.formats.keras import configuration, keras_reference, translation, weight_layouts, weights_only, wiring
 from grukit.formats.keras.configuration import ConfiguredLayer, SerialisedLayer
 from grukit.formats.keras.hdf5 import Hdf5File
 from grukit.formats.keras.translation import StoredLayer
 from grukit.formats.keras.weight_layouts import KerasLayer
-from grukit.graph import Layer, LayerNorm, Network
+from grukit.graph import Layer, LayerNorm
+from grukit.graph import chain as chain_of
 
 MAX_CONFIG_BYTES = 2**26
 _MEMBERS = ("config.json", "metadata.json", "model.weights.h5")  # the files in a .keras archive
@@ -80,7 +81,7 @@ class KerasReader(ModelReader):
         batch_first = not stored.directions[0].config.time_major
         place = _place(self._model, self._layers[name]) if self._model else None
         run = partial(keras_reference.run_layer_of_file, self._path, self._suffix, place) if place else None
-        return ImportedModel(Network(tuple(counts), batch_first), self._references([stored], batch_first, run), counts)
+        return ImportedModel(chain_of(tuple(counts), batch_first), self._references([stored], batch_first, run), counts)
 
     def whole(self, unrecorded: UnrecordedSettings) -> ImportedModel:
         if self._model is None:
@@ -104,7 +105,7 @@ class KerasReader(ModelReader):
                     raise ModelError("return_sequences=False keeps the last step only, and a model returns every step")
                 if len(layouts) > 1:
                     raise ModelError("its time_major differs from that of the layers before it")
-        network = Network(tuple(_with_norm_sizes(chain)), True not in layouts)
+        network = chain_of(tuple(_with_norm_sizes(chain)), True not in layouts)
         source = wiring.sequence_input(self._model)
         settings = source.serialised.settings if source and source.serialised else {}
         batch, time, *_ = validated(settings, _InputConfig, "its InputLayer").batch_shape
@@ -177,8 +178,8 @@ class KerasReader(ModelReader):
 
         unchecked = "how grukit reads the file: the settings and the order of the layers, and which weight is which"
         return [
-            Reference("the source in Keras", run_checked_file, sizes=sizes),
-            Reference("Keras layers that were built from grukit's reading", run_rebuilt, unchecked),
+            Reference("the source in Keras", of_chain(run_checked_file), sizes={"batch": sizes[0], "time": sizes[1]}),
+            Reference("Keras layers that were built from grukit's reading", of_chain(run_rebuilt), unchecked),
         ]
 
     def _check_keras_may_load(self) -> None:
@@ -212,7 +213,8 @@ def _counted(stored: StoredLayer) -> dict[Layer, int]:
 def _with_norm_sizes(chain: list[Layer]) -> list[Any]:
     """Give each layer norm that has no weights the size of its neighbours."""
     bare = [isinstance(each, LayerNorm) and each.gain is None for each in chain]
-    sizes = iter(Network(tuple(each for each, skip in zip(chain, bare, strict=True) if not skip)).sizes)
+    graph = chain_of([each for each, skip in zip(chain, bare, strict=True) if not skip])
+    sizes = iter([(*graph.types[value].shape, 1)[0] for value in (0, *(each[0] for each in graph.results))])
     size, sized = next(sizes), []
     for each, skip in zip(chain, bare, strict=True):
         sized.append(replace(each, size=size) if skip and isinstance(each, LayerNorm) else each)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from grukit.errors import ModelError
 from grukit.graph import Layer, RecurrentStack
-from grukit.graph.network import MAX_LAYERS
+from grukit.graph.layers import MAX_LAYERS
 
 
 class AxisPart(NamedTuple):

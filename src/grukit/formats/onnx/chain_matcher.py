@@ -15,7 +15,7 @@ from grukit.formats.onnx import recurrent_nodes
 from grukit.formats.onnx.activation_operators import OPERATORS
 from grukit.formats.onnx.axis_tracking import AxisPart, TrackedSequence, rejoined, roles_along
 from grukit.formats.onnx.constant_folding import FREE_SIZE, MOVING, OnnxGraph, declared_shape, operator, titled
-from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack
+from grukit.graph import Activation, Embedding, Graph, Layer, LayerNorm, Linear, RecurrentStack, chain
 from grukit.graph.activations import OVER_FEATURES
 
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
@@ -303,7 +303,7 @@ class ChainMatcher:
             name = node.input[0]
         return name
 
-    def _finished(self, steps: list[NodeProto]) -> tuple[str, Network]:
+    def _finished(self, steps: list[NodeProto]) -> tuple[str, Graph]:
         outputs = [name for name in self.graph.outputs if name in self.tracked]
         if len(outputs) != 1:
             raise NoChainError(f"it returns {len(outputs)} sequences, where a plain chain of layers returns one")
@@ -317,7 +317,7 @@ class ChainMatcher:
                 sequence.check_features()
                 if roles_along(*sequence.axes[:-1]) != roles_along(*self.start.axes[:2]):
                     raise ModelError("a model keeps the axes of time and batch in place")
-        return outputs[0], Network(_stacked(sequence.layers), bool(self.batch_first))
+        return outputs[0], chain(_stacked(sequence.layers), bool(self.batch_first))
 
 
 def _vector(array: np.ndarray, size: int) -> np.ndarray:

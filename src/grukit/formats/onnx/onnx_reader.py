@@ -8,12 +8,12 @@ import numpy as np
 from onnx import NodeProto
 
 from grukit.errors import ModelError
-from grukit.formats.common.model_reader import ImportedModel, ModelReader, Reference, unique
+from grukit.formats.common.model_reader import ImportedModel, ModelReader, Reference, of_chain, unique
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.formats.onnx import onnx_reference, recurrent_nodes
 from grukit.formats.onnx.chain_matcher import ChainMatcher
 from grukit.formats.onnx.constant_folding import OnnxFile, OnnxGraph, declared_shape, operator, subgraphs
-from grukit.graph import Network
+from grukit.graph import chain as chain_of
 
 
 class OnnxReader(ModelReader):
@@ -39,12 +39,13 @@ class OnnxReader(ModelReader):
         graph, node = self._nodes[name]
         if operator(node) not in recurrent_nodes.GATES:
             raise ModelError(f"{operator(node)!r:.80} is not supported: use the model as it was before quantisation")
-        network = Network((recurrent_nodes.layer_of(graph, node),), recurrent_nodes.is_batch_first(graph, node))
+        network = chain_of((recurrent_nodes.layer_of(graph, node),), recurrent_nodes.is_batch_first(graph, node))
         return ImportedModel(network, [_node_reference(graph, node)])
 
     def whole(self, unrecorded: UnrecordedSettings) -> ImportedModel:
         chain = ChainMatcher(self._graph())
-        references = [Reference("the source in ONNX Runtime", partial(self._run, chain), sizes=chain.sizes)]
+        sizes = dict(zip(map(str, chain.network.inputs[0].axes), chain.sizes, strict=False))
+        references = [Reference("the source in ONNX Runtime", of_chain(partial(self._run, chain)), sizes=sizes)]
         if len(chain.graph.nodes) == 1:  # ONNX Runtime refuses layout 1, which a lone node can be run without.
             references.append(_node_reference(chain.graph, chain.graph.nodes[0]))
         return ImportedModel(chain.network, references)
@@ -64,7 +65,9 @@ class OnnxReader(ModelReader):
 
 def _node_reference(graph: OnnxGraph, node: NodeProto) -> Reference:
     unchecked = "the node's layout, and how grukit takes the node's weights and stored state from the graph"
-    return Reference("a copy of the node in ONNX Runtime", partial(onnx_reference.run_alone, graph, node), unchecked)
+    return Reference(
+        "a copy of the node in ONNX Runtime", of_chain(partial(onnx_reference.run_alone, graph, node)), unchecked
+    )
 
 
 def _recurrent(graph: OnnxGraph) -> Iterator[tuple[OnnxGraph, NodeProto]]:

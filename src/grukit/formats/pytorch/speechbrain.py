@@ -12,9 +12,9 @@ from grukit.equations import Node, Parameters, batch_norm, cell, layer_norm, rel
 from grukit.equations.functions import Activation
 from grukit.errors import ArgumentError, ModelError
 from grukit.formats.common.foreign_weights import by_gate, float_weights, traced
-from grukit.formats.common.model_reader import ImportedModel, Reference, running_reference
+from grukit.formats.common.model_reader import ImportedModel, Reference, of_chain, running_reference
 from grukit.formats.common.unrecorded import UnrecordedSettings
-from grukit.graph import Network, RecurrentStack, Weights
+from grukit.graph import RecurrentStack, Weights, chain
 
 KEY = re.compile(r"(?P<module>(?:.*\.)?)(?P<own>rnn\.\d+\.(?:[wu]\.weight|(?:layer_)?norm\.\w+|h_init|drop_mask\w+))")
 MARK = "rnn.0.u.weight"  # Only this key identifies a light unit: other modules have a list of norms called rnn too.
@@ -96,8 +96,8 @@ def read(arrays: Mapping[str, np.ndarray], unrecorded: UnrecordedSettings) -> Im
     layer = RecurrentStack(equations, tuple(weights), (False, True)[: 1 + both], initial=initial)
     run = partial(_run_in_speechbrain, name, activation, layer, arrays)
     unchecked = "whether the module was SpeechBrain's own, and not another class with the same keys"
-    reference = Reference("the stored tensors in SpeechBrain's layer", run, unchecked)
-    return ImportedModel(Network((layer,), batch_first=True), [reference])
+    reference = Reference("the stored tensors in SpeechBrain's layer", of_chain(run), unchecked)
+    return ImportedModel(chain((layer,), batch_first=True), [reference])
 
 
 def _run_in_speechbrain(

@@ -10,9 +10,9 @@ import numpy as np
 from grukit import cells
 from grukit.errors import ArgumentError, ModelError
 from grukit.formats.common.foreign_weights import by_gate, float_weights, traced
-from grukit.formats.common.model_reader import ImportedModel, Reference, running_reference
+from grukit.formats.common.model_reader import ImportedModel, Reference, of_chain, running_reference
 from grukit.formats.common.unrecorded import UnrecordedSettings
-from grukit.graph import Activation, Network, RecurrentStack, Weights
+from grukit.graph import Activation, RecurrentStack, Weights, chain
 from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
 # This matches the keys of those modules, also after pruning or a parametrisation, and the keys of grukit's other cells.
@@ -66,7 +66,9 @@ def read(arrays: Mapping[str, np.ndarray], unrecorded: UnrecordedSettings) -> Im
     layer = RecurrentStack(equations, tuple(weights), (False, True)[: len(directions)])
     state = {key + "_l0" * (layers == [""]): array for key, array in arrays.items()}
     run = partial(_run_in_torch, kind, layer, state, options.get("activation"))
-    return ImportedModel(Network((layer,)), [Reference(f"the stored tensors in PyTorch's {kind}", run, unchecked)])
+    return ImportedModel(
+        chain((layer,)), [Reference(f"the stored tensors in PyTorch's {kind}", of_chain(run), unchecked)]
+    )
 
 
 def _unpruned(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""The oracle for graphs: each row alone, in float64 NumPy. A value is (frames, *frame); without time it has one frame."""
+"""The oracle for graphs: each row alone, in float64. A value is (frames, *frame), with one frame if it has no time."""
 
 import math
 

@@ -1,0 +1,65 @@
+"""When each value of a graph is known. A *tick* is the arrival of one frame of the input."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from grukit.graph.model_graph import Graph
+from grukit.graph.operations import Attend, Last, Reverse, Scan, Window
+
+
+class Timing(NamedTuple):
+    """Frame j of a value is computed at the tick j·rate + latency. Padding can be known before the first tick."""
+
+    rate: int = 1
+    latency: int = 0
+    extra: int = 0  # as in its clock
+
+    @property
+    def overhang(self) -> int:
+        """How many ticks past the input's end it may still have a frame; negative if it ends before."""
+        return self.extra + self.latency + 1 - self.rate
+
+    def through(self, window: Window) -> "Timing":
+        """The earliest timing of a window over this value."""
+        ahead, gained = window.span - 1 - window.before, window.before + window.after - window.span + window.stride
+        return Timing(self.rate * window.stride, self.latency + self.rate * ahead, self.extra + self.rate * gained)
+
+
+PLAIN = Timing()  # of the inputs
+
+
+def latest(timings: Iterable[Timing | None]) -> Timing | None:
+    """That of an operation on values of one clock, which waits for the last of them."""
+    return max((each for each in timings if each), default=None)
+
+
+def delay(graph: Graph) -> int:
+    """The steps by which a stream's outputs lag behind its input."""
+    timings = [PLAIN if port.type.clock else None for port in graph.inputs]
+    lags = [0] * len(timings)  # a value without time lags as the sequence does that it sums up
+    for node, results in graph:
+        timing = latest(timings[each] for each in node.operands)
+        if timing and isinstance(node.operation, Window):
+            timing = timing.through(node.operation)
+        timings += [timing if graph.types[each].clock else None for each in results]
+        lags += [timing.latency if timing else max((lags[each] for each in node.operands), default=0)] * len(results)
+    return max(0, *(lags[port.value] for port in graph.outputs))
+
+
+def obstacle(graph: Graph) -> str | None:
+    """Why the graph cannot stream, or None if it can."""
+    summaries: dict[int, str] = {}  # the values that are known only at the end, with the node that makes them so
+    for node, results in graph:
+        operation, along_time = node.operation, any(graph.types[each].clock for each in node.operands)
+        if isinstance(operation, Scan) and operation.along_time and True in operation.stack.reverse:
+            return f"{node} is a bidirectional or reverse layer, which needs the end of the sequence"
+        if isinstance(operation, Reverse):
+            return f"{node} needs the end of the sequence"
+        if isinstance(operation, Attend):
+            return f"{node} needs every frame of the sequence"
+        source = next((summaries[each] for each in node.operands if each in summaries), None)
+        if source and along_time:
+            return f"{node} needs at each frame what {source} knows only at the end of the sequence"
+        if source or isinstance(operation, Last) or (isinstance(operation, Scan) and operation.along_time):
+            summaries |= {each: source or str(node) for each in results if not graph.types[each].clock}
+    return None

@@ -5,8 +5,9 @@ import reference
 import torch
 from torch.nn import functional
 
+from grukit import graph
 from grukit.cells import CELLS
-from grukit.graph import Activation, Embedding, LayerNorm, Linear, Network, RecurrentStack
+from grukit.graph import Activation, Embedding, LayerNorm, Linear, RecurrentStack, layers_of
 
 FUNCTIONS = reference.ACTIVATIONS | {
     "clip": functional.hardtanh,
@@ -46,7 +47,7 @@ def chain(tokens=False, reverse=(False,), last_reverse=(False,)):
         norm,
         stack("lstm", size, 20 // len(last_reverse), reverse=last_reverse),
     )
-    return Network((first, Activation("tanh"), *middle, Linear(drawn(rng, 3, 20)), Activation("softmax")))
+    return graph.chain((first, Activation("tanh"), *middle, Linear(drawn(rng, 3, 20)), Activation("softmax")))
 
 
 def as_arrays(value):
@@ -58,8 +59,8 @@ def expected(network, x, state=None, lengths=None):
     x = x.transpose(0, 1) if network.batch_first else x
     steps, batch = x.shape[:2]
     lengths = [steps] * batch if lengths is None else [int(each) for each in lengths]
-    x, finals, bare = x if network.tokens else x.double(), [], len(network.layers) == 1
-    for layer in network.layers:
+    x, finals, bare = x if network.tokens else x.double(), [], len(network.nodes) == 1
+    for layer in layers_of(network):
         match layer:
             case Embedding(weight):
                 x = reference.double(weight)[x]

@@ -14,13 +14,14 @@ import torch
 from guarded import guarded, guarded_work_area
 from networks import chain, expected, stack
 
+from grukit import graph
 from grukit.cells import CELLS
 from grukit.cpu.codegen.target import host
 from grukit.cpu.kernels import dot_products as dots
 from grukit.cpu.programs import inference, job
 from grukit.cpu.threads.cost_model import Split
 from grukit.errors import ArgumentError
-from grukit.graph import Activation, Network
+from grukit.graph import Activation
 from grukit.graph.activations import OVER_FEATURES, UNIT_BY_UNIT
 from grukit.graph.quantization import quantized
 from grukit.runtime import Model
@@ -40,7 +41,7 @@ def agree(got, want, tolerance=2e-5):
 
 @pytest.mark.parametrize("cell", CELLS)
 def test_every_cell_with_lengths_and_a_carried_state(cell):
-    network = Network((stack(cell, 5, 11, layers=2, reverse=(False, True)),))
+    network = graph.chain((stack(cell, 5, 11, layers=2, reverse=(False, True)),))
     model, x, lengths = Model(network), rng.normal(size=(9, 4, 5)), [3, 0, 9, 1]
     agree(model(x, lengths=lengths), expected(network, x, lengths=lengths))
     state = model(x)[1]
@@ -57,7 +58,7 @@ def test_every_cell_with_lengths_and_a_carried_state(cell):
     ],
 )
 def test_what_imports_bring(options):
-    network = Network((stack("caru", 3, 6, layers=2, **options),), batch_first=True)
+    network = graph.chain((stack("caru", 3, 6, layers=2, **options),), batch_first=True)
     x, lengths = rng.normal(size=(3, 7, 3)), [7, 0, 4]
     agree(Model(network)(x, lengths=lengths), expected(network, x, lengths=lengths))
 
@@ -89,7 +90,7 @@ def test_a_chain_under_any_split_between_guard_pages(tokens, two_way_stacks):
 
 
 def test_a_deleted_model_frees_its_packed_weights_at_once():
-    model = Model(Network((stack("gru", 100, 200),)), threads=2)
+    model = Model(graph.chain((stack("gru", 100, 200),)), threads=2)
     model(np.zeros((300, 4, 100))), model.stream().run(np.zeros((3, 100)))
     packed = weakref.ref(model._engine.program._weights)
     gc.disable()
@@ -100,7 +101,7 @@ def test_a_deleted_model_frees_its_packed_weights_at_once():
 
 def test_no_steps_give_the_initial_state():
     initial = rng.normal(size=(1, 4)).astype(np.float32)
-    output, state = Model(Network((replace(stack("gru", 3, 4), initial=(initial,)),)))(np.zeros((0, 2, 3)))
+    output, state = Model(graph.chain((replace(stack("gru", 3, 4), initial=(initial,)),)))(np.zeros((0, 2, 3)))
     assert output.shape == (0, 2, 4)
     np.testing.assert_array_equal(state, [[initial[0]] * 2])
 
@@ -109,7 +110,7 @@ def test_every_activation():
     named = [Activation(name) for name in (*UNIT_BY_UNIT, *OVER_FEATURES)]
     x = 3 * rng.normal(size=(20, 1, 13))
     for activation in (*named, Activation("leaky_relu", (0.3,)), Activation("elu", (0.4,)), Activation("clip", (0, 6))):
-        network = Network((activation, stack("mingru", 13, 4)))
+        network = graph.chain((activation, stack("mingru", 13, 4)))
         agree(Model(network)(x), expected(network, x))
 
 
@@ -117,10 +118,10 @@ def test_every_activation():
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
 def test_a_precision_is_the_same_as_rounding_the_weights(precision, bits, monkeypatch):
     monkeypatch.setenv("GRUKIT_VECTOR_BITS", bits)
-    network = Network((stack("gru0", 7, 37),))
+    network = graph.chain((stack("gru0", 7, 37),))
     model, x = Model(network, precision), rng.normal(size=(30, 7, 7))
     results = model(x), model(x[:, 0])
-    for symbol, matrix in network.layers[0].weights[0].items():
+    for symbol, matrix in network.recurrent[0].weights[0].items():
         if symbol[0] in "WU" and precision == "int8":
             values, scales = quantized(matrix)
             assert np.abs(values * scales[:, None] - matrix).max() <= np.abs(matrix).max() / 253
@@ -137,12 +138,12 @@ def test_a_precision_is_the_same_as_rounding_the_weights(precision, bits, monkey
 def test_nan_stays_in_its_row_and_silence_is_finite(precision):
     x = np.zeros((4, 3, 7), np.float32)
     x[1, 1, 2] = np.nan
-    output, _ = Model(Network((stack("gru0", 7, 37),)), precision)(x)
+    output, _ = Model(graph.chain((stack("gru0", 7, 37),)), precision)(x)
     assert np.isnan(output[1:, 1]).all() and np.isfinite(output[:, [0, 2]]).all() and np.isfinite(output[0]).all()
 
 
 def test_threads_forks_and_copies_give_the_same_bits():
-    network = Network((stack("gru", 40, 128),))
+    network = graph.chain((stack("gru", 40, 128),))
     x = rng.normal(size=(60, 16, 40)).astype(np.float32)
     model, (want, _) = Model(network, threads=4), Model(network, threads=1)(x)
     with ThreadPoolExecutor(4) as threads:
@@ -156,7 +157,7 @@ def test_threads_forks_and_copies_give_the_same_bits():
 
 
 def test_strided_read_only_and_empty_input():
-    network = Network((stack("gru", 5, 11),))
+    network = graph.chain((stack("gru", 5, 11),))
     model, x = Model(network), rng.normal(size=(5, 3, 8)).astype(np.float32).T
     x.flags.writeable = False
     agree(model(x), expected(network, x))
@@ -180,7 +181,7 @@ def test_strided_read_only_and_empty_input():
 )
 def test_bad_input_is_named(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        Model(Network((stack("gru", 5, 11),)))(**{"x": np.zeros((4, 2, 5))} | arguments)
+        Model(graph.chain((stack("gru", 5, 11),)))(**{"x": np.zeros((4, 2, 5))} | arguments)
 
 
 def test_tokens_are_checked_except_in_padding():
@@ -196,7 +197,7 @@ def test_tokens_are_checked_except_in_padding():
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 @pytest.mark.parametrize("value", [np.inf, -np.inf, 3e38])
 def test_an_infinite_input_saturates_the_gates_as_in_float32(precision, value):
-    network, x = Network((stack("gru", 7, 37),)), rng.normal(size=(60, 7)).astype(np.float32)
+    network, x = graph.chain((stack("gru", 7, 37),)), rng.normal(size=(60, 7)).astype(np.float32)
     x[10, 2] = value
     output, want = (
         Model(network, precision).stream().run(x),
@@ -208,4 +209,4 @@ def test_an_infinite_input_saturates_the_gates_as_in_float32(precision, value):
 
 def test_ragged_rows_are_explained():
     with pytest.raises(ArgumentError, match="rows of one length"):
-        Model(Network((stack("gru", 2, 3),)))([[[1, 2]], [[1, 2], [3, 4]]])
+        Model(graph.chain((stack("gru", 2, 3),)))([[[1, 2]], [[1, 2], [3, 4]]])

@@ -11,9 +11,8 @@ import torch
 from networks import chain, expected, stack
 
 import grukit
-from grukit import nn
+from grukit import graph, nn
 from grukit.cpu.threads import pool
-from grukit.graph import Network
 from grukit.runtime import Model
 
 rng = np.random.default_rng(0)
@@ -27,7 +26,7 @@ def model():
 def test_interleaved_streams_in_any_chunks_equal_the_offline_result(model):
     x = rng.normal(size=(1000, 3, 5)).astype(np.float32)
     offline, _ = model(x)
-    np.testing.assert_allclose(offline, expected(model.network, x)[0], atol=1e-5)
+    np.testing.assert_allclose(offline, expected(model.graph, x)[0], atol=1e-5)
     streams, outputs = [model.stream() for _ in range(3)], [[], [], []]
     for frame in range(1000):
         outputs[0].append(streams[0].step(x[frame, 0])[None])  # kept without a copy
@@ -82,7 +81,7 @@ def test_tokens():
     stream = model.stream()
     outputs = [stream.step(int(x[0])), stream.step(x[1]), *stream.run(x[2:])]
     np.testing.assert_array_equal(outputs, model(x)[0])
-    for bad in (17, -1, np.int64(99), 1.0, [1]):
+    for bad in (17, -1, np.int64(99), 1.0, [1, 2]):
         with pytest.raises((ValueError, TypeError), match=r"token|integer|shape"):
             stream.step(bad)
 
@@ -109,7 +108,7 @@ def test_many_steps_leave_no_memory(model):
 
 
 def test_the_int8_error_does_not_grow():
-    network = Network((stack("gru", 16, 64),))
+    network = graph.chain((stack("gru", 16, 64),))
     x = rng.normal(size=(100_000, 16)).astype(np.float32)
     error = np.abs(Model(network, "int8").stream().run(x) - Model(network).stream().run(x))
     assert 0 < error.max() < 0.02 and error[-10_000:].mean() < 1.1 * error[:10_000].mean()
@@ -121,7 +120,8 @@ def test_a_refused_call_changes_nothing(model):
     before = stream.state
     calls = {
         r"shape \(2, 5\)": lambda: stream.step(np.ones(5, np.float32)),
-        r"\(time, 2, 5\)": lambda: stream.run(np.ones((2, 5))),
+        r"\(time, batch, 5\)": lambda: stream.run(np.ones((2, 5))),
+        "batch of 2": lambda: stream.run(np.ones((4, 3, 5))),
         "indices below 2": lambda: stream.reset([0, 2]),
         "state has the shape": lambda: setattr(stream, "state", before[0]),
         "positive whole number": lambda: model.stream(batch=0),
@@ -152,7 +152,7 @@ def test_a_frame_may_be_a_column_a_list_or_of_any_real_type(model):
 
 @pytest.mark.parametrize("batch", [None, 1, 27])
 def test_only_a_batch_of_streams_takes_other_threads(batch):
-    network = Network((stack("gru", 32, 459),))
+    network = graph.chain((stack("gru", 32, 459),))
     x = rng.normal(size=(5, batch or 1, 32)).astype(np.float32)
     stream, frames = Model(network, threads=3).stream(batch), x if batch else x[:, 0]
     with mock.patch.object(pool, "reserve", wraps=pool.reserve) as offered:

@@ -35,7 +35,7 @@ def compile(
 
     chosen = target_named(target, cpu)
     loaded = grukit.load(model, precision, layer=layer, defaults=defaults, **files.unrecorded(settings))
-    native = NativeModel(loaded.network, name, chosen, loaded.precision)
+    native = NativeModel(loaded.graph, name, chosen, loaded.precision)
     code, text = native.object_file(), native.header().encode("utf-8")
     text += _CHECKSUMS.format(_sha256(text), _sha256(code)).encode("ascii")
     object_path, header_path = out / f"{name}.o", out / f"{name}.h"

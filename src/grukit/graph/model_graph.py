@@ -63,6 +63,8 @@ class Graph:
     outputs: tuple[Port, ...]
     carries: tuple[tuple[str, str], ...] = ()  # each an output, and the input that it feeds in the next call
     lengths: str | None = None  # the name under which the source takes the rows' lengths
+    # The source's input and output, or None, for each state of each scan along time. Only without carries.
+    state_names: tuple[tuple[str | None, str | None], ...] = ()
     types: tuple[ValueType, ...] = field(init=False, repr=False)  # of each value
     results: tuple[range, ...] = field(init=False, repr=False)  # the values of each node
 
@@ -116,6 +118,12 @@ class Graph:
                     f"cannot carry {output!r:.80} {source.axes} to {target!r:.80} {port.axes}: "
                     "both must be real numbers of one shape, without a time axis"
                 )
+        scans = [node.operation for node in self.nodes if isinstance(node.operation, Scan)]
+        states = sum(len(scan.stack.state_sizes) for scan in scans if scan.along_time)
+        if self.state_names and (self.carries or len(self.state_names) != states):
+            raise ModelError(
+                f"{len(self.state_names)} names do not suit the {states} state(s) of a model without carries"
+            )
         if len({target for _, target in self.carries}) != len(self.carries):
             raise ModelError("two outputs cannot be carried to one input")
 

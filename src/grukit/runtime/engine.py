@@ -1,44 +1,90 @@
-"""A compiled network, and the calls of it that have been prepared so far."""
+"""A compiled graph, and the calls of it that have been prepared so far."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from grukit.cpu.programs.inference import InferenceProgram
-from grukit.cpu.programs.network import state_places
-from grukit.graph import Network
-from grukit.runtime.arrays import final_views, layout
+from grukit.graph import Clock, Graph
+from grukit.graph.lengths import WHOLE_ROWS
+from grukit.runtime.arrays import FLOAT, as_array, by_name, numbers, row_tables, tokens
+from grukit.runtime.layouts import Arrangement, Form, Shape, matched
+from grukit.runtime.states import CarriedStates, RecurrentStates
 
-MOST_PREPARED_CALLS = 2048  # of about a kilobyte each
+MOST_PREPARED_CALLS = 2048  # of a few kilobytes each
 
 
-class PreparedCall(NamedTuple):
-    """What runs an input of one shape."""
+class PreparedCall:
+    """What runs inputs of given shapes, which are checked here."""
 
-    output_shape: tuple[int, ...]
-    steps: int
-    batch: int
-    run: Callable[..., None]  # as `InferenceProgram.bind_sequence` gives it
-    final_views: list[tuple[Any, ...]]
+    def __init__(
+        self, engine: "Engine", shapes: Sequence[Shape], threads: int, forms: Sequence[Form], whole: bool
+    ) -> None:
+        graph, kernel = engine.graph, engine.program.kernel
+        form, steps, batch = matched(graph, kernel.inputs, shapes, forms)
+        self.steps, self.batch, self.states = steps, batch, engine.states(batch, form.batched)
+        self._inputs = [Arrangement.of(form.axes(port, graph), steps, batch) for port in kernel.inputs]
+        self._tokens = [
+            (index, graph.tokens.get(port.name)) for index, port in enumerate(kernel.inputs) if port.integer
+        ]
+        self._moved = [(index, each.order) for index, each in enumerate(self._inputs) if each.order]
+        self._outputs = []
+        for port in kernel.outputs:
+            frames = (graph.types[port.value].clock or Clock()).length(steps) if whole else steps
+            self._outputs.append(Arrangement.of(form.axes(port, graph), frames, batch))
+        self._moves_back = any(each.order for each in self._outputs)
+        strides = [each.strides for each in (*self._inputs, *self._outputs)]
+        sizes = [math.prod(each.shape) for each in (*self._inputs, *self._outputs)]
+        self.run = engine.program.bind_sequence(steps, batch, strides, sizes, threads, whole)
+
+    def outputs(self, state: np.ndarray, arrays: list[np.ndarray], lengths: Any = None) -> list[np.ndarray]:
+        """Take the inputs through the state, which is changed."""
+        order, lengths, _ = WHOLE_ROWS if lengths is None else row_tables(lengths, self.batch, self.steps)
+        for index, known in self._tokens:
+            arrays[index] = tokens(arrays[index], known, lengths and self._inputs[index].within(lengths, self.steps))
+        for index, axes in self._moved:
+            arrays[index] = np.ascontiguousarray(arrays[index].transpose(axes))
+        new = np.empty if lengths is None else np.zeros
+        outputs = [new(each.shape, FLOAT) for each in self._outputs]
+        self.run(state, *arrays, *outputs, order, lengths)
+        return list(map(Arrangement.to_user, self._outputs, outputs)) if self._moves_back else outputs
 
 
 class Engine:
     """A model and its streams share one."""
 
-    def __init__(self, network: Network, precision: str) -> None:
-        self.network, self._precision = network, precision
-        self.program, self._places = InferenceProgram(network, precision), state_places(network)
-        self._prepared: dict[tuple[tuple[int, ...], int], PreparedCall] = {}
+    def __init__(self, graph: Graph, precision: str) -> None:
+        self.graph, self._precision = graph, precision
+        self.program = InferenceProgram(graph, precision)
+        self.inputs, self.state_size = self.program.kernel.inputs, self.program.kernel.state_size
+        self.output_names = [port.name for port in self.program.kernel.outputs]
+        self._prepared: dict[tuple[Any, ...], PreparedCall] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self.network, self._precision)
+        return Engine, (self.graph, self._precision)
 
-    def prepared(self, shape: tuple[int, ...], threads: int) -> PreparedCall:
-        """The call for an x of this shape, which is checked here."""
-        if (call := self._prepared.get((shape, threads))) is None:
+    def states(self, batch: int, batched: bool) -> CarriedStates | RecurrentStates:
+        return (CarriedStates if self.graph.carries else RecurrentStates)(
+            self.graph, self.program.kernel, batch, batched
+        )
+
+    def prepared(self, x: Any, threads: int, rows: bool | None = None) -> tuple[PreparedCall, list[np.ndarray]]:
+        """The call for these inputs, and their arrays. A stream says whether it has `rows`."""
+        if type(x) is np.ndarray and len(self.inputs) == 1:
+            arrays = [x if self.inputs[0].integer else numbers(x, "x")]
+        else:
+            given = zip(self.inputs, by_name(x, self.inputs, self.graph), strict=True)
+            arrays = [(as_array if port.integer else numbers)(each, port.name) for port, each in given]
+        key = threads, rows, *[each.shape for each in arrays]
+        if (call := self._prepared.get(key)) is None:
             if len(self._prepared) >= MOST_PREPARED_CALLS:
                 self._prepared.clear()
-            output_shape, steps, batch, strides = layout(self.network, shape)
-            run = self.program.bind_sequence(steps, batch, strides, threads)
-            views = final_views(self._places, batch, batched=len(output_shape) == 3)
-            call = self._prepared[shape, threads] = PreparedCall(output_shape, steps, batch, run, views)
-        return call
+            call = self._prepared[key] = PreparedCall(self, key[2:], threads, self._forms(rows), rows is None)
+        return call, arrays
+
+    def _forms(self, rows: bool | None) -> list[Form]:
+        batched = [rows] if rows is not None else [True, False] if self.graph.batched else [False]
+        stacked = [False] if self.graph.timed else [True] if rows is not None else [False, True]
+        return [Form(each, stack, squeezed) for squeezed in (False, True) for stack in stacked for each in batched]

@@ -1,13 +1,16 @@
 """A model run frame by frame."""
 
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from grukit.cpu.programs.job import aligned_bytes
 from grukit.errors import ArgumentError
-from grukit.runtime.arrays import FLOAT, numbers, tokens
+from grukit.runtime.arrays import FLOAT, TOKEN, by_name, numbers, tokens
 from grukit.runtime.engine import Engine
+from grukit.runtime.layouts import FREE, Shape, without_ones
 
 
 class Stream:
@@ -24,13 +27,21 @@ class Stream:
     """
 
     def __init__(self, engine: Engine, state: np.ndarray, threads: int) -> None:
-        self._engine, self._state, self._threads = engine, np.array(state, FLOAT), threads  # a copy of its own
+        self._engine, self._threads, graph = engine, threads, engine.graph
         self._rows, self._batch = state.shape[:-1], state.size // state.shape[-1]
-        features, *_, outputs = engine.network.sizes
-        self._tokens, self._output = engine.network.tokens, np.zeros((*self._rows, outputs), FLOAT)
-        self._shape = self._rows if self._tokens else (*self._rows, features)
-        self._checked = partial(_checked_frame, self._shape, self._tokens)
-        self._advance = engine.program.bind_step(self._state, self._output, threads, self._checked)
+        self._state = _aligned(state.shape)
+        self._state[...] = state
+        self._inputs = [
+            _aligned((*self._rows, *port.shape), TOKEN if port.integer else FLOAT) for port in engine.inputs
+        ]
+        self._outputs = [_aligned((*self._rows, *port.shape)) for port in graph.free_outputs]
+        self._output = self._outputs[0]
+        self._shaped: dict[tuple[int, Shape], tuple[np.ndarray, list[np.ndarray]]] = {}
+        # The kernel itself reads a frame that is one vector of floats, which matters where a step takes a microsecond.
+        ports = (*engine.inputs, *graph.free_outputs)
+        self._vectors = graph.timed and [(len(port.shape), port.integer) for port in ports] == [(1, False)] * 2
+        convert = partial(_vector, engine, self._inputs[0].shape) if self._vectors else None
+        self._advance = engine.program.bind_step(self._state, [*self._inputs, *self._outputs], threads, convert)
 
     def __copy__(self, _: object = None) -> "Stream":
         """An independent stream that carries on from the same state."""
@@ -41,23 +52,55 @@ class Stream:
     def __reduce__(self) -> tuple[Any, ...]:
         return Stream, (self._engine, self._state, self._threads)
 
-    def step(self, frame: Any) -> np.ndarray:
-        """Take one frame of (features,), or one token, and return a new array of (outputs,)."""
-        self._advance(self._checked(frame) if self._tokens else frame)
-        return self._output.copy()
+    def step(self, frame: Any) -> Any:
+        """Take one frame, such as (features,) or one token, and return a new array, such as (outputs,).
 
-    def run(self, frames: Any) -> np.ndarray:
-        """Take (time, features), or (time,) tokens, and return (time, outputs): as that many steps, but faster."""
-        x = tokens(frames, self._tokens) if self._tokens else numbers(frames, "frames")
-        time_axis = int(bool(self._rows) and self._engine.network.batch_first)
-        if x.ndim != len(self._shape) + 1 or x.shape[:time_axis] + x.shape[time_axis + 1 :] != self._shape:
-            wanted = [*map(str, self._shape[:time_axis]), "time", *map(str, self._shape[time_axis:])]
-            raise ArgumentError(f"frames must have the shape ({', '.join(wanted)}), not {x.shape}")
-        call = self._engine.prepared(x.shape, self._threads)
-        output, state = np.empty(call.output_shape, FLOAT), self._state.copy()  # an interrupted call changes nothing
-        call.run(state, x, output)
+        Several inputs or outputs are dicts. Axes of size 1 may be left out, and are then left out of the outputs.
+        """
+        if self._vectors:
+            self._advance(frame)
+            return self._output.copy()
+        engine = self._engine
+        bare = type(frame) is np.ndarray and len(engine.inputs) == 1
+        given = [frame] if bare else by_name(frame, engine.inputs, engine.graph)
+        for index in reversed(range(len(given))):  # the first input decides how the outputs are shaped
+            port = engine.inputs[index]
+            array = (
+                tokens(given[index], engine.graph.tokens.get(port.name))
+                if port.integer
+                else numbers(given[index], "a frame")
+            )
+            place, outputs = self._shaped.get((index, array.shape)) or self._shape_for(index, array.shape)
+            place[...] = array
+        self._advance()
+        if len(outputs) == 1:
+            return outputs[0].copy()
+        return {name: each.copy() for name, each in zip(engine.output_names, outputs, strict=True)}
+
+    def _shape_for(self, index: int, given: Shape) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Views of an input's frame and of the outputs, for a frame that comes in this shape."""
+        port, ports = self._engine.inputs[index], self._engine.graph.free_outputs
+        _check_frame(given, self._inputs[index].shape, port.name if len(self._inputs) > 1 else "a frame")
+        if not self._rows and len(given) == len(port.axes):
+            shapes = [tuple(1 if size in FREE else size for size in each.axes) for each in ports]
+        else:
+            as_it_is = 1 in port.shape and given == self._inputs[index].shape
+            shapes = [(*self._rows, *(each.shape if as_it_is else without_ones(each.shape))) for each in ports]
+        views = self._inputs[index].reshape(given), list(map(np.reshape, self._outputs, shapes))
+        return self._shaped.setdefault((index, given), views)
+
+    def run(self, frames: Any) -> Any:
+        """Take many frames, laid out as for the model, and return what that many steps would, but faster.
+
+        An output that sums up the sequence is the one after the last of them.
+        """
+        call, arrays = self._engine.prepared(frames, self._threads, bool(self._rows))
+        if call.batch != self._batch:
+            raise ArgumentError(f"frames must have a batch of {self._batch}, as the stream has, not {call.batch}")
+        state = self._state.copy()  # an interrupted call changes nothing
+        outputs = call.outputs(state, arrays)
         self._state[...] = state
-        return output
+        return outputs[0] if len(outputs) == 1 else dict(zip(self._engine.output_names, outputs, strict=True))
 
     def reset(self, rows: Any = None) -> None:
         """Start afresh: all streams, or those of a batch that `rows` picks by index or by mask."""
@@ -92,10 +135,18 @@ class Stream:
         self._state[...] = array
 
 
-def _checked_frame(shape: tuple[int, ...], known_tokens: int | None, frame: Any) -> np.ndarray:
-    array = tokens(frame, known_tokens) if known_tokens else numbers(frame, "a frame")
-    if shape == (1,) and not array.shape and not known_tokens:
-        return array[None]
-    if array.shape != shape:
-        raise ArgumentError(f"a frame must have the shape {shape}, not {array.shape}; `run` takes many frames")
+def _aligned(shape: Shape, dtype: np.dtype = FLOAT) -> np.ndarray:
+    array = aligned_bytes(dtype.itemsize * math.prod(shape)).view(dtype).reshape(shape)
+    array[...] = 0
     return array
+
+
+def _check_frame(given: Shape, wanted: Shape, name: str) -> None:
+    if [size for size in given if size != 1] != [size for size in wanted if size != 1]:
+        raise ArgumentError(f"{name} must have the shape {wanted}, not {given}; `run` takes many frames")
+
+
+def _vector(engine: Engine, shape: Shape, frame: Any) -> np.ndarray:
+    array = numbers(by_name(frame, engine.inputs, engine.graph)[0], "a frame")
+    _check_frame(array.shape, shape, "a frame")
+    return array.reshape(shape)

@@ -10,8 +10,8 @@ import pytest
 from networks import chain, expected, stack
 
 import grukit
+from grukit import graph
 from grukit.cli import main
-from grukit.graph import Network
 
 # Reads frames, and writes the outputs of `run` and then, after a reset, of `step`.
 PROGRAM = """
@@ -130,7 +130,7 @@ def test_webassembly(tmp_path, run):
     ],
 )
 def test_bad_options_are_named_and_write_nothing(options, message, tmp_path, capsys):
-    grukit.save(Network((stack("gru", 5, 4),)), tmp_path / "saved.safetensors")
+    grukit.save(graph.chain((stack("gru", 5, 4),)), tmp_path / "saved.safetensors")
     (tmp_path / "mine.h").write_text("int mine;")
     with pytest.raises(SystemExit, match="1"):
         main(["compile", str(tmp_path / "saved.safetensors"), "--out", str(tmp_path), *options])

@@ -12,11 +12,10 @@ import pytest
 import torch
 from networks import chain, stack
 
-from grukit import nn
+from grukit import graph, nn
 from grukit.cpu.programs import inference, job
 from grukit.cpu.threads import cost_model, launch, pool
 from grukit.cpu.threads.cost_model import Split, Workload
-from grukit.graph import Network
 from grukit.runtime import Model
 
 BODY = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
@@ -102,9 +101,9 @@ def test_an_interrupted_stream_keeps_its_state(every_call_is_long):
     "split", [Split(1, 1, 1, 3, 2, 0, False), Split(1, 3, 1, 3, 2, 0, True), Split(1, 2, 2, 2, 2, 1, True)]
 )
 def test_a_kernel_that_is_told_to_stop_skips_its_work(split, every_call_is_long):
-    model, output = Model(Network((stack("gru", 5, 11),))), np.full((40, 3, 11), 7, np.float32)
+    model, output = Model(graph.chain((stack("gru", 5, 11),))), np.full((40, 3, 11), 7, np.float32)
     with mock.patch.object(inference, "split", return_value=split), interrupted():
-        model._engine.prepared((40, 3, 5), 3).run(
+        model._engine.prepared(np.ones((40, 3, 5)), 3)[0].run(
             np.zeros((3, 12), np.float32), np.ones((40, 3, 5), np.float32), output
         )
     assert (output == 7).all()
@@ -112,7 +111,7 @@ def test_a_kernel_that_is_told_to_stop_skips_its_work(split, every_call_is_long)
 
 def test_a_kernel_stops_in_the_middle_of_a_call():
     """The flag is set once the first output has been written. All of the call would take far longer than that."""
-    model, steps = Model(Network((stack("gru", 1, 256),))), 400_000
+    model, steps = Model(graph.chain((stack("gru", 1, 256),))), 400_000
     x, output = np.ones((steps, 1, 1), np.float32), np.zeros((steps, 1, 256), np.float32)
 
     def interrupt():
@@ -120,7 +119,7 @@ def test_a_kernel_stops_in_the_middle_of_a_call():
             pass
         signal.raise_signal(signal.SIGINT)
 
-    run, watcher = model._engine.prepared(x.shape, 2).run, threading.Thread(target=interrupt)
+    run, watcher = model._engine.prepared(x, 2)[0].run, threading.Thread(target=interrupt)
     with mock.patch.object(launch, "POLL_SECONDS", 0.001), pytest.raises(KeyboardInterrupt):
         watcher.start()
         run(np.zeros((1, 257), np.float32), x, output)

@@ -1,6 +1,8 @@
 """A model as an object file with its weights inside, and the C header that goes with it."""
 
 import re
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -26,12 +28,13 @@ from grukit.cpu.codegen.maths import flushing_denormals
 from grukit.cpu.codegen.target import Target, described, host
 from grukit.cpu.codegen.vectors import Width
 from grukit.cpu.kernels.row_block import RowBlock, SequenceView
-from grukit.cpu.programs.network import NetworkKernel
-from grukit.cpu.programs.operations import Scope
+from grukit.cpu.programs.block_stages import Scope
+from grukit.cpu.programs.graph_kernel import GraphKernel
 from grukit.cpu.threads.cost_model import Chunks
 from grukit.cpu.threads.group import ThreadGroup
-from grukit.errors import ArgumentError
-from grukit.graph import Network
+from grukit.errors import ArgumentError, ModelError
+from grukit.graph import Clock, Graph, Port
+from grukit.graph.timing import delay
 
 CHUNK = 16  # frames whose input products run together; a microcontroller has no memory to spare for that
 
@@ -67,73 +70,97 @@ def target_named(name: str, cpu: str | None = None) -> Target:
     return described(triple if "apple" in triple else full, cpu, processors[cpu])
 
 
-class NativeModel:
-    """`name` starts each symbol."""
+def _starts(ports: Sequence[Port]) -> list[int]:
+    """Where each port lies in a frame that joins them all, and then that frame's size."""
+    return [0, *accumulate(port.type.size for port in ports)]
 
-    def __init__(self, network: Network, name: str, target: Target, precision: str = "float32") -> None:
+
+class NativeModel:
+    """`name` starts each symbol. A frame of the C functions holds those of all inputs, or outputs, in turn."""
+
+    def __init__(self, graph: Graph, name: str, target: Target, precision: str = "float32") -> None:
         if not re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII):
             raise ArgumentError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or _")
-        self._network, self._name, self._target, self._precision = network, name, target, precision
-        self._chain = NetworkKernel(network, precision, target)
+        self._graph, self._name, self._target, self._precision = graph, name, target, precision
+        self._kernel = kernel = GraphKernel(graph, precision, target)
+        if len({port.integer for port in kernel.inputs}) > 1:
+            raise ModelError(
+                "a compiled model's inputs must be all whole numbers or all real numbers, not some of each"
+            )
         self._chunks = Chunks(1 if target.architecture.startswith("thumb") else CHUNK)
-        self._words = np.empty(self._chain.store.size, "<f4")
-        self._chain.store.move_to(self._words)
+        self._words = np.empty(kernel.store.size, "<f4")
+        kernel.store.move_to(self._words)
+        self._inputs, self._outputs = _starts(kernel.inputs), _starts(kernel.outputs)
 
     def object_file(self) -> bytes:
         return object_code(generated(self._target, self._emit), self._target)
 
     def _emit(self) -> None:
-        chain, (features, *_, outputs), tokens = self._chain, self._network.sizes, self._network.tokens
+        kernel, graph, features, outputs = self._kernel, self._graph, self._inputs[-1], self._outputs[-1]
         data = self._words.tobytes()
         escaped = "\\" + data.hex("\\")
         module().definitions.append(f'@weights = private constant [{len(data)} x i8] c"{escaped}", align 64')
 
+        def views(ports: Sequence[Port], pointer: Pointer) -> list[SequenceView]:
+            *starts, size = _starts(ports)
+            timed = ["time" in port.axes or not graph.timed for port in ports]
+            return [SequenceView(pointer + start, size * moves, 0) for start, moves in zip(starts, timed, strict=True)]
+
         @subroutine
         def scan(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer) -> None:
-            scope = Scope(
-                ThreadGroup(),
-                RowBlock(1, frames),
-                Pointer("float", "@weights"),
-                state,
-                chain.state_size,
-                work,
-                self._chunks,
-            )
-            chain.emit(
-                scope,
-                SequenceView(x, features, 0),
-                SequenceView(y, outputs, 0),
-                self._chunks.steps if chain.causal else frames,
-            )
+            weights, ports = Pointer("float", "@weights"), views(kernel.inputs, x) + views(kernel.outputs, y)
+            scope = Scope(ThreadGroup(), RowBlock(1, frames), weights, state, kernel.state_size, work, self._chunks)
+            kernel.emit(scope, ports, self._chunks.steps if kernel.causal else frames, not kernel.causal)
 
         def run(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer | None = None) -> Value:
             failed = Variable(False)
-            if tokens:
-                with loop(0, frames) as frame:
-                    token = x.to("i32")[frame]
-                    failed.value |= (token < 0) | (token >= tokens)
-            with when(failed.value == 0), flushing_denormals():
-                scan(state, x, y, frames, state + chain.state_size if work is None else work)
+            for port, start in zip(kernel.inputs, self._inputs, strict=False):
+                if known := graph.tokens.get(port.name):
+                    with loop(0, frames) as frame, loop(start, start + port.type.size) as index:
+                        token = x.to("i32")[frame * features + index]
+                        failed.value |= (token < 0) | (token >= known)
+            # An input or output without a time axis has its place in each frame only if those are taken one by one.
+            untimed = graph.timed and any("time" not in port.axes for port in (*kernel.inputs, *kernel.outputs))
+            piece = as_value(1) if untimed and kernel.causal else frames
+            with when(failed.value == 0), flushing_denormals(), loop(0, frames, piece) as first:
+                work = state + kernel.state_size if work is None else work
+                scan(state, x + first * features, y + first * outputs, piece, work)
             return constant(Type("i32"), 0) - failed.value.to("i32")
 
         def step(*pointers: Pointer) -> Value:
             return call(f"@{self._name}_run", Type("i32"), *pointers, as_value(1))
 
         arguments: list[Any] = ["float"] * 3
-        define(f"{self._name}_reset", ["float"], Width.fitting(chain.state_size, "float", self._target).clear)
-        define(f"{self._name}_run", [*arguments, index_type(), *["float"] * (not chain.causal)], run)
-        if chain.causal:
+        define(f"{self._name}_reset", ["float"], Width.fitting(kernel.state_size, "float", self._target).clear)
+        define(f"{self._name}_run", [*arguments, index_type(), *["float"] * (not kernel.causal)], run)
+        if kernel.causal:
             define(f"{self._name}_step", arguments, step)
 
+    def _port_macros(self) -> str:
+        """A port's number stands for its name, which is the source's text and may be anything."""
+        kernel, graph, upper, lines = self._kernel, self._graph, self._name.upper(), []
+        for kind, ports in (("INPUT", kernel.inputs), ("OUTPUT", kernel.outputs)):
+            for index, (port, start) in enumerate(zip(ports, _starts(ports), strict=False)):
+                comment = re.sub(r"[^\w.:-]", "_", port.name[:80], flags=re.ASCII)
+                if len(ports) > 1:
+                    lines.append(f"{upper}_{kind}_{index}_OFFSET {start} /* {comment}: {port.type.size} numbers */")
+        if kernel.causal:
+            lines += [f"{upper}_DELAY {delay(graph)} /* steps by which the output lags */"] * (delay(graph) > 0)
+        elif (clocks := {graph.types[port.value].clock for port in kernel.outputs}) != {Clock()}:
+            most = max((each.extra for each in clocks if each), default=None)
+            frames = "1" if most is None else f"(size_t)(frames) + {max(most, 0)}"
+            lines.append(f"{upper}_OUTPUT_FRAMES(frames) ({frames}) /* the most that a run writes */")
+        return "".join(f"\n#define {line}" for line in lines)
+
     def header(self) -> str:
-        chain, name, upper, tokens = self._chain, self._name, self._name.upper(), self._network.tokens
-        features, *_, outputs = self._network.sizes
-        frame = "const int32_t *input" if tokens else "const float *input"
+        kernel, name, upper = self._kernel, self._name, self._name.upper()
+        features, outputs, tokens = self._inputs[-1], self._outputs[-1], min(self._graph.tokens.values(), default=0)
+        frame = "const int32_t *input" if kernel.inputs[0].integer else "const float *input"
         common = f"{name}_state *state, {frame}, float *output"
         outcome = f"0, or -1 without any change if a token is not below {upper}_TOKENS" if tokens else "0"
-        scratch = chain.scratch_size(1, self._chunks)
-        if chain.causal:
-            size = chain.buffer_size(1, self._chunks.steps) + scratch
+        scratch = kernel.scratch_size(1, self._chunks)
+        if kernel.causal:
+            size = kernel.buffer_size(1, self._chunks.steps) + scratch
             work = f"\n    float work[{size}]; /* scratch: need not be saved */"
             functions = f"""/* One frame. Returns {outcome}. */
 int {name}_step({common});
@@ -141,13 +168,14 @@ int {name}_step({common});
 /* As `frames` steps, but faster. Input and output hold one frame after another, and must not overlap. */
 int {name}_run({common}, size_t frames);"""
         else:
-            work = ""
-            functions = f"""#define {upper}_WORK_SIZE(frames) ({scratch} + {chain.buffer_size(1, 1)} * (size_t)(frames))
+            work, fixed = "", scratch + kernel.buffer_size(1, 0)
+            functions = f"""#define {upper}_WORK_SIZE(frames) ({fixed} + {kernel.footprint.sequence} * (size_t)(frames))
 
-/* A whole sequence, one frame after another: a reverse layer cannot take it step by step.
+/* A whole sequence, one frame after another: this model cannot take it step by step.
    `work` has room for {upper}_WORK_SIZE(frames) floats. Returns {outcome}. */
 int {name}_run({common}, size_t frames, float *work);"""
         known = f"\n#define {upper}_TOKENS {tokens}" if tokens else ""
+        known += self._port_macros()
         return f"""/* Generated by grukit for {self._target}, with {self._precision} weights. */
 #ifndef GRUKIT_{upper}_H
 #define GRUKIT_{upper}_H
@@ -161,7 +189,7 @@ extern "C" {{
 
 #define {upper}_INPUT_SIZE {features}
 #define {upper}_OUTPUT_SIZE {outputs}
-#define {upper}_STATE_SIZE {chain.state_size}{known}
+#define {upper}_STATE_SIZE {kernel.state_size}{known}
 
 /* One stream. All zeros is a fresh start. */
 typedef struct {{

@@ -1,0 +1,1 @@
+"""The kernels of one frame of a graph."""

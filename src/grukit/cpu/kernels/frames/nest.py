@@ -1,0 +1,143 @@
+"""The code of a tiled nest."""
+
+import math
+from collections.abc import Sequence
+from functools import cache, reduce
+from itertools import product
+
+from grukit.cpu.codegen.ir import (
+    Index,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+    ceiling,
+    constant,
+    fused,
+    index_type,
+    loop,
+    select,
+    smaller,
+    subroutine,
+)
+from grukit.cpu.codegen.maths import OPERATIONS
+from grukit.cpu.codegen.vectors import Width, in_tiles
+from grukit.cpu.kernels.frames.tiling import DATA, Access, Block, Lanes, Run, Series, Tiling, vector_lanes
+from grukit.cpu.kernels.pointwise import TOGETHER
+from grukit.cpu.kernels.tiles import BUSY_SUMS, UNROLLED
+
+
+@subroutine
+def nest(tiling: Tiling, *pointers: Pointer) -> None:
+    data = pointers[DATA]
+    for target, size, parts in tiling.copies:
+        Width(size, "float", tiling.lanes).clear(pointers[target])
+        for pointer, count, sources, places in parts:
+            with loop(0, count) as index:
+                pointers[target][_at(places, index, data)] = pointers[pointer][_at(sources, index, data)].to("float")
+    for block in tiling.blocks:
+        with loop(0, block.tiles) as tile, loop(0, block.rows, block.tile_rows) as row:
+            first = smaller(row, block.rows - block.tile_rows) if block.rows % block.tile_rows else row
+            _Tile(tiling, block, pointers, tile, first).emit()
+
+
+def _at(series: Series, index: Index, data: Pointer) -> Index:
+    if series.table is None:
+        return series.start + index * series.step if series.step else series.start
+    return (data.to("i32") + series.table)[index].to(index_type().element)
+
+
+def _neighbours(pointer: Pointer, series: Series, first: Index, count: int, data: Pointer) -> list[Pointer]:
+    """For `count` turns from `first` on. Evenly spaced ones are fixed distances from one register."""
+    if series.table is None:
+        start = pointer + _at(series, first, data)
+        return [start + index * series.step for index in range(count)]
+    return [pointer + _at(series, first + index, data) for index in range(count)]
+
+
+def _loaded(parts: Sequence[tuple[Pointer, Lanes]], lanes: int) -> Value:
+    """A vector of the numbers at these offsets, and of zeros where there are none. It touches nothing beyond them."""
+    result = constant(Type("float", lanes), 0)
+    for pointer, offsets in parts:
+        left = sorted({each for each in offsets if each >= 0})
+        if len(left) == 1 and min(offsets) >= 0:
+            return pointer[left[0]].to("float").resized(lanes)
+        while left:
+            near = [each for each in left if each < left[0] + lanes]
+            left, first, last = left[len(near) :], near[0], near[-1]
+            piece = (pointer + first).load(last + 1 - first).to("float").resized(lanes)
+            order = [lanes + each - first if first <= each <= last else lane for lane, each in enumerate(offsets)]
+            result = result.shuffled([*order, *range(len(order), lanes)], piece)
+    return result
+
+
+class _Tile:
+    def __init__(self, tiling: Tiling, block: Block, pointers: Sequence[Pointer], tile: Index, row: Index) -> None:
+        self._tiling, self._block, self._pointers, self._tile, self._row = tiling, block, pointers, tile, row
+        self._data, self._lanes = pointers[DATA], vector_lanes(block.columns, tiling.lanes)
+        self._vectors = list(product(range(block.tile_rows), range(0, block.columns, self._lanes)))  # row and column
+        self._rows = cache(self._row_pointers)
+
+    def _row_pointers(self, access: Access) -> list[Pointer]:
+        start = self._pointers[access.pointer] + _at(access.tiles, self._tile, self._data)
+        return _neighbours(start, access.rows, self._row, self._block.tile_rows, self._data)
+
+    def emit(self) -> None:
+        totals = dict(zip(self._vectors, self._reduced(), strict=True))
+        for first in range(0, len(self._vectors), TOGETHER):
+            vectors = self._vectors[first : first + TOGETHER]
+            values: list[list[Value]] = []
+            for op, args, value in self._tiling.expressions:
+                if op == "constant":
+                    values.append([constant(Type("float", self._lanes), value)] * len(vectors))
+                elif op == "state":
+                    values.append([self._operand(value - 1, *each) if value else totals[each] for each in vectors])
+                else:
+                    values.append([OPERATIONS[op](*each) for each in zip(*(values[arg] for arg in args), strict=True)])
+            for result, access in zip(self._tiling.results, self._block.results, strict=True):
+                for (row, column), vector in zip(vectors, values[result], strict=True):
+                    count = min(self._lanes, self._block.columns - column)
+                    (self._rows(access)[row] + column).store(vector.resized(count))
+
+    def _operand(self, index: int, row: int, column: int) -> Value:
+        accesses = self._block.operands[index]
+        parts = [(self._rows(each)[row], each.lanes[column : column + self._lanes]) for each in accesses]
+        return _loaded(parts, self._lanes)
+
+    def _reduced(self) -> list[Value]:
+        block = self._block
+        neutral = constant(Type("float", self._lanes), -math.inf if self._tiling.combine == "max" else 0)
+        if block.terms is None:
+            return [neutral] * len(self._vectors)
+        # A small tile sums alternate terms apart, to fill the pipeline.
+        chains = max(1, min(BUSY_SUMS // len(self._vectors), sum(run.length for run in block.runs) // 4))
+        sums = [[Variable(neutral) for _ in self._vectors] for _ in range(chains)]
+        rows = self._rows(block.terms)
+        panel = self._data.to(self._tiling.stored or "float") + _at(block.panels, self._tile, self._data)
+        unrolled = chains * ceiling(UNROLLED, chains * len(self._vectors))
+        for run in block.runs:
+            size = run.length if run.length <= 2 * unrolled else unrolled
+            in_tiles(run.length, size, lambda first, count, run=run: self._terms(run, rows, panel, sums, first, count))  # type: ignore[misc]
+        return [reduce(self._combined, (each.value for each in own)) for own in zip(*sums, strict=True)]
+
+    def _terms(
+        self, run: Run, rows: list[Pointer], panel: Pointer, sums: list[list[Variable]], first: Index, count: int
+    ) -> None:
+        panels = _neighbours(panel, run.weights, first, count, self._data) if self._tiling.stored else []
+        terms = [_neighbours(row, run.terms, first, count, self._data) for row in rows]
+        weights = cache(lambda term, column: self._weights(panels[term] + column))
+        operand = cache(lambda term, row, offsets: _loaded([(terms[row][term], offsets)], self._lanes))
+        for term in range(count):
+            for total, (row, column) in zip(sums[term % len(sums)], self._vectors, strict=True):
+                value = operand(term, row, run.lanes[column : column + self._lanes])
+                if panels:
+                    total.value = fused(weights(term, column), value, total.value)
+                else:
+                    total.value = self._combined(total.value, value)
+
+    def _weights(self, pointer: Pointer) -> Value:
+        stored = pointer.load(self._lanes)
+        return (stored.to("i32") << 16).bits_as("float") if pointer.element == "i16" else stored.to("float")
+
+    def _combined(self, a: Value, b: Value) -> Value:
+        return select((a > b) | (a != a), a, b) if self._tiling.combine == "max" else a + b

@@ -1,0 +1,292 @@
+"""Cuts a nest into register tiles, and finds the tiles that can share code.
+
+Rows whose accesses differ only in where they start form a class, and so do tiles of columns. Each pair of classes is a
+*block*: two rolled loops around one tile. So padding, strides, groups and permutations need no rule of their own.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grukit.cpu.codegen.ir import ceiling
+from grukit.cpu.codegen.target import Target
+from grukit.cpu.codegen.vectors import CACHE_LINE
+from grukit.cpu.kernels.pointwise import TOGETHER
+from grukit.cpu.kernels.tiles import BUSY_SUMS, MOST_ROWS, most_sums
+from grukit.equations.nodes import ordered
+from grukit.graph.passes.nests import numbers_in
+from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Nest, View
+
+MOST_BLOCKS = 40  # of one nest, counting each run of a block. Past that, copying by a table saves code
+DATA = 0  # the pointer to a nest's own weights, constants and tables
+STORED = {"float32": "float", "int8": "i8", "uint16": "i16"}
+
+Lanes = tuple[int, ...]  # an offset for each column of a tile, or -1 where there is nothing to read
+
+
+class Series(NamedTuple):
+    """An offset for each turn of a loop: evenly spaced, or else from a table in the nest's data."""
+
+    start: int
+    step: int = 0
+    table: int | None = None
+
+
+class Access(NamedTuple):
+    pointer: int
+    rows: Series
+    tiles: Series
+    lanes: Lanes = ()
+
+
+class Run(NamedTuple):
+    """The terms of a reduction whose columns are read in one pattern."""
+
+    length: int
+    terms: Series
+    weights: Series
+    lanes: Lanes
+
+
+class Block(NamedTuple):
+    rows: int
+    tile_rows: int
+    tiles: int
+    columns: int  # of a tile
+    terms: Access | None
+    panels: Series  # of weights, for each tile
+    runs: tuple[Run, ...]
+    operands: tuple[tuple[Access, ...], ...]  # each may lie in several buffers
+    results: tuple[Access, ...]
+
+
+class TableCopy(NamedTuple):
+    """Brings an irregular operand into a buffer of its own, number by number."""
+
+    target: int
+    size: int
+    parts: tuple[tuple[int, int, Series, Series], ...]  # a pointer, a count, and offsets there and in the target
+
+
+class Tiling(NamedTuple):
+    """All that shapes a nest's code. Nests with equal tilings share one function."""
+
+    lanes: int
+    combine: str
+    stored: str | None  # the type of the weights
+    expressions: tuple[tuple[str, tuple[int, ...], Any], ...]  # an operation, its arguments among these, and its value
+    results: tuple[int, ...]
+    copies: tuple[TableCopy, ...]
+    blocks: tuple[Block, ...]
+
+
+class _Part(NamedTuple):
+    pointer: int
+    offsets: np.ndarray  # (rows, ...), with -1 where this buffer has nothing
+
+
+def _from_start(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest offset of each row, and the offsets from there."""
+    starts = offsets.view(np.uint64).min(1).view(np.int64)  # as unsigned, -1 is the largest
+    return starts, np.where(offsets < 0, -1, offsets - starts[:, None])
+
+
+def _classes(keys: Iterable[Hashable]) -> list[list[int]]:
+    found: dict[Hashable, list[int]] = {}
+    for index, key in enumerate(keys):
+        found.setdefault(key, []).append(index)
+    return list(found.values())
+
+
+def _alike_rows(*arrays: np.ndarray) -> list[list[int]]:
+    if all((each == each[0]).all() for each in arrays):
+        return [list(range(len(arrays[0])))]
+    return _classes(row.tobytes() for row in np.concatenate(arrays, 1))
+
+
+class TiledNest:
+    """`tiling` is the code. Its pointers are `data`, then `buffers`. Any that it adds join the nest's."""
+
+    def __init__(self, nest: Nest, known: list[Buffer], target: Target) -> None:
+        self._nest, self._known, self._target, self._lanes = nest, known, target, target.vector_bytes // 4
+        nodes = ordered(expression for expression, _ in nest.results)
+        index = {node: position for position, node in enumerate(nodes)}
+        expressions = tuple((each.op, tuple(index[arg] for arg in each.args), each.value) for each in nodes)
+        views = [nest.terms, *nest.operands]
+        copied: list[int] = []
+        skips_zeros = nest.weights is not None
+        while True:
+            self.buffers: list[Buffer] = []
+            self._data: dict[bytes, int] = {}
+            self._size = 0
+            parts = [[] if view is None else self._parts(view) for view in views]
+            copies = tuple(self._table_copy(parts, each) for each in copied)
+            if (blocks := self._blocks(parts, skips_zeros)) is not None:
+                break
+            if skips_zeros:
+                skips_zeros = False
+            else:
+                left = [each for each, found in enumerate(parts) if found and each not in copied]
+                copied.append(max(left, key=lambda each: self._irregularity(parts[each])))
+        nest.writes += [self.buffers[each.target - 1] for each in copies]
+        stored = None if nest.weights is None else STORED[nest.weights.dtype.name]
+        results = tuple(index[expression] for expression, _ in nest.results)
+        self.tiling = Tiling(self._lanes, nest.combine, stored, expressions, results, copies, blocks)
+        self.data = np.frombuffer(b"".join(self._data), np.float32)
+
+    def _added(self, array: np.ndarray) -> int:
+        """Its offset in the data, in its own elements."""
+        content = array.tobytes()
+        content += bytes(-len(content) % min(CACHE_LINE, 4 * self._lanes))
+        if (offset := self._data.setdefault(content, self._size)) == self._size:
+            self._size += len(content)
+        return offset // array.itemsize
+
+    def _series(self, offsets: np.ndarray) -> Series:
+        listed = offsets.tolist()
+        start, step = listed[0], listed[1] - listed[0] if len(listed) > 1 else 0
+        if all(each == start + index * step for index, each in enumerate(listed)):
+            return Series(start, step)
+        return Series(0, 0, self._added(offsets.astype(np.int32)))
+
+    def _pointer(self, buffer: Buffer) -> int:
+        if buffer not in self.buffers:
+            self.buffers.append(buffer)
+        return 1 + self.buffers.index(buffer)
+
+    def _parts(self, view: View) -> list[_Part]:
+        """Constants are laid out anew, as the nest reads them."""
+        parts, values, constant = [], np.zeros(view.shape, np.float32), np.zeros(view.shape, bool)
+        for number in numbers_in(view):
+            buffer, own = self._known[number], view >> OFFSET_BITS == number
+            if buffer.array is None:
+                parts.append(_Part(self._pointer(buffer), np.where(own, view & OFFSET_MASK, -1)))
+            else:
+                values[own], constant = buffer.array[view[own] & OFFSET_MASK], constant | own
+        if constant.any():
+            starts = np.empty((len(view), 1), np.int64)
+            for rows in _alike_rows(values.view(np.int32)):
+                starts[rows] = self._added(values[rows[0]])
+            parts.append(_Part(DATA, np.where(constant, starts + np.arange(view.shape[1]), -1)))
+        return parts
+
+    def _irregularity(self, parts: Sequence[_Part]) -> int:
+        def patterns(offsets: np.ndarray) -> int:
+            flat = offsets.reshape(len(offsets), -1)
+            flat = np.pad(flat, [(0, 0), (0, -flat.shape[1] % self._lanes)], constant_values=-1)
+            return sum(len(_alike_rows(_from_start(each)[1])) for each in (flat, flat.reshape(-1, self._lanes)))
+
+        return sum(patterns(each.offsets) for each in parts)
+
+    def _table_copy(self, parts: list[list[_Part]], which: int) -> TableCopy:
+        shape, moves = parts[which][0].offsets.shape, []
+        for pointer, offsets in parts[which]:
+            places = np.flatnonzero(offsets >= 0)
+            moves.append((pointer, len(places), self._series(offsets.reshape(-1)[places]), self._series(places)))
+        self._known.append(target := Buffer(len(self._known), parts[which][0].offsets.size))
+        parts[which] = [_Part(self._pointer(target), np.arange(target.size).reshape(shape))]
+        return TableCopy(self._pointer(target), target.size, tuple(moves))
+
+    def _tile_vectors(self, skips_zeros: bool) -> int:
+        """A single row takes enough vectors to keep the multiply-add units busy; several share each weight."""
+        nest, (rows, columns) = self._nest, self._nest.shape
+        vectors, most = ceiling(columns, self._lanes), TOGETHER
+        if nest.terms is not None:
+            most = min(BUSY_SUMS, most_sums(self._target)) if rows == 1 else max(1, self._target.registers // 8)
+        if skips_zeros and nest.weights is not None and 1 < vectors <= MOST_BLOCKS // 2:
+            blocks = np.logical_or.reduceat(nest.weights != 0, np.arange(0, columns, self._lanes))
+            if blocks.mean() < 0.5:  # narrow tiles follow a band of weights closely
+                return 1
+        return ceiling(vectors, ceiling(vectors, most))
+
+    def _blocks(self, parts: list[list[_Part]], skips_zeros: bool) -> tuple[Block, ...] | None:
+        nest, (rows, columns) = self._nest, self._nest.shape
+        width = self._tile_vectors(skips_zeros) * self._lanes
+        terms, *operands = parts
+        results = [self._parts(view)[0] for _, view in nest.results]
+        pointwise = [*(part for each in operands for part in each), *results]
+        starts, patterns = zip(
+            *(_from_start(each.offsets.reshape(rows, -1)) for each in pointwise + terms), strict=True
+        )
+        panels = [self._panel(first, width, skips_zeros) for first in range(0, columns, width)]
+        blocks: list[Block] = []
+        cost = 0
+        for alike in _alike_rows(*patterns):
+            tiled = np.full((len(pointwise), len(panels) * width), -1)
+            tiled[:, :columns] = [each[alike[0]] for each in patterns[: len(pointwise)]]
+            tile_starts, lanes = _from_start(tiled.reshape(-1, width))
+            tile_starts, lanes = tile_starts.reshape(len(pointwise), -1), lanes.reshape(len(pointwise), -1, width)
+            runs: list[tuple[int, tuple[Run, ...]]] = [(0, ())] * len(panels)
+            if terms:
+                pattern = patterns[-1][alike[0]].reshape(terms[0].offsets.shape[1:])
+                runs = [self._runs(pattern, tile * width, width, used) for tile, (_, used) in enumerate(panels)]
+            for tiles in _classes((lanes[:, tile].tobytes(), runs[tile][1]) for tile in range(len(panels))):
+                if (cost := cost + max(1, len(runs[tiles[0]][1]))) > MOST_BLOCKS:
+                    return None
+                count, accesses = min(width, columns - tiles[0] * width), {}
+                for index, part in enumerate(pointwise):
+                    if max(own := lanes[index, tiles[0], :count].tolist()) >= 0:
+                        series = self._series(starts[index][alike]), self._series(tile_starts[index, tiles])
+                        accesses[id(part)] = Access(part.pointer, *series, tuple(own))
+                summed = None
+                if runs[tiles[0]][1]:
+                    firsts = self._series(np.array([runs[tile][0] for tile in tiles]))
+                    summed = Access(terms[0].pointer, self._series(starts[-1][alike]), firsts)
+                blocks.append(
+                    Block(
+                        len(alike),
+                        self._tile_rows(len(alike), ceiling(count, self._lanes)),
+                        len(tiles),
+                        count,
+                        summed,
+                        self._series(np.array([panels[tile][0] for tile in tiles])),
+                        runs[tiles[0]][1],
+                        tuple(tuple(accesses[id(part)] for part in each if id(part) in accesses) for each in operands),
+                        tuple(accesses[id(part)] for part in results),
+                    )
+                )
+        return tuple(blocks)
+
+    def _tile_rows(self, rows: int, vectors: int) -> int:
+        """The last tile overlaps the one before it, so the size is the one that repeats the fewest rows."""
+        sums = TOGETHER if self._nest.terms is None else most_sums(self._target)
+        most = max(1, min(MOST_ROWS, sums // vectors))
+        return ceiling(rows, ceiling(rows, most))
+
+    def _panel(self, first: int, width: int, skips_zeros: bool) -> tuple[int, np.ndarray | None]:
+        """Where a tile's weights lie, as (terms, whole vectors), and which terms those are."""
+        if self._nest.weights is None:
+            return 0, None
+        weights = self._nest.weights[first : first + width]
+        used = np.flatnonzero(weights.any(0)) if skips_zeros else np.arange(weights.shape[1])
+        panel = np.zeros((len(used), panel_width(len(weights), self._lanes)), weights.dtype)
+        panel[:, : len(weights)] = weights.T[used]
+        return self._added(panel) if len(used) else 0, used
+
+    def _runs(
+        self, pattern: np.ndarray, first: int, width: int, used: np.ndarray | None
+    ) -> tuple[int, tuple[Run, ...]]:
+        """Where a tile's terms start within a row, and their runs. `pattern` is (groups, depth)."""
+        columns = self._nest.shape[1]
+        groups = np.arange(first, min(first + width, columns)) // (columns // len(pattern))
+        offsets = pattern[groups[0] : groups[-1] + 1].T
+        starts, lanes = _from_start(np.ascontiguousarray(offsets if used is None else offsets[used]))
+        present = np.flatnonzero(starts >= 0)
+        if not len(present):
+            return 0, ()
+        start, runs = int(starts[present].min()), []
+        for alike in _alike_rows(lanes[present]):
+            terms = present[alike]
+            series = self._series(starts[terms] - start), self._series(terms * panel_width(len(groups), self._lanes))
+            runs.append(Run(len(terms), *series, tuple(lanes[terms[0], groups - groups[0]].tolist())))
+        return start, tuple(runs)
+
+
+def vector_lanes(count: int, lanes: int) -> int:
+    """The lanes of the narrowest vector that holds `count` numbers."""
+    return min(lanes, max(4, 1 << (count - 1).bit_length()))
+
+
+def panel_width(columns: int, lanes: int) -> int:
+    return vector_lanes(columns, lanes) * ceiling(columns, lanes)

@@ -1,0 +1,190 @@
+"""The stage that takes each frame of each row through its steps, tick by tick."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from grukit.cpu.codegen.ir import (
+    Index,
+    Pointer,
+    Truth,
+    Type,
+    constant,
+    index_type,
+    larger,
+    loop,
+    select,
+    smaller,
+    subroutine,
+    when,
+)
+from grukit.cpu.codegen.target import Target
+from grukit.cpu.codegen.vectors import Width
+from grukit.cpu.kernels.frames.nest import nest
+from grukit.cpu.kernels.frames.tiling import TiledNest
+from grukit.cpu.programs.block_stages import WeightStore
+from grukit.graph.passes.memory import innermost
+from grukit.graph.passes.steps import Buffer, Delay, Deliver, Frames, Lookup, Loop, Nest, Revisit, Step
+from grukit.graph.timing import PLAIN, Timing
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Where one row stands."""
+
+    pointer: Callable[[Buffer, Index], Pointer]  # to a buffer's frame at a time of the call
+    weights: Pointer
+    time: Index = 0  # counted from the start of the call
+    earlier: Index = 0  # the ticks of a stream before this call
+    length: Index = 0  # of the row in this call
+    whole: Truth = True  # whether the row ends with this call
+    uneven: bool = False  # whether any value's frames are not the input's
+
+    def is_due(self, timing: Timing) -> Truth:
+        since = self.earlier + self.time - timing.latency
+        return since >= 0 if timing.rate == 1 else (since >= 0) & (since % timing.rate == 0)
+
+    def has_frame(self, timing: Timing) -> Truth:
+        return self.is_due(timing) & ((self.whole == 0) | (self.time < self.length + timing.overhang))
+
+    def frame(self, timing: Timing) -> Index:
+        return (self.earlier + self.time - timing.latency) // timing.rate
+
+    def frames(self, timing: Timing) -> Index:
+        """Of a whole row."""
+        return select(self.length > 0, larger(self.length + timing.extra, 0) // timing.rate, 0)
+
+
+def clamped(number: Any, highest: int) -> Index:
+    """A float as an index. Users can assign a stream's state, so nothing in it is trusted, not even to be a number."""
+    return select(number > 0, smaller(number, highest), 0).to("i32").to(index_type().element)
+
+
+@subroutine
+def _copy(width: Width, source: Pointer, destination: Pointer) -> None:
+    width.copy(source, destination)
+
+
+class FrameStage:
+    def __init__(self, stage: Frames, buffers: list[Buffer], store: WeightStore, target: Target) -> None:
+        self._steps, self._target = stage.steps, target
+        self._offsets: dict[Step, int] = {}
+        self._tiled: dict[Step, tuple[Any, list[Buffer]]] = {}
+        for step in innermost(stage.steps):
+            if isinstance(step, Nest):
+                tiled = TiledNest(step, buffers, target)
+                self._tiled[step], self._offsets[step] = (tiled.tiling, tiled.buffers), store.add(tiled.data)
+                step.terms, step.weights, step.operands, step.results = None, None, [], []  # they take much memory
+            elif isinstance(step, Lookup):
+                self._offsets[step] = store.add(step.table)
+
+    def outline(self) -> list[Any]:
+        """All that shapes its code, once the buffers have their places."""
+
+        def placed(buffer: Buffer | None) -> Any:
+            return buffer and (
+                buffer.space,
+                buffer.offset,
+                buffer.size,
+                buffer.timing,
+                buffer.integer,
+                buffer.stride,
+                placed(buffer.parent),
+            )
+
+        def outlined(step: Step) -> Any:
+            tiling, buffers = self._tiled.get(step, (None, [*step.reads, *step.writes, getattr(step, "ring", None)]))
+            settings = [
+                getattr(step, name, None) for name in ("window", "source", "result", "turns", "frames", "which")
+            ]
+            body = (
+                [outlined(each) for each in step.body]
+                if isinstance(step, Loop | Revisit)
+                else [placed(each) for each in buffers]
+            )
+            table = step.table.shape if isinstance(step, Lookup) else None
+            return type(step).__name__, step.timing, tiling, self._offsets.get(step), settings, table, body
+
+        return [outlined(step) for step in self._steps]
+
+    def emit(self, tick: Tick) -> None:
+        for timing, steps in groupby(self._steps, lambda step: step.timing):
+            always = timing is None or (timing == PLAIN and not tick.uneven)
+            with nullcontext() if always else when(tick.has_frame(timing)):  # type: ignore[arg-type]
+                self._emit_steps(list(steps), tick)
+
+    def _emit_steps(self, steps: Sequence[Step], tick: Tick) -> None:
+        for step in steps:
+            match step:
+                case Nest():
+                    tiling, buffers = self._tiled[step]
+                    nest(
+                        tiling, tick.weights + self._offsets[step], *(tick.pointer(each, tick.time) for each in buffers)
+                    )
+                case Lookup():
+                    self._look_up(step, tick)
+                case Delay():
+                    self._delay(step, tick)
+                case Deliver(timing):
+                    with when(select(tick.whole, tick.has_frame(timing), tick.time >= 0)):
+                        time = select(tick.whole, tick.frame(timing), tick.time)
+                        _copy(
+                            self._width(step.reads[0].size),
+                            tick.pointer(step.reads[0], 0),
+                            tick.pointer(step.writes[0], time),
+                        )
+                case Loop(turns, body):
+                    with loop(0, turns) as turn:
+                        self._emit_steps(body, _moving(tick, tick.time, turn))
+                case Revisit(timing, which, body):
+                    first, stop = 0, tick.frames(timing)
+                    if step.timing and which == "so far":
+                        stop = smaller(stop, tick.frame(step.timing) + 1)
+                    elif which == "mirrored":
+                        stop = stop - tick.frame(timing)
+                        first = stop - 1
+                    with loop(first, stop) as frame:
+                        self._emit_steps(body, _moving(tick, frame * timing.rate + timing.latency, 0))
+
+    def _width(self, size: int) -> Width:
+        return Width.fitting(size, "float", self._target)
+
+    def _look_up(self, step: Lookup, tick: Tick) -> None:
+        (tokens,), (rows,), (known, size) = step.reads, step.writes, step.table.shape
+        with loop(0, tokens.size) as index:
+            token = clamped(tick.pointer(tokens, tick.time)[index], known - 1)
+            source = tick.weights + (self._offsets[step] + token * size)
+            _copy(self._width(size), source, tick.pointer(rows, tick.time) + index * size)
+
+    def _delay(self, step: Delay, tick: Tick) -> None:
+        (source,), (result,), window = step.reads, step.writes, step.window
+        width, ring, frames = self._width(source.size), tick.pointer(step.ring or source, tick.time), 1
+        if step.ring:
+            frames = (step.ring.size - 1) // source.size
+            place = ring + (step.ring.size - 1)
+            with when(tick.is_due(step.source)):  # the ring turns past the row's end too, so that ages stay right
+                newest = clamped(place.load(), frames - 1) + 1
+                newest = select(newest == frames, 0, newest)
+                place.store(newest.to("float"))
+                with when(tick.has_frame(step.source)):
+                    _copy(width, tick.pointer(source, tick.time), ring + newest * source.size)
+        with when(tick.has_frame(step.result)), loop(0, window.taps) as tap:
+            frame = tick.frame(step.result) * window.stride + (tap * window.dilation - window.before)
+            inside = (frame >= 0) & ((tick.whole == 0) | (frame < tick.frames(step.source)))
+            target = tick.pointer(result, tick.time) + tap * source.size
+            with when(inside):
+                slot = clamped(place.load(), frames - 1) + 1 + tap * window.dilation if step.ring else 0
+                _copy(width, ring + select(slot >= frames, slot - frames, slot) * source.size, target)
+            with when(inside == 0):
+                width.cover(lambda column, count: (target + column).store(constant(Type("float", count), window.fill)))
+
+
+def _moving(tick: Tick, time: Index, turn: Index) -> Tick:
+    """With aliases at this time, and this far along their strides."""
+
+    def pointer(buffer: Buffer, now: Index) -> Pointer:
+        return tick.pointer(buffer.parent, time) + turn * buffer.stride if buffer.parent else tick.pointer(buffer, now)
+
+    return replace(tick, pointer=pointer)

@@ -1,0 +1,190 @@
+"""Lowers a whole graph to a program."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from grukit.equations import layer_norm
+from grukit.equations.nodes import state
+from grukit.errors import ModelError
+from grukit.graph import operations as op
+from grukit.graph.builder import layers_of
+from grukit.graph.layers import Activation, Embedding, LayerNorm, Linear
+from grukit.graph.model_graph import MAX_WORKING_VALUES, Graph, GraphNode, Port
+from grukit.graph.passes import scans
+from grukit.graph.passes.phases import Lowered, PhaseBuilder
+from grukit.graph.passes.steps import Buffer, Deliver, Dense, Lookup, Program, View
+from grukit.graph.timing import PLAIN, delay, obstacle
+
+BLOCK_WEIGHTS = 8192  # from here on, taking many frames through a matrix at once repays a stage of its own
+
+
+def used_inputs(graph: Graph) -> tuple[Port, ...]:
+    """Those that a call must give. They are the program's first ports, and the free outputs follow."""
+    used = {each for node in graph.nodes for each in node.operands} | {port.value for port in graph.outputs}
+    return tuple(port for port in graph.free_inputs if port.value in used) or graph.free_inputs
+
+
+class Lowering:
+    """A graph without a time axis becomes one whose every call is a tick."""
+
+    def __init__(self, graph: Graph, precision: str) -> None:
+        self._graph, self._is_chain = graph, layers_of(graph) is not None
+        self.places = scans.state_places(graph)
+        self._builder = builder = PhaseBuilder(precision, self.places[-1].stop if self.places else 0)
+        self._unplaced = iter(self.places)
+        self._uses = Counter(
+            [*(each for node in graph.nodes for each in node.operands), *(each.value for each in graph.outputs)]
+        )
+        self._dense: dict[int, Dense] = {}  # by the value that each gives
+        self.carried: dict[str, slice] = {}  # where the state holds each carried input before a call
+        self.carried_on: dict[str, slice] = {}  # and what is carried to it, afterwards
+        self._ports = used_inputs(graph)
+        self._values = [self._input(port) for port in graph.inputs]
+        for node, results in graph:
+            self._values += self._node(node, results[0])
+        streams, lag = obstacle(graph) is None, delay(graph)
+        for index, port in enumerate(graph.free_outputs, len(self._ports)):
+            value = self._output_value(port)
+            if value.timing and streams:
+                value = builder.delayed(value, value.timing._replace(latency=lag))
+            self._output(value, index)
+        self._carry()
+        counter = builder.remembered(1).offset if builder.timings - {PLAIN} or builder.horizon > 1 else None
+        self.program = Program(
+            builder.phases, builder.buffers, max(builder.state_size, 1), counter, builder.timings, builder.horizon
+        )
+
+    def _input(self, port: Port) -> Lowered:
+        builder, size = self._builder, port.type.size
+        timing = PLAIN if port.type.clock or not self._graph.timed else None
+        if port in self._ports:
+            buffer = builder.buffer(size, "port", offset=self._ports.index(port), timing=timing, integer=port.integer)
+        elif port in self._graph.free_inputs:
+            return Lowered(np.full(port.shape, -1))
+        else:
+            buffer = builder.remembered(size)
+            self.carried[port.name] = slice(buffer.offset, buffer.offset + size)
+        return Lowered(buffer.view.reshape(port.shape), timing, int(timing is not None))
+
+    def _output_value(self, port: Port) -> Lowered:
+        value = self._values[port.value]
+        return value if self._graph.timed else Lowered(value.view, PLAIN, 1)
+
+    def _output(self, value: Lowered, index: int) -> None:
+        builder = self._builder
+        (view,) = builder.joined([value])
+        if value.timing not in (None, PLAIN):
+            held, port = builder.remembered(view.size), builder.buffer(view.size, "port", offset=index)
+            builder.store(view, held.view.reshape(view.shape))
+            builder.add(Deliver(value.timing, reads=[held], writes=[port]))
+            return
+        buffer = builder.contiguous(view)
+        if buffer.space == "port":
+            (buffer,) = builder.buffers_of(builder.copied(view))
+        buffer.space, buffer.offset = "port", index  # its producer writes straight to the caller's array
+
+    def _carry(self) -> None:
+        """All new values are copied aside before any is stored, because they may read the old ones."""
+        builder, graph = self._builder, self._graph
+        inputs, outputs = ({port.name: port for port in ports} for ports in (graph.inputs, graph.outputs))
+        moves: list[tuple[Lowered, Buffer]] = []
+        for output, name in graph.carries:
+            (view,) = builder.joined([self._output_value(outputs[output])])
+            # A stream along a time axis is one long call, whose inputs must stay as they are.
+            (target,) = (
+                [builder.remembered(view.size)]
+                if graph.timed
+                else builder.buffers_of(self._values[inputs[name].value].view)
+            )
+            self.carried_on[name] = slice(target.offset, target.offset + target.size)
+            moves.append((builder.here(builder.contiguous(view).view), target))
+        for value, target in moves:
+            builder.store(builder.joined([value])[0], target.view)
+
+    def _node(self, node: GraphNode, result: int) -> list[Lowered]:
+        builder, operands = self._builder, [self._values[each] for each in node.operands]
+        match operation := node.operation:
+            case op.Scan(stack, along_time=True):
+                weights = sum(each.size for own in stack.weights for each in own.values())
+                in_blocks = True in stack.reverse or self._in_blocks(weights)
+                return scans.along_time(builder, operation, operands, next(self._unplaced), in_blocks)
+            case op.Scan():
+                return scans.within_frame(builder, operation, operands)
+            case op.Window():
+                return [builder.windowed(operands[0], operation)]
+            case op.Accumulate(kind):
+                return [builder.accumulated(operands[0], kind)]
+            case op.Last():
+                return [builder.last(operands[0])]
+            case op.Reverse():
+                return [builder.reversed(operands[0])]
+            case op.Attend(causal):
+                return [builder.attended(operands[0], operands[1:], causal)]
+            case LayerNorm() | Activation() if node.operands[0] in self._dense and self._uses[node.operands[0]] == 1:
+                self._dense[result] = self._dense[node.operands[0]]
+                self._dense[result].after.append(operation)
+                return operands
+        view = self._within_frame(node, builder.joined(operands), result)
+        return [builder.here(np.broadcast_to(view, self._graph.types[result].shape))]
+
+    def _in_blocks(self, weights: int) -> bool:
+        return self._is_chain or (self._graph.timed and weights >= BLOCK_WEIGHTS)
+
+    def _within_frame(self, node: GraphNode, views: Sequence[View], result: int) -> View:
+        builder, shape = self._builder, self._graph.types[result].shape
+        match operation := node.operation:
+            case op.Constant(array):
+                return builder.constant(array)
+            case op.Gather(index):
+                return np.concatenate([*(each.reshape(-1) for each in views), [-1]])[index]
+            case op.Pointwise(expression):
+                return builder.equations([expression], {state(index): each for index, each in enumerate(views)})[0]
+            case Activation():
+                return builder.equations([operation.of(state(0), shape[-1] if shape else 1)], {state(0): views[0]})[0]
+            case LayerNorm(_, gain, shift, epsilon):
+                normal, leaves = layer_norm(state(0), epsilon=epsilon), {state(0): views[0]}
+                if gain is not None:
+                    normal, leaves[state(1)] = normal * state(1), builder.constant(gain)
+                if shift is not None:
+                    normal, leaves[state(2)] = normal + state(2), builder.constant(shift)
+                return builder.equations([normal], leaves)[0]
+            case op.Reduce(kind, axes):
+                return builder.reduce(views[0], kind, axes)
+            case Embedding(weight):
+                tokens, rows = builder.contiguous(views[0]), builder.buffer(math.prod(shape))
+                builder.add(Lookup(weight, timing=builder.timing, reads=[tokens], writes=[rows]))
+                return rows.view.reshape(shape)
+        assert isinstance(operation, Linear | op.Convolution)
+        matrix, rows = operation.weight.reshape(shape[-1], -1), math.prod(shape[:-1])
+        groups = getattr(operation, "groups", 1)
+        if rows * groups * matrix.shape[1] > MAX_WORKING_VALUES:
+            raise ModelError(f"{node} reads more than {MAX_WORKING_VALUES:,} values for one frame")
+        as_stage = rows == groups == 1 and builder.timing == PLAIN and self._in_blocks(matrix.size)
+        view = views[0] if as_stage else builder.in_one_buffer(views[0])
+        terms = _patches(operation, view, shape) if isinstance(operation, op.Convolution) else view
+        if not as_stage:
+            return builder.product(terms.reshape(rows, groups, -1), matrix, operation.bias).reshape(shape)
+        source, target = builder.contiguous(terms), builder.buffer(len(matrix))
+        self._dense[result] = Dense(Linear(matrix, operation.bias), reads=[source], writes=[target])
+        builder.add_stage(self._dense[result])
+        return target.view.reshape(shape)
+
+
+def _patches(convolution: op.Convolution, view: View, shape: op.Shape) -> View:
+    """What each position reads: (*rows, *positions, groups, *kernel, channels of a group)."""
+    count = len(convolution.kernel)
+    first = view.ndim - 1 - count
+    rows = view.reshape(-1, *view.shape[first:])
+    indices = []
+    for axis, taps in enumerate(convolution.kernel):
+        spread, size = convolution.spreads[axis], view.shape[first + axis]
+        at = np.arange(shape[first + axis])[:, None] * convolution.strides[axis] - convolution.pads[axis][0]
+        at = at + np.arange(taps) * convolution.dilations[axis]
+        at = np.where((at >= 0) & (at % spread == 0) & (at // spread < size), at // spread, size)
+        indices.append(np.expand_dims(at, [each for each in range(2 * count) if each not in (axis, count + axis)]))
+    padded = np.pad(rows, [(0, 0), *[(0, 1)] * count, (0, 0)], constant_values=-1)
+    patches = padded[(slice(None), *indices)]
+    return np.moveaxis(patches.reshape(*patches.shape[:-1], convolution.groups, -1), -2, 1 + count)

@@ -1,0 +1,144 @@
+"""Builds a program along time: it puts each step in its phase, and keeps what one tick leaves to the next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from grukit.equations import exp, maximum, where
+from grukit.equations.nodes import state
+from grukit.errors import ModelError
+from grukit.graph.model_graph import MAX_WORKING_VALUES
+from grukit.graph.operations import Window
+from grukit.graph.passes.nests import COLUMNS, NestBuilder
+from grukit.graph.passes.steps import OFFSET_MASK, Buffer, Delay, Dense, Frames, Recurrent, Revisit, Stage, Step, View
+from grukit.graph.timing import Timing, latest
+
+
+class Lowered(NamedTuple):
+    """A value of the graph, and the phase from which on it can be read."""
+
+    view: View
+    timing: Timing | None = None
+    phase: int = 0
+
+
+class PhaseBuilder(NestBuilder):
+    def __init__(self, precision: str, state_size: int) -> None:
+        super().__init__(precision)
+        self.phases: list[list[Stage]] = []
+        self.phase, self.state_size, self.horizon = 0, state_size, 1
+        self.timings: set[Timing] = set()
+
+    def enter(self, timing: Timing | None, phase: int) -> None:
+        """Go on in the first phase of the right kind from this one on."""
+        self.timing, self.phase = timing, phase + (phase % 2 != (timing is not None))
+        self.phases += [[] for _ in range(self.phase + 1 - len(self.phases))]
+        stages = self.phases[self.phase]
+        if not stages or not isinstance(stages[-1], Frames):
+            stages.append(Frames())
+        self.steps = stages[-1].steps  # type: ignore[union-attr]
+        self.timings |= {timing} if timing else set()
+
+    def joined(self, values: Sequence[Lowered]) -> list[View]:
+        """Go on where all these values are known, delaying those that come early."""
+        timing = latest(each.timing for each in values)
+        values = [self.delayed(each, timing) if timing and each.timing else each for each in values]
+        self.enter(timing, max((each.phase for each in values), default=0))
+        return [each.view for each in values]
+
+    def here(self, view: View) -> Lowered:
+        return Lowered(np.asarray(view), self.timing, self.phase)
+
+    def add_stage(self, stage: Dense | Recurrent) -> None:
+        self.phases[self.phase].append(stage)
+        self.enter(self.timing, self.phase)
+
+    def remembered(self, size: int) -> Buffer:
+        """A new part of the state, which starts as zeros."""
+        offset = self.state_size + (-self.state_size % COLUMNS if size >= COLUMNS else 0)
+        self.state_size = offset + size
+        if self.state_size > MAX_WORKING_VALUES:
+            raise ModelError(f"the model has to remember more than {4 * MAX_WORKING_VALUES >> 20} MiB of past frames")
+        return self.buffer(size, "state", offset=offset)
+
+    def windowed(self, value: Lowered, window: Window, timing: Timing | None = None) -> Lowered:
+        """`timing` may be later than the window needs."""
+        assert value.timing
+        earliest = value.timing.through(window)
+        timing = timing or earliest
+        (view,) = self.joined([value])
+        view = self.packed(view)
+        source, frames = self.buffers_of(view), window.span + (timing.latency - earliest.latency) // value.timing.rate
+        ring = None if frames == 1 and timing == earliest else self.remembered(frames * view.size + 1)
+        self.enter(timing, value.phase)
+        result = self.buffer(window.taps * view.size)
+        self.add(Delay(window, value.timing, timing, ring, reads=source, writes=[result]))
+        self.horizon = max(self.horizon, timing.latency + max(window.before, 0) * value.timing.rate + timing.rate)
+        return self.here(result.view.reshape(window.taps, -1)[:, view & OFFSET_MASK])
+
+    def delayed(self, value: Lowered, timing: Timing) -> Lowered:
+        if value.timing == timing:
+            return value
+        late = self.windowed(value, Window(), timing)
+        return self.here(late.view[0])
+
+    def accumulated(self, value: Lowered, kind: str) -> Lowered:
+        (view,) = self.joined([value])
+        total = self.remembered(view.size).view.reshape(view.shape)
+        if kind == "sum":
+            result = self.pointwise(state(0) + state(1), view, total)
+        else:
+            started = self.remembered(1).view.reshape(())
+            result = self.pointwise(where(state(2), maximum(state(0), state(1)), state(0)), view, total, started)
+            self.store(self.constant(1), started)
+        self.store(result, total)
+        return self.here(result)
+
+    def last(self, value: Lowered) -> Lowered:
+        (view,) = self.joined([value])
+        kept = self.remembered(view.size).view.reshape(view.shape)
+        self.store(view, kept)
+        return Lowered(kept, None, self.phase + 1)
+
+    def revisited(self, values: Sequence[Lowered]) -> list[Lowered]:
+        """Sequences of one clock as aliases for a `Revisit`, with the first phase in which they are whole."""
+        aliases = []
+        for view in self.joined(values):
+            view = self.packed(view)
+            alias = self.buffer(view.size, "alias", parent=self.buffers_of(view)[0])
+            aliases.append(Lowered(alias.view[view & OFFSET_MASK], self.timing, self.phase + 1))
+        return aliases
+
+    def reversed(self, value: Lowered) -> Lowered:
+        if value.timing is None:
+            return value
+        (source,) = self.revisited([value])
+        self.enter(value.timing, source.phase)
+        result, body = self.buffer(source.view.size), list[Step]()
+        with self.inside(body):
+            self.store(self.buffers_of(source.view)[0].view, result.view)
+        self.add_loop(Revisit(value.timing, "mirrored", body, timing=self.timing))
+        return self.here(result.view[source.view & OFFSET_MASK])
+
+    def attended(self, query: Lowered, memory: Sequence[Lowered], causal: bool) -> Lowered:
+        """The softmax is summed up key by key, and rescaled whenever a larger score comes."""
+        key, value, *bias = self.revisited(memory)
+        assert key.timing
+        self.enter(query.timing, max(query.phase, key.phase))
+        heads = (*value.view.shape[:-1], 1)
+        starts = np.full(heads, np.finfo(np.float32).min), np.zeros(heads), np.zeros(value.view.shape)
+        running = peak, weights, total = [self.copied(self.constant(each)) for each in starts]
+        body: list[Step] = []
+        with self.inside(body):
+            score = self.reduce(self.pointwise(state(0) * state(1), query.view, key.view), "sum", [len(heads) - 1])
+            if bias:
+                score = self.pointwise(state(0) + state(1), score, bias[0].view)
+            higher = maximum(state(0), state(1))
+            new, old = (exp(state(index) - higher) for index in (0, 1))
+            leaves = dict(zip(map(state, range(5)), (score, peak, weights, total, value.view), strict=True))
+            updates = self.equations([higher, state(2) * old + new, state(3) * old + state(4) * new], leaves)
+            for update, target in zip(updates, running, strict=True):
+                self.store(update, target)
+        self.add_loop(Revisit(key.timing, "so far" if causal else "all", body, timing=self.timing))
+        return self.here(self.pointwise(state(0) / where(state(1) <= 0, 1, state(1)), total, weights))

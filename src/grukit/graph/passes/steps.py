@@ -1,0 +1,157 @@
+"""What a graph is lowered to: stages of steps over buffers.
+
+A *view* is an array in a value's shape that says where each of its numbers lies: a buffer's number in the high bits and
+an offset in the low ones, or -1 for a zero. Moving data is then indexing a view, and costs nothing at run time.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from grukit.equations import Node
+from grukit.graph.layers import Activation, LayerNorm, Linear, RecurrentStack
+from grukit.graph.operations import Window
+from grukit.graph.timing import Timing
+
+View = np.ndarray
+OFFSET_BITS = 32
+OFFSET_MASK = (1 << OFFSET_BITS) - 1
+
+# scratch: within one frame of one stage; sequence: a frame for each tick, between stages; row: one for each row of a
+# call; state: what a stream remembers; port: the caller's arrays; alias: a part of `parent` that moves with a loop.
+Space = Literal["scratch", "sequence", "row", "state", "port", "constant", "alias"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    number: int
+    size: int
+    space: Space = "scratch"
+    offset: int = 0  # within its space; of a port, its index
+    timing: Timing | None = None
+    integer: bool = False
+    array: np.ndarray | None = None  # of a constant
+    parent: "Buffer | None" = None
+    stride: int = 0  # by which an alias moves at each turn of a `Loop`
+
+    @property
+    def view(self) -> View:
+        return (self.number << OFFSET_BITS) + np.arange(self.size)
+
+    @property
+    def root(self) -> "Buffer":
+        return self.parent or self
+
+
+@dataclass(eq=False, kw_only=True)
+class Step:
+    timing: Timing | None = None  # the ticks at which it runs; None for always
+    reads: list[Buffer] = field(default_factory=list)
+    writes: list[Buffer] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Nest(Step):
+    """Loops over rows and columns: an optional reduction or product, then pointwise work on it and other operands."""
+
+    shape: tuple[int, int]
+    terms: View | None = None  # (rows, groups, depth), of one buffer; the columns are dealt evenly to the groups
+    weights: np.ndarray | None = None  # (columns, depth): float32, int8, or bfloat16 as uint16
+    combine: str = "sum"
+    operands: list[View] = field(default_factory=list)  # `state(i + 1)` is operand i, and `state(0)` the reduction
+    results: list[tuple[Node, View]] = field(default_factory=list)  # each row of a result is contiguous
+
+
+@dataclass(eq=False)
+class Lookup(Step):
+    """Copies a row of the table for each token."""
+
+    table: np.ndarray
+
+
+@dataclass(eq=False)
+class Delay(Step):
+    """Keeps the recent frames of what it reads in a ring, and writes a window of them."""
+
+    window: Window
+    source: Timing
+    result: Timing
+    ring: Buffer | None  # its frames, then the place of the newest. A window of the current frame needs none
+
+
+@dataclass(eq=False)
+class Deliver(Step):
+    """Copies the frame that it reads to an output whose frames are not the input's ticks."""
+
+    result: Timing
+
+
+@dataclass(eq=False)
+class Loop(Step):
+    turns: int
+    body: list[Step]
+
+
+@dataclass(eq=False)
+class Revisit(Step):
+    """A loop over the frames of sequences that an earlier phase has finished. Aliases move from frame to frame."""
+
+    frames: Timing
+    which: Literal["all", "so far", "mirrored"]
+    body: list[Step]
+
+
+@dataclass(frozen=True)
+class StatePlace:
+    """A scan's part of a row's state: a started flag, then (layers × directions, rows, size) for each state."""
+
+    flag: int
+    sweeps: int
+    rows: int
+    sizes: tuple[int, ...]
+
+    def start(self, index: int) -> int:
+        return self.flag + 1 + self.sweeps * self.rows * sum(self.sizes[:index])
+
+    @property
+    def stop(self) -> int:
+        return self.start(len(self.sizes))
+
+
+@dataclass(eq=False)
+class Frames:
+    """A stage that takes each frame of each row through its steps."""
+
+    steps: list[Step] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Dense(Step):
+    """A stage that multiplies many frames at once."""
+
+    linear: Linear
+    after: list[LayerNorm | Activation] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Recurrent(Step):
+    """A stage that scans all rows of a block together, through one layer of a stack without batch norms."""
+
+    stack: RecurrentStack
+    layer: int
+    place: StatePlace
+
+
+Stage = Frames | Dense | Recurrent
+
+
+@dataclass(eq=False)
+class Program:
+    # Even phases run once for each row, and odd ones at each tick. A graph that streams has at most three.
+    phases: list[list[Stage]]
+    buffers: list[Buffer]
+    state_size: int
+    counter: int | None  # where the state counts its ticks, if any step depends on them
+    timings: set[Timing]
+    horizon: int  # from this tick on, no step sees the start of the sequence

@@ -1,0 +1,102 @@
+"""Random graphs against the interpreter: whole, streamed, and between guard pages."""
+
+import os
+from unittest import mock
+
+import interpreter
+import numpy as np
+import pytest
+from graphs import RandomGraph
+from guarded import guarded, guarded_work_area
+
+from grukit.cpu.programs import job
+from grukit.runtime import Model
+
+SEEDS = range(*map(int, os.environ.get("GRUKIT_GRAPH_SEEDS", "0,12").split(",")))
+
+
+@pytest.fixture(params=SEEDS)
+def seed(request, monkeypatch):
+    monkeypatch.setenv("GRUKIT_VECTOR_BITS", ("512", "256", "128")[request.param % 3])
+    with mock.patch.object(job, "work_area", guarded_work_area):
+        yield request.param
+
+
+def agree(got, want):
+    assert got.keys() == want.keys()
+    for name in want:
+        assert got[name].shape == want[name].shape and np.isfinite(want[name]).all()
+        np.testing.assert_allclose(got[name], want[name], atol=1e-4, rtol=1e-4, err_msg=name)
+
+
+def guarded_copies(inputs, at_end):
+    copies = {name: guarded(each.shape, np.float32, at_end) for name, each in inputs.items()}
+    for name, each in inputs.items():
+        copies[name][...] = each
+    return copies
+
+
+def by_row_and_step(array, port):
+    free = [port.axes.index(each) for each in ("batch", "time") if each in port.axes]
+    return np.moveaxis(array, free, range(len(free)))
+
+
+def check_whole(drawn, model):
+    for steps, lengths in ((13, [13, 0, 6]), (1, None), (0, None), (40, None)):
+        inputs = drawn.inputs(steps, 3)
+        output, _ = model(guarded_copies(inputs, steps % 2), lengths=lengths)
+        agree(output, interpreter.run(drawn.graph, inputs, lengths))
+
+
+def test_graphs_that_may_need_the_end_of_their_input(seed):
+    drawn = RandomGraph(seed, "whole")
+    check_whole(drawn, Model(drawn.graph))
+
+
+def test_a_stream_is_the_whole_sequence_after_its_delay(seed):
+    drawn = RandomGraph(seed + 1000, "streams")
+    graph, model, steps = drawn.graph, Model(drawn.graph), 45
+    check_whole(drawn, model)
+    inputs, stream, stepped = drawn.inputs(steps + 30, 2), model.stream(batch=2), []
+    want = interpreter.run(graph, inputs)
+    rows = {port.name: by_row_and_step(inputs[port.name], port) for port in graph.inputs}
+    for step in range(steps):
+        stepped.append(stream.step(rows | {"x": rows["x"][:, step]}))
+        if step % 7 == 3:
+            saved, stream = stream.state, model.stream(batch=2)
+            stream.state = saved
+    stream.reset()
+    pieces = np.split(inputs["x"], [1, 8, steps], graph.inputs[0].axes.index("time"))[:3]
+    ran = [stream.run(inputs | {"x": piece}) for piece in pieces]
+    for port in graph.outputs:
+        got = np.stack([each[port.name].reshape(2, *port.shape) for each in stepped], 1)
+        chunks = [by_row_and_step(each[port.name], port) for each in ran]
+        if clock := graph.types[port.value].clock:
+            np.testing.assert_array_equal(np.concatenate(chunks, 1), got)
+            frames, whole = got[:, model.delay :], by_row_and_step(want[port.name], port)
+            held = whole.repeat(clock.rate, 1)[:, : frames.shape[1]]
+            np.testing.assert_allclose(frames[:, : held.shape[1]], held, atol=1e-4, rtol=1e-4)
+            assert not got[:, : model.delay].any()
+        else:
+            np.testing.assert_array_equal(chunks[-1], got[:, -1])
+
+
+def test_a_graph_that_is_one_step_carries_its_cache(seed):
+    drawn = RandomGraph(seed + 2000, "step")
+    graph, model = drawn.graph, Model(drawn.graph)
+    stream, cache, frames, outputs = model.stream(batch=2), {}, [], []
+    for _ in range(4):
+        inputs = {"x": drawn.inputs(1, 2)["x"]} | cache
+        want = interpreter.run(graph, inputs)
+        agree(model.run(guarded_copies(inputs, len(frames) % 2)), want)
+        got = stream.step(by_row_and_step(inputs["x"], graph.inputs[0]))
+        for port in graph.free_outputs:
+            np.testing.assert_allclose(
+                got[port.name].ravel(), by_row_and_step(want[port.name], port).ravel(), atol=1e-4
+            )
+        carried = by_row_and_step(want.pop("other_out"), graph.outputs[-1])
+        cache = {"other": np.moveaxis(carried, 0, graph.inputs[1].axes.index("batch"))}
+        frames.append(inputs["x"]), outputs.append(want)
+    output, state = model(np.stack(frames))
+    agree(output, {name: np.stack([each[name] for each in outputs]) for name in output})
+    agree(state, cache)

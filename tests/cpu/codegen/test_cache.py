@@ -11,10 +11,10 @@ from networks import expected, stack
 
 import grukit
 from grukit.cpu.codegen import cache, jit
-from grukit.graph import Network
+from grukit.graph import chain
 from grukit.runtime import Model
 
-NETWORK, X = Network((stack("rnn", 2, 3),)), np.ones((4, 1, 2))
+NETWORK, X = chain((stack("rnn", 2, 3),)), np.ones((4, 1, 2))
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ BLOCK_WEIGHTS = 8192  # from here on, taking many frames through a matrix at onc
 def used_inputs(graph: Graph) -> tuple[Port, ...]:
     """Those that a call must give. They are the program's first ports, and the free outputs follow."""
     used = {each for node in graph.nodes for each in node.operands} | {port.value for port in graph.outputs}
-    return tuple(port for port in graph.free_inputs if port.value in used) or graph.free_inputs
+    return tuple(port for port in graph.free_inputs if port.value in used or port.type.clock) or graph.free_inputs
 
 
 class Lowering:

@@ -62,7 +62,7 @@ import numpy as np
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from grukit import cells, runtime
-from grukit.graph import network
+from grukit import graph
 
 @triton.jit
 def kernel(out):
@@ -71,7 +71,7 @@ def kernel(out):
 print(len(triton.compile(ASTSource(kernel, {{"out": "*fp32"}}), GPUTarget("cuda", 80, 32)).asm["cubin"]) > 0)
 equations = cells.mingru.trace()
 weights = {{symbol: np.ones(shape, np.float32) for symbol, shape in equations.shapes(1, 1).items()}}
-model = runtime.Model(network.Network((network.RecurrentStack(equations, [weights]),)))
+model = runtime.Model(graph.chain([graph.RecurrentStack(equations, [weights])]))
 print(round(float(model(np.ones((1, 1, 1), np.float32))[0].item()), 4))
 """)
     caches = dict.fromkeys(("TRITON_CACHE_DIR", "GRUKIT_CACHE_DIR"), str(tmp_path))

@@ -131,7 +131,7 @@ class GraphBuilder:
         values: list[Value] = []
         arguments = []
         for each in operands:
-            if not isinstance(each, Value) and np.ndim(each) == 0 and abs(each) <= 3.4e38:
+            if not isinstance(each, Value) and np.ndim(each) == 0 and abs(float(each)) <= 3.4e38:
                 arguments.append(lift(float(each)))
             else:
                 arguments.append(state(len(values)))

@@ -35,7 +35,7 @@ class Port:
 
     @cached_property
     def shape(self) -> Shape:
-        return tuple(size for size in self.axes if size not in ("batch", "time"))  # type: ignore[misc]
+        return tuple(size for size in self.axes if size not in ("batch", "time"))
 
     @property
     def type(self) -> ValueType:
@@ -89,7 +89,7 @@ class Graph:
         _ = self.tokens
 
     def _check_ports(self) -> None:
-        inputs = [port.name for port in self.inputs] + [self.lengths] * (self.lengths is not None)  # type: ignore[list-item]
+        inputs = [port.name for port in self.inputs] + [self.lengths] * (self.lengths is not None)
         for names in (inputs, [port.name for port in self.outputs]):
             if len(set(names)) != len(names):
                 raise ModelError(f"inputs, and outputs, need names of their own, not {names!r:.200}")

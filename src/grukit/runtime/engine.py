@@ -77,7 +77,7 @@ class Engine:
         else:
             given = zip(self.inputs, by_name(x, self.inputs, self.graph), strict=True)
             arrays = [(as_array if port.integer else numbers)(each, port.name) for port, each in given]
-        key = threads, rows, *[each.shape for each in arrays]
+        key: tuple[Any, ...] = threads, rows, *[each.shape for each in arrays]
         if (call := self._prepared.get(key)) is None:
             if len(self._prepared) >= MOST_PREPARED_CALLS:
                 self._prepared.clear()

@@ -30,7 +30,9 @@ class Form(NamedTuple):
         axes = [each for each in port.axes if (self.batched or each != "batch") and not (ones and each == 1)]
         if self.squeezed and not ones:
             axes = [*(each for each in axes if each != 1), *port.shape[:1]]
-        return (*["time"] * self.stacked, *["batch"] * (self.batched and not graph.batched), *axes)  # type: ignore[return-value]
+        time: Axes = ("time",) if self.stacked else ()
+        batch: Axes = ("batch",) if self.batched and not graph.batched else ()
+        return (*time, *batch, *axes)
 
 
 class Arrangement(NamedTuple):

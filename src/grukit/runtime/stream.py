@@ -82,7 +82,7 @@ class Stream:
         port, ports = self._engine.inputs[index], self._engine.graph.free_outputs
         _check_frame(given, self._inputs[index].shape, port.name if len(self._inputs) > 1 else "a frame")
         if not self._rows and len(given) == len(port.axes):
-            shapes = [tuple(1 if size in FREE else size for size in each.axes) for each in ports]
+            shapes = [tuple(1 if size in FREE else int(size) for size in each.axes) for each in ports]
         else:
             as_it_is = 1 in port.shape and given == self._inputs[index].shape
             shapes = [(*self._rows, *(each.shape if as_it_is else without_ones(each.shape))) for each in ports]

@@ -112,7 +112,7 @@ class FrameStage:
     def emit(self, tick: Tick) -> None:
         for timing, steps in groupby(self._steps, lambda step: step.timing):
             always = timing is None or (timing == PLAIN and not tick.uneven)
-            with nullcontext() if always else when(tick.has_frame(timing)):  # type: ignore[arg-type]
+            with nullcontext() if always else when(tick.has_frame(timing)):
                 self._emit_steps(list(steps), tick)
 
     def _emit_steps(self, steps: Sequence[Step], tick: Tick) -> None:

@@ -154,9 +154,9 @@ class Lowering:
             case op.Reduce(kind, axes):
                 return builder.reduce(views[0], kind, axes)
             case Embedding(weight):
-                tokens, rows = builder.contiguous(views[0]), builder.buffer(math.prod(shape))
-                builder.add(Lookup(weight, timing=builder.timing, reads=[tokens], writes=[rows]))
-                return rows.view.reshape(shape)
+                tokens, found = builder.contiguous(views[0]), builder.buffer(math.prod(shape))
+                builder.add(Lookup(weight, timing=builder.timing, reads=[tokens], writes=[found]))
+                return found.view.reshape(shape)
         assert isinstance(operation, Linear | op.Convolution)
         matrix, rows = operation.weight.reshape(shape[-1], -1), math.prod(shape[:-1])
         groups = getattr(operation, "groups", 1)
@@ -186,5 +186,5 @@ def _patches(convolution: op.Convolution, view: View, shape: op.Shape) -> View:
         at = np.where((at >= 0) & (at % spread == 0) & (at // spread < size), at // spread, size)
         indices.append(np.expand_dims(at, [each for each in range(2 * count) if each not in (axis, count + axis)]))
     padded = np.pad(rows, [(0, 0), *[(0, 1)] * count, (0, 0)], constant_values=-1)
-    patches = padded[(slice(None), *indices)]
+    patches = padded[:, *indices]
     return np.moveaxis(patches.reshape(*patches.shape[:-1], convolution.groups, -1), -2, 1 + count)

@@ -60,7 +60,8 @@ class NestBuilder:
         self._expressions: dict[int, Node] = {}  # of the buffers that a nest fills in its own order
 
     def buffer(self, size: int, space: Space = "scratch", **fields: Any) -> Buffer:
-        self.buffers.append(Buffer(len(self.buffers), size, space, **({"timing": self.timing} | fields)))
+        fields.setdefault("timing", self.timing)
+        self.buffers.append(Buffer(len(self.buffers), size, space, **fields))
         return self.buffers[-1]
 
     def constant(self, array: Any) -> View:
@@ -106,7 +107,7 @@ class NestBuilder:
 
     def _nest(self, shape: tuple[int, int], **fields: Any) -> Nest:
         nest = self.add(Nest(shape, timing=self.timing, **fields))
-        nest.reads = self.buffers_of(*nest.operands, *[nest.terms] * (nest.terms is not None))  # type: ignore[list-item]
+        nest.reads = self.buffers_of(*nest.operands, *([] if nest.terms is None else [nest.terms]))
         return nest
 
     def _write(self, nest: Nest, expression: Node, target: View | None = None) -> View:
@@ -181,8 +182,8 @@ class NestBuilder:
 
     def whole_buffer(self, view: View) -> Buffer | None:
         """The buffer of computed floats that holds just these numbers, in any order."""
-        buffer, *others = self.buffers_of(view) or [None]
-        if buffer is None or others or buffer.size != view.size or buffer.space not in ("scratch", "port"):
+        found = self.buffers_of(view)
+        if len(found) != 1 or (buffer := found[0]).size != view.size or buffer.space not in ("scratch", "port"):
             return None
         once = view.min() >= 0 and np.bincount((view & OFFSET_MASK).reshape(-1)).max() == 1
         return buffer if once and not buffer.integer and buffer.timing == self.timing else None
@@ -238,7 +239,7 @@ class NestBuilder:
         order = memory_order(view)
         kept = [axis for axis in order if axis not in axes]
         sizes = [view.shape[axis] for axis in kept]
-        terms = view.transpose(kept + [axis for axis in order if axis in axes]).reshape(math.prod(sizes), -1)
+        terms: View = view.transpose(kept + [axis for axis in order if axis in axes]).reshape(math.prod(sizes), -1)
         if order[-1] in axes and terms.shape[1] >= 2 * COLUMNS:  # first along the lanes of vectors, then across them
             missing = [(0, 0), (0, -terms.shape[1] % COLUMNS)]
             terms = np.pad(terms, missing, "edge") if combine == "max" else np.pad(terms, missing, constant_values=-1)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from grukit.equations import Node
-from grukit.equations.nodes import POINTWISE, ordered
+from grukit.equations.nodes import POINTWISE, node, ordered
 from grukit.equations.traced_cell import MAX_NODES
 from grukit.errors import ModelError
 from grukit.graph.layers import Activation, Embedding, LayerNorm, Linear, RecurrentStack, check_weights
@@ -83,6 +83,26 @@ class Pointwise:
         _require(len(nodes) <= MAX_NODES, f"an expression may have at most {MAX_NODES} operations")
         for each in nodes:
             _require(each.op in (*POINTWISE, "state", "constant"), f"{each.op} is not a pointwise operation")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled_pointwise, (listed([self.expression])[0],)  # equal nodes must become one object again
+
+
+Listing = tuple[tuple[str, tuple[int, ...], Any], ...]  # each an operation, the places of its arguments, and its value
+
+
+def listed(roots: Sequence[Node]) -> tuple[Listing, tuple[int, ...]]:
+    """Expressions as plain data, and the places of their results."""
+    index = {each: place for place, each in enumerate(ordered(roots))}
+    listing = tuple((each.op, tuple(index[arg] for arg in each.args), each.value) for each in index)
+    return listing, tuple(index[each] for each in roots)
+
+
+def _unpickled_pointwise(listing: Listing) -> Pointwise:
+    nodes: list[Node] = []
+    for op, args, value in listing:
+        nodes.append(node(op, *(nodes[each] for each in args), value=value))
+    return Pointwise(nodes[-1])
 
 
 @dataclass(frozen=True)

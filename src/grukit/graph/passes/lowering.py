@@ -186,5 +186,5 @@ def _patches(convolution: op.Convolution, view: View, shape: op.Shape) -> View:
         at = np.where((at >= 0) & (at % spread == 0) & (at // spread < size), at // spread, size)
         indices.append(np.expand_dims(at, [each for each in range(2 * count) if each not in (axis, count + axis)]))
     padded = np.pad(rows, [(0, 0), *[(0, 1)] * count, (0, 0)], constant_values=-1)
-    patches = padded[:, *indices]
+    patches = np.moveaxis(np.moveaxis(padded, 0, -2)[tuple(indices)], -2, 0)
     return np.moveaxis(patches.reshape(*patches.shape[:-1], convolution.groups, -1), -2, 1 + count)

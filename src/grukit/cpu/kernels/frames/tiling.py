@@ -5,7 +5,7 @@ Rows whose accesses differ only in where they start form a class, and so do tile
 """
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import CACHE_LINE
 from grukit.cpu.kernels.pointwise import TOGETHER
 from grukit.cpu.kernels.tiles import BUSY_SUMS, MOST_ROWS, most_sums
-from grukit.equations.nodes import ordered
+from grukit.graph.operations import Listing, listed
 from grukit.graph.passes.nests import numbers_in
 from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Nest, View
 
@@ -75,7 +75,7 @@ class Tiling(NamedTuple):
     lanes: int
     combine: str
     stored: str | None  # the type of the weights
-    expressions: tuple[tuple[str, tuple[int, ...], Any], ...]  # an operation, its arguments among these, and its value
+    expressions: Listing
     results: tuple[int, ...]
     copies: tuple[TableCopy, ...]
     blocks: tuple[Block, ...]
@@ -110,9 +110,7 @@ class TiledNest:
 
     def __init__(self, nest: Nest, known: list[Buffer], target: Target) -> None:
         self._nest, self._known, self._target, self._lanes = nest, known, target, target.vector_bytes // 4
-        nodes = ordered(expression for expression, _ in nest.results)
-        index = {node: position for position, node in enumerate(nodes)}
-        expressions = tuple((each.op, tuple(index[arg] for arg in each.args), each.value) for each in nodes)
+        expressions, results = listed([expression for expression, _ in nest.results])
         views = [nest.terms, *nest.operands]
         copied: list[int] = []
         skips_zeros = nest.weights is not None
@@ -131,7 +129,6 @@ class TiledNest:
                 copied.append(max(left, key=lambda each: self._irregularity(parts[each])))
         nest.writes += [self.buffers[each.target - 1] for each in copies]
         stored = None if nest.weights is None else STORED[nest.weights.dtype.name]
-        results = tuple(index[expression] for expression, _ in nest.results)
         self.tiling = Tiling(self._lanes, nest.combine, stored, expressions, results, copies, blocks)
         self.data = np.frombuffer(b"".join(self._data), np.float32)
 

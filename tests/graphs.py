@@ -84,6 +84,7 @@ class RandomGraph:
         return self.builder.pointwise(function, x, self.partner(x), constant)
 
     def linear(self, x):
+        x = self.builder.reshape(x, [-1]) if self.draw.random() < 0.4 else x
         weight = drawn(self.rng, self.draw.choice([1, 6, 16, 37, 150]), x.shape[-1])
         if self.draw.random() < 0.3:
             weight *= abs(np.subtract(*np.meshgrid(*(np.linspace(0, 1, n) for n in weight.shape), indexing="ij"))) < 0.1
@@ -113,6 +114,7 @@ class RandomGraph:
         if along_time and not x.clock:
             return x
         draw, builder = self.draw, self.builder
+        x = builder.reshape(x, [-1]) if along_time and draw.random() < 0.5 else x
         reverse = draw.choice([(False,), (True,), (False, True)][: 1 if along_time and self.kind == "streams" else 3])
         flipped, initial = reverse == (True,) and draw.random() < 0.5, draw.random() < 0.2
         layers = stack(

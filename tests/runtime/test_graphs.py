@@ -1,7 +1,6 @@
 """Random graphs against the interpreter: whole, streamed, and between guard pages."""
 
 import os
-from unittest import mock
 
 import interpreter
 import numpy as np
@@ -9,7 +8,8 @@ import pytest
 from graphs import RandomGraph
 from guarded import guarded, guarded_work_area
 
-from grukit.cpu.programs import job
+from grukit.cpu.programs import inference, job
+from grukit.graph.passes import lowering
 from grukit.runtime import Model
 
 SEEDS = range(*map(int, os.environ.get("GRUKIT_GRAPH_SEEDS", "0,12").split(",")))
@@ -18,8 +18,11 @@ SEEDS = range(*map(int, os.environ.get("GRUKIT_GRAPH_SEEDS", "0,12").split(","))
 @pytest.fixture(params=SEEDS)
 def seed(request, monkeypatch):
     monkeypatch.setenv("GRUKIT_VECTOR_BITS", ("512", "256", "128")[request.param % 3])
-    with mock.patch.object(job, "work_area", guarded_work_area):
-        yield request.param
+    monkeypatch.setattr(job, "work_area", guarded_work_area)
+    if request.param % 2:  # small matrices take stages of their own, in short windows
+        monkeypatch.setattr(lowering, "BLOCK_WEIGHTS", 1)
+        monkeypatch.setattr(inference, "WINDOW_VALUES", 1000)
+    return request.param
 
 
 def agree(got, want):
@@ -65,11 +68,14 @@ def test_a_stream_is_the_whole_sequence_after_its_delay(seed):
         if step % 7 == 3:
             saved, stream = stream.state, model.stream(batch=2)
             stream.state = saved
+    stream.reset([1])  # the rows are now out of step with each other
+    again = [stream.step(rows | {"x": rows["x"][[0, 1], [steps + step, step]]}) for step in range(20)]
     stream.reset()
     pieces = np.split(inputs["x"], [1, 8, steps], graph.inputs[0].axes.index("time"))[:3]
     ran = [stream.run(inputs | {"x": piece}) for piece in pieces]
     for port in graph.outputs:
         got = np.stack([each[port.name].reshape(2, *port.shape) for each in stepped], 1)
+        np.testing.assert_array_equal([each[port.name].reshape(2, *port.shape)[1] for each in again], got[1, :20])
         chunks = [by_row_and_step(each[port.name], port) for each in ran]
         if clock := graph.types[port.value].clock:
             np.testing.assert_array_equal(np.concatenate(chunks, 1), got)

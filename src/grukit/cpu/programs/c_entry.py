@@ -110,7 +110,7 @@ class NativeModel:
         def scan(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer) -> None:
             weights, ports = Pointer("float", "@weights"), views(kernel.inputs, x) + views(kernel.outputs, y)
             scope = Scope(ThreadGroup(), RowBlock(1, frames), weights, state, kernel.state_size, work, self._chunks)
-            kernel.emit(scope, ports, self._chunks.steps if kernel.causal else frames, not kernel.causal)
+            kernel.emit(scope, ports, self._chunks.steps if kernel.causal else kernel.ticks(frames), not kernel.causal)
 
         def run(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer | None = None) -> Value:
             failed = Variable(False)
@@ -168,7 +168,7 @@ int {name}_step({common});
 /* As `frames` steps, but faster. Input and output hold one frame after another, and must not overlap. */
 int {name}_run({common}, size_t frames);"""
         else:
-            work, fixed = "", scratch + kernel.buffer_size(1, 0)
+            work, fixed = "", scratch + kernel.buffer_size(1, kernel.ticks(0))
             functions = f"""#define {upper}_WORK_SIZE(frames) ({fixed} + {kernel.footprint.sequence} * (size_t)(frames))
 
 /* A whole sequence, one frame after another: this model cannot take it step by step.

@@ -6,13 +6,27 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from grukit.cpu.codegen.ir import Index, Pointer, Truth, as_value, loop, select, smaller, when
+from grukit.cpu.codegen.ir import (
+    Index,
+    Pointer,
+    Truth,
+    Variable,
+    as_value,
+    ceiling,
+    index_type,
+    larger,
+    loop,
+    on_stack,
+    select,
+    smaller,
+    when,
+)
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.kernels.dot_products import dot_for
-from grukit.cpu.kernels.row_block import SequenceView
+from grukit.cpu.kernels.row_block import RowBlock, SequenceView
 from grukit.cpu.programs.block_stages import DenseLayer, RecurrentLayer, Scope, WeightStore
 from grukit.cpu.programs.frame_stage import FrameStage, Tick, clamped
-from grukit.cpu.threads.cost_model import Chunks, Workload
+from grukit.cpu.threads.cost_model import MOST_BLOCK_ROWS, Chunks, Workload
 from grukit.errors import ModelError
 from grukit.graph import Attend, Graph, LayerNorm
 from grukit.graph.costs import multiply_adds
@@ -20,7 +34,7 @@ from grukit.graph.model_graph import MAX_WORKING_VALUES
 from grukit.graph.passes import memory
 from grukit.graph.passes.lowering import Lowering, used_inputs
 from grukit.graph.passes.steps import Buffer, Dense, Frames, Recurrent, Stage
-from grukit.graph.timing import obstacle
+from grukit.graph.timing import PLAIN, obstacle
 
 EXACT_COUNT = 2**24  # a float32 counts this far
 
@@ -60,8 +74,7 @@ class GraphKernel:
         self._lead = max([0, *(-each.latency for each in program.timings)])
         self._tail = max([0, *(each.overhang for each in program.timings)])
         self._horizon, self._period = program.horizon, math.lcm(*(each.rate for each in program.timings))
-        padding = (self._lead + self._tail) * self.footprint.sequence
-        if self._horizon + self._period > EXACT_COUNT or padding > MAX_WORKING_VALUES:
+        if self._horizon + self._period > EXACT_COUNT or self.ticks(0) * self.footprint.sequence > MAX_WORKING_VALUES:
             raise ModelError("the model's windows and strides along time reach too far, all taken together")
         self.total_workload = Workload(multiply_adds(graph), 0, sum(each.size for each in graph.types), 0, 0)
         attention = [node for node in graph.nodes if isinstance(node.operation, Attend)]
@@ -114,9 +127,13 @@ class GraphKernel:
         ticks = self._counter, self._lead, self._tail, self._horizon, self._period
         return repr((sizes, ticks, [[outlined(stage) for stage in phase] for phase in self._phases]))
 
+    def ticks(self, steps: Index) -> Index:
+        """Those of a whole row."""
+        return self._lead + self._tail + steps
+
     def buffer_size(self, rows: Index, window: Index) -> Index:
         """For the values between stages, at the start of the work area."""
-        return rows * (self.footprint.row + (self._lead + window + self._tail) * self.footprint.sequence)
+        return rows * (self.footprint.row + window * self.footprint.sequence)
 
     def scratch_size(self, rows: int, chunks: Chunks, members: int = 1, directions: int = 1) -> int:
         """For what one stage needs by itself, with this many threads and directions side by side."""
@@ -124,45 +141,68 @@ class GraphKernel:
         return max([members * self.footprint.scratch, *layers])
 
     def emit(self, scope: Scope, ports: Sequence[SequenceView], window: Index, whole: Truth) -> None:
-        """`whole` says that the rows end with this call. Unless the graph is causal, `window` must cover all steps."""
+        """`whole` says that the rows end with this call. Unless the graph is causal, `window` must cover all ticks."""
         call, block = _Call(scope, ports, window, as_value(whole)), scope.block
+        first, stop = Variable(0), block.steps + select(call.whole, self._tail, 0)
+        if self._lead:
+            with loop(0, block.count) as slot, when(self._tick(call, slot).earlier == 0):
+                first.value = -self._lead
         for number, stages in enumerate(self._phases):
             if number % 2 == 0:
                 for stage in stages:
                     with scope.group.each(block.count) as slot:
                         self._frames[stage].emit(self._tick(call, slot))
             elif stages:
-                with loop(0, block.steps, window) as start, when(scope.group.running):
-                    self._emit_window(replace(call, start=start), stages)
+                with loop(first.value, stop, window) as start, when(scope.group.running):
+                    for stage in stages:
+                        emit = self._emit_frames if isinstance(stage, Frames) else self._emit_layer
+                        emit(replace(call, start=start), stage)
         if self._counter is not None:
             with scope.group.each(block.count) as slot:
                 count = self._tick(call, slot).earlier + block.length(slot)
                 count = select(count > self._horizon, self._horizon + (count - self._horizon) % self._period, count)
                 scope.state[block.row(slot) * self.state_size + self._counter] = count.to("float")
 
-    def _emit_window(self, call: _Call, stages: Sequence[Stage]) -> None:
-        scope = call.scope
-        own = replace(scope, block=scope.block.window(call.start, call.window), work=self._scratch(call))
-        for stage in stages:
-            if not isinstance(stage, Frames):
-                self._layers[stage].emit(
-                    own, self._sequence(call, stage.reads[0]), self._sequence(call, stage.writes[0])
-                )
-                continue
-            with scope.group.each(scope.block.count) as slot:
-                tick = self._tick(call, slot)
-                first, stop = call.start, smaller(call.start + call.window, tick.length)
-                if tick.uneven:
-                    first = select(first + tick.earlier == 0, -self._lead, first)
-                    stop = select(call.whole & (stop == tick.length), stop + self._tail, stop)
-                with when(call.start < tick.length), loop(first, stop) as time, when(scope.group.running):
-                    self._frames[stage].emit(replace(tick, time=time))
+    def _emit_frames(self, call: _Call, stage: Stage) -> None:
+        group = call.scope.group
+        with group.each(call.scope.block.count) as slot:
+            tick = self._tick(call, slot)
+            first = larger(call.start, select(tick.earlier == 0, -self._lead, 0))
+            stop = smaller(call.start + call.window, tick.length + select(call.whole, self._tail, 0))
+            with when(tick.length > 0), loop(first, stop) as time, when(group.running):
+                self._frames[stage].emit(replace(tick, time=time))
+
+    def _emit_layer(self, call: _Call, stage: Stage) -> None:
+        """It gets the frames that fall in the window. Streams may differ in which those are, so they go one by one."""
+        assert not isinstance(stage, Frames)
+        scope, block, timing = call.scope, call.scope.block, stage.writes[0].timing or PLAIN
+        count = block.count if timing == PLAIN else select(call.whole, block.count, 1)
+        with loop(0, block.count, count) as first_slot:
+            tick, lengths = self._tick(call, first_slot), on_stack(index_type(), MOST_BLOCK_ROWS)
+            start = larger(call.start, select(tick.earlier == 0, timing.latency, 0))
+            first = ceiling(larger(tick.earlier + start - timing.latency, 0), timing.rate)
+            start = first * timing.rate + timing.latency - tick.earlier
+            with loop(0, count) as slot:
+                length = as_value(block.length(first_slot + slot))
+                stop = smaller(call.start + call.window, length + select(call.whole, timing.overhang, 0))
+                lengths[slot] = select(length > 0, ceiling(larger(stop - start, 0), timing.rate), 0)
+            rows = None if block.rows is None else block.rows + first_slot
+            own = replace(
+                scope, block=RowBlock(count, lengths[0], rows=rows, lengths=lengths), work=self._scratch(call)
+            )
+            ends = []
+            for buffer in (stage.reads[0], stage.writes[0]):
+                frames = self._sequence(call, buffer)
+                pointer = frames.pointer + (start * frames.time_stride + first_slot * frames.local * frames.row_stride)
+                ends.append(frames._replace(pointer=pointer, time_stride=timing.rate * frames.time_stride))
+            with when(lengths[0] > 0):
+                self._layers[stage].emit(own, *ends)
 
     def _tick(self, call: _Call, slot: Index) -> Tick:
         scope, earlier = call.scope, as_value(0)
         if self._counter is not None:
             count = scope.state[scope.block.row(slot) * self.state_size + self._counter]
-            earlier = clamped(count, self._horizon + self._period)
+            earlier = select(call.whole, 0, clamped(count, self._horizon + self._period))
         pointer, length = partial(self._pointer, call, slot), as_value(scope.block.length(slot))
         return Tick(pointer, scope.weights, 0, earlier, length, call.whole, self._counter is not None)
 
@@ -170,12 +210,11 @@ class GraphKernel:
         return call.scope.work + self.buffer_size(call.scope.block.count, call.window)
 
     def _sequence(self, call: _Call, buffer: Buffer) -> SequenceView:
-        """From the start of the window."""
+        """Its times count from the start of the call. A buffer in the work area holds only those of the window."""
         if buffer.space == "port":
-            port = call.ports[buffer.offset]
-            return port._replace(pointer=port.pointer + call.start * port.time_stride)
+            return call.ports[buffer.offset]
         rows, size = call.scope.block.count, memory.padded(buffer.size)
-        start = self.footprint.row + (self._lead + call.window + self._tail) * buffer.offset + self._lead * size
+        start = self.footprint.row + call.window * buffer.offset - call.start * size
         return SequenceView(call.scope.work + rows * start, rows * size, size, local=True)
 
     def _pointer(self, call: _Call, slot: Index, buffer: Buffer, time: Index) -> Pointer:
@@ -187,5 +226,5 @@ class GraphKernel:
                 return scope.work + (slot * self.footprint.row + buffer.offset)
             case "state":
                 return scope.state + (scope.block.row(slot) * self.state_size + buffer.offset)
-        pointer = scope.block.at_time(self._sequence(call, buffer), slot, time - call.start)
+        pointer = scope.block.at_time(self._sequence(call, buffer), slot, time)
         return pointer.to("i32") if buffer.integer else pointer

@@ -99,10 +99,11 @@ class InferenceProgram:
 
     def _job(self, steps: int, batch: int, strides: Strides, threads: int) -> tuple[dict[str, Any], int, int]:
         """The fields that follow from the sizes, the bytes of the work area, and the number of tasks."""
-        kernel, (chosen, by_direction), window = self.kernel, self._split(steps, batch, threads), max(steps, 1)
+        kernel, (chosen, by_direction) = self.kernel, self._split(steps, batch, threads)
+        window = kernel.ticks(max(steps, 1))
         if kernel.causal and kernel.footprint.sequence:
             fitting = max(1, WINDOW_VALUES // (chosen.rows * kernel.footprint.sequence))
-            window = min(window, WINDOW_CHUNKS * chosen.chunk, fitting)
+            window = min(max(steps, 1), WINDOW_CHUNKS * chosen.chunk, fitting)
         stride = flags_size("float") + kernel.buffer_size(chosen.rows, window)
         stride += kernel.scratch_size(chosen.rows, chosen.chunks, chosen.members, 1 + by_direction)
         known = chosen._asdict() | {"steps": steps, "batch": batch}

@@ -162,7 +162,7 @@ class Lowering:
         groups = getattr(operation, "groups", 1)
         if rows * groups * matrix.shape[1] > MAX_WORKING_VALUES:
             raise ModelError(f"{node} reads more than {MAX_WORKING_VALUES:,} values for one frame")
-        as_stage = rows == groups == 1 and builder.timing == PLAIN and self._in_blocks(matrix.size)
+        as_stage = rows == groups == 1 and builder.timing is not None and self._in_blocks(matrix.size)
         view = views[0] if as_stage else builder.in_one_buffer(views[0])
         terms = _patches(operation, view, shape) if isinstance(operation, op.Convolution) else view
         if not as_stage:

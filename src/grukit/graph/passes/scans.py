@@ -12,7 +12,6 @@ from grukit.graph.model_graph import Graph
 from grukit.graph.operations import Scan
 from grukit.graph.passes.phases import Lowered, PhaseBuilder
 from grukit.graph.passes.steps import OFFSET_MASK, Loop, Recurrent, StatePlace, Step, View
-from grukit.graph.timing import PLAIN
 
 
 def state_places(graph: Graph) -> list[StatePlace]:
@@ -81,7 +80,7 @@ def along_time(
             builder.store(builder.pointwise(where(state(0), state(1), state(2)), flag, own, start), own)
         builder.store(builder.constant(1), flag)
         stepped[0] = stepped[0]._replace(phase=max(stepped[0].phase, builder.phase))
-    if in_blocks and place.rows == 1 and len(stepped) == 1 and stepped[0].timing == PLAIN:
+    if in_blocks and place.rows == 1 and len(stepped) == 1:
         source = builder.contiguous(builder.joined(stepped)[0])
         for layer in range(stack.num_layers):
             result = builder.buffer(stack.output_size)

@@ -61,8 +61,7 @@ import {order}
 import numpy as np
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from grukit import cells, runtime
-from grukit import graph
+from grukit import cells, graph, runtime
 
 @triton.jit
 def kernel(out):

@@ -5,13 +5,20 @@ import platform
 import shutil
 import subprocess
 
+import interpreter
 import numpy as np
 import pytest
+from graphs import RandomGraph
 from networks import chain, expected, stack
 
 import grukit
 from grukit import graph
 from grukit.cli import main
+from grukit.cpu.codegen.target import host
+from grukit.cpu.programs.c_entry import NativeModel
+from grukit.graph.passes.lowering import used_inputs
+from grukit.graph.timing import obstacle
+from grukit.runtime import Model
 
 # Reads frames, and writes the outputs of `run` and then, after a reset, of `step`.
 PROGRAM = """
@@ -136,3 +143,50 @@ def test_bad_options_are_named_and_write_nothing(options, message, tmp_path, cap
         main(["compile", str(tmp_path / "saved.safetensors"), "--out", str(tmp_path), *options])
     assert message in capsys.readouterr().err
     assert sorted(each.name for each in tmp_path.iterdir()) == ["mine.h", "saved.safetensors"]
+
+
+# Reads 40 frames, and writes the outputs of one run.
+JOINED = """
+#include <stdio.h>
+#include "model.h"
+#ifndef MODEL_OUTPUT_FRAMES
+#define MODEL_OUTPUT_FRAMES(frames) frames
+#endif
+static model_state state;
+static float x[40 * MODEL_INPUT_SIZE], y[MODEL_OUTPUT_FRAMES(40) * MODEL_OUTPUT_SIZE];
+int main(void) {
+    if (fread(x, sizeof x, 1, stdin) != 1) return 1;
+#ifdef MODEL_WORK_SIZE
+    static float work[MODEL_WORK_SIZE(40)];
+    model_run(&state, x, y, 40, work);
+#else
+    model_run(&state, x, y, 40);
+#endif
+    return fwrite(y, sizeof y, 1, stdout) != 1 || MODEL_OUTPUT_0_OFFSET;
+}
+"""
+
+
+@pytest.mark.parametrize(("seed", "kind"), [(1, "streams"), (4, "streams"), (2, "whole"), (6, "whole"), (0, "step")])
+def test_a_frame_joins_the_inputs_and_the_outputs_of_a_graph(seed, kind, tmp_path, run):
+    drawn = RandomGraph(seed, kind)
+    native, model = NativeModel(drawn.graph, "model", host()), Model(drawn.graph)
+    (tmp_path / "model.o").write_bytes(native.object_file())
+    (tmp_path / "model.h").write_text(native.header())
+    (tmp_path / "main.c").write_text(JOINED)
+    run("cc", *STRICT)
+    ports = used_inputs(drawn.graph)
+    frames = {port.name: drawn.rng.normal(size=(40, *port.shape)).astype(np.float32) for port in ports}
+    x = np.concatenate([each.reshape(40, -1) for each in frames.values()], 1)
+    sizes = np.cumsum([port.type.size for port in drawn.graph.free_outputs])
+    got = np.split(np.frombuffer(run("./a.out", data=x.tobytes()), np.float32).reshape(-1, sizes[-1]), sizes[:-1], 1)
+    if obstacle(drawn.graph):
+        given = [frames.get(port.name, x)[: 40 if port.type.clock else 1] for port in drawn.graph.inputs]
+        values = interpreter.run_row(drawn.graph, given, 40)
+        wanted = [values[port.value] for port in drawn.graph.outputs]
+    else:
+        stream = model.stream()
+        steps = [stream.step({name: each[step] for name, each in frames.items()}) for step in range(40)]
+        wanted = [np.stack([each[port.name] for each in steps]) for port in drawn.graph.free_outputs]
+    for output, want in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(output[: len(want)].ravel(), want.ravel(), atol=1e-4)

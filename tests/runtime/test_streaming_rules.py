@@ -1,0 +1,146 @@
+"""What a stream derives from the operations along time, and what a graph refuses."""
+
+import pickle
+from dataclasses import replace
+
+import interpreter
+import numpy as np
+import pytest
+from graphs import RandomGraph
+from guarded import guarded
+from networks import drawn, stack
+
+from grukit import graph as g
+from grukit.errors import ArgumentError, ModelError
+from grukit.graph.quantization import quantized
+from grukit.runtime import Model
+
+rng = np.random.default_rng(0)
+
+
+def built(function, axes=("time", "batch", 6)):
+    builder = g.GraphBuilder()
+    builder.name = "culprit"
+    y = function(builder, builder.input("x", axes))
+    builder.output("y", y, (*["time"] * bool(y.clock), "batch", *y.shape))
+    return builder.finish()
+
+
+def spotter(builder, x):
+    features = builder.convolve(builder.add(g.Window(5, before=2, after=2), x), drawn(rng, 20, 5, 6))
+    return builder.add(stack("gru", 20, 9), builder.reshape(features, [20]))
+
+
+def test_looking_ahead_is_a_delay():
+    model, x = Model(built(spotter)), rng.normal(size=(30, 6))
+    streamed = model.stream().run(x)
+    assert model.delay == 2 and not streamed[:2].any()
+    np.testing.assert_array_equal(streamed[2:], model(x)[0][:-2])
+    with pytest.raises(ArgumentError, match="past frames that Window 'culprit' needs"):
+        model.stream(state=model(x)[1])
+
+
+def test_one_answer_for_a_sequence_streams_the_answer_so_far():
+    graph = built(lambda builder, x: builder.over_time(builder.add(stack("lstm", 6, 5), x), "mean"))
+    stream, x = Model(graph).stream(), rng.normal(size=(6, 1, 6))
+    for steps, frame in enumerate(x[:, 0], 1):
+        np.testing.assert_allclose(stream.step(frame), interpreter.run(graph, {"x": x[:steps]})["y"][0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda builder, x: builder.add(g.Reverse(), x), "Reverse"),
+        (lambda builder, x: builder.add(g.Attend(causal=True), x, x, x), "Attend"),
+        (lambda builder, x: builder.add(stack("gru", 6, 3, reverse=(True,)), x), "Scan"),
+        (lambda builder, x: builder.pointwise(lambda a, b: a - b, x, builder.over_time(x, "max")), "Last"),
+    ],
+)
+def test_a_model_that_cannot_stream_names_the_operation(function, name):
+    with pytest.raises(ArgumentError, match=f"{name} 'culprit' .*cannot stream"):
+        Model(built(function)).stream()
+
+
+def test_a_strided_stream_stays_in_step_for_longer_than_a_float_counts():
+    model = Model(built(lambda builder, x: builder.add(g.Window(2, stride=3), x), ("time", "batch")))
+    stream = model.stream()
+    for _ in range(17):
+        stream.run(np.zeros(2**20, np.float32))
+    assert 17 * 2**20 % 3 == 2
+    np.testing.assert_array_equal(stream.run(np.arange(1, 7)), [[0, 0], [0, 0], [2, 3], [2, 3], [2, 3], [5, 6]])
+
+
+@pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf, 1e30, -7, 2**31])
+def test_no_assigned_state_makes_a_stream_leave_its_memory(number):
+    model = Model(built(spotter))
+    call, _ = model._engine.prepared(np.zeros((9, 6), np.float32), 1, rows=False)
+    for at_end in (False, True):
+        state, x = guarded(model.stream().state.shape, np.float32, at_end), guarded((9, 6), np.float32, at_end)
+        state[...], x[...] = number, 1
+        assert call.outputs(state, [x])[0].shape == (9, 9)
+
+
+def test_axes_of_size_one_may_be_left_out():
+    model = Model(built(lambda builder, x: builder.add(g.Activation("tanh"), x), ("batch", 1, 3, "time", 2)))
+    x = rng.normal(size=(3, 2))
+    for given, returned in (((3, 2), (3, 2)), ((1, 3, 2), (1, 3, 2)), ((1, 1, 3, 1, 2), (1, 1, 1, 3, 2))):
+        np.testing.assert_allclose(model.stream().step(x.reshape(given)), np.tanh(x).reshape(returned), atol=1e-6)
+    with pytest.raises(ArgumentError, match=r"shape \(1, 3, 2\), not \(2, 3\)"):
+        model.stream().step(x.T)
+
+
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_a_precision_within_a_frame_is_the_same_as_rounding_the_weights(precision):
+    weight, x = drawn(rng, 40, 3, 3), rng.normal(size=(4, 1, 11, 6))
+    values, scales = quantized(weight.reshape(40, -1))
+    halves = ((weight.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+    rounded = (values * scales[:, None]).reshape(weight.shape) if precision == "int8" else halves
+    graph, want = (
+        built(
+            lambda builder, x, each=each: builder.convolve(x, each, groups=2, pads=[(1, 1)]), ("time", "batch", 11, 6)
+        )
+        for each in (weight, rounded)
+    )
+    np.testing.assert_allclose(Model(graph, precision)(x)[0], interpreter.run(want, {"x": x})["y"], atol=1e-5)
+
+
+def test_threads_and_copies_of_a_graph_give_the_same_bits():
+    drawn = RandomGraph(3, "whole")
+    inputs, lengths = drawn.inputs(50, 150), rng.integers(0, 51, 150)
+    want, _ = Model(drawn.graph, threads=1)(inputs, lengths=lengths)
+    got, _ = pickle.loads(pickle.dumps(Model(drawn.graph, threads=3)))(inputs, lengths=lengths)
+    assert all(np.array_equal(got[name], want[name]) for name in want)
+
+
+def test_run_takes_lengths_and_states_by_their_names():
+    graph = replace(g.chain([stack("lstm", 3, 4)]), lengths="n", state_names=(("h0", "hn"), ("c0", None)))
+    model, x, h = Model(graph), rng.normal(size=(5, 2, 3)), rng.normal(size=(1, 2, 4))
+    got, (output, state) = model.run({"input": x, "h0": h, "n": [5, 2]}), model(x, (h, 0 * h), [5, 2])
+    assert (
+        got.keys() == {"output", "hn"} and np.array_equal(got["output"], output) and np.array_equal(got["hn"], state[0])
+    )
+    with pytest.raises(ArgumentError, match="'h' is not among the model's inputs"):
+        model.run({"input": x, "h": h})
+    with pytest.raises(ArgumentError, match="'input' is missing"):
+        model.run({"x": x})
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda builder, x: builder.add(g.Gather(np.array([6])), x), "outside 6 values"),
+        (lambda builder, x: builder.add(g.Linear(drawn(rng, 2, 5)), x), "takes 5 features"),
+        (lambda builder, x: builder.add(g.Embedding(drawn(rng, 2, 5)), x), "must hold whole numbers"),
+        (lambda builder, x: builder.pointwise(lambda a, b: a + b, x, builder.add(g.Window(2), x)), "differ in length"),
+        (lambda builder, x: builder.add(g.Last(), builder.add(g.Last(), x)), "no time axis"),
+        (lambda builder, x: builder.add(g.Window(2, 2**19), builder.add(g.Window(99), x)), "MiB of memory"),
+        (lambda builder, x: builder.add(g.Window(2**20), builder.add(g.Window(9), x)), "at most|a frame holds"),
+        (
+            lambda builder, x: [x := builder.add(g.Activation("tanh"), x) for _ in range(10_001)][-1],
+            "10,000 operations",
+        ),
+    ],
+)
+def test_a_graph_that_is_not_valid_is_refused(function, message):
+    with pytest.raises(ModelError, match=message):
+        built(function)

@@ -77,5 +77,3 @@ def test_keras(shared, keras):
             source.set_weights([group[each][()] for each in group.attrs["weight_names"]])
             assert_close(model(x)[0], source(x), 5e-5)
     assert_close(model.stream().run(x[0]), source(x)[0], 5e-5)
-    with pytest.raises(ValueError, match="'Concatenate'"):
-        grukit.load(path)

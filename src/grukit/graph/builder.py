@@ -59,10 +59,14 @@ class GraphBuilder:
     def finish(self, carries: Mapping[str, str] | None = None, lengths: str | None = None) -> Graph:
         """The graph, without the nodes that no output needs. `carries` maps outputs to inputs."""
         needed, kept = {port.value for port in self._outputs}, []
+        tokens: set[int] = set()  # An input that reaches an embedding holds whole numbers, whatever its source says.
         for node, results in reversed(self._nodes):
             if any(each.number in needed for each in results):
                 needed.update(node.operands)
                 kept.append((node, results))
+                if isinstance(node.operation, Embedding) or results[0].number in tokens:
+                    tokens.update(node.operands)
+        self._inputs = [replace(port, integer=port.integer or port.value in tokens) for port in self._inputs]
         kept.reverse()
         order = [port.value for port in self._inputs] + [each.number for _, results in kept for each in results]
         new = {old: number for number, old in enumerate(order)}

@@ -149,17 +149,8 @@ def test_layers_inside_a_users_class_are_found(keras, tmp_path):
 @pytest.mark.parametrize(
     ("layers", "message"),
     [
-        (lambda k: [k.Conv1D(3, 1), k.GRU(2, **STEPS)], "'Conv1D'.*not a supported layer"),
-        (lambda k: [k.Masking(), k.GRU(2, **STEPS)], "'Masking'"),
-        (lambda k: [k.GRU(2, **STEPS), k.Lambda(lambda x: x)], "'Lambda'"),
-        (lambda k: [k.GRU(2), k.Dense(1)], "return_sequences=False"),
-        (lambda k: [k.GRU(2, **STEPS), k.Softmax(axis=1)], "axis=1"),
+        (lambda k: [k.GRU(2, **STEPS), k.Lambda(lambda x: x)], "'Lambda'.*holds code"),
         (lambda k: [k.GRU(2, "exponential", **STEPS)], "activation 'exponential'"),
-        (lambda k: [k.Bidirectional(k.GRU(2, **STEPS), "mul")], "merge_mode='mul'"),
-        (
-            lambda k: [k.Bidirectional(k.GRU(2, **STEPS), backward_layer=k.LSTM(2, go_backwards=True, **STEPS))],
-            "backward_layer",
-        ),
         (lambda k: [k.RNN([k.GRUCell(2), k.GRUCell(2)], **STEPS)], "StackedRNNCells"),
     ],
 )

@@ -1,49 +1,66 @@
-"""What the configuration of a Keras model may hold. A setting that is not declared here is refused by name."""
+"""Reading the configuration of a Keras model, and checking each layer's settings against its declaration."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 
 from grukit.errors import ModelError
-from grukit.formats.common.declarations import Declared, validated
+from grukit.formats.common.declarations import validated
+from grukit.formats.keras.declarations import DECLARATIONS, BidirectionalConfig
 
 MAX_DEPTH = 100  # for the JSON of a configuration, in which each nested model takes three levels
 MODELS = ("Sequential", "Functional", "Model")
+CONTAINERS = (*MODELS, "TimeDistributed")
 RECURRENT = ("GRU", "LSTM", "SimpleRNN")
 # These layers return their input outside training, whatever their settings are.
 PASS_THROUGH = {"InputLayer", "Identity", "ActivityRegularization", "Dropout", "SpatialDropout1D", "AlphaDropout"}
-PASS_THROUGH |= {"GaussianDropout", "GaussianNoise"}
+PASS_THROUGH |= {"SpatialDropout2D", "GaussianDropout", "GaussianNoise"}
 
-# These settings do not change the sequence that a layer returns outside training.
-TRAINING_SUFFIXES = ("_initializer", "_regularizer", "_constraint")
-_WITHOUT_EFFECT = {"name", "trainable", "dropout", "recurrent_dropout", "seed", "unit_forget_bias", "return_state"}
-_WITHOUT_EFFECT |= {"unroll", "implementation", "use_cudnn", "enable_caching_device", "autocast"}
-_WITHOUT_EFFECT |= {"batch_input_shape", "input_shape", "input_length"}  # A model takes any batch and any length.
-_WITHOUT_EFFECT |= {"zero_output_for_mask"}  # A layer that makes a mask is refused.
+# These settings do not change what a layer returns outside training.
+TRAINING_SUFFIXES = ("_initializer", "_regularizer", "_constraint", "dropout", "momentum")
+_WITHOUT_EFFECT = {"name", "trainable", "seed", "unit_forget_bias", "synchronized", "renorm_clipping", "dtype"}
+_WITHOUT_EFFECT |= {"unroll", "implementation", "use_cudnn", "enable_caching_device", "autocast", "flash_attention"}
+# The shapes follow from the model's inputs.
+_WITHOUT_EFFECT |= {"batch_input_shape", "input_shape", "input_length", "query_shape", "key_shape", "value_shape"}
 _WITHOUT_EFFECT |= {"lora_rank", "lora_alpha"}  # A .keras file has LoRA's weights merged, and an .h5 file is refused.
 # grukit computes in float32 under each of these. Any other policy is a quantisation.
 _FLOAT_POLICIES = (None, "float16", "bfloat16", "float32", "float64", "mixed_float16", "mixed_bfloat16")
-
-Size = Annotated[int, msgspec.Meta(ge=1)]
-ActivationConfig = str | dict[str, Any] | None  # A dict describes a function of the user's.
+_WAYS_ROUND = {
+    "Lambda": "it holds code, which is never run. Write it with built-in layers, or export the model to ONNX",
+    "TextVectorization": "turn the text into tokens first, and save the model without that layer",
+}
 
 
 class SerialisedLayer(msgspec.Struct):
-    """A layer or a model. Keras adds fields about building and compiling, which are not needed."""
+    """A layer, an operation or a model. Keras adds fields about building and compiling, which are not needed."""
 
     class_name: str
     config: dict[str, Any] | list[Any]  # A Sequential of Keras 2.0 to 2.2 has just the list of its layers here.
     module: str | None = None
     registered_name: str | None = None
     inbound_nodes: list[dict[str, Any] | list[Any]] = []  # the calls of the layer in a functional model
+    listed_name: str | None = msgspec.field(name="name", default=None)  # by which a functional model refers to it
+    shared_object_id: int | None = None  # marks a layer that an earlier model contains too
 
     @property
     def kind(self) -> str:
-        """The class. A user's own class gets its module in front, so that it never passes for one of Keras's."""
+        """The class. A user's own class gets its module in front, so that it never passes for one of Keras's.
+
+        A function that was applied to tensors is "ops.Add" in Keras 3, and "tf.math.add" in Keras 2.
+        """
         module, name = self.module or "keras", self.class_name
-        built_in = module.partition(".")[0] in ("keras", "tf_keras") and self.registered_name in (None, name)
-        return name if built_in else f"{module}.{name}"
+        if module.partition(".")[0] not in ("keras", "tf_keras") or self.registered_name not in (None, name):
+            return f"{module}.{name}"
+        if name in ("TFOpLambda", "SlicingOpLambda"):
+            return f"tf.{self.settings.get('function')}"
+        # An .h5 file has no modules, but only a layer says whether it is trainable.
+        called = any(isinstance(each, dict) for each in self.inbound_nodes)
+        return f"ops.{name}" if called and "trainable" not in self.settings and name not in MODELS else name
+
+    @property
+    def is_function(self) -> bool:
+        return self.kind.startswith(("ops.", "tf."))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -51,103 +68,15 @@ class SerialisedLayer(msgspec.Struct):
 
     @property
     def name(self) -> str:
-        return str(self.settings.get("name", self.kind))
+        return str(self.settings.get("name", self.listed_name or self.kind))
 
     @property
     def members(self) -> list["SerialisedLayer"]:
-        """The layers of a model. Any other layer has none."""
-        layers = self.settings.get("layers") if self.kind in MODELS else []
+        """The layers of a model, or the one inside a TimeDistributed. Any other layer has none."""
+        if self.kind not in CONTAINERS:
+            return []
+        layers = self.settings.get("layers") if self.kind in MODELS else [self.settings.get("layer")]
         return validated(layers, list[SerialisedLayer], f"the list of layers of {self.name!r:.200}")
-
-
-class RecurrentConfig(Declared):
-    units: Size
-    activation: ActivationConfig = "tanh"
-    use_bias: bool = True
-    return_sequences: bool = False
-    go_backwards: bool = False
-    stateful: bool = False
-    time_major: bool = False
-
-
-class LstmConfig(RecurrentConfig, kw_only=True):
-    recurrent_activation: ActivationConfig  # This has no default, because Keras changed its own.
-
-
-class GruConfig(LstmConfig, kw_only=True):
-    reset_after: bool = False  # Only versions that always reset before the product leave this out.
-
-
-class BidirectionalConfig(Declared):
-    layer: SerialisedLayer
-    backward_layer: SerialisedLayer | None = None
-    merge_mode: str | None = "concat"
-
-
-class TimeDistributedConfig(Declared):
-    layer: SerialisedLayer
-
-
-class DenseConfig(Declared):
-    units: Size
-    activation: ActivationConfig = None
-    use_bias: bool = True
-    quantization_config: None = None
-
-
-class ActivationLayerConfig(Declared):
-    activation: ActivationConfig
-
-
-class EmbeddingConfig(Declared):
-    input_dim: Size
-    output_dim: Size
-    mask_zero: bool = False
-    sparse: bool = False  # This only chooses the type of the tensor in which Keras 2 returns the same values.
-    quantization_config: None = None
-
-
-class SoftmaxConfig(Declared):
-    axis: int | list[int] = -1
-
-
-class LayerNormConfig(SoftmaxConfig):
-    epsilon: float = 1e-3
-    center: bool = True
-    scale: bool = True
-    rms_scaling: Literal[False] = False
-
-
-class EluConfig(Declared):
-    alpha: float = 1.0
-
-
-class LeakyReluConfig(Declared):
-    alpha: float = 0.3  # Keras 2's name for negative_slope
-    negative_slope: float | None = None
-
-
-class ReluConfig(Declared):
-    max_value: float | None = None
-    negative_slope: float = 0.0
-    threshold: Annotated[float, msgspec.Meta(ge=0, le=0)] = 0.0
-
-
-DECLARATIONS: dict[str, type[Declared]] = {
-    "GRU": GruConfig,
-    "LSTM": LstmConfig,
-    "SimpleRNN": RecurrentConfig,
-    "Bidirectional": BidirectionalConfig,
-    "TimeDistributed": TimeDistributedConfig,
-    "Dense": DenseConfig,
-    "Activation": ActivationLayerConfig,
-    "Embedding": EmbeddingConfig,
-    "Softmax": SoftmaxConfig,
-    "LayerNormalization": LayerNormConfig,
-    "ELU": EluConfig,
-    "LeakyReLU": LeakyReluConfig,
-    "ReLU": ReluConfig,
-}
 
 
 @dataclass
@@ -160,8 +89,8 @@ class ConfiguredLayer:
     directions: list["ConfiguredLayer"] = field(default_factory=list)
 
 
-def configured(kind: str, settings: dict[str, Any], feature_axis: int = 2) -> ConfiguredLayer:
-    """Check a layer's settings. TimeDistributed(Dense) becomes a Dense, and RNN(GRUCell) becomes a GRU."""
+def configured(kind: str, settings: dict[str, Any]) -> ConfiguredLayer:
+    """Check a layer's settings. RNN(GRUCell) becomes a GRU."""
     if kind in PASS_THROUGH:
         return ConfiguredLayer(kind, None)
     if kind == "RNN":
@@ -171,35 +100,31 @@ def configured(kind: str, settings: dict[str, Any], feature_axis: int = 2) -> Co
         kind = cell.kind.removesuffix("Cell")
         settings = {key: value for key, value in settings.items() if key != "cell"} | cell.settings
     if kind not in DECLARATIONS:
-        raise ModelError(f"the class {kind!r:.80} is not a supported layer")
+        raise ModelError(f"it is not a supported layer: {_WAYS_ROUND.get(kind, 'try exporting the model to ONNX')}")
     if (policy := dtype_policy(settings)) not in _FLOAT_POLICIES:
         raise ModelError(f"its dtype {policy!r:.60} is not supported: use the model as it was before quantisation")
+    declaration = DECLARATIONS[kind]
     effective = {
         key: value
         for key, value in settings.items()
-        if key != "dtype" and key not in _WITHOUT_EFFECT and not key.endswith(TRAINING_SUFFIXES)
+        if key in declaration.__struct_fields__ or not (key in _WITHOUT_EFFECT or key.endswith(TRAINING_SUFFIXES))
     }
-    config = validated(effective, DECLARATIONS[kind], "its configuration")
-    if isinstance(config, SoftmaxConfig):
-        if config.axis not in (-1, [-1], feature_axis, [feature_axis]):
-            raise ModelError(f"its axis={config.axis!r:.40} is not that of the features")
-        config.axis = -1
-    if isinstance(config, TimeDistributedConfig):
-        if config.layer.kind in (*RECURRENT, "RNN", "Bidirectional", "TimeDistributed"):
-            raise ModelError(f"a TimeDistributed around the class {config.layer.kind} is not supported")
-        return configured(config.layer.kind, config.layer.settings, feature_axis=1)
-    if isinstance(config, BidirectionalConfig):
-        return ConfiguredLayer(kind, config, _directions(config))
-    return ConfiguredLayer(kind, config)
+    config = validated(effective, declaration, "its configuration")
+    return ConfiguredLayer(kind, config, _directions(config) if isinstance(config, BidirectionalConfig) else [])
 
 
 def _directions(config: BidirectionalConfig) -> list[ConfiguredLayer]:
-    serialised = (config.layer, config.backward_layer or config.layer)
-    forward, backward = (configured(each.kind, each.settings) for each in serialised)
-    if forward.kind not in RECURRENT or backward.kind not in RECURRENT:
+    serialised = validated([config.layer, config.backward_layer or config.layer], list[SerialisedLayer], "its layer")
+    if any(each.kind not in (*RECURRENT, "RNN") for each in serialised):
         raise ModelError(f"a Bidirectional is supported only around one of {', '.join(RECURRENT)}")
+    forward, backward = (configured(each.kind, each.settings) for each in serialised)
     if config.backward_layer is None:
         backward.config.go_backwards = not forward.config.go_backwards
+    for setting in ("return_sequences", "return_state", "time_major"):
+        if getattr(forward.config, setting) != getattr(backward.config, setting):
+            raise ModelError(f"its backward_layer differs from its forward layer in {setting}")
+    if forward.config.go_backwards == backward.config.go_backwards:
+        raise ModelError("its backward_layer has the same go_backwards as its forward layer")
     return [forward, backward]
 
 
@@ -221,3 +146,19 @@ def all_objects(data: Any, depth: int = 0) -> list[dict[str, Any]]:
     for each in data.values() if isinstance(data, dict) else data:
         found += all_objects(each, depth + 1)
     return found
+
+
+def with_plain_lists(data: Any) -> Any:
+    """Keras wraps tuples and arrays in objects. This replaces them by their values."""
+    match data:
+        case (
+            {"class_name": "__tuple__", "config": value}
+            | {"class_name": "__tuple__", "items": value}
+            | {"class_name": "__numpy__" | "__tensor__", "config": {"value": value}}
+        ):
+            return with_plain_lists(value)
+        case dict():
+            return {key: with_plain_lists(each) for key, each in data.items()}
+        case list():
+            return [with_plain_lists(each) for each in data]
+    return data

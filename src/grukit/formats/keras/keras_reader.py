@@ -2,39 +2,39 @@
 
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-import numpy as np
 
+from grukit.equations.nodes import ordered
 from grukit.errors import ArgumentError, ModelError
 from grukit.formats.common.declarations import parse_json, validated
 from grukit.formats.common.file_errors import NoChainError, errors_in
-from grukit.formats.common.model_reader import CannotRunError, ImportedModel, ModelReader, Reference, of_chain, unique
+from grukit.formats.common.model_reader import Arrays, CannotRunError, ImportedModel, ModelReader, Reference, unique
 from grukit.formats.common.unrecorded import UnrecordedSettings
-from grukit.formats.keras import configuration, keras_reference, translation, weight_layouts, weights_only, wiring
+from grukit.formats.keras import configuration, keras_reference, weight_layouts, weights_only
 from grukit.formats.keras.configuration import ConfiguredLayer, SerialisedLayer
 from grukit.formats.keras.hdf5 import Hdf5File
-from grukit.formats.keras.translation import StoredLayer
+from grukit.formats.keras.stored_layer import StoredLayer
+from grukit.formats.keras.translation import whole_model
+from grukit.formats.keras.translation.functions import function_name
+from grukit.formats.keras.translation.recurrent import stacks_of
 from grukit.formats.keras.weight_layouts import KerasLayer
-from grukit.graph import Layer, LayerNorm
-from grukit.graph import chain as chain_of
+from grukit.formats.keras.wiring import wiring_of
+from grukit.graph import Graph, Layer, Operation, Pointwise
 
+MAX_NAMED_REFUSALS = 20
 MAX_CONFIG_BYTES = 2**26
 _MEMBERS = ("config.json", "metadata.json", "model.weights.h5")  # the files in a .keras archive
 
 
 class _ArchiveMetadata(msgspec.Struct):
     keras_version: str
-
-
-class _InputConfig(msgspec.Struct):
-    batch_shape: Annotated[tuple[configuration.Size | None, ...], msgspec.Meta(min_length=2)] = (None, None)
 
 
 class KerasReader(ModelReader):
@@ -68,6 +68,7 @@ class KerasReader(ModelReader):
         if isinstance(data, dict):
             data.pop("compile_config", None)  # Keras drops it unread too, because the check loads with compile=False.
         self._objects = configuration.all_objects(data)
+        data = configuration.with_plain_lists(data)
         model = validated(data, SerialisedLayer, "its configuration") if config else None
         self._older_layout = bool("model_weights" in self._file or self._file.texts("", "layer_names"))
         read_layout = weight_layouts.read_older_layout if self._older_layout else weight_layouts.read_newer_layout
@@ -77,40 +78,71 @@ class KerasReader(ModelReader):
 
     def layer(self, name: str, unrecorded: UnrecordedSettings) -> ImportedModel:
         stored = self._stored(self._layers[name], unrecorded)
-        counts = _counted(stored)
-        batch_first = not stored.directions[0].config.time_major
+        for each in stored.directions:
+            if each.kind not in configuration.RECURRENT:
+                raise ModelError(f"its weights are not those of the class {stored.kind}")
+            each.config.return_sequences, each.config.return_state = True, False
+        graph = whole_model.translate_recurrent_layer(stored, name)
         place = _place(self._model, self._layers[name]) if self._model else None
-        run = partial(keras_reference.run_layer_of_file, self._path, self._suffix, place) if place else None
-        return ImportedModel(chain_of(tuple(counts), batch_first), self._references([stored], batch_first, run), counts)
+        run_file = partial(keras_reference.run_layer_of_file, self._path, self._suffix, place) if place else None
+        references = self._references(graph, run_file, partial(keras_reference.run_rebuilt_layer, stored))
+        return ImportedModel(graph, references, _counted(stored))
 
     def whole(self, unrecorded: UnrecordedSettings) -> ImportedModel:
-        if self._model is None:
+        if (model := self._model) is None:
             if len(self.names) == 1 and self._is_alone(self._layers[self.names[0]]):
                 with errors_in(f"layer {self.names[0]!r:.200}"):
                     return self.layer(self.names[0], unrecorded)
-            raise NoChainError("it does not say how its layers are connected, so it is not known to be a plain chain")
-        chain: list[Layer] = []
-        counts: dict[Layer, int] = {}
-        read, layouts = [], set()
-        for layer in wiring.in_chain_order(self._model):
-            with errors_in(f"{wiring.titled(layer)} does not fit a plain chain of layers", NoChainError):
-                read.append(stored := self._stored(layer, unrecorded))
-                if not layer.recurrent:
-                    chain += translation.framewise_layers(stored)
+            raise NoChainError("it does not say how its layers are connected: save the whole model with model.save")
+        stored = self._all_stored(model, unrecorded)
+        major_version = self._numbers[0] if self._numbers else 2 if self._older_layout else 3
+        with errors_in("it cannot be read whole", NoChainError):
+            graph, sizes = whole_model.translate(model, stored, major_version)
+
+        def check_masks(installed: tuple[int, ...]) -> None:
+            theirs = {layer: replace(each, version=installed) for layer, each in stored.items()}
+            try:
+                alike = _outline(whole_model.translate(model, theirs, major_version).graph) == _outline(graph)
+            except ModelError:
+                alike = False
+            if not alike:
+                raise CannotRunError(f"the installed Keras does not treat this model's masks as {self.format} did")
+
+        run_file = partial(keras_reference.run_file, self._path, self._suffix, wiring_of(model, major_version))
+        run_rebuilt = partial(keras_reference.run_rebuilt, model, stored, major_version)
+        references = self._references(graph, run_file, run_rebuilt, check_masks)
+        skipped = ["the steps that Masking skips, since a random input has none"]
+        skipped *= any(each.kind == "Masking" for each in stored.values())
+        references = [
+            each._replace(sizes=sizes, unchecked="; ".join(filter(None, [each.unchecked, *skipped])))
+            for each in references
+        ]
+        counts = [_counted(each) for layer, each in stored.items() if layer.recurrent]
+        return ImportedModel(graph, references, {stack: count for each in counts for stack, count in each.items()})
+
+    def _all_stored(self, model: KerasLayer, unrecorded: UnrecordedSettings) -> dict[KerasLayer, StoredLayer]:
+        """Read every layer of a model, and name all those at once that are not supported."""
+        stored: dict[KerasLayer, StoredLayer] = {}
+        shared: dict[tuple[str, ...], StoredLayer] = {}  # A layer that several models contain is read once.
+        refused: dict[str, list[str]] = {}  # the layers for each reason
+        for layer in weight_layouts.leaves(model):
+            assert layer.serialised
+            try:
+                if layer.serialised.is_function:
+                    function_name(layer.serialised.kind)
                     continue
-                counts |= (parts := _counted(stored))
-                chain += parts
-                layouts.add(stored.directions[0].config.time_major)
-                if not all(each.config.return_sequences for each in stored.directions):
-                    raise ModelError("return_sequences=False keeps the last step only, and a model returns every step")
-                if len(layouts) > 1:
-                    raise ModelError("its time_major differs from that of the layers before it")
-        network = chain_of(tuple(_with_norm_sizes(chain)), True not in layouts)
-        source = wiring.sequence_input(self._model)
-        settings = source.serialised.settings if source and source.serialised else {}
-        batch, time, *_ = validated(settings, _InputConfig, "its InputLayer").batch_shape
-        run = partial(keras_reference.run_file, self._path, self._suffix, source.name if source else None)
-        return ImportedModel(network, self._references(read, network.batch_first, run, (batch, time)), counts)
+                key = layer.name, *layer.paths
+                stored[layer] = shared.get(key) or self._stored(layer, unrecorded)
+                shared |= {key: stored[layer]} if layer.paths else {}
+                stored[layer].activations()
+            except ArgumentError as error:
+                raise ArgumentError(f"{layer.title}: {error}") from error
+            except ModelError as error:
+                refused.setdefault(str(error), []).append(layer.title)
+        if refused:
+            reasons = [f"{_listed(titles, ', ')}: {reason}" for reason, titles in refused.items()]
+            raise NoChainError(_listed(reasons, "; "))
+        return stored
 
     def _is_alone(self, layer: KerasLayer) -> bool:
         """Whether a file of weights holds no other layer. Even a layer without weights leaves an empty group."""
@@ -130,7 +162,7 @@ class KerasReader(ModelReader):
             configuration.configured(layer.serialised.kind, layer.serialised.settings) if layer.serialised else None
         )
         if settings and settings.config is None:
-            return StoredLayer(settings, [], 3)
+            return StoredLayer(settings, [], (3,))
         paths = weight_layouts.weights_by_direction(layer, self._older_layout)
         arrays = [[self._file.array(path) for path in each] for each in paths]
         settings = settings or weights_only.inferred_layer(arrays, self._version, self._older_layout, unrecorded)
@@ -142,12 +174,10 @@ class KerasReader(ModelReader):
             unrecorded.require("stateful", reason, False)
             if "stateful" in unrecorded.given and unrecorded.ask(stateful=False)["stateful"]:
                 raise ArgumentError(f"{reason}. Pass stateful=False (--set stateful=false)")
-        return StoredLayer(settings, arrays, self._major_version(settings, unrecorded))
+        return StoredLayer(settings, arrays, self._numbers or (self._major_version(settings, unrecorded),))
 
     def _major_version(self, layer: ConfiguredLayer, unrecorded: UnrecordedSettings) -> int:
-        """The version of Keras only matters to the hard sigmoid, so the caller is asked only if there is one."""
-        if self._numbers:
-            return self._numbers[0]
+        """Of a file that does not record it. The caller is asked only if the layer has a hard sigmoid."""
         if not any("hard_sigmoid" in msgspec.structs.astuple(each.config) for each in layer.directions or [layer]):
             return 3
         if self._older_layout or self._file.text("vars", "name") is None:  # Only Keras 3 writes that name.
@@ -160,26 +190,28 @@ class KerasReader(ModelReader):
 
     def _references(
         self,
-        layers: list[StoredLayer],
-        batch_first: bool,
-        run_file: Callable[[np.ndarray], np.ndarray] | None,
-        sizes: tuple[int | None, int | None] = (None, None),
+        graph: Graph,
+        run_file: Callable[[Arrays], Arrays] | None,
+        run_rebuilt: Callable[[Arrays], Arrays],
+        check_masks: Callable[[tuple[int, ...]], None] = lambda installed: None,
     ) -> list[Reference]:
-        def run_rebuilt(x: np.ndarray) -> np.ndarray:
-            if batch_first:
-                return keras_reference.run_rebuilt(layers, x)
-            return keras_reference.run_rebuilt(layers, x.swapaxes(0, 1)).swapaxes(0, 1)
+        def run(function: Callable[[Arrays], Arrays], inputs: Arrays) -> Arrays:
+            """Keras 3 has no time_major, and also returns the states that a chain keeps to itself."""
+            check_masks(keras_reference.installed_version())
+            axes = (0, 1) if graph.inputs[0].axes[0] == "time" else (0, 0)
+            outputs = function({name: each.swapaxes(*axes) for name, each in inputs.items()})
+            return {port.name: outputs[port.name].swapaxes(*axes) for port in graph.outputs if port.name in outputs}
 
-        def run_checked_file(x: np.ndarray) -> np.ndarray:
+        def run_checked_file(inputs: Arrays) -> Arrays:
             if run_file is None:
                 raise CannotRunError("the file has no configuration from which Keras could build it")
             self._check_keras_may_load()
-            return run_file(x)
+            return run(run_file, inputs)
 
         unchecked = "how grukit reads the file: the settings and the order of the layers, and which weight is which"
         return [
-            Reference("the source in Keras", of_chain(run_checked_file), sizes={"batch": sizes[0], "time": sizes[1]}),
-            Reference("Keras layers that were built from grukit's reading", of_chain(run_rebuilt), unchecked),
+            Reference("the source in Keras", run_checked_file),
+            Reference("Keras layers that were built from grukit's reading", partial(run, run_rebuilt), unchecked),
         ]
 
     def _check_keras_may_load(self) -> None:
@@ -204,19 +236,24 @@ def _place(model: KerasLayer, wanted: KerasLayer) -> list[str]:
     return []
 
 
-def _counted(stored: StoredLayer) -> dict[Layer, int]:
-    """A recurrent layer's parts, with Keras's count of parameters. Keras may have one bias where a cell has two."""
-    layer, *merging = translation.recurrent_layers(stored)
-    return {layer: sum(each.size for arrays in stored.arrays for each in arrays)} | dict.fromkeys(merging, 0)
+def _counted(stored: StoredLayer) -> Mapping[Layer, int]:
+    """Keras's count of a recurrent layer's parameters. It may have one bias where a cell has two."""
+    counts, stacks = [sum(each.size for each in arrays) for arrays in stored.arrays], stacks_of(stored)
+    merging = dict.fromkeys(filter(None, [stored.operations.get("merge")]), 0)
+    return dict(zip(stacks, counts if len(stacks) > 1 else [sum(counts)], strict=True)) | merging
 
 
-def _with_norm_sizes(chain: list[Layer]) -> list[Any]:
-    """Give each layer norm that has no weights the size of its neighbours."""
-    bare = [isinstance(each, LayerNorm) and each.gain is None for each in chain]
-    graph = chain_of([each for each, skip in zip(chain, bare, strict=True) if not skip])
-    sizes = iter([(*graph.types[value].shape, 1)[0] for value in (0, *(each[0] for each in graph.results))])
-    size, sized = next(sizes), []
-    for each, skip in zip(chain, bare, strict=True):
-        sized.append(replace(each, size=size) if skip and isinstance(each, LayerNorm) else each)
-        size = size if skip else next(sizes)
-    return sized
+def _outline(graph: Graph) -> list[Any]:
+    """What a graph computes, apart from its numbers and activations."""
+    return [(_steps(node.operation), node.operands) for node in graph.nodes]
+
+
+def _steps(operation: Operation) -> Any:
+    return (
+        [each.op for each in ordered([operation.expression])] if isinstance(operation, Pointwise) else type(operation)
+    )
+
+
+def _listed(parts: list[str], separator: str) -> str:
+    more = len(parts) - MAX_NAMED_REFUSALS
+    return separator.join(parts[:MAX_NAMED_REFUSALS] + [f"and {more} more"] * (more > 0))

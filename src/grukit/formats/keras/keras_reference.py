@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from grukit.formats.common.model_reader import CannotRunError, running_reference
+from grukit.formats.common.model_reader import Arrays, CannotRunError, running_reference
 from grukit.formats.keras.configuration import (
-    DECLARATIONS,
     MODELS,
     PASS_THROUGH,
     RECURRENT,
@@ -28,20 +27,25 @@ from grukit.formats.keras.configuration import (
     ConfiguredLayer,
     dtype_policy,
 )
-from grukit.formats.keras.translation import ACTIVATIONS, StoredLayer
+from grukit.formats.keras.declarations import DECLARATIONS
+from grukit.formats.keras.stored_layer import ACTIVATIONS, StoredLayer
+from grukit.formats.keras.translation.functions import FUNCTIONS, function_name, function_options
+from grukit.formats.keras.translation.whole_model import LAYER_OUTPUTS
+from grukit.formats.keras.weight_layouts import KerasLayer
+from grukit.formats.keras.weights_only import version_numbers
+from grukit.formats.keras.wiring import Wiring, flattened, wiring_of
 
 _HARMLESS_MODULES = [None, "keras", "keras.layers", "keras.initializers", "keras.regularizers", "keras.constraints"]
-_HARMLESS_MODULES += ["keras.src.models.functional"]
+_HARMLESS_MODULES += ["keras.src.models.functional", "keras.src.ops.numpy", "keras.src.ops.nn", "keras.src.ops.core"]
 _HARMLESS_CLASSES = {*MODELS, *DECLARATIONS, *PASS_THROUGH, "RNN", *(f"{each}Cell" for each in RECURRENT)}
 _HARMLESS_CLASSES |= {"DTypePolicy", "FloatDTypePolicy", "__keras_tensor__", "__tuple__"}
-# grukit does not read these layers, but they often stand beside a recurrent layer that it does read.
-_HARMLESS_CLASSES |= {"Add", "Multiply", "Concatenate", "Masking", "Flatten", "RepeatVector", "BatchNormalization"}
-_HARMLESS_CLASSES |= {"Conv1D", "MaxPooling1D", "AveragePooling1D", "GlobalMaxPooling1D", "GlobalAveragePooling1D"}
+_HARMLESS_CLASSES |= {"__slice__", "__ellipsis__", "__numpy__", "__tensor__", "TrueDivide", "Abs"}
+_HARMLESS_CLASSES |= {name.title().replace("_", "") for name in FUNCTIONS}
 _HARMLESS_CLASSES |= {"Zeros", "Ones", "Constant", "Orthogonal", "RandomNormal", "RandomUniform", "TruncatedNormal"}
 _HARMLESS_CLASSES |= {f"{author}{kind}" for author in ("Glorot", "He", "Lecun") for kind in ("Normal", "Uniform")}
 _HARMLESS_CLASSES |= {"VarianceScaling", "L1", "L2", "L1L2", "MaxNorm", "MinMaxNorm", "NonNeg", "UnitNorm"}
-# The rebuilt layers return every step, take batches first, start from zeros and are not quantised.
-_NOT_REBUILT = ("return_sequences", "time_major", "stateful", "sparse", "quantization_config", "rms_scaling")
+# The rebuilt layers take batches first and start from zeros. Not every version of Keras 3 knows the other settings.
+_NOT_REBUILT = ("time_major", "stateful", "sparse", "rms_scaling", "renorm", "use_gate", "causal")
 
 
 def check_harmless(objects: Sequence[dict[str, Any]]) -> None:
@@ -86,58 +90,117 @@ def _loaded(keras: Any, path: Path, suffix: str) -> Any:
         return keras.saving.load_model(copy, compile=False, safe_mode=True)
 
 
-def run_file(path: Path, suffix: str, sequence: str | None, x: np.ndarray) -> np.ndarray:
-    """Run a whole file that `check_harmless` has passed. Inputs other than `sequence` are states, and get zeros."""
+def installed_version() -> tuple[int, ...]:
+    with _keras() as keras:
+        return version_numbers(keras.__version__)
+
+
+def _named(keras: Any, names: Any, outputs: Any) -> Arrays:
+    return dict(zip(names, map(keras.ops.convert_to_numpy, keras.tree.flatten(outputs)), strict=False))
+
+
+def run_file(path: Path, suffix: str, wiring: Wiring, inputs: Arrays) -> Arrays:
+    """Run a whole file that `check_harmless` has passed. Inputs that are not given are states, and get zeros."""
+    rows = len(next(iter(inputs.values())))
     with _keras() as keras:
         model = _loaded(keras, path, suffix)
-        inputs: Any = x
-        if len(model.inputs) > 1:
-            inputs = keras.tree.map_structure(
-                lambda each: x if each.name == sequence else np.zeros((len(x), *each.shape[1:]), np.float32),
-                model.input,
-            )
-        outputs = [keras.ops.convert_to_numpy(each) for each in keras.tree.flatten(model(inputs, training=False))]
-    return max(outputs, key=np.ndim)  # The sequence has one axis more than a state.
+        given = list(inputs.values())
+        if len(wiring.inputs) > 1:
+            declared = zip(wiring.inputs, keras.tree.flatten(model.input), strict=True)
+            given = [inputs[key] if key in inputs else np.zeros((rows, *each.shape[1:]), "f") for key, each in declared]
+        packed = given[0] if isinstance(model, keras.Sequential) else keras.tree.pack_sequence_as(model.input, given)
+        return _named(keras, wiring.outputs, model(packed, training=False))
 
 
-def run_layer_of_file(path: Path, suffix: str, place: Sequence[str], x: np.ndarray) -> np.ndarray:
+def run_layer_of_file(path: Path, suffix: str, place: Sequence[str], inputs: Arrays) -> Arrays:
     """Run one layer of such a file over all steps. `place` has the names of the nested models, and then the layer's."""
     with _keras() as keras:
         layer = _loaded(keras, path, suffix)
         for name in place:
-            layer = layer.get_layer(name)
+            layer = layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer.get_layer(name)
         for each in (layer, getattr(layer, "forward_layer", layer), getattr(layer, "backward_layer", layer)):
             each.return_sequences, each.stateful = True, False
-        return keras.ops.convert_to_numpy(keras.tree.flatten(layer(x, training=False))[0])
+        return _named(keras, LAYER_OUTPUTS, layer(inputs["input"], training=False))
 
 
-def run_rebuilt(layers: Sequence[StoredLayer], x: np.ndarray) -> np.ndarray:
-    """Run Keras layers that are built from the settings and the arrays as grukit read them."""
-    for stored in (each for each in layers if each.layer.config is not None):
-        arguments = [_arguments(each, stored.major_version) for each in stored.directions]
-        with _keras() as keras:
-            layer, *backward = (
-                getattr(keras.layers, each.kind)(**own) for each, own in zip(stored.directions, arguments, strict=True)
-            )
-            if backward:
-                layer = keras.layers.Bidirectional(layer, stored.layer.config.merge_mode, None, *backward)
-            layer.build(x.shape)
-            layer.set_weights([array for arrays in stored.arrays for array in arrays])
-            x = keras.ops.convert_to_numpy(layer(x))
-    return x
+def run_rebuilt_layer(stored: StoredLayer, inputs: Arrays) -> Arrays:
+    with _keras() as keras:
+        return _named(keras, LAYER_OUTPUTS, _call_rebuilt(keras, stored, [inputs["input"]], {}))
+
+
+def run_rebuilt(
+    model: KerasLayer, stored: Mapping[KerasLayer, StoredLayer], major_version: int, inputs: Arrays
+) -> Arrays:
+    """Run Keras layers that are built from the settings and the arrays, and connected, as grukit read them."""
+
+    def call(layer: KerasLayer, arguments: list[Any], options: dict[str, Any]) -> list[Any]:
+        assert layer.serialised
+        if layer.serialised.is_function:
+            name = function_name(layer.serialised.kind)
+            options = function_options(layer.serialised.kind, layer.serialised.settings, options)
+            arguments = arguments + [options.pop(key) for key in ("y", "key") if key in options]
+            if name == "get_item" and isinstance(arguments[1], list):
+                arguments[1] = tuple(arguments[1])
+            return [getattr(keras.ops, name)(*arguments, **options)]
+        if layer.kind in MODELS:
+            inner = wiring_of(layer, major_version)
+            return inner.run(inner.in_order(arguments[0]), call)
+        if layer.kind == "TimeDistributed":
+            x = arguments[0]
+            (y,) = call(layer.members[0], [keras.ops.reshape(x, (-1, *x.shape[2:]))], {})
+            y = keras.ops.reshape(y, (*x.shape[:2], *y.shape[1:]))
+            masked = keras.layers.TimeDistributed(keras.layers.Identity())(x)  # Its mask is the one that y needs.
+            return [keras.layers.Lambda(lambda _: y, mask=lambda _, mask: mask)(masked)]
+        return _call_rebuilt(keras, stored[layer], arguments, options)
+
+    with _keras() as keras:
+        wiring = wiring_of(model, major_version)
+        wiring = wiring if wiring.inputs.keys() <= inputs.keys() else wiring.without_states()
+        tensors = [keras.ops.convert_to_tensor(inputs[name]) for name in wiring.inputs]
+        return _named(keras, wiring.outputs, wiring.run(tensors, call))
+
+
+def _call_rebuilt(keras: Any, stored: StoredLayer, arguments: list[Any], options: dict[str, Any]) -> list[Any]:
+    if stored.config is None:
+        return arguments[:1]
+    layer, *backward = (
+        getattr(keras.layers, each.kind)(**_arguments(each, stored.version[0])) for each in stored.directions
+    )
+    if backward:
+        layer = keras.layers.Bidirectional(layer, stored.config.merge_mode, None, *backward)
+    if stored.directions[0].kind in RECURRENT:  # Keras 2 lists the states with the sequence.
+        x, *states = flattened(arguments)
+        arguments, options = [x], options | ({"initial_state": states} if states else {})
+    if getattr(stored.config, "causal", False):
+        options = options | {"use_causal_mask": True}
+
+    stand_ins = keras.tree.map_structure(  # These build the layer, and leave the real tensors their masks.
+        lambda each: keras.KerasTensor(each.shape, each.dtype) if keras.ops.is_tensor(each) else each,
+        [arguments, options],
+    )
+    layer(*stand_ins[0], **stand_ins[1])
+    layer.set_weights([array for arrays in stored.arrays for array in arrays])
+    getattr(layer, "finalize_state", lambda: None)()
+    return keras.tree.flatten(layer(*arguments, **options))
 
 
 def _arguments(layer: ConfiguredLayer, major_version: int) -> dict[str, Any]:
-    arguments = {key: value for key, value in msgspec.structs.asdict(layer.config).items() if key not in _NOT_REBUILT}
+    if layer.kind == "LeakyReLU":
+        slope = layer.config.negative_slope
+        return {"negative_slope": layer.config.alpha if slope is None else slope}
+    arguments = {
+        field.name: value
+        for field in msgspec.structs.fields(layer.config)
+        if field.name not in _NOT_REBUILT and (value := getattr(layer.config, field.name)) != field.default
+    }
     for key in ("activation", "recurrent_activation"):
         if arguments.get(key) == "identity":
             arguments[key] = "linear"
         elif arguments.get(key) == "hard_sigmoid" and major_version < 3:
             arguments[key] = _hard_sigmoid_of_keras_2
-    if layer.kind == "LeakyReLU":
-        slope = layer.config.negative_slope
-        return {"negative_slope": layer.config.alpha if slope is None else slope}
-    return arguments | ({"return_sequences": True} if layer.kind in RECURRENT else {})
+    if layer.kind == "BatchNormalization" and isinstance(layer.config.axis, list):
+        (arguments["axis"],) = layer.config.axis
+    return arguments | ({"reset_after": layer.config.reset_after} if layer.kind == "GRU" else {})
 
 
 def _hard_sigmoid_of_keras_2(a: Any) -> Any:

@@ -7,31 +7,39 @@ There are two layouts. The older (.h5) lists each layer's weights under the laye
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from grukit.errors import ModelError
-from grukit.formats.keras.configuration import MODELS, SerialisedLayer
+from grukit.formats.keras.configuration import CONTAINERS, MODELS, SerialisedLayer
 from grukit.formats.keras.hdf5 import Hdf5File
 
 _CELL = re.compile(r"(.*?)(?:(?:^|/)(forward|backward)_layer)?(?:^|/)cell/(?:cells/\w+/)?vars/1")
-_CREATION_ORDER = ("kernel", "recurrent_kernel", "bias", "embeddings", "gamma", "beta")
+_CREATION_ORDER = ["depthwise_kernel", "pointwise_kernel", "kernel", "recurrent_kernel", "bias", "embeddings", "gamma"]
+_CREATION_ORDER += ["beta", "moving_mean", "moving_variance", "mean", "variance", "count", "alpha", "scale"]
+_CREATION_ORDER += ["concat_score_weight"]
+# The products of a MultiHeadAttention, with their names in the older and in the newer layout.
+_PROJECTIONS = {"query": "query_dense", "key": "key_dense", "value": "value_dense", "attention_output": "output_dense"}
 
 
-@dataclass
+@dataclass(eq=False)
 class KerasLayer:
     name: str
     serialised: SerialisedLayer | None  # None where the file has weights but no configuration for them
     paths: list[str]  # the places of its weights, as the file lists them
     recurrent: bool = False
-    members: list["KerasLayer"] = field(default_factory=list)  # the layers of a model
+    members: list["KerasLayer"] = field(default_factory=list)  # the layers of a model, or of a TimeDistributed
 
     @property
     def kind(self) -> str | None:
         return self.serialised.kind if self.serialised else None
 
+    @property
+    def title(self) -> str:
+        return f"the layer {self.kind!r:.80} ({self.name!r:.200})"
+
 
 def leaves(layer: KerasLayer) -> Iterator[KerasLayer]:
-    if layer.kind in MODELS:
+    if layer.kind in CONTAINERS:
         for each in layer.members:
             yield from leaves(each)
     else:
@@ -41,17 +49,24 @@ def leaves(layer: KerasLayer) -> Iterator[KerasLayer]:
 def weights_by_direction(layer: KerasLayer, older_layout: bool) -> list[list[str]]:
     """The paths of a layer's weights in the order in which Keras creates them, with a list for each direction.
 
+    A MultiHeadAttention has a list for each of its products instead.
     The older layout lists trainable weights before frozen ones, so there only the names show which weight is which.
     """
     groups: dict[str, list[str]] = {}
+    attention = layer.kind == "MultiHeadAttention"
     for path in layer.paths:
-        groups.setdefault(path.rpartition("/")[0] if layer.recurrent else "", []).append(path)
+        groups.setdefault(path.rpartition("/")[0] if layer.recurrent or attention else "", []).append(path)
     if any("/cell/cells/" in f"/{group}" for group in groups):
         raise ModelError("the class 'StackedRNNCells' is not supported")
     if not older_layout:
         return list(groups.values())
     order = list(groups)
-    if len(order) > 1:
+    if attention:
+        by_name = {group.rpartition("/")[2]: group for group in groups}
+        if len(groups) != len(_PROJECTIONS) or by_name.keys() != _PROJECTIONS.keys():
+            raise ModelError(f"its weights are not those of the products {', '.join(_PROJECTIONS)}")
+        order = [by_name[name] for name in _PROJECTIONS]
+    elif len(order) > 1:
         first, second = (set(each.split("/")) for each in order[:2])
         forward = [any(part.startswith("forward_") for part in own) for own in (first - second, second - first)]
         if len(order) > 2 or sum(forward) != 1:
@@ -84,7 +99,8 @@ def read_older_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[Ke
         layer = KerasLayer(serialised.name, serialised, paths, any("recurrent_kernel" in p[start:] for p in paths))
         for member in serialised.members:
             own = [each for each in paths if _scopes(member) & set(each[start:].split("/")[:-1])]
-            layer.members.append(located(member, paths if member.kind in MODELS else own, start))
+            everything = member.kind in MODELS or serialised.kind == "TimeDistributed"
+            layer.members.append(located(member, paths if everything else own, start))
         return layer
 
     whole = None
@@ -106,6 +122,10 @@ def read_older_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[Ke
 def _scopes(layer: SerialisedLayer) -> set[str]:
     """The names under which a layer's weights may lie. Keras 3 omits a Bidirectional's name from some of its paths."""
     match layer.settings:
+        case _ if layer.kind == "TimeDistributed":
+            return {layer.name}.union(*map(_scopes, layer.members))
+        case _ if layer.kind in MODELS:
+            return set().union(*map(_scopes, layer.members))
         case {"layer": {"config": {"name": str(forward)}}, "backward_layer": {"config": {"name": str(backward)}}}:
             return {layer.name} | {each for each in (forward, backward) if each.startswith(("forward_", "backward_"))}
     return {layer.name}
@@ -130,8 +150,16 @@ def read_newer_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[Ke
     def variables(*groups: str) -> list[str]:
         return [path for group in groups for index in range(8) if (path := f"{group}/vars/{index}") in file]
 
+    met: dict[str, list[KerasLayer]] = {}  # by name
+
     def located(serialised: SerialisedLayer, path: str) -> KerasLayer:
-        layer = KerasLayer(serialised.name, serialised, variables(*cells.get(path, (path, f"{path}/layer"))))
+        """The weights of a layer that several models contain are stored once, where Keras first meets it."""
+        if serialised.shared_object_id is not None and path not in file:  # Only the later mentions have this mark.
+            same = [each for each in met.get(serialised.name, []) if each.kind == serialised.kind]
+            if len(same) == 1:
+                return replace(same[0], serialised=serialised)
+        parts = [f"{path}/{private}{name}" for name in _PROJECTIONS.values() for private in ("", "_")]
+        layer = KerasLayer(serialised.name, serialised, variables(*cells.get(path, (path, *parts))))
         layer.recurrent = cells.pop(path, None) is not None
         if path and file.text(f"{path}/vars", "name") not in (None, layer.name):
             raise ModelError(f"its weights at {path!r:.200} are not those of the layer {layer.name!r:.200}")
@@ -140,8 +168,14 @@ def read_newer_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[Ke
         parent = older if older in file else f"{path}/layers".lstrip("/")
         for member in serialised.members:
             stem = _snake_case(member.class_name)
-            layer.members.append(located(member, f"{parent}/{stem}" + f"_{seen[stem]}" * bool(seen[stem])))
-            seen[stem] += 1
+            if member.kind.startswith("ops."):  # These are not layers, so Keras does not count them.
+                layer.members.append(KerasLayer(member.name, member, []))
+            elif serialised.kind == "TimeDistributed":
+                layer.members.append(located(member, f"{path}/layer"))
+            else:
+                layer.members.append(located(member, f"{parent}/{stem}" + f"_{seen[stem]}" * bool(seen[stem])))
+                seen[stem] += 1
+        met.setdefault(layer.name, []).append(layer)
         return layer
 
     whole = located(model, "") if model and model.kind in MODELS else None

@@ -1,0 +1,123 @@
+"""GRU, LSTM, SimpleRNN and Bidirectional."""
+
+from typing import Any
+
+import numpy as np
+
+from grukit import cells
+from grukit.equations import Node, where
+from grukit.errors import ModelError
+from grukit.formats.common.foreign_weights import by_gate, traced
+from grukit.formats.keras.stored_layer import GATES, StoredLayer
+from grukit.formats.keras.translation.tensors import Tensor, combine, concatenate, needs_fixed_length, tensor
+from grukit.formats.keras.wiring import flattened
+from grukit.graph import Linear, RecurrentStack, Scan
+
+_MERGES = {"sum": Node.__add__, "ave": lambda a, b: (a + b) * 0.5, "mul": Node.__mul__}
+
+
+def recurrent(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask: Any = None) -> list[Tensor]:
+    # Keras 2 lists the states with the sequence.
+    x, *states = (tensor(each) for each in list(flattened([inputs, initial_state or []])) or [None])
+    explicit = next(flattened([mask]), None)
+    mask = passed_on = explicit or x.mask
+    if states and not explicit and stored.version >= (3,):  # Keras 3 finds a mask only in a call with one argument.
+        mask = None
+    if x.rank != 3 or (mask is not None and tensor(mask).rank != 2):
+        raise ModelError("its input must have the axes (batch, steps, features), and its mask (batch, steps)")
+    if x.time == 2 or any(each.time for each in states) or (mask and mask.time != x.time):
+        raise needs_fixed_length("it treats the steps as features")
+    stacks, config = stacks_of(stored), stored.directions[0].config
+    counts = [stack.directions * len(stack.state_sizes) for stack in stacks]
+    if len(states) not in (0, sum(counts)):
+        raise ModelError(f"it has {sum(counts)} states, but is given {len(states)}")
+    both = len(stored.directions) == 2
+    zeros = config.return_sequences if both else config.zero_output_for_mask  # at masked steps
+    outputs: list[Tensor] = []
+    finals: list[Tensor] = []
+    for stack, count in zip(stacks, counts, strict=True):
+        given, states = states[:count], states[count:]
+        sequence, own = _scan(stack, x, mask, given)
+        if mask and (zeros or given):
+            sequence = _masked(sequence, mask, stack, zeros)
+        if config.return_sequences:
+            outputs.append(sequence.reversed() if both and outputs else sequence)
+        elif mask and (zeros or given) and stack.directions == 1:
+            outputs.append(sequence.last())
+        else:
+            outputs.append(concatenate(own[:: len(stack.state_sizes)], -1))
+        finals += own
+    if both:
+        outputs = _merged(stored, outputs)
+    return [
+        each.with_mask(passed_on if config.return_sequences else None) for each in outputs
+    ] + finals * config.return_state
+
+
+def _scan(stack: RecurrentStack, x: Tensor, mask: Tensor | None, given: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The output, and the final states. Keras lists the states of one direction before those of the other."""
+    count = len(stack.state_sizes)
+    starts = [concatenate([each.expanded(1) for each in given[index::count]], 1) for index in range(len(given[:count]))]
+    scan = Scan(stack, along_time=x.time is not None, masked=mask is not None, given_state=bool(given))
+    output, *states = x.builder.results(scan, *(each.frame for each in (x, mask, *starts) if each))
+    finals = [Tensor(x.builder, each, rows=x.rows) for each in states]
+    return x.with_frame(output), [each.taken(np.array(side), 1) for side in range(stack.directions) for each in finals]
+
+
+def _masked(sequence: Tensor, mask: Tensor, stack: RecurrentStack, zeros: bool) -> Tensor:
+    """Without `zeros`, a masked step repeats the output before it, and only steps before the first output are zero."""
+    mask = mask.reversed() if stack.flip_output else mask
+    shown = mask if zeros else mask.any_so_far()
+    return combine(lambda valid, a: where(valid, a, 0), shown.expanded(-1), sequence)
+
+
+def _merged(stored: StoredLayer, outputs: list[Tensor]) -> list[Tensor]:
+    """`outputs` has one tensor for each direction, or one in which they are concatenated."""
+    mode = stored.config.merge_mode
+    if mode == "concat":
+        return [concatenate(outputs, -1)]
+    if len(outputs) == 1:
+        (both,), size = outputs, outputs[0].shape[-1] // 2
+        if mode in ("sum", "ave"):  # As a linear layer, this keeps the model a chain of torch's layers.
+            weight = np.tile(np.eye(size, dtype=np.float32) * (1 if mode == "sum" else 0.5), 2)
+            return [both.apply(stored.shared("merge", lambda: Linear(weight)))]
+        outputs = [both.taken(start + np.arange(size), both.rank - 1) for start in (0, size)]
+    return outputs if mode is None else [combine(_MERGES[mode], *outputs)]
+
+
+def stacks_of(stored: StoredLayer) -> list[RecurrentStack]:
+    """One stack, or two for a Bidirectional whose directions differ."""
+
+    def make() -> list[RecurrentStack]:
+        if stored.directions[0].kind not in GATES or len(stored.arrays) != len(stored.directions):
+            raise ModelError(f"its weights are not those of the class {stored.kind}")
+        stacks = [_one_direction(stored, index) for index in range(len(stored.directions))]
+        first, last = stacks[0], stacks[-1]
+        if (first.equations, first.hidden_size) == (last.equations, last.hidden_size) and first.reverse < last.reverse:
+            return [RecurrentStack(first.equations, first.weights + last.weights, (False, True))]
+        return stacks
+
+    return stored.shared("stacks", make)
+
+
+def _one_direction(stored: StoredLayer, direction: int) -> RecurrentStack:
+    kind, config = stored.directions[direction].kind, stored.directions[direction].config
+    gates, reset_after = GATES[kind], kind == "GRU" and config.reset_after
+    width = len(gates) * config.units
+    bias_shape = ((2, width) if reset_after else (width,)) if config.use_bias else None
+    kernel, recurrent_kernel, bias = stored.take(
+        direction, kernel=(None, width), recurrent_kernel=(config.units, width), bias=bias_shape
+    )
+    weights = by_gate("W_", gates, kernel.T.copy()) | by_gate("U_", gates, recurrent_kernel.T.copy())
+    if bias is not None:
+        biases = bias if reset_after else (bias, np.zeros_like(bias))
+        weights |= by_gate("b_i", gates, biases[0]) | by_gate("b_h", gates, biases[1])
+    options: dict[str, Any] = {"activation": stored.activation("activation", config.activation)}
+    if kind != "SimpleRNN":
+        options["gate_activation"] = stored.activation("recurrent_activation", config.recurrent_activation)
+    if any("softmax" in each.name for each in options.values()):
+        raise ModelError("softmax is not supported as the activation of a cell")
+    if kind == "GRU":
+        options["reset_after"] = reset_after
+    equations = traced({"GRU": cells.gru, "LSTM": cells.lstm, "SimpleRNN": cells.rnn}[kind], config.use_bias, **options)
+    return RecurrentStack(equations, (weights,), (config.go_backwards,), flip_output=config.go_backwards)

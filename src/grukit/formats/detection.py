@@ -15,7 +15,7 @@ from grukit.formats.common.safetensors_file import SafetensorsFile
 from grukit.formats.common.size_limits import check_growth, check_size
 
 RUN_MODEL = "model.safetensors"  # the model file in the folder of a training run
-_FORMATS = "grukit reads .safetensors, .onnx, .keras, .h5 and what torch.save writes"
+_FORMATS = "grukit reads .safetensors, .onnx, .keras, .h5, what torch.save writes, and audio plug-ins' JSON"
 _DAMAGED_ARCHIVE = "it is damaged or incomplete ({}): copy or save it again"
 
 
@@ -47,6 +47,11 @@ def _reader(path: Path, closing: ExitStack) -> ModelReader:
         start = file.read(64)
     if start[8:9] == b"{" and (start[4:8] == bytes(4) or path.suffix.lower() == ".safetensors"):
         return _safetensors_reader(path, closing)
+    if start[4:8] == b"TFL3":
+        raise ModelError(
+            "it is a TFLite file, which is not supported: open the Keras model that it was converted from, "
+            "or convert it with python -m tf2onnx.convert --tflite FILE --output model.onnx"
+        )
     if start.startswith(b"PK\3\4"):
         return _archive_reader(path, closing)
     if start.startswith(b"\x89HDF"):
@@ -56,7 +61,9 @@ def _reader(path: Path, closing: ExitStack) -> ModelReader:
     if start.startswith(b"version https://git-lfs"):
         raise ModelError("it is a Git LFS pointer, not the model itself: run git lfs pull")
     if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")):
-        raise ModelError(f"it is JSON text, which is not supported: {_FORMATS}")
+        from grukit.formats.plugins.json_file import json_reader
+
+        return json_reader(path)
     if start.startswith(b"\x08") or (start and path.suffix.lower() == ".onnx"):  # 8 starts the field ir_version.
         with needs("onnx", "Reading ONNX files"):
             from grukit.formats.onnx.onnx_reader import OnnxReader

@@ -30,6 +30,11 @@ def by_gate(prefix: str, gates: Sequence[str], stacked: np.ndarray) -> Weights:
     return {prefix + gate: block for gate, block in zip(gates, np.split(stacked, len(gates)), strict=True)}
 
 
+def by_gates(gates: Sequence[str], **stacked: np.ndarray) -> Weights:
+    """`by_gate` for several arrays, each named by its prefix."""
+    return {symbol: block for name in stacked for symbol, block in by_gate(name, gates, stacked[name].copy()).items()}
+
+
 def traced(cell: Cell, bias: bool, **options: Any) -> Equations:
     """Trace a cell whose activations are `Activation`s or functions, and record a readable name for each of them."""
     functions = dict(options)

@@ -85,7 +85,7 @@ class StateDictReader(ModelReader):
         if others := others + rest:
             raise NoChainError(
                 f"it holds {others[0]!r:.200} beside {first!r:.200}, and a state dict does not say how its modules are "
-                "connected, so it is not known to be a plain chain"
+                "connected. Load it into its module, and pass that to grukit.save with an example input"
             )
         with errors_in(f"layer {first!r:.200}"):
             return self.layer(first, unrecorded)

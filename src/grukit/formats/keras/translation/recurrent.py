@@ -7,7 +7,7 @@ import numpy as np
 from grukit import cells
 from grukit.equations import Node, where
 from grukit.errors import ModelError
-from grukit.formats.common.foreign_weights import by_gate, traced
+from grukit.formats.common.foreign_weights import by_gates, traced
 from grukit.formats.keras.stored_layer import GATES, StoredLayer
 from grukit.formats.keras.translation.tensors import Tensor, combine, concatenate, needs_fixed_length, tensor
 from grukit.formats.keras.wiring import flattened
@@ -108,10 +108,10 @@ def _one_direction(stored: StoredLayer, direction: int) -> RecurrentStack:
     kernel, recurrent_kernel, bias = stored.take(
         direction, kernel=(None, width), recurrent_kernel=(config.units, width), bias=bias_shape
     )
-    weights = by_gate("W_", gates, kernel.T.copy()) | by_gate("U_", gates, recurrent_kernel.T.copy())
+    weights = by_gates(gates, W_=kernel.T, U_=recurrent_kernel.T)
     if bias is not None:
         biases = bias if reset_after else (bias, np.zeros_like(bias))
-        weights |= by_gate("b_i", gates, biases[0]) | by_gate("b_h", gates, biases[1])
+        weights |= by_gates(gates, b_i=biases[0], b_h=biases[1])
     options: dict[str, Any] = {"activation": stored.activation("activation", config.activation)}
     if kind != "SimpleRNN":
         options["gate_activation"] = stored.activation("recurrent_activation", config.recurrent_activation)

@@ -1,0 +1,1 @@
+"""The JSON files that audio plug-ins load."""

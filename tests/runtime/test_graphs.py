@@ -12,7 +12,7 @@ from grukit.cpu.programs import inference, job
 from grukit.graph.passes import lowering
 from grukit.runtime import Model
 
-SEEDS = range(*map(int, os.environ.get("GRUKIT_GRAPH_SEEDS", "0,12").split(",")))
+SEEDS = range(*map(int, os.environ.get("GRUKIT_GRAPH_SEEDS", "0,12").split(",")))  # widen it after a change
 
 
 @pytest.fixture(params=SEEDS)
@@ -22,6 +22,7 @@ def seed(request, monkeypatch):
     if request.param % 2:  # small matrices take stages of their own, in short windows
         monkeypatch.setattr(lowering, "BLOCK_WEIGHTS", 1)
         monkeypatch.setattr(inference, "WINDOW_VALUES", 1000)
+        monkeypatch.setattr(inference, "SEQUENCE_VALUES", 5000)
     return request.param
 
 

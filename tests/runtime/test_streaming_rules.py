@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import interpreter
 import numpy as np
@@ -144,3 +145,31 @@ def test_run_takes_lengths_and_states_by_their_names():
 def test_a_graph_that_is_not_valid_is_refused(function, message):
     with pytest.raises(ModelError, match=message):
         built(function)
+
+
+def test_many_groups_whose_tiles_all_differ():
+    weight, x = drawn(rng, 101 * 64, 2), rng.normal(size=(2, 1, 128))
+    graph = built(lambda builder, x: builder.convolve(x, weight, groups=64), ("time", "batch", 128))
+    np.testing.assert_allclose(Model(graph)(x)[0], interpreter.run(graph, {"x": x})["y"], atol=1e-5)
+
+
+def remembering():
+    """A graph with each kind of thing that a stream remembers, and 20 frames for it."""
+    own = np.random.default_rng(5)
+
+    def function(builder, x):
+        x = builder.transpose(builder.convolve(builder.transpose(x, (1, 0)), drawn(own, 4, 2, 2)), (1, 0))
+        ahead = builder.reduce(builder.add(g.Window(3, 2, before=2, after=2), x), "max", [0])
+        x = builder.add(stack("caru", 4, 2), builder.pointwise(lambda a, b: a * b, x, ahead))
+        x = builder.add(g.Accumulate("max"), builder.add(g.Window(2, stride=3), x))
+        return builder.add(stack("caru", 16, 64), builder.reshape(x, [16]))
+
+    return built(function, ("time", "batch", 2, 5)), own.normal(size=(20, 1, 2, 5))
+
+
+def test_a_stored_state_of_a_graph_keeps_its_meaning():
+    """The passes lay out the state, and users store it. If this fails, old states need a migration."""
+    graph, x = remembering()
+    stream = Model(graph).stream()
+    stream.state = np.load(Path(__file__).with_name("state_after_11.npy"))
+    np.testing.assert_allclose(stream.run(x[11:]), Model(graph).stream().run(x)[11:], atol=1e-5)

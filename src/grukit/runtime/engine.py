@@ -85,6 +85,6 @@ class Engine:
         return call, arrays
 
     def _forms(self, rows: bool | None) -> list[Form]:
-        batched = [rows] if rows is not None else [True, False] if self.graph.batched else [False]
+        batched = [True] if rows else [rows is None, rows is not None] if self.graph.batched else [False]
         stacked = [False] if self.graph.timed else [True] if rows is not None else [False, True]
         return [Form(each, stack, squeezed) for squeezed in (False, True) for stack in stacked for each in batched]

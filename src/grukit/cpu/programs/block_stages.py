@@ -29,6 +29,7 @@ class WeightStore:
 
     def __init__(self) -> None:
         self._arrays: dict[int, np.ndarray] = {}
+        self._contents: dict[bytes, int] = {}
         self.size = 0
 
     def add(self, array: np.ndarray) -> int:
@@ -37,7 +38,14 @@ class WeightStore:
         self.size += whole_lines(array.size, "float")
         return offset
 
+    def add_once(self, content: bytes) -> int:
+        """An unrolled layer uses the same weights at each step."""
+        if content not in self._contents:
+            self._contents[content] = self.add(np.frombuffer(content, np.float32))
+        return self._contents[content]
+
     def move_to(self, words: np.ndarray) -> None:
+        self._contents.clear()
         words[:] = 0
         while self._arrays:
             offset, array = self._arrays.popitem()

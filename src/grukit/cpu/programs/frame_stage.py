@@ -1,10 +1,13 @@
 """The stage that takes each frame of each row through its steps, tick by tick."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
+
+import numpy as np
 
 from grukit.cpu.codegen.ir import (
     Index,
@@ -25,7 +28,6 @@ from grukit.cpu.codegen.vectors import Width
 from grukit.cpu.kernels.frames.nest import nest
 from grukit.cpu.kernels.frames.tiling import TiledNest
 from grukit.cpu.programs.block_stages import WeightStore
-from grukit.graph.passes.memory import innermost
 from grukit.graph.passes.steps import Buffer, Delay, Deliver, Frames, Lookup, Loop, Nest, Revisit, Step
 from grukit.graph.timing import PLAIN, Timing
 
@@ -41,6 +43,11 @@ class Tick:
     length: Index = 0  # of the row in this call
     whole: Truth = True  # whether the row ends with this call
     uneven: bool = False  # whether any value's frames are not the input's
+    turn: Index = 0  # of the `Loop` that is running
+
+    def at(self, buffer: Buffer) -> Pointer:
+        start = self.pointer(buffer.root, self.time)
+        return start + self.turn * buffer.stride if buffer.stride else start
 
     def is_due(self, timing: Timing) -> Truth:
         since = self.earlier + self.time - timing.latency
@@ -72,42 +79,36 @@ class FrameStage:
         self._steps, self._target = stage.steps, target
         self._offsets: dict[Step, int] = {}
         self._tiled: dict[Step, tuple[Any, list[Buffer]]] = {}
-        for step in innermost(stage.steps):
+        for step in (each for outer in stage.steps for each in (outer, *outer.body)):
             if isinstance(step, Nest):
                 tiled = TiledNest(step, buffers, target)
-                self._tiled[step], self._offsets[step] = (tiled.tiling, tiled.buffers), store.add(tiled.data)
+                self._tiled[step], self._offsets[step] = (tiled.tiling, tiled.buffers), store.add_once(tiled.data)
                 step.terms, step.weights, step.operands, step.results = None, None, [], []  # they take much memory
             elif isinstance(step, Lookup):
-                self._offsets[step] = store.add(step.table)
+                self._offsets[step] = store.add_once(step.table.astype(np.float32).tobytes())
 
     def outline(self) -> list[Any]:
         """All that shapes its code, once the buffers have their places."""
 
-        def placed(buffer: Buffer | None) -> Any:
-            return buffer and (
-                buffer.space,
-                buffer.offset,
-                buffer.size,
-                buffer.timing,
-                buffer.integer,
-                buffer.stride,
-                placed(buffer.parent),
-            )
+        def placed(buffer: Buffer) -> Any:
+            root = buffer.root
+            return root.space, root.offset, root.size, root.integer, buffer.stride
 
         def outlined(step: Step) -> Any:
-            tiling, buffers = self._tiled.get(step, (None, [*step.reads, *step.writes, getattr(step, "ring", None)]))
-            settings = [
-                getattr(step, name, None) for name in ("window", "source", "result", "turns", "frames", "which")
-            ]
-            body = (
-                [outlined(each) for each in step.body]
-                if isinstance(step, Loop | Revisit)
-                else [placed(each) for each in buffers]
-            )
-            table = step.table.shape if isinstance(step, Lookup) else None
-            return type(step).__name__, step.timing, tiling, self._offsets.get(step), settings, table, body
+            buffers = [*step.reads, *step.writes]
+            match step:
+                case Nest():
+                    settings, buffers = self._tiled[step]
+                case Lookup(table):
+                    settings = table.shape
+                case Delay(window, source, result, ring):
+                    settings = window, source, result, ring and placed(ring)
+                case _:
+                    settings = [getattr(step, name) for name in step.__match_args__]
+            own = type(step).__name__, step.timing, self._offsets.get(step), settings
+            return own, list(map(placed, buffers)), list(map(outlined, step.body))
 
-        return [outlined(step) for step in self._steps]
+        return list(map(outlined, self._steps))
 
     def emit(self, tick: Tick) -> None:
         for timing, steps in groupby(self._steps, lambda step: step.timing):
@@ -120,9 +121,7 @@ class FrameStage:
             match step:
                 case Nest():
                     tiling, buffers = self._tiled[step]
-                    nest(
-                        tiling, tick.weights + self._offsets[step], *(tick.pointer(each, tick.time) for each in buffers)
-                    )
+                    nest(tiling, tick.weights + self._offsets[step], *(tick.at(each) for each in buffers))
                 case Lookup():
                     self._look_up(step, tick)
                 case Delay():
@@ -135,18 +134,27 @@ class FrameStage:
                             tick.pointer(step.reads[0], 0),
                             tick.pointer(step.writes[0], time),
                         )
-                case Loop(turns, body):
+                case Loop(turns):
                     with loop(0, turns) as turn:
-                        self._emit_steps(body, _moving(tick, tick.time, turn))
-                case Revisit(timing, which, body):
-                    first, stop = 0, tick.frames(timing)
-                    if step.timing and which == "so far":
-                        stop = smaller(stop, tick.frame(step.timing) + 1)
-                    elif which == "mirrored":
-                        stop = stop - tick.frame(timing)
-                        first = stop - 1
-                    with loop(first, stop) as frame:
-                        self._emit_steps(body, _moving(tick, frame * timing.rate + timing.latency, 0))
+                        self._emit_steps(step.body, replace(tick, turn=turn))
+                case Revisit():
+                    self._revisit(step, tick)
+
+    def _revisit(self, step: Revisit, tick: Tick) -> None:
+        timing, first, stop = step.frames, 0, tick.frames(step.frames)
+        if step.timing and step.which == "so far":
+            stop = smaller(stop, tick.frame(step.timing) + 1)
+        elif step.which == "mirrored":
+            stop = stop - tick.frame(timing)
+            first = stop - 1
+        with loop(first, stop, step.count) as start:
+            with loop(0, step.count) as index:
+                time = smaller(start + index, stop - 1) * timing.rate + timing.latency
+                for source, copy in zip(step.reads, step.writes, strict=False):
+                    _copy(self._width(source.size), tick.pointer(source, time), tick.at(copy) + index * source.size)
+                for ended in step.writes[len(step.reads) :]:
+                    tick.at(ended)[index] = select(start + index < stop, constant(Type("float"), 0), -math.inf)
+            self._emit_steps(step.body, tick)
 
     def _width(self, size: int) -> Width:
         return Width.fitting(size, "float", self._target)
@@ -154,13 +162,13 @@ class FrameStage:
     def _look_up(self, step: Lookup, tick: Tick) -> None:
         (tokens,), (rows,), (known, size) = step.reads, step.writes, step.table.shape
         with loop(0, tokens.size) as index:
-            token = clamped(tick.pointer(tokens, tick.time)[index], known - 1)
+            token = clamped(tick.at(tokens)[index], known - 1)
             source = tick.weights + (self._offsets[step] + token * size)
-            _copy(self._width(size), source, tick.pointer(rows, tick.time) + index * size)
+            _copy(self._width(size), source, tick.at(rows) + index * size)
 
     def _delay(self, step: Delay, tick: Tick) -> None:
         (source,), (result,), window = step.reads, step.writes, step.window
-        width, ring, frames = self._width(source.size), tick.pointer(step.ring or source, tick.time), 1
+        width, ring, frames = self._width(source.size), tick.at(step.ring or source), 1
         if step.ring:
             frames = (step.ring.size - 1) // source.size
             place = ring + (step.ring.size - 1)
@@ -169,22 +177,13 @@ class FrameStage:
                 newest = select(newest == frames, 0, newest)
                 place.store(newest.to("float"))
                 with when(tick.has_frame(step.source)):
-                    _copy(width, tick.pointer(source, tick.time), ring + newest * source.size)
+                    _copy(width, tick.at(source), ring + newest * source.size)
         with when(tick.has_frame(step.result)), loop(0, window.taps) as tap:
             frame = tick.frame(step.result) * window.stride + (tap * window.dilation - window.before)
             inside = (frame >= 0) & ((tick.whole == 0) | (frame < tick.frames(step.source)))
-            target = tick.pointer(result, tick.time) + tap * source.size
+            target = tick.at(result) + tap * source.size
             with when(inside):
                 slot = clamped(place.load(), frames - 1) + 1 + tap * window.dilation if step.ring else 0
                 _copy(width, ring + select(slot >= frames, slot - frames, slot) * source.size, target)
             with when(inside == 0):
                 width.cover(lambda column, count: (target + column).store(constant(Type("float", count), window.fill)))
-
-
-def _moving(tick: Tick, time: Index, turn: Index) -> Tick:
-    """With aliases at this time, and this far along their strides."""
-
-    def pointer(buffer: Buffer, now: Index) -> Pointer:
-        return tick.pointer(buffer.parent, time) + turn * buffer.stride if buffer.parent else tick.pointer(buffer, now)
-
-    return replace(tick, pointer=pointer)

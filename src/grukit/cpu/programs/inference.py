@@ -21,6 +21,7 @@ from grukit.graph import Graph
 START_COST = 30_000  # nanoseconds that it takes to hand work to a sleeping thread
 WINDOW_CHUNKS = 8  # a stage keeps its weights in the cache for this many chunks before the next one's turn
 WINDOW_VALUES = 2**21  # but the frames between the stages of a window take no more than this
+SEQUENCE_VALUES = 2**26  # where a window has to be the whole sequence, a block takes fewer rows to stay within this
 FRAME_CHUNK = 32  # steps of a chunk, where no stage of a matrix does most of the work
 
 Strides = Sequence[tuple[int, int]]  # of each port: from a frame to that of the next step, and of the next row
@@ -104,6 +105,8 @@ class InferenceProgram:
         if kernel.causal and kernel.footprint.sequence:
             fitting = max(1, WINDOW_VALUES // (chosen.rows * kernel.footprint.sequence))
             window = min(max(steps, 1), WINDOW_CHUNKS * chosen.chunk, fitting)
+        elif (rows := max(1, SEQUENCE_VALUES // max(1, window * kernel.footprint.sequence))) < chosen.rows:
+            chosen = chosen._replace(rows=rows, blocks=ceiling(batch, rows))
         stride = flags_size("float") + kernel.buffer_size(chosen.rows, window)
         stride += kernel.scratch_size(chosen.rows, chosen.chunks, chosen.members, 1 + by_direction)
         known = chosen._asdict() | {"steps": steps, "batch": batch}

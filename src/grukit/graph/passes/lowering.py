@@ -34,7 +34,7 @@ class Lowering:
         self._graph, self._is_chain = graph, layers_of(graph) is not None
         self.places = scans.state_places(graph)
         self._builder = builder = PhaseBuilder(precision, self.places[-1].stop if self.places else 0)
-        self._unplaced = iter(self.places)
+        self._unplaced, self._terms = iter(self.places), 0
         self._uses = Counter(
             [*(each for node in graph.nodes for each in node.operands), *(each.value for each in graph.outputs)]
         )
@@ -160,8 +160,9 @@ class Lowering:
         assert isinstance(operation, Linear | op.Convolution)
         matrix, rows = operation.weight.reshape(shape[-1], -1), math.prod(shape[:-1])
         groups = getattr(operation, "groups", 1)
-        if rows * groups * matrix.shape[1] > MAX_WORKING_VALUES:
-            raise ModelError(f"{node} reads more than {MAX_WORKING_VALUES:,} values for one frame")
+        self._terms += rows * groups * matrix.shape[1]
+        if self._terms > MAX_WORKING_VALUES:
+            raise ModelError(f"at {node}, the products of one frame read more than {MAX_WORKING_VALUES:,} values")
         as_stage = rows == groups == 1 and builder.timing is not None and self._in_blocks(matrix.size)
         view = views[0] if as_stage else builder.in_one_buffer(views[0])
         terms = _patches(operation, view, shape) if isinstance(operation, op.Convolution) else view

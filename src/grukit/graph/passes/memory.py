@@ -1,10 +1,10 @@
 """Drops the work that nothing needs, and gives each buffer its place."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from grukit.graph.passes.nests import COLUMNS
-from grukit.graph.passes.steps import OFFSET_BITS, Buffer, Frames, Loop, Nest, Program, Revisit, Stage, Step
+from grukit.graph.passes.steps import OFFSET_BITS, Buffer, Frames, Nest, Program, Stage, Step
 
 
 class Footprint(NamedTuple):
@@ -19,15 +19,10 @@ def steps_of(stage: Stage) -> list[Step]:
     return stage.steps if isinstance(stage, Frames) else [stage]
 
 
-def innermost(steps: Sequence[Step]) -> Iterator[Step]:
-    for step in steps:
-        yield from step.body if isinstance(step, Loop | Revisit) else [step]
-
-
 def prune(program: Program) -> None:
     """A nest stores only the results that another step reads, and a stage without steps goes."""
     stages = [stage for phase in program.phases for stage in phase]
-    read = {each.root for stage in stages for step in innermost(steps_of(stage)) for each in step.reads}
+    read = {each for stage in stages for step in steps_of(stage) for each in step.sources}
 
     def kept(steps: list[Step]) -> list[Step]:
         for step in steps:
@@ -35,9 +30,8 @@ def prune(program: Program) -> None:
                 step.writes = [each for each in step.writes if each.space != "scratch" or each in read]
                 numbers = {each.number for each in step.writes}
                 step.results = [each for each in step.results if each[1][0, 0] >> OFFSET_BITS in numbers]
-            elif isinstance(step, Loop | Revisit):
-                step.body = kept(step.body)
-        return [step for step in steps if step.writes]
+            step.body = kept(step.body)
+        return [step for step in steps if step.targets]
 
     for stage in stages:
         if isinstance(stage, Frames):
@@ -52,7 +46,7 @@ def place(program: Program) -> Footprint:
     within: list[dict[Buffer, tuple[int, int]]] = [{} for _ in stages]
     for number, stage in enumerate(stages):
         for position, step in enumerate(steps_of(stage)):
-            for buffer in (each.root for inner in innermost([step]) for each in (*inner.reads, *inner.writes)):
+            for buffer in (*step.sources, *step.targets):
                 if buffer.space == "scratch":
                     across[buffer] = across.get(buffer, (number,))[0], number
                     within[number][buffer] = within[number].get(buffer, (position,))[0], position

@@ -16,6 +16,7 @@ from grukit.graph.timing import Timing
 
 COLUMNS = 16  # fill the widest vector. Layouts must not depend on the target, because a stream's state shows them
 HEAVY_WEIGHTS = 16_384  # more than the nearest cache holds, so that reading them again costs more than copying operands
+MOST_FUSED = 64  # operations in one nest, whose code would otherwise take long to compile
 S = TypeVar("S", bound=Step)
 
 
@@ -74,7 +75,7 @@ class NestBuilder:
     def add(self, step: S) -> S:
         self.steps.append(step)
         self._count += 1
-        self._writers |= {each.number: (self._count, self.steps, step) for each in step.writes}
+        self._writers |= {each.number: (self._count, self.steps, step) for each in step.targets}
         return step
 
     @contextmanager
@@ -84,25 +85,18 @@ class NestBuilder:
         yield
         self.steps, self.timing = outer
 
-    def add_loop(self, loop: Any) -> None:
-        """A `Loop` joins an earlier one that it does not depend on: each then hides the other's latency."""
-        loop.reads += [each.root for step in loop.body for each in step.reads]
-        loop.writes += [each.root for step in loop.body for each in step.writes]
-        needed = set(loop.reads)
+    def add_loop(self, loop: Loop) -> None:
+        """A loop joins an earlier one that it does not depend on, because each then hides the other's latency."""
+        needed = set(loop.sources)
         for step in reversed(self.steps[-16:]):
             if isinstance(step, Loop):
-                alike = isinstance(loop, Loop) and (step.turns, step.timing) == (loop.turns, loop.timing)
-                if alike and not needed & set(step.writes):
+                if (step.turns, step.timing) == (loop.turns, loop.timing) and needed.isdisjoint(step.targets):
                     self.steps.remove(step)
-                    loop.body, loop.reads, loop.writes = (
-                        step.body + loop.body,
-                        step.reads + loop.reads,
-                        step.writes + loop.writes,
-                    )
+                    loop.body[:0] = step.body
                 break
-            if any(each.space == "state" for each in step.writes):
+            if any(each.space == "state" for each in step.targets):
                 break
-            needed.update(step.reads)
+            needed.update(step.sources)
         self.add(loop)
 
     def _nest(self, shape: tuple[int, int], **fields: Any) -> Nest:
@@ -133,7 +127,8 @@ class NestBuilder:
         *_, nest = max((each for each in writers if each[1] is self.steps), key=lambda each: each[0], default=[None])
         if not isinstance(nest, Nest) or nest.timing != self.timing or math.prod(nest.shape) != operands[0].size:
             return None
-        if nest.shape[1] < COLUMNS // 2 <= nest.shape[0]:  # its vectors are mostly empty
+        mostly_empty_vectors = nest.shape[1] < COLUMNS // 2 <= nest.shape[0]
+        if mostly_empty_vectors or len(nest.results) >= MOST_FUSED:
             return None
         own = {each.number for each in nest.writes}
         inner = [index for index, found in enumerate(sources) if own.intersection(found)]
@@ -239,12 +234,7 @@ class NestBuilder:
         order = memory_order(view)
         kept = [axis for axis in order if axis not in axes]
         sizes = [view.shape[axis] for axis in kept]
-        terms: View = view.transpose(kept + [axis for axis in order if axis in axes]).reshape(math.prod(sizes), -1)
-        if order[-1] in axes and terms.shape[1] >= 2 * COLUMNS:  # first along the lanes of vectors, then across them
-            missing = [(0, 0), (0, -terms.shape[1] % COLUMNS)]
-            terms = np.pad(terms, missing, "edge") if combine == "max" else np.pad(terms, missing, constant_values=-1)
-            terms = terms.reshape(len(terms), -1, COLUMNS).swapaxes(1, 2)
-            terms = self._write(self._nest((len(terms), COLUMNS), terms=terms, combine=combine), state(0))
+        terms = view.transpose(kept + [axis for axis in order if axis in axes])
         split = _rows_and_columns(sizes)
         result = self._write(self._nest(split, terms=terms.reshape(*split, -1), combine=combine), state(0))
         return np.expand_dims(result.reshape(sizes).transpose(np.argsort(kept)), tuple(axes))

@@ -1,7 +1,7 @@
 """Builds a program along time: it puts each step in its phase, and keeps what one tick leaves to the next."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from grukit.errors import ModelError
 from grukit.graph.model_graph import MAX_WORKING_VALUES
 from grukit.graph.operations import Window
 from grukit.graph.passes.nests import COLUMNS, NestBuilder
-from grukit.graph.passes.steps import OFFSET_MASK, Buffer, Delay, Dense, Frames, Recurrent, Revisit, Stage, Step, View
+from grukit.graph.passes.steps import OFFSET_MASK, Buffer, Delay, Dense, Frames, Recurrent, Revisit, Stage, View
 from grukit.graph.timing import Timing, latest
 
 
@@ -101,44 +101,45 @@ class PhaseBuilder(NestBuilder):
         self.store(view, kept)
         return Lowered(kept, None, self.phase + 1)
 
-    def revisited(self, values: Sequence[Lowered]) -> list[Lowered]:
-        """Sequences of one clock as aliases for a `Revisit`, with the first phase in which they are whole."""
-        aliases = []
-        for view in self.joined(values):
-            view = self.packed(view)
-            alias = self.buffer(view.size, "alias", parent=self.buffers_of(view)[0])
-            aliases.append(Lowered(alias.view[view & OFFSET_MASK], self.timing, self.phase + 1))
-        return aliases
+    def _revisit(self, values: Sequence[Lowered], which: Any, count: int) -> tuple[Revisit, list[View], int]:
+        """A loop over sequences of one clock, its views of `count` frames of each, and the phase that ends them."""
+        views = [self.packed(each) for each in self.joined(values)]
+        assert self.timing
+        step = Revisit(self.timing, which, count, reads=[self.buffers_of(each)[0] for each in views])
+        step.writes = [self.buffer(count * each.size) for each in views]
+        copies = [
+            to.view.reshape(count, -1)[:, of & OFFSET_MASK] for to, of in zip(step.writes, views, strict=True)
+        ]
+        return step, copies, self.phase
 
     def reversed(self, value: Lowered) -> Lowered:
         if value.timing is None:
             return value
-        (source,) = self.revisited([value])
-        self.enter(value.timing, source.phase)
-        result, body = self.buffer(source.view.size), list[Step]()
-        with self.inside(body):
-            self.store(self.buffers_of(source.view)[0].view, result.view)
-        self.add_loop(Revisit(value.timing, "mirrored", body, timing=self.timing))
-        return self.here(result.view[source.view & OFFSET_MASK])
+        step, (view,), phase = self._revisit([value], "mirrored", 1)
+        self.enter(value.timing, phase + 1)
+        step.timing = self.timing
+        self.add(step)
+        return self.here(view[0])
 
     def attended(self, query: Lowered, memory: Sequence[Lowered], causal: bool) -> Lowered:
-        """The softmax is summed up key by key, and rescaled whenever a larger score comes."""
-        key, value, *bias = self.revisited(memory)
-        assert key.timing
-        self.enter(query.timing, max(query.phase, key.phase))
-        heads = (*value.view.shape[:-1], 1)
-        starts = np.full(heads, np.finfo(np.float32).min), np.zeros(heads), np.zeros(value.view.shape)
+        """The softmax is summed up for a few keys at a time, and rescaled whenever a larger score comes."""
+        step, (keys, values, *bias), phase = self._revisit(memory, "so far" if causal else "all", COLUMNS)
+        self.enter(query.timing, max(query.phase, phase + 1))
+        step.timing = self.timing
+        step.writes.append(ended := self.buffer(COLUMNS))
+        heads = (1, *values.shape[1:-1], 1)
+        starts = np.full(heads, np.finfo(np.float32).min), np.zeros(heads), np.zeros((1, *values.shape[1:]))
         running = peak, weights, total = [self.copied(self.constant(each)) for each in starts]
-        body: list[Step] = []
-        with self.inside(body):
-            score = self.reduce(self.pointwise(state(0) * state(1), query.view, key.view), "sum", [len(heads) - 1])
-            if bias:
-                score = self.pointwise(state(0) + state(1), score, bias[0].view)
-            higher = maximum(state(0), state(1))
-            new, old = (exp(state(index) - higher) for index in (0, 1))
-            leaves = dict(zip(map(state, range(5)), (score, peak, weights, total, value.view), strict=True))
-            updates = self.equations([higher, state(2) * old + new, state(3) * old + state(4) * new], leaves)
-            for update, target in zip(updates, running, strict=True):
+        a, b, c = map(state, range(3))
+        with self.inside(step.body):
+            scores = self.reduce(self.pointwise(a * b, keys, query.view), "sum", [len(heads) - 1])
+            for each in (ended.view, *bias):
+                scores = self.pointwise(a + b, scores, each.reshape(-1, *[1] * (len(heads) - 1)))
+            higher = self.pointwise(maximum(a, b), self.reduce(scores, "max", [0]), peak)
+            new, old = (self.pointwise(exp(a - b), each, higher) for each in (scores, peak))
+            added = self.reduce(new, "sum", [0]), self.reduce(self.pointwise(a * b, values, new), "sum", [0])
+            sums = [self.pointwise(a + b * c, *each, old) for each in zip(added, running[1:], strict=True)]
+            for update, target in zip((higher, *sums), running, strict=True):
                 self.store(update, target)
-        self.add_loop(Revisit(key.timing, "so far" if causal else "all", body, timing=self.timing))
-        return self.here(self.pointwise(state(0) / where(state(1) <= 0, 1, state(1)), total, weights))
+        self.add(step)
+        return self.here(self.pointwise(a / where(b <= 0, 1, b), total, weights)[0])

@@ -183,5 +183,5 @@ def _sweep(
     with builder.inside(body):
         for view, target in zip(_step(builder, equations, weights, leaves, before, mask), after, strict=True):
             builder.store(view, target)
-    builder.add_loop(Loop(turns, body, timing=builder.timing))
+    builder.add_loop(Loop(turns, body=body, timing=builder.timing))
     return [each[1:] for each in histories]

@@ -49,6 +49,16 @@ class Step:
     timing: Timing | None = None  # the ticks at which it runs; None for always
     reads: list[Buffer] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)
+    body: list["Step"] = field(default_factory=list)  # of a loop
+
+    @property
+    def sources(self) -> list[Buffer]:
+        """What it or its body reads, with aliases resolved."""
+        return [each.root for step in (self, *self.body) for each in step.reads]
+
+    @property
+    def targets(self) -> list[Buffer]:
+        return [each.root for step in (self, *self.body) for each in step.writes]
 
 
 @dataclass(eq=False)
@@ -90,16 +100,19 @@ class Deliver(Step):
 @dataclass(eq=False)
 class Loop(Step):
     turns: int
-    body: list[Step]
 
 
 @dataclass(eq=False)
 class Revisit(Step):
-    """A loop over the frames of sequences that an earlier phase has finished. Aliases move from frame to frame."""
+    """A loop over the sequences that it reads, which an earlier phase has finished.
+
+    Each turn copies the next `count` frames of each to the buffer that it writes, and runs the body. A further buffer
+    gets a number for each frame: 0, or minus infinity where a frame is repeated because the sequence has ended.
+    """
 
     frames: Timing
     which: Literal["all", "so far", "mirrored"]
-    body: list[Step]
+    count: int = 1
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class _Tile:
         self._tiling, self._block, self._pointers, self._tile, self._row = tiling, block, pointers, tile, row
         self._data, self._lanes = pointers[DATA], vector_lanes(block.columns, tiling.lanes)
         self._vectors = list(product(range(block.tile_rows), range(0, block.columns, self._lanes)))  # row and column
-        self._rows = cache(self._row_pointers)
+        self._rows, self._neutral = cache(self._row_pointers), -math.inf if tiling.combine == "max" else 0
 
     def _row_pointers(self, access: Access) -> list[Pointer]:
         start = self._pointers[access.pointer] + _at(access.tiles, self._tile, self._data)
@@ -106,7 +106,7 @@ class _Tile:
 
     def _reduced(self) -> list[Value]:
         block = self._block
-        neutral = constant(Type("float", self._lanes), -math.inf if self._tiling.combine == "max" else 0)
+        neutral = constant(Type("float", self._lanes), self._neutral)
         if block.terms is None:
             return [neutral] * len(self._vectors)
         # A small tile sums alternate terms apart, to fill the pipeline.
@@ -116,9 +116,40 @@ class _Tile:
         panel = self._data.to(self._tiling.stored or "float") + _at(block.panels, self._tile, self._data)
         unrolled = chains * ceiling(UNROLLED, chains * len(self._vectors))
         for run in block.runs:
+            if run.is_contiguous and not self._tiling.stored:
+                for total, (row, column) in zip(sums[0], self._vectors, strict=True):
+                    starts = [rows[row] + (run.terms.start + each) for each in run.lanes[column : column + self._lanes]]
+                    total.value = self._combined(total.value, self._along_terms(starts, run.length))
+                continue
             size = run.length if run.length <= 2 * unrolled else unrolled
             in_tiles(run.length, size, lambda first, count, run=run: self._terms(run, rows, panel, sums, first, count))  # type: ignore[misc]
         return [reduce(self._combined, (each.value for each in own)) for own in zip(*sums, strict=True)]
+
+    def _along_terms(self, starts: list[Pointer], length: int) -> Value:
+        """A vector of the reductions of `length` numbers from each start."""
+        lanes = vector_lanes(length, self._tiling.lanes)
+        neutral = constant(Type("float", lanes), self._neutral)
+        totals = [Variable(neutral) for _ in starts]
+
+        def emit(first: Index, count: int) -> None:
+            for total, start in zip(totals, starts, strict=True):
+                parts = []
+                for offset in range(0, count, lanes):
+                    loaded = (start + first + offset).load(size := min(lanes, count - offset)).resized(lanes)
+                    parts.append(loaded.shuffled([*range(size), *range(lanes + size, 2 * lanes)], neutral))
+                total.value = self._combined(total.value, reduce(self._combined, parts))
+
+        in_tiles(length, lanes * ceiling(TOGETHER, len(starts)), emit)
+        vectors = [each.value for each in totals]
+        for _ in range(lanes.bit_length() - 1):  # each round halves the lanes that hold parts of one reduction
+            pairs = zip(vectors[::2], [*vectors[1::2], neutral], strict=False)
+            halves = [(a.shuffled(range(0, 2 * lanes, 2), b), a.shuffled(range(1, 2 * lanes, 2), b)) for a, b in pairs]
+            vectors = [self._combined(*each) for each in halves]
+        result = vectors[0].resized(self._lanes)
+        for done, vector in zip(range(lanes, self._lanes, lanes), vectors[1:], strict=False):
+            order = [*range(done), *range(self._lanes, 2 * self._lanes - done)]
+            result = result.shuffled(order, vector.resized(self._lanes))
+        return result
 
     def _terms(
         self, run: Run, rows: list[Pointer], panel: Pointer, sums: list[list[Variable]], first: Index, count: int

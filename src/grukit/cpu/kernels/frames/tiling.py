@@ -4,6 +4,7 @@ Rows whose accesses differ only in where they start form a class, and so do tile
 *block*: two rolled loops around one tile. So padding, strides, groups and permutations need no rule of their own.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -47,6 +48,11 @@ class Run(NamedTuple):
     terms: Series
     weights: Series
     lanes: Lanes
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether vectors can run along the terms, instead of along the columns."""
+        return self.terms.step == 1 and self.length >= 4 and min(self.lanes) >= 0
 
 
 class Block(NamedTuple):
@@ -112,6 +118,8 @@ class TiledNest:
         self._nest, self._known, self._target, self._lanes = nest, known, target, target.vector_bytes // 4
         expressions, results = listed([expression for expression, _ in nest.results])
         views = [nest.terms, *nest.operands]
+        # A reduction along memory takes a vector for each column, so its tiles are small.
+        self._along_terms = nest.weights is None and nest.terms is not None and 1 in np.diff(nest.terms[0, 0])
         copied: list[int] = []
         skips_zeros = nest.weights is not None
         while True:
@@ -120,17 +128,17 @@ class TiledNest:
             self._size = 0
             parts = [[] if view is None else self._parts(view) for view in views]
             copies = tuple(self._table_copy(parts, each) for each in copied)
-            if (blocks := self._blocks(parts, skips_zeros)) is not None:
+            left = [each for each, found in enumerate(parts) if found and each not in copied]
+            if (blocks := self._blocks(parts, skips_zeros, MOST_BLOCKS if left or skips_zeros else math.inf)) is not None:
                 break
             if skips_zeros:
                 skips_zeros = False
             else:
-                left = [each for each, found in enumerate(parts) if found and each not in copied]
                 copied.append(max(left, key=lambda each: self._irregularity(parts[each])))
         nest.writes += [self.buffers[each.target - 1] for each in copies]
         stored = None if nest.weights is None else STORED[nest.weights.dtype.name]
         self.tiling = Tiling(self._lanes, nest.combine, stored, expressions, results, copies, blocks)
-        self.data = np.frombuffer(b"".join(self._data), np.float32)
+        self.data = b"".join(self._data)
 
     def _added(self, array: np.ndarray) -> int:
         """Its offset in the data, in its own elements."""
@@ -189,6 +197,8 @@ class TiledNest:
         """A single row takes enough vectors to keep the multiply-add units busy; several share each weight."""
         nest, (rows, columns) = self._nest, self._nest.shape
         vectors, most = ceiling(columns, self._lanes), TOGETHER
+        if self._along_terms:
+            return 1
         if nest.terms is not None:
             most = min(BUSY_SUMS, most_sums(self._target)) if rows == 1 else max(1, self._target.registers // 8)
         if skips_zeros and nest.weights is not None and 1 < vectors <= MOST_BLOCKS // 2:
@@ -197,7 +207,7 @@ class TiledNest:
                 return 1
         return ceiling(vectors, ceiling(vectors, most))
 
-    def _blocks(self, parts: list[list[_Part]], skips_zeros: bool) -> tuple[Block, ...] | None:
+    def _blocks(self, parts: list[list[_Part]], skips_zeros: bool, most: float) -> tuple[Block, ...] | None:
         nest, (rows, columns) = self._nest, self._nest.shape
         width = self._tile_vectors(skips_zeros) * self._lanes
         terms, *operands = parts
@@ -219,7 +229,7 @@ class TiledNest:
                 pattern = patterns[-1][alike[0]].reshape(terms[0].offsets.shape[1:])
                 runs = [self._runs(pattern, tile * width, width, used) for tile, (_, used) in enumerate(panels)]
             for tiles in _classes((lanes[:, tile].tobytes(), runs[tile][1]) for tile in range(len(panels))):
-                if (cost := cost + max(1, len(runs[tiles[0]][1]))) > MOST_BLOCKS:
+                if (cost := cost + max(1, len(runs[tiles[0]][1]))) > most:
                     return None
                 count, accesses = min(width, columns - tiles[0] * width), {}
                 for index, part in enumerate(pointwise):
@@ -248,7 +258,7 @@ class TiledNest:
     def _tile_rows(self, rows: int, vectors: int) -> int:
         """The last tile overlaps the one before it, so the size is the one that repeats the fewest rows."""
         sums = TOGETHER if self._nest.terms is None else most_sums(self._target)
-        most = max(1, min(MOST_ROWS, sums // vectors))
+        most = 1 if self._along_terms else max(1, min(MOST_ROWS, sums // vectors))
         return ceiling(rows, ceiling(rows, most))
 
     def _panel(self, first: int, width: int, skips_zeros: bool) -> tuple[int, np.ndarray | None]:

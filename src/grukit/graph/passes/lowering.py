@@ -19,6 +19,7 @@ from grukit.graph.passes.steps import Buffer, Deliver, Dense, Lookup, Program, V
 from grukit.graph.timing import PLAIN, delay, obstacle
 
 BLOCK_WEIGHTS = 8192  # from here on, taking many frames through a matrix at once repays a stage of its own
+MOST_BLOCK_STAGES = 64  # each takes far longer to compile than a nest, and has a stage of frames after it
 
 
 def used_inputs(graph: Graph) -> tuple[Port, ...]:
@@ -131,7 +132,8 @@ class Lowering:
         return [builder.here(np.broadcast_to(view, self._graph.types[result].shape))]
 
     def _in_blocks(self, weights: int) -> bool:
-        return self._is_chain or (self._graph.timed and weights >= BLOCK_WEIGHTS)
+        repays = self._is_chain or (self._graph.timed and weights >= BLOCK_WEIGHTS)
+        return repays and sum(map(len, self._builder.phases)) < 2 * MOST_BLOCK_STAGES
 
     def _within_frame(self, node: GraphNode, views: Sequence[View], result: int) -> View:
         builder, shape = self._builder, self._graph.types[result].shape

@@ -107,9 +107,7 @@ class PhaseBuilder(NestBuilder):
         assert self.timing
         step = Revisit(self.timing, which, count, reads=[self.buffers_of(each)[0] for each in views])
         step.writes = [self.buffer(count * each.size) for each in views]
-        copies = [
-            to.view.reshape(count, -1)[:, of & OFFSET_MASK] for to, of in zip(step.writes, views, strict=True)
-        ]
+        copies = [to.view.reshape(count, -1)[:, of & OFFSET_MASK] for to, of in zip(step.writes, views, strict=True)]
         return step, copies, self.phase
 
     def reversed(self, value: Lowered) -> Lowered:

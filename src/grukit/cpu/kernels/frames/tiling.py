@@ -129,7 +129,8 @@ class TiledNest:
             parts = [[] if view is None else self._parts(view) for view in views]
             copies = tuple(self._table_copy(parts, each) for each in copied)
             left = [each for each, found in enumerate(parts) if found and each not in copied]
-            if (blocks := self._blocks(parts, skips_zeros, MOST_BLOCKS if left or skips_zeros else math.inf)) is not None:
+            most = MOST_BLOCKS if left or skips_zeros else math.inf
+            if (blocks := self._blocks(parts, skips_zeros, most)) is not None:
                 break
             if skips_zeros:
                 skips_zeros = False

@@ -2,20 +2,24 @@ import json
 import os
 import subprocess
 import sys
+import zlib
 from contextlib import suppress
 from random import Random
 
+import interpreter
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
 import torch
 from formats.support import DATA, assert_close, leaky, noise, places, shaken
+from graphs import RandomGraph
 
 import grukit
 from grukit import nn
 from grukit.errors import ModelError
 from grukit.formats import model_file
+from grukit.graph import Convolution, GraphBuilder
 
 pytestmark = pytest.mark.usefixtures("plain_torch")
 VERSION_1 = DATA / "version1.safetensors"
@@ -70,9 +74,69 @@ def test_a_file_of_version_1_runs_without_torch_onnx_or_h5py():
     subprocess.run([sys.executable, "-c", script, VERSION_1, DATA / "version1.npz"], check=True)
 
 
-def test_saving_gives_the_bytes_of_version_1(tmp_path):
-    grukit.save(grukit.load(VERSION_1), tmp_path / "m.safetensors")
-    assert (tmp_path / "m.safetensors").read_bytes() == VERSION_1.read_bytes()
+def test_version_1_migrates_with_its_layers_and_tensors(tmp_path):
+    grukit.save(grukit.load(VERSION_1), path := tmp_path / "m.safetensors")
+    (old, old_tensors), (new, tensors), stored = parts(VERSION_1), parts(path), np.load(DATA / "version1.npz")
+    assert new["version"] == 2 and new["operations"] == old["layers"]
+    np.testing.assert_equal(tensors, old_tensors)
+    assert_close(grukit.load(path)(stored["x"])[0], stored["output"])
+
+
+@pytest.mark.parametrize("kind", ["whole", "streams", "step"])
+def test_any_graph_comes_back_exactly(kind, tmp_path):
+    for seed in range(25):
+        made = RandomGraph(seed, kind)
+        grukit.save(made.graph, path := tmp_path / "m.safetensors")
+        back, inputs = grukit.load(path).graph, made.inputs(9, 2)
+        assert (back.inputs, back.outputs, back.carries) == (made.graph.inputs, made.graph.outputs, made.graph.carries)
+        np.testing.assert_equal(interpreter.run(back, inputs), interpreter.run(made.graph, inputs))
+
+
+@pytest.mark.parametrize(("precision", "share"), [("float32", 1.05), ("bfloat16", 0.55), ("int8", 0.3)])
+def test_shared_weights_and_index_maps_take_little_room(precision, share, tmp_path):
+    b, weight = GraphBuilder(), noise(128, 3, 128)
+    x, convolution = b.input("x", (128, 128)), Convolution(weight, None, 1, (1,), (1,), ((1, 1),), (1,))
+    for _ in range(4):
+        x = b.add(convolution, b.transpose(x, (1, 0)))
+    b.output("y", x, x.shape)
+    grukit.save(b.finish(), path := tmp_path / "m.safetensors", precision)
+    assert path.stat().st_size < share * weight.nbytes
+    nodes = grukit.load(path).graph.nodes
+    assert nodes[1].operation is nodes[3].operation and abs(nodes[1].operation.weight - weight).max() < 0.02
+
+
+def test_a_changed_graph_is_refused_or_valid(tmp_path):
+    random, path, opened = Random(0), tmp_path / "m.safetensors", 0
+    for seed in range(20):
+        grukit.save(RandomGraph(seed, "whole").graph, source := tmp_path / "source.safetensors")
+        for _ in range(30):
+            model, tensors = parts(source)
+            if random.random() < 0.8:
+                container, key = random.choice([each for each in places(model) if "equations" not in each])
+                container[key] = random.choice(ODD)
+            else:
+                tensors[random.choice(sorted(tensors))] = np.ones(
+                    random.choice([(), (5,), (2, 3)]), random.choice("fBb")
+                )
+            with suppress(ModelError):
+                opened += bool(grukit.load(rewrite(path, model, tensors)))
+    assert 0 < opened < 200
+
+
+@pytest.mark.parametrize(
+    ("shape", "differences", "message"),
+    [([2], [1, 1], "outside 2 values"), ([2], [0] * 10**6, "do not fill"), ([2**20, 2**20], [0], "a frame holds")],
+    ids=["outside", "too many", "too large"],
+)
+def test_hostile_indices(shape, differences, message, tmp_path):
+    b = GraphBuilder()
+    b.output("y", b.move(np.flip, b.input("x", (2,))), (2,))
+    grukit.save(b.finish(), path := tmp_path / "m.safetensors")
+    model, _ = parts(path)
+    model["operations"][0]["shape"] = shape
+    stored = np.frombuffer(zlib.compress(np.array(differences, "<i4").tobytes()), np.uint8)
+    with pytest.raises(ModelError, match=message):
+        grukit.load(rewrite(path, model, {"0.index": stored}))
 
 
 def test_layers_of_a_chain_and_the_folder_of_a_run(tmp_path):
@@ -134,7 +198,7 @@ def test_what_cannot_be_saved(model, name, options, message, tmp_path):
         (lambda content: content[:-1], "damaged or incomplete"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         (lambda content: (2**40).to_bytes(8, "little") + content[8:], "the limit is"),
-        (lambda content: content.replace(b'version\\":1', b'version\\":2'), "newer.*upgrade grukit"),
+        (lambda content: content.replace(b'version\\":1', b'version\\":3'), "newer.*upgrade grukit"),
         (lambda content: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (lambda content: b"<!DOCTYPE html>", "not a model file"),
         (lambda content: b'{"layers": []}', "JSON text, which is not supported"),
@@ -203,6 +267,6 @@ def test_a_bug_is_not_called_a_damaged_file(bug, monkeypatch):
     def broken(*arguments):
         raise bug("a bug")
 
-    monkeypatch.setattr(model_file, "Linear", broken)
+    monkeypatch.setattr(model_file.reader, "Linear", broken)
     with pytest.raises(bug, match=r"^'?a bug'?$"):
         grukit.load(VERSION_1)

@@ -65,15 +65,14 @@ def is_onnx(path: Path) -> bool:
 
 def encode(graph: Graph, path: Path, precision: str, lengths: bool) -> bytes:
     """The content that `save` would write to `path`."""
-    network = Network(layers_of(graph) or (), graph.batch_first)
     if precision not in PRECISIONS:
         raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r:.60}")
     if not is_onnx(path):
         if lengths:
             raise ArgumentError("lengths is an option of ONNX files: a model in a .safetensors file always takes them")
-        return model_file.encode(network, precision)
+        return model_file.encode(graph, precision)
     if precision != "float32":
         raise ArgumentError(f"ONNX files are written in float32: for {precision}, save as .safetensors")
     with needs("onnx", "Writing ONNX files"):
         from grukit.formats.onnx import onnx_writer
-    return onnx_writer.encode(network, lengths)
+    return onnx_writer.encode(Network(layers_of(graph) or (), graph.batch_first), lengths)

@@ -8,7 +8,7 @@ from typing import Any
 from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.extras import needs
 from grukit.formats import atomic, model_file
-from grukit.graph import Graph, Network, chain, layers_of
+from grukit.graph import Graph
 from grukit.graph.quantization import PRECISIONS
 from grukit.runtime import Model
 
@@ -44,8 +44,6 @@ def save(model: Any, path: str | os.PathLike[str], precision: str | None = None,
 
 
 def _network_of(model: Any) -> Graph:
-    if isinstance(model, Network):
-        return chain(model.layers, model.batch_first)
     if isinstance(model, Model | Graph):
         return model.graph if isinstance(model, Model) else model
     if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
@@ -75,4 +73,4 @@ def encode(graph: Graph, path: Path, precision: str, lengths: bool) -> bytes:
         raise ArgumentError(f"ONNX files are written in float32: for {precision}, save as .safetensors")
     with needs("onnx", "Writing ONNX files"):
         from grukit.formats.onnx import onnx_writer
-    return onnx_writer.encode(Network(layers_of(graph) or (), graph.batch_first), lengths)
+    return onnx_writer.encode(graph, lengths)

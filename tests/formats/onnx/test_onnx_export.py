@@ -1,13 +1,16 @@
+import interpreter
 import numpy as np
 import onnx
 import pytest
 import reference
 import torch
 from formats.support import assert_close, flat, leaky, noise, session, shaken
+from graphs import RandomGraph
 
 import grukit
 from grukit import nn
 from grukit.equations import cell, elu, hard_sigmoid, leaky_relu, sigmoid, tanh
+from grukit.graph import layers_of
 from grukit.nn.conversion import to_graph
 
 pytestmark = pytest.mark.usefixtures("plain_torch")
@@ -175,3 +178,15 @@ def test_pytorch_to_onnx_to_pytorch_gives_the_same_weights(kind, bias, tmp_path)
     grukit.save(source, tmp_path / "m.onnx")
     back = grukit.load(tmp_path / "m.onnx").to_torch()
     torch.testing.assert_close(back.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "lengths"), [("whole", None), ("whole", [17, 0, 12]), ("step", None)])
+def test_any_graph(kind, lengths, exported):
+    for seed in range(30):
+        made = RandomGraph(seed, kind)
+        graph, inputs = made.graph, made.inputs(17, 3)
+        fed = {"lengths": np.array(lengths)} if lengths else {}
+        model, expected = exported(graph, lengths=bool(lengths))[0], interpreter.run(graph, inputs, lengths)
+        if layers_of(graph) is None:
+            fed |= {port.name: inputs[port.name].astype(int if port.integer else "f4") for port in graph.inputs}
+            assert_close(model.run(list(expected), fed), list(expected.values()), 1e-3)

@@ -12,11 +12,11 @@ from grukit.formats.common.file_errors import NoChainError, errors_in, library_e
 from grukit.formats.common.foreign_weights import float_weights
 from grukit.formats.common.size_limits import check_growth
 from grukit.formats.onnx import recurrent_nodes
-from grukit.formats.onnx.activation_operators import OPERATORS
 from grukit.formats.onnx.axis_tracking import AxisPart, TrackedSequence, rejoined, roles_along
 from grukit.formats.onnx.constant_folding import FREE_SIZE, MOVING, OnnxGraph, declared_shape, operator, titled
 from grukit.graph import Activation, Embedding, Graph, Layer, LayerNorm, Linear, RecurrentStack, chain
 from grukit.graph.activations import OVER_FEATURES
+from grukit.graph.onnx.activation_operators import OPERATORS
 
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _SELU = {"alpha": 1.6732632, "gamma": 1.050701}

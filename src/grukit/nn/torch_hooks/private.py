@@ -77,15 +77,6 @@ def require(condition: Tensor, message: str) -> None:
     _assert_in_graph(condition.all(), message)
 
 
-def scan(step: Callable[..., Any], start: list[Tensor], steps: list[Tensor], constants: tuple[Tensor, ...]) -> Any:
-    """The loop that torch.onnx.export turns into a Scan."""
-    if not hasattr(torch.ops.higher_order, "scan"):
-        raise ArgumentError(
-            f"torch {torch.__version__} cannot export this cell's loop: use grukit.save, or dynamo=False"
-        )
-    return torch.ops.higher_order.scan(step, start, steps, constants)
-
-
 def forward_hooks(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
     """The hooks that run before a module's `forward`, and those that run after it."""
     before, after = (vars(module).get(name) for name in ("_forward_pre_hooks", "_forward_hooks"))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from grukit.equations import Equations, Node, where
-from grukit.equations.nodes import FRESH, INPUT, ZERO, evaluate, having, ordered, parameter, rebuilt, state
+from grukit.equations.nodes import FRESH, ZERO, evaluate, having, ordered, parameter, rebuilt, state
 
 # Given for each step and row, as 1 or 0: whether the step is within the row's length, and whether a reset precedes it.
 VALID, RESTART = parameter("?valid"), parameter("?restart")
@@ -16,7 +16,8 @@ class Loop(NamedTuple):
     output: Node
 
 
-def loop(equations: Equations, padded: bool, resets: bool = False) -> Loop:
+def loop(equations: Equations, padded: bool, resets: bool = False, holds: bool = False) -> Loop:
+    """A step that is not valid keeps the states. Its output is zero or, with `holds`, the first of them."""
     leaves = [state(index) for index in range(len(equations.states))] + [FRESH] * equations.uses("fresh")
     carried = [state(index) for index in range(len(leaves))]
     seen = {
@@ -26,10 +27,10 @@ def loop(equations: Equations, padded: bool, resets: bool = False) -> Loop:
     updates = [*evaluate(equations.updates, seen, rebuilt), ZERO][: len(carried)]
     output = updates[0]
     if padded:
-        output = where(VALID, output, 0)
+        output = where(VALID, output, carried[0] if holds else 0)
         updates = [where(VALID, new, old) for new, old in zip(updates, carried, strict=True)]
     roots = [*updates, output]
     looping = having(roots, lambda each, args: each.op == "state" or each in (VALID, RESTART) or any(args))
-    timed = having(roots, lambda each, args: each is INPUT or any(args)) - looping
+    timed = having(roots, lambda each, args: each.op == "input" or any(args)) - looping
     used = [arg for each in ordered(roots) if each in looping for arg in each.args] + roots
     return Loop([each for each in dict.fromkeys(used) if each in timed], carried, updates, output)

@@ -95,6 +95,7 @@ class FrameStage:
             return root.space, root.offset, root.size, root.integer, buffer.stride
 
         def outlined(step: Step) -> Any:
+            settings: Any = None
             buffers = [*step.reads, *step.writes]
             match step:
                 case Nest():
@@ -103,8 +104,12 @@ class FrameStage:
                     settings = table.shape
                 case Delay(window, source, result, ring):
                     settings = window, source, result, ring and placed(ring)
-                case _:
-                    settings = [getattr(step, name) for name in step.__match_args__]
+                case Deliver(result):
+                    settings = result
+                case Loop(turns):
+                    settings = turns
+                case Revisit(frames, which, count):
+                    settings = frames, which, count
             own = type(step).__name__, step.timing, self._offsets.get(step), settings
             return own, list(map(placed, buffers)), list(map(outlined, step.body))
 

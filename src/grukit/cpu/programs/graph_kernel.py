@@ -59,9 +59,11 @@ class GraphKernel:
         self.state_size, self.causal = program.state_size, obstacle(graph) is None
         memory.prune(program)
         self._phases, self._counter, self._cost = program.phases, program.counter, dot.cost
+        self._starts: list[int] = []  # of each stage's weights
         self._frames: dict[Stage, FrameStage] = {}
         self._layers: dict[Stage, DenseLayer | RecurrentLayer] = {}
         for stage in (stage for phase in program.phases for stage in phase):
+            self._starts.append(self.store.size)
             match stage:
                 case Frames():
                     self._frames[stage] = FrameStage(stage, program.buffers, self.store, target)
@@ -105,7 +107,7 @@ class GraphKernel:
         def outlined(stage: Stage) -> Any:
             if isinstance(stage, Frames):
                 return self._frames[stage].outline()
-            ends = [(each.space, each.offset, each.size) for each in (*stage.reads, *stage.writes)]
+            ends = [(each.space, each.offset, each.size, each.timing) for each in (*stage.reads, *stage.writes)]
             if isinstance(stage, Dense):
                 after = [
                     (each.gain is None, each.shift is None, each.epsilon) if isinstance(each, LayerNorm) else each
@@ -123,7 +125,7 @@ class GraphKernel:
                 stack.shares_directions,
             )
 
-        sizes = len(self.inputs), len(self.outputs), self.state_size, self.footprint, self.store.size
+        sizes = len(self.inputs), len(self.outputs), self.state_size, self.footprint, self._starts
         ticks = self._counter, self._lead, self._tail, self._horizon, self._period
         return repr((sizes, ticks, [[outlined(stage) for stage in phase] for phase in self._phases]))
 

@@ -173,3 +173,13 @@ def test_a_stored_state_of_a_graph_keeps_its_meaning():
     stream = Model(graph).stream()
     stream.state = np.load(Path(__file__).with_name("state_after_11.npy"))
     np.testing.assert_allclose(stream.run(x[11:]), Model(graph).stream().run(x)[11:], atol=1e-5)
+
+
+def test_one_query_attends_to_a_sequence_that_starts_with_padding():
+    def function(builder, x):
+        padded = builder.add(g.Window(before=3, fill=1.0), x)
+        return builder.add(g.Attend(), builder.constant(drawn(rng, 1, 6)), padded, padded)
+
+    graph, x, lengths = built(function), rng.normal(size=(37, 3, 6)), [37, 0, 2]
+    want = interpreter.run(graph, {"x": x}, lengths)["y"]
+    np.testing.assert_allclose(Model(graph)(x, lengths=lengths)[0], want, atol=1e-5)

@@ -149,13 +149,14 @@ class GraphKernel:
         if self._lead:
             with loop(0, block.count) as slot, when(self._tick(call, slot).earlier == 0):
                 first.value = -self._lead
+        call = replace(call, start=first.value)  # the phases without ticks may read sequences too
         for number, stages in enumerate(self._phases):
             if number % 2 == 0:
                 for stage in stages:
                     with scope.group.each(block.count) as slot:
                         self._frames[stage].emit(self._tick(call, slot))
             elif stages:
-                with loop(first.value, stop, window) as start, when(scope.group.running):
+                with loop(call.start, stop, window) as start, when(scope.group.running):
                     for stage in stages:
                         emit = self._emit_frames if isinstance(stage, Frames) else self._emit_layer
                         emit(replace(call, start=start), stage)

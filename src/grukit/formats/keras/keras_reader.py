@@ -93,7 +93,10 @@ class KerasReader(ModelReader):
             if len(self.names) == 1 and self._is_alone(self._layers[self.names[0]]):
                 with errors_in(f"layer {self.names[0]!r:.200}"):
                     return self.layer(self.names[0], unrecorded)
-            raise NoChainError("it does not say how its layers are connected: save the whole model with model.save")
+            raise NoChainError(
+                "it does not say how its layers are connected: save a Sequential or functional model with model.save, "
+                "or export a subclassed one to ONNX"
+            )
         stored = self._all_stored(model, unrecorded)
         major_version = self._numbers[0] if self._numbers else 2 if self._older_layout else 3
         with errors_in("it cannot be read whole", NoChainError):

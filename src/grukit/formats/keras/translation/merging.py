@@ -10,8 +10,8 @@ from grukit.formats.keras.stored_layer import StoredLayer
 from grukit.formats.keras.translation.framewise import KERAS_EPSILON
 from grukit.formats.keras.translation.tensors import Tensor, combine, concatenate, tensor
 
-# Before this version a merged step is valid if all its parts are. From then on one is enough, and masked parts are left
-# out of products, maxima and minima.
+# In Keras 2 a merged step is valid if all its parts are, and the first versions of Keras 3 lose the masks. From this
+# version on one valid part is enough, and masked parts are left out of products, maxima and minima.
 ANY_PART_IS_ENOUGH = (3, 4)
 _FUNCTIONS = {
     "Add": operator.add,
@@ -29,7 +29,7 @@ def _parts(inputs: Any) -> list[Tensor]:
 
 def _merged_mask(stored: StoredLayer, masks: list[Tensor | None]) -> Tensor | None:
     present, newer = list(dict.fromkeys(each for each in masks if each)), stored.version >= ANY_PART_IS_ENOUGH
-    if not present or (newer and None in masks):
+    if not present or (None in masks if newer else stored.version >= (3,)):
         return None
     return reduce(lambda a, b: combine(maximum if newer else minimum, a, b), present)
 
@@ -64,7 +64,7 @@ def elementwise(stored: StoredLayer, inputs: Any) -> Tensor:
 def concatenation(stored: StoredLayer, inputs: Any) -> Tensor:
     parts = _parts(inputs)
     result, axis = concatenate(parts, stored.config.axis), parts[0].axis(stored.config.axis)
-    if axis == result.rank - 1 or not any(each.mask for each in parts):
+    if axis == result.rank - 1 or not _merged_mask(stored, [next((each.mask for each in parts if each.mask), None)]):
         return result.with_mask(_merged_mask(stored, [each.mask for each in parts]))
     masks = [each.mask or combine(lambda _: 1, each.last(each.rank - 1)) for each in parts]
     return result.with_mask(concatenate(masks, axis))

@@ -20,7 +20,8 @@ def recurrent(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask:
     # Keras 2 lists the states with the sequence.
     x, *states = (tensor(each) for each in list(flattened([inputs, initial_state or []])) or [None])
     explicit = next(flattened([mask]), None)
-    mask = passed_on = explicit or x.mask
+    mask = explicit or x.mask
+    passed_on = x.mask if (3,) <= stored.version < (3, 11) else mask  # These versions pass on no explicit mask.
     if states and not explicit and stored.version >= (3,):  # Keras 3 finds a mask only in a call with one argument.
         mask = None
     if x.rank != 3 or (mask is not None and tensor(mask).rank != 2):

@@ -15,13 +15,13 @@ def _clip(a: Node, low: float = -1.0, high: float = 1.0) -> Node:
     return clip(a, low, high)
 
 
-def _gelu(a: Node) -> Node:
+def normal_cdf(a: Node) -> Node:
     t = 1 / (1 + abs(a) * (_ERFC_SCALE / math.sqrt(2)))
     tail = t * _ERFC_TERMS[0]
     for term in _ERFC_TERMS[1:]:
         tail = (tail + term) * t
     tail = 0.5 * tail * exp(-0.5 * a * a)
-    return a * where(a < 0, tail, 1 - tail)
+    return where(a < 0, tail, 1 - tail)
 
 
 def _softmax(a: Node, size: int) -> Node:
@@ -41,7 +41,7 @@ UNIT_BY_UNIT: dict[str, Callable[..., Node]] = {
     "silu": lambda a: a * sigmoid(a),
     "mish": lambda a: a * tanh(softplus(a)),
     "hard_swish": lambda a: a * hard_sigmoid(a),
-    "gelu": _gelu,
+    "gelu": lambda a: a * normal_cdf(a),
     "gelu_tanh": lambda a: a * sigmoid(math.sqrt(8 / math.pi) * (a + 0.044715 * a**3)),
 }
 OVER_FEATURES: dict[str, Callable[[Node, int], Node]] = {"softmax": _softmax, "log_softmax": _log_softmax}

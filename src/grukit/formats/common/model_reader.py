@@ -59,6 +59,9 @@ class ModelReader(ABC):
     names: list[str]  # the names of its recurrent layers, in the file's order
     precision = "float32"
     external_files: Sequence[Path] = ()  # other files that hold a part of the model
+    # The caller's `carry` and `shapes`, which are set before `whole` is called.
+    carry: Mapping[str, str] | None = None
+    shapes: Mapping[str, Sequence[int]] | None = None
 
     @abstractmethod
     def layer(self, name: str, unrecorded: UnrecordedSettings) -> ImportedModel:

@@ -1,26 +1,39 @@
 """The reader of ONNX files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto
 
 from grukit.errors import ModelError
-from grukit.formats.common.model_reader import ImportedModel, ModelReader, Reference, of_chain, unique
+from grukit.formats.common.carrying import with_carries
+from grukit.formats.common.file_errors import NoChainError
+from grukit.formats.common.free_sizes import FreeSizeError
+from grukit.formats.common.model_reader import Arrays, ImportedModel, ModelReader, Reference, unique
 from grukit.formats.common.unrecorded import UnrecordedSettings
-from grukit.formats.onnx import onnx_reference, recurrent_nodes
-from grukit.formats.onnx.chain_matcher import ChainMatcher
-from grukit.formats.onnx.constant_folding import OnnxFile, OnnxGraph, declared_shape, operator, subgraphs
-from grukit.graph import chain as chain_of
+from grukit.formats.onnx import onnx_reference, readings
+from grukit.formats.onnx.onnx_file import OnnxFile, declared_shape, operator, subgraphs
+from grukit.formats.onnx.operators import recurrent_nodes
+from grukit.formats.onnx.operators.shapes import reshaped
+from grukit.formats.onnx.single_layers import OnnxGraph, layer_of
+from grukit.formats.onnx.stacking import as_chain
+from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, FreeAxisError
+from grukit.formats.onnx.symbolic.tensors import Tensor
+from grukit.formats.onnx.translation import Reading, RefusalError, Translation
+from grukit.graph import Graph, chain
+
+Carry = Mapping[str, str] | None
+Shapes = Mapping[str, Sequence[int]]
 
 
 class OnnxReader(ModelReader):
     conventions = "gate order z, r, h (LSTM: i, o, f, c); two biases; the reset before unless linear_before_reset=1"
 
     def __init__(self, path: Path) -> None:
-        self._file = OnnxFile(path)
+        self._file = OnnxFile.read(path)
         self.format = f"ONNX, opset {self._file.opset}"
         self.external_files = self._file.external_files
         for function in self._file.model.functions:
@@ -28,46 +41,110 @@ class OnnxReader(ModelReader):
                 raise ModelError(
                     f"its function {function.name!r:.80} holds a recurrent node: expand it with onnx.inliner"
                 )
-        found = list(_recurrent(self._graph()))
+        found = list(_recurrent(OnnxGraph(self._file, self._file.model.graph)))
         self.names = unique([node.name or f"{node.op_type}_{index}" for index, (_, node) in enumerate(found)])
         self._nodes = dict(zip(self.names, found, strict=True))
-
-    def _graph(self) -> OnnxGraph:
-        return OnnxGraph(self._file, self._file.model.graph)
 
     def layer(self, name: str, unrecorded: UnrecordedSettings) -> ImportedModel:
         graph, node = self._nodes[name]
         if operator(node) not in recurrent_nodes.GATES:
             raise ModelError(f"{operator(node)!r:.80} is not supported: use the model as it was before quantisation")
-        network = chain_of((recurrent_nodes.layer_of(graph, node),), recurrent_nodes.is_batch_first(graph, node))
-        return ImportedModel(network, [_node_reference(graph, node)])
+        layer, batch_first = layer_of(graph, node), recurrent_nodes.is_batch_first(graph.attributes(node))
+        return ImportedModel(chain([layer], batch_first), [_node_reference(graph, node, "input", "output")])
 
     def whole(self, unrecorded: UnrecordedSettings) -> ImportedModel:
-        chain = ChainMatcher(self._graph())
-        sizes = dict(zip(map(str, chain.network.inputs[0].axes), chain.sizes, strict=False))
-        references = [Reference("the source in ONNX Runtime", of_chain(partial(self._run, chain)), sizes=sizes)]
-        if len(chain.graph.nodes) == 1:  # ONNX Runtime refuses layout 1, which a lone node can be run without.
-            references.append(_node_reference(chain.graph, chain.graph.nodes[0]))
-        return ImportedModel(chain.network, references)
+        graph, reading = _translated(self._file, self.carry, self.shapes)
+        sizes = {part.role: size for part, size in reading.declared.items()}
+        references = [Reference("the source in ONNX Runtime", partial(self._run, graph), sizes=sizes)]
+        if len(self._file.model.graph.node) == len(self.names) == 1 and len(graph.inputs) == len(graph.outputs) == 1:
+            # ONNX Runtime refuses layout 1, which a lone node can be run without.
+            references.append(_node_reference(*self._nodes[self.names[0]], graph.inputs[0].name, graph.outputs[0].name))
+        return ImportedModel(graph, references)
 
-    def _run(self, chain: ChainMatcher, x: np.ndarray) -> np.ndarray:
-        """Run the file itself. An input for a state gets zeros, and one for lengths gets the full time."""
-        time, batch = x.shape[:2][:: -1 if chain.network.batch_first else 1]
-        inputs = {
-            name: np.full([size or batch for size in declared_shape(each) or []], time * (name == chain.lengths_input))
-            for name, each in chain.graph.inputs.items()
-        }
-        y = onnx_reference.run(self._file.whole(), chain.output, inputs | {chain.sequence_input: x})
-        if y.ndim == 4 and chain.network.batch_first:  # This is a node's own output, whose input was transposed.
-            return onnx_reference.frames(y).swapaxes(0, 1)
-        return onnx_reference.frames(y)
+    def _run(self, graph: Graph, inputs: Arrays) -> Arrays:
+        """Run the file itself. A state that has become a layer's own gets zeros."""
+        first = graph.inputs[0]
+        rows = inputs[first.name].shape[first.axes.index("batch")] if "batch" in first.axes else 1
+        shapes = {name: declared_shape(value) or [] for name, value in self._file.inputs.items()}
+        zeros = {name: np.zeros([size or rows for size in shape]) for name, shape in shapes.items()}
+        outputs = onnx_reference.run(self._file.whole(), zeros | dict(inputs))
+        for port in graph.outputs:
+            if outputs[port.name].ndim > len(port.axes):  # This is a node's own output, with an axis of directions.
+                outputs[port.name] = onnx_reference.frames(outputs[port.name]).swapaxes(0, graph.batch_first)
+        return {port.name: outputs[port.name] for port in graph.outputs}
 
 
-def _node_reference(graph: OnnxGraph, node: NodeProto) -> Reference:
+def graph_of(model: ModelProto, carry: Carry = None, shapes: Shapes | None = None) -> Graph:
+    return _translated(OnnxFile(model), carry, shapes)[0]
+
+
+def _translated(file: OnnxFile, carry: Carry, shapes: Shapes | None) -> tuple[Graph, Reading]:
+    """Layers in a row if it is that, else with its free axes as time and batch, else with the sizes that are given."""
+    if shapes:
+        return _first_that_suits(file, readings.sized_readings(file, shapes), carry, sized=True)
+    names = [each.name for each in file.model.graph.output if each.name.endswith("_out")]
+    carries = {name: name[:-4] for name in names if name[:-4] in file.inputs} if carry is None else carry
+    if not carry:
+        for reading in readings.chain_readings(file):
+            with suppress(ModelError):
+                if graph := _chain(file, reading):
+                    return graph, reading
+    try:
+        return _first_that_suits(file, readings.free_readings(file), carry)
+    except FreeAxisError as error:
+        raise FreeSizeError(str(error), readings.declared_axes(file), carries, partial(_sized, file, carry)) from None
+
+
+def _sized(file: OnnxFile, carry: Carry, shapes: Shapes) -> Graph:
+    return _translated(file, carry, shapes)[0]
+
+
+def _first_that_suits(
+    file: OnnxFile, options: Iterable[Reading], carry: Carry, sized: bool = False
+) -> tuple[Graph, Reading]:
+    if file.opset < 9:
+        raise NoChainError(f"it has the opset {file.opset}: convert it to 9 or later, with onnx.version_converter")
+    refusals = []
+    for reading in options:
+        try:
+            return with_carries(Translation(file, reading).graph(), carry), reading
+        except RefusalError as error:
+            refusals.append((error, any(isinstance(each, str) for axes in reading.axes.values() for each in axes)))
+    if not refusals:
+        raise FreeAxisError("an input has more free axes than time and batch")
+    closest, free = max(refusals, key=lambda each: (not each[0].needs_sizes, each[0].translated))
+    raise (FreeAxisError if closest.needs_sizes and free and not sized else NoChainError)(str(closest)) from closest
+
+
+def _chain(file: OnnxFile, reading: Reading) -> Graph | None:
+    translation = Translation(file, reading)
+    b, outputs = translation.builder, translation.outputs
+    if not all(isinstance(each, Tensor) for each in outputs.values()):
+        return None
+    timed = [name for name, each in outputs.items() if each.clock]
+    if len(timed) != 1:
+        return None
+    y = outputs[timed[0]]
+    if any(operator(node) in recurrent_nodes.GATES and node.output[:1] == timed for node in file.model.graph.node):
+        order = [(TIME,), (BATCH,)][:: 1 if next(iter(reading.axes.values()))[0] == "time" else -1]
+        leading = [y.axes.index(axis) for axis in order if axis in y.axes]
+        y = b.permuted(y, leading + [axis for axis in range(4) if axis not in leading])
+        y = reshaped(b, y, [*y.shape[:2], -1])  # A node's own output has its directions side by side.
+    finals = {name: each for name, each in outputs.items() if not each.clock and not _is_a_flag(each)}
+    return as_chain(translation.graph({timed[0]: y} | finals))
+
+
+def _is_a_flag(x: Tensor) -> bool:
+    """Such as `next_started`, which `save` writes, and which is 1 after any step."""
+    return x.number is not None
+
+
+def _node_reference(graph: OnnxGraph, node: NodeProto, source: str, result: str) -> Reference:
+    def run(inputs: Arrays) -> Arrays:
+        return {result: onnx_reference.run_alone(graph, node, inputs[source])}
+
     unchecked = "the node's layout, and how grukit takes the node's weights and stored state from the graph"
-    return Reference(
-        "a copy of the node in ONNX Runtime", of_chain(partial(onnx_reference.run_alone, graph, node)), unchecked
-    )
+    return Reference("a copy of the node in ONNX Runtime", run, unchecked)
 
 
 def _recurrent(graph: OnnxGraph) -> Iterator[tuple[OnnxGraph, NodeProto]]:

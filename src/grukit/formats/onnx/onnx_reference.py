@@ -8,12 +8,12 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from grukit.formats.common.model_reader import running_reference
-from grukit.formats.onnx import recurrent_nodes
-from grukit.formats.onnx.constant_folding import OnnxGraph
+from grukit.formats.onnx.operators import recurrent_nodes
+from grukit.formats.onnx.single_layers import OnnxGraph
 
 
-def run(model: bytes, output: str, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Run a model for one of its outputs. The inputs are cast to the types that the model declares."""
+def run(model: bytes, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Run a model for all its outputs. The inputs are cast to the types that the model declares."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Converting a file must not report anything to anyone.
     with running_reference():
         import onnxruntime
@@ -23,7 +23,8 @@ def run(model: bytes, output: str, inputs: Mapping[str, np.ndarray]) -> np.ndarr
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         types = {each.name: each.type.removeprefix("tensor(").removesuffix(")") for each in session.get_inputs()}
         dtypes = {name: "float32" if kind == "float" else kind for name, kind in types.items()}
-        return session.run([output], {name: each.astype(dtypes[name]) for name, each in inputs.items()})[0]
+        results = session.run(None, {name: each.astype(dtypes.get(name, "float32")) for name, each in inputs.items()})
+        return {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}
 
 
 def frames(y: np.ndarray) -> np.ndarray:
@@ -33,7 +34,7 @@ def frames(y: np.ndarray) -> np.ndarray:
 
 def run_alone(graph: OnnxGraph, node: NodeProto, x: np.ndarray) -> np.ndarray:
     """Run one node with its attributes and constant inputs. It gets layout 0, the only one that ONNX Runtime has."""
-    batch_first, inputs = recurrent_nodes.is_batch_first(graph, node), recurrent_nodes.inputs_of(node)
+    batch_first, inputs = recurrent_nodes.is_batch_first(graph.attributes(node)), recurrent_nodes.inputs_of(node)
     x = x.swapaxes(0, 1) if batch_first else x
     stored: dict[str, Any] = {role: graph.constant(inputs[role]) for role in "WRBP" if role in inputs}
     for role in ("initial_h", "initial_c"):
@@ -47,5 +48,5 @@ def run_alone(graph: OnnxGraph, node: NodeProto, x: np.ndarray) -> np.ndarray:
     constants = [numpy_helper.from_array(each.astype(np.float32), role) for role, each in stored.items()]
     body = helper.make_graph([alone], "alone", [x_info], [y_info], constants)
     model = helper.make_model(body, opset_imports=[helper.make_opsetid("", 14)], ir_version=7)
-    y = frames(run(model.SerializeToString(), "Y", {"X": x}))
+    y = frames(run(model.SerializeToString(), {"X": x})["Y"])
     return y.swapaxes(0, 1) if batch_first else y

@@ -10,7 +10,6 @@ from grukit.equations import Equations, Node, Parameters, cell, sigmoid, tanh
 from grukit.equations.functions import Activation
 from grukit.errors import ModelError
 from grukit.formats.common.foreign_weights import by_gate, float_weights, traced
-from grukit.formats.onnx.constant_folding import OnnxGraph
 from grukit.graph import RecurrentStack, Weights
 from grukit.graph.onnx_nodes import DIRECTIONS, FUNCTIONS, USUAL, Function
 
@@ -53,30 +52,30 @@ def inputs_of(node: NodeProto) -> dict[str, str]:
     return {role: name for role, name in zip(INPUTS, node.input, strict=False) if name}
 
 
-def is_batch_first(graph: OnnxGraph, node: NodeProto) -> bool:
-    layout = graph.attributes(node).get("layout", 0)
+def is_batch_first(attributes: dict[str, Any]) -> bool:
+    layout = attributes.get("layout", 0)
     if layout not in (0, 1):
         raise ModelError(f"its layout is {layout!r:.40}, not 0 or 1")
     return layout == 1
 
 
-def layer_of(graph: OnnxGraph, node: NodeProto) -> RecurrentStack:
-    """Read a node as a layer. If the graph feeds it a state or lengths, the caller gives those with each call."""
-    given, inputs, gates = graph.attributes(node), inputs_of(node), GATES[node.op_type]
-    if unknown := given.keys() - _ATTRIBUTES - _OWN_ATTRIBUTES[node.op_type]:
+def stack_of(kind: str, given: dict[str, Any], stored: dict[str, np.ndarray]) -> RecurrentStack:
+    """The layer with a node's attributes, and its arrays W, R, B and P."""
+    gates = GATES[kind]
+    if unknown := given.keys() - _ATTRIBUTES - _OWN_ATTRIBUTES[kind]:
         raise ModelError(f"its attribute {min(unknown)!r:.60} is not supported")
     reverse = DIRECTIONS.get(given.get("direction", "forward"))
     if reverse is None:
         raise ModelError(f"its direction is {given['direction']!r:.40}, not one of {', '.join(DIRECTIONS)}")
-    hidden = given.get("hidden_size") or float_weights("R", graph.constant(inputs["R"]), None, None, None).shape[-1]
+    hidden = given.get("hidden_size") or float_weights("R", stored["R"], None, None, None).shape[-1]
     rows = len(gates) * hidden
     shapes = {"W": (rows, None), "R": (rows, hidden), "B": (2 * rows,), "P": (3 * hidden,)}
     arrays = {
-        role: float_weights(role, graph.constant(inputs[role]), len(reverse), *shape)
+        role: float_weights(role, stored[role], len(reverse), *shape)
         for role, shape in shapes.items()
-        if role in inputs
+        if role in stored
     }
-    equations = _equations(node.op_type, given, len(reverse), "B" in arrays, "P" in arrays)
+    equations = _equations(kind, given, len(reverse), "B" in arrays, "P" in arrays)
     weights = []
     for direction in range(len(reverse)):
         found: Weights = by_gate("W_", gates, arrays["W"][direction]) | by_gate("U_", gates, arrays["R"][direction])
@@ -85,29 +84,7 @@ def layer_of(graph: OnnxGraph, node: NodeProto) -> RecurrentStack:
         if "P" in arrays:
             found |= by_gate("P_", "iof", arrays["P"][direction])
         weights.append({symbol: found[symbol] for symbol in equations.symbols})
-
-    lengths, batch_first = inputs.get("sequence_lens"), is_batch_first(graph, node)
-    if lengths and not graph.is_live(lengths):
-        shape = graph.shape(inputs["X"])
-        if len(shape) != 3 or not np.all(graph.constant(lengths) == shape[batch_first]):
-            raise ModelError("its sequence_lens are stored in the file, but a model takes its lengths with each call")
-    states = [
-        _stored_state(graph, role, inputs.get(role), batch_first, (len(reverse), hidden))
-        for role in ("initial_h", "initial_c")[: len(equations.states)]
-    ]
-    return RecurrentStack(equations, tuple(weights), reverse, initial=tuple(states) if np.any(states) else None)
-
-
-def _stored_state(
-    graph: OnnxGraph, role: str, name: str | None, batch_first: bool, shape: tuple[int, int]
-) -> np.ndarray:
-    if not name or graph.is_live(name) or graph.is_zero(name):
-        return np.zeros(shape, np.float32)
-    stored = float_weights(role, graph.constant(name), None, None, None)
-    rows = float_weights(role, stored if batch_first else stored.swapaxes(0, 1), None, *shape)
-    if (rows != rows[0]).any():
-        raise ModelError(f"its stored {role} differs between the rows of a batch, and a model stores one state for all")
-    return rows[0].copy()
+    return RecurrentStack(equations, tuple(weights), reverse)
 
 
 def _equations(kind: str, given: dict[str, Any], directions: int, bias: bool, peepholes: bool) -> Equations:

@@ -1,0 +1,109 @@
+"""Models with a free size that is neither time nor batch. Their graph is made when a call's arrays give that size."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from grukit.errors import ArgumentError
+from grukit.formats.common.file_errors import NoChainError
+from grukit.graph import Graph
+from grukit.runtime import Model
+
+Shapes = Mapping[str, Sequence[int]]
+KEPT_SIZES = 8  # compiled models, of the sizes that were last used
+
+
+class FreeSizeError(NoChainError):
+    """A file opens whole only for given sizes, for which `sized` makes its graph."""
+
+    def __init__(
+        self,
+        reason: str,
+        inputs: Mapping[str, Sequence[Any]],
+        carries: Mapping[str, str],
+        sized: Callable[[Shapes], Graph],
+    ) -> None:
+        super().__init__(f"it needs the shapes of its inputs (shapes={{NAME: shape}}, or --shape), because {reason}")
+        self.reason, self.inputs, self.carries, self.sized = reason, inputs, carries, sized
+
+
+class SizedOnCall(Model):
+    """Stands for one `Model` for each size. Its other attributes are those of the last that was called."""
+
+    def __init__(self, source: FreeSizeError, precision: str, threads: int | None) -> None:
+        self._source, self.precision = source, precision
+        self._model = lru_cache(KEPT_SIZES)(lambda shapes: Model(source.sized(dict(shapes)), precision, threads))
+        self._last: Model | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_last" not in vars(self):
+            raise AttributeError(name)
+        if self._last is None:
+            raise ArgumentError(f"call the model first, or load it again: {self._source}")
+        return getattr(self._last, name)
+
+    def __repr__(self) -> str:
+        return f"Model(of free sizes, with the inputs {dict(self._source.inputs)})"
+
+    def sized_for(self, x: Any, framed: Callable[[str, tuple[int, ...]], tuple[int, ...]] = lambda _, s: s) -> Model:
+        """`x` is the arrays by name, or the first input's. `framed` gives the shape for one call."""
+        first = next((name for name in self._source.inputs if name not in self._source.carries.values()), "")
+        arrays = x if isinstance(x, Mapping) else {first: x}
+        self._last = self._model(tuple((name, framed(name, np.shape(each))) for name, each in arrays.items()))
+        return self._last
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return self.sized_for(inputs).run(inputs)
+
+    def __call__(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Any, Any]:
+        def one_call(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+            return shape[len(shape) > len(self._source.inputs.get(name, shape)) :]
+
+        return self.sized_for(x, one_call)(x, state, lengths)
+
+    def stream(self, batch: int | None = None, state: Any = None) -> Any:
+        if not self._source.carries:
+            raise ArgumentError(
+                f"the model cannot stream, because {self._source.reason}. If it is one step, give carry"
+            )
+        return _SizedOnStep(self, batch, state)
+
+
+class _SizedOnStep:
+    """A `Stream`, which is made when the first frame shows its size."""
+
+    def __init__(self, model: SizedOnCall, batch: int | None, state: Any) -> None:
+        self._model, self._batch, self._state = model, batch, state
+        self._stream: Any = None
+
+    def _started(self, x: Any, leading: int) -> Any:
+        if self._stream is None:
+            leading += self._batch is not None
+            self._stream = self._model.sized_for(x, lambda _, shape: shape[leading:]).stream(self._batch, self._state)
+            self.step = self._stream.step  # type: ignore[method-assign]
+        return self._stream
+
+    def step(self, frame: Any, *more: Any, **options: Any) -> Any:
+        return self._started(frame, 0).step(frame, *more, **options)
+
+    def run(self, frames: Any, *more: Any, **options: Any) -> Any:
+        return self._started(frames, 1).run(frames, *more, **options)
+
+    def reset(self, *rows: Any, **options: Any) -> None:
+        if self._stream is not None:
+            self._stream.reset(*rows, **options)
+        else:
+            self._state = None
+
+    @property
+    def state(self) -> Any:
+        return self._state if self._stream is None else self._stream.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if self._stream is None:
+            self._state = state
+        else:
+            self._stream.state = state

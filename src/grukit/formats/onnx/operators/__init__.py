@@ -1,0 +1,5 @@
+"""A rule for each ONNX operator, by kind. Importing this package fills the table of rules."""
+
+from grukit.formats.onnx.operators import indexing, norms, pointwise, products, recurrent, reductions, shapes, windows
+
+__all__ = ["indexing", "norms", "pointwise", "products", "recurrent", "reductions", "shapes", "windows"]

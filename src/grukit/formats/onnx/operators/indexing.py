@@ -1,0 +1,223 @@
+"""Operators that join tensors, pad them, or take parts of them."""
+
+import math
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from grukit.equations import where
+from grukit.errors import ModelError
+from grukit.formats.onnx.symbolic import along_time
+from grukit.formats.onnx.symbolic.rules import Call, rule
+from grukit.formats.onnx.symbolic.sizes import BATCH, Free, FreeAxisError, Size
+from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.graph import Embedding, Reverse, Window
+
+
+@rule("Concat")
+def concat(b: TensorBuilder, call: Call) -> Tensor:
+    axis = call[0].axis(call.get("axis"))
+    return concatenated(b, [x for x in call.inputs if x.frame.shape[axis]] or [call[0]], axis)
+
+
+def concatenated(b: TensorBuilder, parts: list[Tensor], axis: int) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    if any(x.axes[axis] for x in parts):
+        return _padded_by_parts(b, parts, axis)
+    shapes = [(*x.shape[:axis], *x.shape[axis + 1 :]) for x in parts]
+    if any(each != shapes[0] for each in shapes):
+        raise (FreeAxisError if any(any(x.axes) for x in parts) else ModelError)("its operands differ in shape")
+    b.reserve([sum(math.prod(x.frame.shape) for x in parts)])
+    return b.moved(lambda *frames: np.concatenate(frames, axis), b.aligned(parts)[1], *parts)
+
+
+def _padded_by_parts(b: TensorBuilder, parts: list[Tensor], axis: int) -> Tensor:
+    """Frames of one number that are joined to a sequence are padding."""
+    place = next(index for index, x in enumerate(parts) if x.axes[axis])
+    fills = {None if x.axes[axis] else x.number for x in parts[:place] + parts[place + 1 :]}
+    if not parts[place].is_time(axis) or len(fills) > 1 or (fill := fills.pop()) is None:
+        raise FreeAxisError("it joins tensors along a time axis of free length")
+    before, after = (sum(x.shape[axis] for x in side) for side in (parts[:place], parts[place + 1 :]))
+    return padded(b, parts[place], axis, before, after, fill)
+
+
+@rule("Pad")
+def pad(b: TensorBuilder, call: Call) -> Tensor:
+    x, pads, mode = call[0], call.integers(1, "pads"), call.get("mode", "constant")
+    axes, fill = call.integers(3, "axes", range(x.rank)), np.asarray(call.known(2, "value", 0)).item()
+    if mode not in ("constant", "reflect", "edge", "wrap"):
+        raise ModelError(f"its mode is {mode!r:.40}")
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        x = padded(b, x, x.axis(axis), before, after, fill, mode)
+    return x
+
+
+def padded(
+    b: TensorBuilder, x: Tensor, axis: int, before: int, after: int, fill: Any, mode: Any = "constant"
+) -> Tensor:
+    """Negative counts crop."""
+    if not before and not after:
+        return x
+    if x.is_time(axis):
+        if mode != "constant" and max(before, after) > 0:
+            raise FreeAxisError(f"it pads a time axis of free length in the mode {mode!r}")
+        return along_time.windowed(b, Window(before=before, after=after, fill=float(fill)), x, axis)
+    size, widths = x.frame.shape[axis], (max(before, 0), max(after, 0))
+    b.reserve([size + sum(widths), math.prod(x.frame.shape) // max(size, 1)])
+    places = np.arange(size)[max(-before, 0) : size + min(after, 0)]
+    if mode != "constant":
+        return b.moved(lambda frame: frame.take(np.pad(places, widths, mode), axis), x.axes, x)
+    places, edge = np.pad(places, widths, constant_values=size), (*x.frame.shape[:axis], 1, *x.frame.shape[axis + 1 :])
+
+    def filled(frame: np.ndarray, value: Any = -1) -> np.ndarray:
+        return np.concatenate([frame, np.broadcast_to(value, edge)], axis).take(places, axis)
+
+    if not fill and not x.is_known:
+        return Tensor(b.move(filled, b.value(x)), x.axes, x.kind)
+    return b.moved(filled, x.axes, x, Tensor.of(np.array(fill, x.frame.dtype if x.is_known else np.float32)))
+
+
+@rule("Slice")
+def slice_(b: TensorBuilder, call: Call) -> Tensor:
+    x, starts, ends = call[0], call.sizes(1, "starts"), call.sizes(2, "ends")
+    axes, steps = call.integers(3, "axes", range(len(starts))), call.integers(4, "steps", [1] * len(starts))
+    for axis, start, stop, step in zip(axes, starts, ends, steps, strict=True):
+        x = sliced(b, x, x.axis(axis), start, stop, step)
+    return x
+
+
+def sliced(b: TensorBuilder, x: Tensor, axis: int, start: Any, stop: Any, step: int = 1) -> Tensor:
+    to_the_end = stop == x.shape[axis] or (not isinstance(stop, Size) and stop >= 2**31 - 1)
+    if start == 0 and step == 1 and to_the_end:
+        return x
+    if x.is_time(axis):
+        return along_time.sliced(b, x, axis, start, stop, step)
+    if isinstance(start, Size) or isinstance(stop, Size):
+        raise FreeAxisError("it takes a part of free size from an axis of fixed size, such as a table of positions")
+    part = (*[slice(None)] * axis, slice(max(start, -x.shape[axis]), stop, step))
+    if not (blank := np.broadcast_to(np.float32(0), x.frame.shape)[part]).size:
+        return Tensor.of(x.frame[part] if x.is_known else blank, x.axes, x.kind)
+    return b.moved(lambda frame: frame[part], x.axes, x)
+
+
+@rule("Split")
+def split(b: TensorBuilder, call: Call) -> list[Tensor]:
+    x, axis, count = call[0], call[0].axis(call.get("axis", 0)), len(call.outputs)
+    sizes = call.sizes(1, "split")
+    if sizes is None:
+        x.require_fixed(axis)
+        even = -(-x.shape[axis] // count)
+        sizes = [even] * (count - 1) + [x.shape[axis] - even * (count - 1)]
+    if len(sizes) != count or sum(sizes) != x.shape[axis] or any(isinstance(e, int) and e < 0 for e in sizes):
+        raise (FreeAxisError if x.axes[axis] else ModelError)("its parts do not add up to its input")
+    return [sliced(b, x, axis, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+@rule("Gather")
+def gather(b: TensorBuilder, call: Call) -> Tensor:
+    x, index, axis = call[0], call[1], call[0].axis(call.get("axis", 0))
+    axes = (*x.axes[:axis], *index.axes, *x.axes[axis + 1 :])
+    if index.row_slope:
+        return _gathered_by_row(b, x, axis, index)
+    if x.is_time(axis):
+        return _gathered_along_time(b, x, axis, index)
+    if index.slope:
+        raise FreeAxisError("it looks each time step up in a table of fixed size")
+    if not index.is_known and x.is_stored and axis == 0:
+        rows = b.add(Embedding(call.weights(0, "table").reshape(len(x.frame), -1)), _without_free_axes(b, index))
+        return Tensor(b.reshape(rows, (*index.frame.shape, *x.shape[1:])), axes)
+    places = np.reshape(np.array(call.integers(1, "indices"), np.int64), index.frame.shape)
+    b.reserve([places.size, math.prod(x.frame.shape) // max(x.shape[axis], 1)])
+    return b.moved(lambda frame: frame.take(places, axis), axes, x)
+
+
+def _without_free_axes(b: TensorBuilder, x: Tensor) -> Any:
+    return b.reshape(b.value(x), [size for size in x.frame.shape if size != 1])
+
+
+def _gathered_along_time(b: TensorBuilder, x: Tensor, axis: int, index: Tensor) -> Tensor:
+    axes = (*x.axes[:axis], *index.axes, *x.axes[axis + 1 :])
+    if index.slope > 0 and index.frame.dtype != object and index.frame.min() >= 0:  # windows, as `unfold` makes
+        assert x.clock and index.clock
+        span, rate = int(index.frame.max()) + 1, x.clock.rate
+        after = (index.clock.extra - x.clock.extra) // rate + span - index.slope
+        x = along_time.windowed(b, Window(span, stride=index.slope, after=after), x, axis)
+        if x.clock != index.clock or after > 0:
+            raise FreeAxisError("its indices do not fit the length of its input")
+        return b.moved(lambda frame: frame.take(index.frame, axis), axes, x)
+    if not index.is_known or any(index.axes):
+        raise FreeAxisError("its indices along a time axis of free length are computed")
+    places = [along_time.position(x, axis, each) for each in index.frame.ravel().tolist()]
+    frames = concatenated(b, [along_time.frames_from(b, x, axis, each, 1) for each in places], axis)
+    return b.moved(lambda frame: frame.take(np.arange(len(places)).reshape(index.frame.shape), axis), axes, frames)
+
+
+def _gathered_by_row(b: TensorBuilder, x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """`x[arange(batch), steps]`, for which exporters merge batch and time."""
+    if x.axes[axis] != (BATCH, Free(x.clock)) or index.axes != ((BATCH,),) or index.row_slope != Free(x.clock).size:
+        raise FreeAxisError("it mixes the rows of a batch")
+    places = b.unsqueezed(replace(index, row_slope=0), range(1, x.rank - axis))
+    return along_time.frames_at(b, x, axis, places)
+
+
+@rule("GatherElements")
+def gather_elements(b: TensorBuilder, call: Call) -> Tensor:
+    x, index, axis = call[0], call[1], call[0].axis(call.get("axis", 0))
+    for other in set(range(x.rank)) - {axis}:
+        x = sliced(b, x, other, 0, index.shape[other])
+    if x.is_time(axis):
+        index.require_fixed(axis)
+        length = Tensor.of(np.array(x.shape[axis], object))
+        return along_time.frames_at(b, x, axis, _from_start(b, index, length))
+    if not index.is_known or index.frame.dtype == object:
+        raise ModelError("its indices depend on the model's input, where stored values are needed")
+    return b.moved(lambda frame: np.take_along_axis(frame, index.frame, axis), index.axes, x)
+
+
+def _from_start(b: TensorBuilder, index: Tensor, length: Tensor) -> Tensor:
+    return b.combined(lambda place, size: where(place < 0, place + size, place), index, length, kind="i")
+
+
+def _coordinates(call: Call) -> tuple[np.ndarray, ...]:
+    """The indices of GatherND or ScatterND, as NumPy takes them."""
+    if call[1].slope or call[1].row_slope or (any(call[1].axes) and any(call[0].axes)):
+        raise FreeAxisError("its indices run along an axis of free size")
+    index = np.reshape(np.array(call.integers(1, "indices"), np.int64), call[1].shape)
+    call[0].require_fixed(*range(index.shape[-1]))
+    return tuple(np.moveaxis(index, -1, 0))
+
+
+@rule("GatherND")
+def gather_nd(b: TensorBuilder, call: Call) -> Tensor:
+    if call.get("batch_dims"):
+        raise ModelError("its batch_dims is not 0")
+    x, places = call[0], _coordinates(call)
+    b.reserve([places[0].size, *x.frame.shape[len(places) :]])
+    return b.moved(lambda frame: frame[places], (*call[1].axes[:-1], *x.axes[len(places) :]), x)
+
+
+@rule("ScatterND")
+def scatter_nd(b: TensorBuilder, call: Call) -> Tensor:
+    if call.get("reduction", "none") != "none":
+        raise ModelError("its reduction is not 'none'")
+    x, places = call[0], _coordinates(call)
+    if call[2].shape != (*places[0].shape, *x.shape[len(places) :]):
+        raise ModelError("its updates do not have the shape that its indices select")
+
+    def scattered(frame: np.ndarray, updates: np.ndarray) -> np.ndarray:
+        result = frame.astype(np.result_type(frame, updates))
+        result[places] = updates
+        return result
+
+    return b.moved(scattered, x.axes, x, call[2])
+
+
+@rule("ReverseSequence")
+def reverse_sequence(b: TensorBuilder, call: Call) -> Tensor:
+    x, axis, lengths = call[0], call[0].axis(call.get("time_axis", 0)), call[1]
+    if not lengths.is_known or any(each != x.shape[axis] for each in lengths.frame.flat):
+        raise ModelError("it reverses only a part of each row")
+    return along_time.applied(b, Reverse(), x, axis) if x.is_time(axis) else sliced(b, x, axis, -1, -(2**62), -1)

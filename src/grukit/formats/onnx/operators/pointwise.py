@@ -1,0 +1,276 @@
+"""Operators that act on each element: arithmetic, comparisons, activations and casts."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from grukit.equations import Node, elu, exp, log, maximum, minimum, sigmoid, sqrt, tanh, where
+from grukit.errors import ModelError
+from grukit.formats.onnx.symbolic.rules import Call, rule
+from grukit.formats.onnx.symbolic.sizes import FreeAxisError, Size, computed
+from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.graph import Activation, Linear, Value
+from grukit.graph.activations import OVER_FEATURES, normal_cdf
+from grukit.graph.onnx.activation_operators import OPERATORS
+
+
+class Function(NamedTuple):
+    on_arrays: Callable[..., Any]
+    as_equations: Callable[..., Any] | None = None  # without them, it is computed on stored values only
+    kind: str | None = None  # of its result, if that is not the kind of its last operand
+
+
+def _equal(a: Node, b: Node) -> Node:
+    return (a <= b) * (b <= a)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    """Whole numbers round towards zero."""
+    whole = np.result_type(a, b).kind in "iu"
+    return np.sign(a) * np.sign(b) * (np.abs(a) // np.abs(b)) if whole else np.divide(a, b)
+
+
+FUNCTIONS = {
+    "Add": Function(np.add, operator.add),
+    "Sub": Function(np.subtract, operator.sub),
+    "Mul": Function(np.multiply, operator.mul),
+    "Div": Function(_divide, operator.truediv),
+    "Max": Function(np.maximum, maximum),
+    "Min": Function(np.minimum, minimum),
+    "Neg": Function(np.negative, operator.neg),
+    "Abs": Function(np.abs, abs),
+    "Sign": Function(np.sign, lambda a: (a > 0) - (a < 0)),
+    "Reciprocal": Function(np.reciprocal, lambda a: 1 / a),
+    "Sqrt": Function(np.sqrt, sqrt),
+    "Exp": Function(np.exp, exp),
+    "Log": Function(np.log, log),
+    "Tanh": Function(np.tanh, tanh),
+    "Sigmoid": Function(lambda a: np.exp(-np.logaddexp(0, -a)), sigmoid),
+    "Erf": Function(np.vectorize(math.erf, otypes=[np.float32]), lambda a: 2 * normal_cdf(a * math.sqrt(2)) - 1),
+    "PRelu": Function(lambda a, slope: np.where(a < 0, a * slope, a), lambda a, slope: where(a < 0, a * slope, a)),
+    "Equal": Function(np.equal, _equal, "b"),
+    "Less": Function(np.less, operator.lt, "b"),
+    "LessOrEqual": Function(np.less_equal, operator.le, "b"),
+    "Greater": Function(np.greater, operator.gt, "b"),
+    "GreaterOrEqual": Function(np.greater_equal, operator.ge, "b"),
+    "IsNaN": Function(np.isnan, lambda a: 1 - (a <= a), "b"),
+    "Not": Function(np.logical_not, lambda a: 1 - a),
+    "And": Function(np.logical_and, operator.mul),
+    "Or": Function(np.logical_or, maximum),
+    "Xor": Function(np.logical_xor, lambda a, b: abs(a - b)),
+    "Where": Function(np.where, where),
+    "Floor": Function(np.floor),
+    "Ceil": Function(np.ceil),
+    "Round": Function(np.round),
+    "Sin": Function(np.sin),
+    "Cos": Function(np.cos),
+}
+STORED_ONLY = {name for name, function in FUNCTIONS.items() if not function.as_equations} | {"Mod", "ReduceProd"}
+_CHOOSING = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Max", "Min")
+
+
+@rule(*FUNCTIONS)
+def function(b: TensorBuilder, call: Call) -> Tensor:
+    if call.operator in ("Max", "Min"):
+        return reduce(partial(apply, b, call.operator), call.inputs)
+    return apply(b, call.operator, *call.inputs)
+
+
+def apply(b: TensorBuilder, name: str, *operands: Tensor) -> Tensor:
+    on_arrays, as_equations, kind = FUNCTIONS[name]
+    kind = kind or operands[-1].kind
+    if all(x.is_known for x in operands):
+        if name in _CHOOSING:
+            _check_decidable(name, *operands)
+        return folded(b, on_arrays, kind, *operands)
+    if not as_equations or (name == "Div" and kind == "i"):
+        raise ModelError("it is supported on stored values only" + " and on floats" * (name == "Div"))
+    if name in ("Tanh", "Sigmoid"):
+        return b.on_features(Activation(name.lower()), operands[0])
+    shortcuts = (_on_range(b, name, *operands), _as_layer(b, name, *operands)) if len(operands) == 2 else ()
+    if name == "Where" and (choice := operands[0].number) is not None:
+        shortcuts = (_broadcast(b, operands[1 if choice else 2], *operands),)
+    return next(filter(None, shortcuts), None) or b.combined(as_equations, *operands, kind=kind)
+
+
+def folded(b: TensorBuilder, on_arrays: Callable[..., Any], kind: str, *operands: Tensor) -> Tensor:
+    ranked, axes = b.aligned(operands)
+    frames = [x.frame for x in ranked]
+    shape = np.broadcast_shapes(*(each.shape for each in frames))
+    if any(each.dtype == object for each in frames):
+        b.reserve([*shape, 4096])
+        return Tensor.of(np.frompyfunc(partial(computed, on_arrays), len(frames), 1)(*frames), axes, kind)
+    b.reserve(shape)
+    return Tensor.of(on_arrays(*frames), axes, kind)
+
+
+def _check_decidable(name: str, *operands: Tensor) -> None:
+    """A free size is positive, and is never squeezed away. Nothing else is known of it."""
+    for pair in np.broadcast(*(x.frame for x in operands)):
+        numbers = [each for each in pair if not isinstance(each, Size)]
+        if len(numbers) == 1 and (name in ("Equal", "Max")) < numbers[0] < 2**31 - 1:
+            raise FreeAxisError(f"it compares a free size with {numbers[0]}")
+
+
+def _broadcast(b: TensorBuilder, x: Tensor, *others: Tensor) -> Tensor:
+    ranked, axes = b.aligned([x, *others])
+    shape = np.broadcast_shapes(*(each.frame.shape for each in ranked))
+    b.reserve(shape)
+    return b.moved(lambda frame: np.broadcast_to(frame, shape), axes, ranked[0])
+
+
+def _on_range(b: TensorBuilder, name: str, x: Tensor, y: Tensor) -> Tensor | None:
+    """Arithmetic after which a range of steps or of rows is still one, so that it can serve as an index."""
+    if name in ("Add", "Mul") and not (x.slope or x.row_slope):
+        x, y = y, x
+    start, alone = replace(x, slope=0, row_slope=0), y.is_known and y.frame.size == 1
+    if name in ("Add", "Sub") and ((x.slope and y.is_known) or (x.row_slope and not y.row_slope)):
+        return replace(apply(b, name, start, y), slope=x.slope, row_slope=x.row_slope)
+    if name == "Mul" and alone and (x.row_slope or (x.slope and y.is_stored)):
+        factor = y.frame.item()
+        return replace(apply(b, name, start, y), slope=x.slope * factor, row_slope=x.row_slope * factor)
+    within = name == "Less" and x.slope == 1 and start.number == 0 and alone
+    if within and any(axis and size == y.frame.item() for axis, size in zip(x.axes, x.shape, strict=True)):
+        return _broadcast(b, Tensor.of(True), start, y)
+    if name == "Mul" and x.kind == "i" and (zero := next((each for each in (x, y) if each.number == 0), None)):
+        return _broadcast(b, zero, x, y)  # Exporters do this to keep an input that nothing needs.
+    return None
+
+
+def _as_layer(b: TensorBuilder, name: str, *operands: Tensor) -> Tensor | None:
+    """The layers that ONNX spells with two operators: a product with its bias, and x · sigmoid(x)."""
+    for x, y in (operands, operands[::-1]):
+        if name not in ("Add", "Mul") or not isinstance(x.frame, Value) or not 0 < x.rank >= y.rank or x.row_slope:
+            continue
+        made, sources = b.producers.get(b.compact(x).number, (None, ()))
+        if name == "Add" and isinstance(made, Linear) and y.is_stored and not x.axes[-1]:
+            if math.prod(y.shape[:-1]) == 1 and y.frame.size in (1, made.output_size):
+                bias = np.resize(y.frame, made.output_size) + (0 if made.bias is None else made.bias)
+                return replace(x, frame=b.reshape(b.add(Linear(made.weight, bias), *sources), x.frame.shape))
+        elif name == "Mul" and made == Activation("sigmoid") and isinstance(y.frame, Value):
+            if (x.axes, x.frame.shape, sources) == (y.axes, y.frame.shape, (b.compact(y),)):
+                return b.on_features(Activation("silu"), y)
+    return None
+
+
+@rule("Sum", "Mean")
+def total(b: TensorBuilder, call: Call) -> Tensor:
+    result = reduce(partial(apply, b, "Add"), call.inputs)
+    return apply(b, "Div", result, number(len(call.inputs))) if call.operator == "Mean" else result
+
+
+def number(value: float) -> Tensor:
+    return Tensor.of(np.float32(value))
+
+
+@rule("Mod")
+def modulo(b: TensorBuilder, call: Call) -> Tensor:
+    if not (call[0].is_known and call[1].is_known):
+        raise ModelError("it is supported on stored values only")
+    return folded(b, np.fmod if call.get("fmod") else np.mod, call[0].kind, *call.inputs)
+
+
+@rule("Pow")
+def power(b: TensorBuilder, call: Call) -> Tensor:
+    x, y = call.inputs
+    if x.is_known and y.is_known:
+        return folded(b, lambda a, p: np.float_power(a, p).astype(np.asarray(a).dtype), x.kind, x, y)
+    if x.is_stored and x.kind == "f" and (x.frame > 0).all():
+        return b.combined(lambda logarithm, p: exp(logarithm * p), Tensor.of(np.log(x.frame)), y)
+    if (exponent := y.number) is None or not math.isfinite(exponent) or (x.kind == "i" and exponent not in range(17)):
+        raise ModelError("it needs one stored exponent, or a stored base above zero")
+
+    def raised(a: Node, _: Any) -> Any:
+        size = abs(exponent)
+        if size in range(17):
+            result = a ** int(size) if size else 1
+        elif size.is_integer():
+            result = exp(size * log(abs(a))) * where(a < 0, (-1) ** int(size), 1)
+        else:
+            result = sqrt(a) if size == 0.5 else where(_equal(a, 0 * a), 0, exp(size * log(a)))
+        return 1 / result if exponent < 0 else result
+
+    return b.combined(raised, x, y, kind=x.kind)
+
+
+@rule("Clip")
+def clip(b: TensorBuilder, call: Call) -> Tensor:
+    x, names = call[0], {1: "min", 2: "max"}
+    bounds = {i: call[i] if call.has(i) else number(call.get(n)) for i, n in names.items() if call.has(i) or n in call.attributes}  # fmt: skip
+    low, high = (bounds.get(index, number(sign * np.inf)).number for index, sign in ((1, -1), (2, 1)))
+    if x.kind == "f" and not x.is_known and low is not None and high is not None and low <= high:
+        return b.on_features(Activation("clip", (max(low, -3.4e38), min(high, 3.4e38))), x)
+    for index, bound in bounds.items():
+        x = apply(b, "Max" if index == 1 else "Min", x, bound)
+    return x
+
+
+@rule(*{each.name for name, each in OPERATORS.items() if name not in OVER_FEATURES} - {*FUNCTIONS, "Identity", "Selu"})
+def activation(b: TensorBuilder, call: Call) -> Tensor:
+    given = {"approximate": "none"} | call.attributes
+    for name, each in OPERATORS.items():
+        if each.name == call.operator and each.fixed.items() <= given.items():
+            parameters = tuple(given.get(key, default) for key, default in each.parameters.items())
+            return replace(b.on_features(Activation(name, parameters), call[0]), kind=call[0].kind)
+    raise ModelError(f"its attributes {call.attributes!r:.80} are not valid")
+
+
+@rule("Selu")
+def selu(b: TensorBuilder, call: Call) -> Tensor:
+    alpha, gamma = call.get("alpha", 1.6732632), call.get("gamma", 1.050701)
+    if np.allclose([alpha, gamma], [1.6732632, 1.050701], rtol=1e-6, atol=0):
+        return b.on_features(Activation("selu"), call[0])
+    return b.combined(lambda a: gamma * elu(a, alpha), call[0])
+
+
+@rule("Celu")
+def celu(b: TensorBuilder, call: Call) -> Tensor:
+    alpha = call.get("alpha", 1.0)
+    return b.combined(lambda a: where(a > 0, a, alpha * (exp(minimum(a, 0) / alpha) - 1)), call[0])
+
+
+@rule("ThresholdedRelu")
+def thresholded_relu(b: TensorBuilder, call: Call) -> Tensor:
+    return b.combined(lambda a: where(a > call.get("alpha", 1.0), a, 0), call[0])
+
+
+@rule("Swish")
+def swish(b: TensorBuilder, call: Call) -> Tensor:
+    return b.combined(lambda a: a * sigmoid(call.get("alpha", 1.0) * a), call[0])
+
+
+@rule("Cast", "CastLike")
+def cast(b: TensorBuilder, call: Call) -> Tensor:
+    x, to = call[0], call.get("to")
+    if call.operator == "CastLike":
+        to = {"f": TensorProto.FLOAT, "i": TensorProto.INT64, "b": TensorProto.BOOL}[call[1].kind]
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(to) if to in helper.get_all_tensor_dtypes() else object)
+    if dtype.kind not in "fiub" or (dtype.kind == "f" and dtype.itemsize < 2):
+        raise ModelError(f"it casts to {dtype}")
+    kind = dtype.kind.replace("u", "i")
+    if x.is_known:
+        wide = {"f": np.float64, "i": np.int64, "b": bool}[
+            kind
+        ]  # Free sizes stand for numbers larger than any real one.
+        return folded(b, lambda a: np.asarray(a).astype(wide if x.frame.dtype == object else dtype), kind, x)
+    if kind == "b" and x.kind != "b":
+        return b.combined(lambda a: 1 - (a <= 0) * (a >= 0), x, kind="b")
+    if (kind, x.kind) == ("i", "f") or dtype.itemsize < 4 and x.kind != "b":
+        raise ModelError(f"it rounds computed values to {dtype}: export the model in float32, with tokens as integers")
+    return replace(x, kind=kind)
+
+
+@rule("DequantizeLinear")
+def dequantize(b: TensorBuilder, call: Call) -> Tensor:
+    if not call[0].is_stored or call.get("block_size"):
+        raise ModelError("only stored weights are read, without blocks: use the model as it was before quantisation")
+    x, scale, zero = call[0].frame, call.weights(1, "scale"), np.asarray(call.known(2, "zero_point", 0))
+    trailing = x.ndim - 1 - call[0].axis(call.get("axis", 1)) if scale.size > 1 else 0
+    scale, zero = (each.reshape(each.shape + (1,) * trailing) for each in (scale, zero))
+    return Tensor.of(((x.astype(np.float64) - zero) * scale).astype(np.float32).reshape(x.shape))

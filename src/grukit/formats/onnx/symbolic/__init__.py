@@ -1,0 +1,1 @@
+"""ONNX tensors whose batch and time stay free, and their translation into frames."""

@@ -1,0 +1,223 @@
+"""Any torch module as a graph: traced by torch.onnx.export, and then checked against the module at other sizes."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+
+from grukit.errors import ArgumentError, ArgumentTypeError, ModelError
+from grukit.formats.common.file_errors import library_errors
+from grukit.formats.onnx.onnx_file import OnnxFile, operator
+from grukit.formats.onnx.translation import Reading, Translation
+from grukit.graph import Axes, Graph, RecurrentStack
+from grukit.nn.conversion import to_graph
+from grukit.nn.stack import Stack
+from grukit.runtime import Model
+
+TOLERANCE = 2e-3  # of an output's largest value: above the rounding of a deep model, and far below a wrong graph
+_FROZEN = "A Python loop over time, or int() of a size, is frozen by tracing: use a layer, or leave time_axis out"
+
+
+def graph_of_module(module: torch.nn.Module, example: Any, time_axis: Any = None) -> Graph:
+    """What the module computes in eval mode. Without `time_axis`, that is one step."""
+    inputs = _tensors(example)
+    times = _time_axes(inputs, time_axis)
+    with _evaluating(module):
+        with library_errors("the module fails on the example: {}"):
+            outputs = _outputs(module, inputs)
+        batches = _batch_axes(module, inputs, times)
+        try:
+            return _checked(module, inputs, list(outputs), times, batches)
+        except ModelError:
+            if all(each is None for each in batches):
+                raise
+        return _checked(module, inputs, list(outputs), times, [None] * len(inputs))  # with the example's batch
+
+
+def _tensors(example: Any) -> list[Tensor]:
+    given = example if isinstance(example, tuple) else (example,)
+    if not given or not all(isinstance(each, Tensor | np.ndarray) for each in given):
+        raise ArgumentTypeError("example must be a tensor, or a tuple with a tensor for each argument of forward")
+    return [torch.as_tensor(each).detach() for each in given]
+
+
+def _time_axes(inputs: list[Tensor], time_axis: Any) -> list[int | None]:
+    """One number stands for each input that has the first one's length on that axis."""
+    given = list(time_axis) if isinstance(time_axis, tuple | list) else [time_axis]
+    suits = all(k is None or (type(k) is int and -x.ndim <= k < x.ndim) for k, x in zip(given, inputs, strict=False))
+    if not suits or (isinstance(time_axis, tuple | list) and len(given) != len(inputs)):
+        raise ArgumentError(f"time_axis must be an axis of the example, or one for each input, not {time_axis!r:.60}")
+    axes = [None if k is None else k % x.ndim for k, x in zip(given, inputs, strict=False)]
+    first = axes[0]
+    for x in inputs[len(axes) :]:
+        axes.append(first if first is not None and x.shape[first : first + 1] == (inputs[0].shape[first],) else None)
+    return axes
+
+
+def _batch_axes(module: torch.nn.Module, inputs: list[Tensor], times: list[int | None]) -> Sequence[int | None]:
+    """The first axis besides time is the batch, if the module takes more rows there. Other inputs have it anywhere."""
+    first = int(times[0] == 0)
+    if inputs[0].ndim >= 2:
+        rows = inputs[0].shape[first]
+        others = [
+            [*(axis for axis, size in enumerate(x.shape) if size == rows and axis != time), None]
+            for x, time in zip(inputs[1:], times[1:], strict=True)
+        ]
+        for axes in islice(product([first], *others), 64):
+            if _other_case(module, inputs, [None] * len(inputs), axes):
+                return axes
+    return [None] * len(inputs)
+
+
+def _other_case(
+    module: torch.nn.Module, inputs: list[Tensor], times: Sequence[int | None], batches: Sequence[int | None]
+) -> tuple[list[Tensor], dict[str, Tensor]] | None:
+    """Longer inputs with more rows, drawn from the example, and their outputs. None if the module refuses them."""
+    for more in (3, 0):  # Some modules need the length to be a multiple of their stride.
+        generator, varied = torch.Generator().manual_seed(0), []
+        for x, time, batch in zip(inputs, times, batches, strict=True):
+            if time is not None:
+                x = x.index_select(time, torch.arange(2 * x.shape[time] + more, device=x.device) % x.shape[time])
+            if batch is not None:
+                x = x.index_select(batch, (torch.arange(2 * x.shape[batch] + 1, device=x.device) // 2).clamp(max=x.shape[batch] - 1))  # fmt: skip
+            if x.is_floating_point() and not ((x == 0) | (x == 1)).all():  # Masks stay masks.
+                x = x * (0.5 + torch.rand(x.shape, generator=generator)).to(x)
+            elif x.is_floating_point() and not x.any():
+                x = torch.rand(x.shape, generator=generator).to(x)
+            varied.append(x)
+        try:
+            return varied, _outputs(module, varied)
+        except Exception:  # The module is the user's, and may refuse a size with any error.
+            continue
+    return None
+
+
+def _outputs(module: torch.nn.Module, inputs: list[Tensor]) -> dict[str, Tensor]:
+    def flat(value: Any) -> list[Tensor]:
+        parts = list(value.values()) if isinstance(value, dict) else value
+        return [leaf for each in parts for leaf in flat(each)] if isinstance(parts, list | tuple) else [value]
+
+    with torch.no_grad():
+        result = module(*(x.clone() for x in inputs))
+    found = [each for each in flat(result) if each is not None]
+    named = isinstance(result, dict) and all(isinstance(each, Tensor) for each in result.values())
+    return dict(zip(map(str, result) if named else _names("output", len(found)), found, strict=True))
+
+
+def _names(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
+
+
+def _checked(
+    module: torch.nn.Module, inputs: list[Tensor], outputs: list[str], times: Sequence[Any], batches: Sequence[Any]
+) -> Graph:
+    names = _names("input", len(inputs))
+    free = [{time: "time", batch: "batch"} for time, batch in zip(times, batches, strict=True)]
+    axes: dict[str, Axes] = {
+        name: tuple(roles.get(axis, size) for axis, size in enumerate(x.shape))  # type: ignore[misc]
+        for name, x, roles in zip(names, inputs, free, strict=True)
+    }
+    file = _traced(module, inputs, axes, outputs)
+    try:
+        graph = Translation(file, Reading(axes)).graph()
+    except ModelError as error:
+        raise ModelError(
+            f"the module cannot be saved: {error}" + f". {_FROZEN}" * ("fixed size" in str(error))
+        ) from error
+    other = _other_case(module, inputs, times, batches)
+    if other is None:
+        raise ModelError("the module fails at another length: check time_axis, or leave it out to keep the length")
+    model = Model(graph)
+    for given, expected in ((inputs, _outputs(module, inputs)), other):
+        found = model.run({name: _array(x) for name, x in zip(names, given, strict=True)})
+        for name, wanted in ((name, _array(each) * 1.0) for name, each in expected.items()):
+            bound = TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
+            if found[name].shape != wanted.shape or not np.allclose(found[name], wanted, 0, bound, equal_nan=True):
+                shapes = [tuple(x.shape) for x in given]
+                raise ModelError(f"its trace does not give the module's {name} for inputs of {shapes}. {_FROZEN}")
+    return graph
+
+
+def _array(x: Tensor) -> np.ndarray:
+    return (x.float() if x.is_floating_point() else x).cpu().numpy()
+
+
+@contextmanager
+def _evaluating(module: torch.nn.Module) -> Iterator[None]:
+    modes = {each: each.training for each in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for each, training in modes.items():
+            each.training = training
+
+
+class _TracedFile(OnnxFile):
+    """In it, each of grukit's layers is one node, which points into `stacks`."""
+
+    stacks: list[RecurrentStack]
+
+    def attributes(self, node: onnx.NodeProto) -> dict[str, Any]:
+        if operator(node) == "grukit.Stack":
+            return {"stack": self.stacks[node.attribute[0].i]}
+        return super().attributes(node)
+
+
+class _StackNode(torch.autograd.Function):
+    """Only the shapes of what `forward` returns reach the graph."""
+
+    @staticmethod
+    def forward(context: Any, index: int, stack: Any, x: Tensor, *rest: Any) -> Any:
+        finals = (x.new_zeros(len(stack().weights), x.shape[1], size) for size in stack().state_sizes)
+        return x.new_zeros(*x.shape[:2], stack().output_size), *finals
+
+    @staticmethod
+    def symbolic(g: Any, index: int, stack: Any, *inputs: Any) -> Any:
+        absent = g.op("prim::Constant")
+        absent.setType(torch.OptionalType.ofTensor())
+        given = (absent if each is None else each for each in inputs)
+        results = g.op("grukit::Stack", *given, index_i=index, outputs=1 + len(stack().state_sizes))
+        for result, size in zip(results, (stack().output_size, *stack().state_sizes), strict=True):
+            result.setType(inputs[0].type().with_sizes([None, None, size]))
+        return results
+
+
+def _as_node(index: int, stack: RecurrentStack, call: Any, is_step: bool = False) -> Any:
+    if call.timeline.resets is not None or call.timeline.batch_sizes is not None:
+        raise ModelError("a layer in it is given resets or a packed sequence: pass a padded tensor and lengths")
+    x, *states = (each[None] if call.is_cell else each for each in (call.x, *call.states))
+    y, *finals = _StackNode.apply(index, lambda: stack, x, call.timeline.lengths, *states)
+    return [each[0] for each in finals] if call.is_cell else [y, *finals]
+
+
+def _traced(module: torch.nn.Module, inputs: list[Tensor], axes: dict[str, Axes], outputs: list[str]) -> OnnxFile:
+    """The TorchScript exporter takes seconds where the other takes minutes, and keeps torch's recurrent layers whole."""
+    layers = [each for each in module.modules() if isinstance(each, Stack)]
+    stacks = [replace(to_graph(each).recurrent[0], flip_output=False) for each in layers]  # The trace holds the flip.
+    free = {
+        name: {axis: role for axis, role in enumerate(each) if isinstance(role, str)} for name, each in axes.items()
+    }
+    content = io.BytesIO()
+    with ExitStack() as undo, warnings.catch_warnings(action="ignore"), library_errors("torch cannot trace it: {}"):
+        for index, (layer, stack) in enumerate(zip(layers, stacks, strict=True)):
+            vars(layer)["_run"] = partial(_as_node, index, stack)
+            undo.callback(vars(layer).pop, "_run")
+        options: dict[str, Any] = {"input_names": list(axes), "output_names": outputs, "dynamic_axes": free}
+        example = tuple(x.clone() for x in inputs)
+        torch.onnx.export(module, example, content, dynamo=False, opset_version=20, **options)  # type: ignore[arg-type]
+    file = _TracedFile(onnx.load_from_string(content.getvalue()))
+    file.stacks = stacks
+    for name, x in zip(axes, inputs, strict=True):  # The exporter drops an input that nothing reads.
+        kind = onnx.helper.np_dtype_to_tensor_dtype(_array(x).dtype)
+        file.inputs.setdefault(name, onnx.helper.make_tensor_value_info(name, kind, None))
+    return file

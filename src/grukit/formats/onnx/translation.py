@@ -1,0 +1,185 @@
+"""Applying the rules to an ONNX graph, node by node, once the roles of its inputs' axes are chosen."""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto
+
+from grukit.errors import CellError, ModelError
+from grukit.formats.onnx.onnx_file import OnnxFile, operator, subgraphs, titled
+from grukit.formats.onnx.operators import attention
+from grukit.formats.onnx.operators.pointwise import STORED_ONLY
+from grukit.formats.onnx.symbolic.rules import RULES, Call
+from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, Free, FreeAxisError
+from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.graph import Axes, Graph
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_UNROLL = "export one step with its state as an input and an output, or save the torch module with grukit.save"
+_UNQUANTISED = "use the model as it was before quantisation"
+_WAYS_ROUND = {"Loop": _UNROLL, "Scan": _UNROLL} | dict.fromkeys(("STFT", "DFT"), "give the model the spectra instead")
+_WAYS_ROUND |= dict.fromkeys(("QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"), _UNQUANTISED)
+
+
+class Reading(NamedTuple):
+    """One way to understand a file's inputs."""
+
+    axes: Mapping[str, Axes]  # of each input
+    declared: Mapping[Free, int] = {}  # the sizes that the file gives to axes which are read as free
+    lengths: str | None = None  # an input that is read as the rows' lengths, so that each row is as if alone
+
+
+class RefusalError(ModelError):
+    """All that keeps a graph from being translated."""
+
+    def __init__(self, faults: Sequence[tuple[str, ModelError]], translated: int) -> None:
+        reasons = {str(error): f"{place}: {error}" for place, error in reversed(faults)}  # the first place of each
+        listed = [reasons[each] for each in dict.fromkeys(str(error) for _, error in faults)]
+        super().__init__("; ".join(listed[:20]) + f"; and {len(listed) - 20} more" * (len(listed) > 20))
+        self.needs_sizes = all(isinstance(error, FreeAxisError) for _, error in faults)
+        self.translated = translated  # how many nodes were
+
+
+def results_of(
+    b: TensorBuilder, file: OnnxFile, node: NodeProto, operands: Sequence[Any], outputs: Sequence[str]
+) -> list[Any]:
+    call = Call(operator(node), operands, file.attributes(node), file.opset, outputs)
+    try:
+        with np.errstate(all="ignore"):
+            results = attention.over_pairs(b, call) or RULES[call.operator](b, call)
+    except ModelError:
+        raise
+    except (ValueError, IndexError, OverflowError, CellError) as error:  # NumPy checks the shapes and indices.
+        raise ModelError(f"its operands do not suit it ({' '.join(str(error).split()):.200})") from error
+    return results if isinstance(results, list) else [results]
+
+
+def reads(node: NodeProto) -> Iterator[str]:
+    """The names that a node and its subgraphs read."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        yield from (each.name for each in graph.output)
+        yield from (name for inner in graph.node for name in reads(inner))
+
+
+def needed(graph: GraphProto) -> tuple[list[NodeProto], set[str]]:
+    """The nodes and the values that the outputs need."""
+    wanted, nodes = {each.name for each in graph.output}, []
+    for node in reversed(graph.node):
+        if wanted.intersection(node.output):
+            wanted.update(reads(node))
+            nodes.append(node)
+    return nodes[::-1], wanted
+
+
+def kind_of_input(file: OnnxFile, name: str) -> str:
+    """As `Tensor.kind`. Keras takes tokens as floats, and casts them at once."""
+    declared = file.inputs[name].type.tensor_type.elem_type
+    if declared in (TensorProto.UNDEFINED, TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128):
+        raise ModelError(f"its input {name!r:.80} is not a tensor of real numbers")
+    users = [node for node in file.model.graph.node if name in node.input and node.op_type != "Shape"]
+    casts = [file.attributes(node)["to"] if operator(node) == "Cast" else None for node in users]
+    if declared in _FLOATS and not (casts and set(casts) <= {TensorProto.INT32, TensorProto.INT64}):
+        return "f"
+    return "b" if declared == TensorProto.BOOL else "i"
+
+
+class Translation:
+    """A node that fails does not stop the others, so that a refusal can name all of them."""
+
+    def __init__(self, file: OnnxFile, reading: Reading) -> None:
+        self.file, self.reading = file, reading
+        self.builder = TensorBuilder(lambda: file.stored, reading.declared)
+        self._faults: list[tuple[str, ModelError]] = []
+        self._translated = 0
+        inputs = {name: self._input(name, axes) for name, axes in reading.axes.items()}
+        results = self._run(file.model.graph, inputs)
+        self.outputs = {each.name: result for each, result in zip(file.model.graph.output, results, strict=True)}
+        self._refuse_faults()
+
+    def graph(self, outputs: Mapping[str, Any] | None = None) -> Graph:
+        for name, tensor in (outputs or self.outputs).items():
+            try:
+                self._output(name, tensor)
+            except ModelError as error:
+                self._faults.append((f"the output {name!r:.80}", error))
+        self._refuse_faults()
+        return self.builder.finish(lengths=self.reading.lengths)
+
+    def _refuse_faults(self) -> None:
+        if self._faults:
+            raise RefusalError(self._faults, self._translated)
+
+    def _input(self, name: str, axes: Axes) -> Tensor:
+        if name == self.reading.lengths:
+            return Tensor.of(np.array([TIME.size]), [(BATCH,)])
+        b, kind = self.builder, kind_of_input(self.file, name)
+        value, free = b.input(name, axes, integer=kind == "i"), {"batch": (BATCH,), "time": (TIME,)}
+        b.sequence = b.sequence or (value if value.clock else None)
+        frame = b.reshape(value, [1 if isinstance(each, str) else each for each in axes])
+        return Tensor(frame, tuple(free.get(str(each), ()) for each in axes), kind)
+
+    def _output(self, name: str, x: Any) -> None:
+        b = self.builder
+        if not isinstance(x, Tensor):
+            raise FreeAxisError("it has two time axes")
+        if any(len(axis) > 1 for axis in x.axes):
+            raise FreeAxisError("it has an axis in which time or the batch is merged with another")
+        if (BATCH,) not in x.axes and any("batch" in axes for axes in self.reading.axes.values()):
+            raise FreeAxisError("it has no batch axis")
+        axes = [axis[0].role if axis else size for axis, size in zip(x.axes, x.frame.shape, strict=True)]  # type: ignore[union-attr]
+        b.output(name, b.reshape(b.sequence_of(x), [each for each in axes if isinstance(each, int)]), tuple(axes))
+
+    def _run(self, graph: GraphProto, outer: MutableMapping[str, Any]) -> list[Any]:
+        """The graph's outputs. A value that could not be translated is None."""
+        nodes, wanted = needed(graph)
+        stored = {each.name: Tensor.of(self.file.array(each)) for each in graph.initializer if each.name in wanted}
+        values = ChainMap(stored, outer)
+        for node in nodes:
+            results = self._visit(node, values, [name if name in wanted else "" for name in node.output])
+            values.update(zip(node.output, [*results, *[None] * len(node.output)], strict=False))
+        return [self._read(values, each.name, "the graph") for each in graph.output]
+
+    def _read(self, values: Mapping[str, Any], name: str, reader: str) -> Any:
+        if name not in values:
+            raise ModelError(f"{reader} reads {name!r:.200}, which nothing before it computes")
+        return values[name]
+
+    def _visit(self, node: NodeProto, values: MutableMapping[str, Any], outputs: list[str]) -> list[Any]:
+        kind, place = operator(node), titled(node)
+        operands = [self._read(values, name, place) if name else None for name in node.input]
+        lacking = any(name and each is None for name, each in zip(node.input, operands, strict=True))
+        self.builder.name = node.name or node.output[0]
+        try:
+            if kind not in (*RULES, "If") or (lacking and kind in STORED_ONLY and not self._only_sizes_lack()):
+                way_round = f": {_WAYS_ROUND[kind]}" if kind in _WAYS_ROUND else ""
+                raise ModelError(f"{kind:.80} is not supported" + " on computed values" * (kind in RULES) + way_round)
+            if lacking:
+                return []
+            if kind == "If":
+                return self._run(_branch(node, operands), values)
+            results = results_of(self.builder, self.file, node, operands, outputs)
+        except ModelError as error:
+            self._faults.append((place, error))
+            return []
+        self._translated += 1
+        return results
+
+    def _only_sizes_lack(self) -> bool:
+        return all(isinstance(error, FreeAxisError) for _, error in self._faults)
+
+
+def _branch(node: NodeProto, operands: list[Any]) -> GraphProto:
+    branches = {each.name: each.g for each in node.attribute}
+    if len(operands) != 1 or not operands[0] or branches.keys() != {"then_branch", "else_branch"}:
+        raise ModelError("it needs a condition and two branches")
+    if not isinstance(operands[0], Tensor) or not operands[0].is_known:
+        raise ModelError("its condition depends on the values of an input: export the branch that you use")
+    if operands[0].number is None:
+        raise FreeAxisError("its condition depends on a free size")
+    branch = branches["then_branch" if operands[0].number else "else_branch"]
+    if len(branch.output) != len(node.output):
+        raise ModelError("its branch does not have its outputs")
+    return branch

@@ -31,7 +31,7 @@ def test_inspect_a_chain():
 def test_inspect_shows_a_users_equations_and_what_a_file_leaves_open():
     grukit.save(nn.Recurrent(leaky, 3, 4), "m.safetensors", "int8")
     assert re.search(
-        r"version 1, int8.*The cell leaky: .*gate = sigmoid\(W_g @ x", command("inspect", "m.safetensors")[1]
+        r"version 2, int8.*The cell leaky: .*gate = sigmoid\(W_g @ x", command("inspect", "m.safetensors")[1]
     )
     modules = {"a\x1b[2J": torch.nn.RNN(3, 4), "b": torch.nn.LSTM(3, 4, proj_size=2)}
     torch.save(torch.nn.ModuleDict(modules).state_dict(), "m.pt")

@@ -1,9 +1,11 @@
 """Modules to networks and back."""
 
+import interpreter
 import numpy as np
 import pytest
 import reference
 import torch
+from graphs import RandomGraph
 from layer_checks import CELLS, close, equal, inputs, make
 from torch.nn.utils import prune
 
@@ -104,9 +106,31 @@ def hooked():
         (lambda: torch.nn.Softplus(2), "default beta"),
         (lambda: torch.nn.LayerNorm((3, 4)), "features alone"),
         (lambda: torch.nn.Linear(4, 4, device="meta"), "meta"),
-        (lambda: torch.nn.Linear(5, 4), "takes 5 features, but is given 4"),
+        (lambda: torch.nn.Linear(5, 4), "takes 5 features, not .4"),
     ],
 )
 def test_anything_else_is_refused_by_name(build, message):
     with pytest.raises(ValueError, match=message):
         to_graph(nn.Sequential(nn.GRU(4, 4), build()))
+
+
+@pytest.mark.parametrize(("kind", "lengths"), [("whole", None), ("whole", [17, 0, 5]), ("step", None)])
+def test_any_graph_becomes_a_module_that_trains(kind, lengths, monkeypatch):
+    monkeypatch.setenv("GRUKIT_BACKEND", "torch")
+    for seed in range(30):
+        made = RandomGraph(seed, kind)
+        graph, inputs = made.graph, made.inputs(17, 3)
+        if layers_of(graph):
+            continue
+        module = to_torch(graph).double()
+        for _ in range(2):  # The second round sees that a step of training reaches the stored graph.
+            outputs, _ = module(inputs, lengths=lengths)
+            outputs = outputs if isinstance(outputs, dict) else {graph.free_outputs[0].name: outputs}
+            expected = interpreter.run(to_graph(module), inputs, lengths)
+            for name, output in outputs.items():
+                np.testing.assert_allclose(output.detach(), expected[name], rtol=1e-6, atol=1e-6)
+            if (loss := sum(each.sum() for each in outputs.values())).requires_grad:
+                loss.backward()
+                assert all(each.grad is None or each.grad.isfinite().all() for each in module.parameters())
+                torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
+                torch.optim.SGD(module.parameters(), 0.1).step()

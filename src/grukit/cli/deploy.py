@@ -26,6 +26,8 @@ def compile(
     cpu: Annotated[str | None, typer.Option(help="A newer processor than the baseline, such as x86-64-v3.")] = None,
     precision: Annotated[str | None, typer.Option(help="float32, bfloat16 or int8. Default: the file's.")] = None,
     layer: files.LayerName = None,
+    carry: files.CarryOptions = None,
+    shape: files.ShapeOptions = None,
     settings: files.SetOptions = None,
     defaults: files.Defaults = False,
 ) -> None:
@@ -34,7 +36,8 @@ def compile(
     from grukit.formats import atomic
 
     chosen = target_named(target, cpu)
-    loaded = grukit.load(model, precision, layer=layer, defaults=defaults, **files.unrecorded(settings))
+    carries, shapes, options = files.carried(carry), files.shaped(shape), files.unrecorded(settings)
+    loaded = grukit.load(model, precision, layer=layer, carry=carries, shapes=shapes, defaults=defaults, **options)
     native = NativeModel(loaded.graph, name, chosen, loaded.precision)
     code, text = native.object_file(), native.header().encode("utf-8")
     text += _CHECKSUMS.format(_sha256(text), _sha256(code)).encode("ascii")

@@ -19,6 +19,37 @@ SetOptions = Annotated[
         "--set", metavar="NAME=VALUE", help="What the file does not record, such as activation=relu. May be repeated."
     ),
 ]
+CarryOptions = Annotated[
+    list[str] | None,
+    Option("--carry", metavar="OUTPUT=INPUT", help="An output that is the next step's input. May be repeated."),
+]
+ShapeOptions = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="INPUT=1,576", help="The shape of an ONNX input with free sizes. May be repeated."),
+]
+
+
+def _pairs(options: Iterable[str], usage: str) -> dict[str, str]:
+    """Names are the file's, so their letter case counts."""
+    pairs: dict[str, str] = {}
+    for option in options:
+        name, _, value = (part.strip() for part in option.rpartition("="))
+        if not (name and value) or name in pairs:
+            raise ArgumentError(f"{usage}, once for each name; not {option!r}")
+        pairs[name] = value
+    return pairs
+
+
+def carried(options: Iterable[str] | None) -> dict[str, str] | None:
+    return _pairs(options, "--carry takes OUTPUT=INPUT, such as stateN=state") if options else None
+
+
+def shaped(options: Iterable[str] | None) -> dict[str, tuple[int, ...]] | None:
+    usage = "--shape takes INPUT=SIZES, such as input=1,576"
+    sizes = {name: text.split(",") for name, text in _pairs(options or (), usage).items()}
+    if not all(size.strip().isdecimal() for each in sizes.values() for size in each):
+        raise ArgumentError(f"{usage}; not {' '.join(options or ())!r}")
+    return {name: tuple(map(int, each)) for name, each in sizes.items()} or None
 
 
 def unrecorded(settings: Iterable[str] | None) -> dict[str, Any]:
@@ -27,7 +58,7 @@ def unrecorded(settings: Iterable[str] | None) -> dict[str, Any]:
         name, equals, text = (part.strip() for part in setting.lower().partition("="))
         if not (name and equals and text):
             raise ArgumentError(f"--set takes NAME=VALUE, such as activation=relu, not {setting!r}")
-        if name in ("path", "precision", "threads", "layer", "defaults"):
+        if name in ("path", "precision", "threads", "layer", "defaults", "carry", "shapes"):
             raise ArgumentError(f"{name} is not a setting of the model: see --help for the command's own options")
         values[name.replace("-", "_")] = (
             int(text) if text.isdecimal() else {"true": True, "false": False}.get(text, text)
@@ -40,27 +71,30 @@ def _printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def inspect(file: ModelFile, settings: SetOptions = None) -> None:
-    """List a model file's layers, sizes, conventions and parameter counts."""
+def inspect(
+    file: ModelFile, settings: SetOptions = None, carry: CarryOptions = None, shape: ShapeOptions = None
+) -> None:
+    """List a model file's operations and parameters, and the work, memory and delay of a frame."""
     from grukit.formats.summary import summarise
 
-    summary = summarise(file, unrecorded(settings))
+    summary = summarise(file, unrecorded(settings), carried(carry), shaped(shape))
     print(_printable(f"{file}: {summary.format}" + f", {summary.precision}" * (summary.precision != "float32")))
     print(f"Conventions: {summary.conventions}.\n")
     rows = (
         (
             _printable(row.name),
             row.kind,
-            str(row.inputs),
-            str(row.outputs),
+            row.inputs,
+            row.outputs,
             f"{row.parameters:,}",
             _printable(row.details),
         )
         for row in summary.rows
     )
     print_table(("layer", "kind", "in", "out", "parameters", "details"), rows, words=("kind", "details"))
-    total = sum(row.parameters for row in summary.rows)
-    print(f"\n{total:,} parameters" + ("." if summary.whole else " in these recurrent layers."))
+    print(f"\n{summary.parameters:,} parameters" + ("." if summary.whole else " in these recurrent layers."))
+    for fact in summary.facts:
+        print(_printable(fact))
     for name, equations in summary.equations.items():
         print(f"\nThe cell {name}:", *equations.splitlines(), sep="\n    ")
     for note in summary.notes:
@@ -71,6 +105,8 @@ def convert(
     source: ModelFile,
     target: Annotated[Path, Argument(help="The file to write: .safetensors or .onnx.")],
     layer: LayerName = None,
+    carry: CarryOptions = None,
+    shape: ShapeOptions = None,
     settings: SetOptions = None,
     defaults: Defaults = False,
     batch_first: Annotated[
@@ -89,6 +125,8 @@ def convert(
         target,
         UnrecordedSettings(unrecorded(settings), defaults),
         layer=layer,
+        carry=carried(carry),
+        shapes=shaped(shape),
         batch_first=batch_first,
         precision=precision,
         lengths=lengths,
@@ -100,10 +138,11 @@ def convert(
     if not check.differences:
         print(f"The result was not checked: that needs {check.result_program}.")
         return
+    calls = f", over {check.calls} calls with carried state" * (check.calls > 1)
     *others, (written, difference) = check.differences.items()
     print(
         f"Largest difference: {difference:.2e}, between the {written} result in {check.result_program} and "
-        f"{check.reference}, on random input of the shape {check.input_shape}. "
+        f"{check.reference}, on random input of the shape {' and '.join(map(str, check.input_shapes))}{calls}. "
         f"Outputs reach {check.largest_output:.3g}."
     )
     for other, difference in others:

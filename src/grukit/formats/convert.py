@@ -2,8 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +10,14 @@ import numpy as np
 
 from grukit.errors import ArgumentError, ModelError
 from grukit.formats import atomic, detection, loading, saving
-from grukit.formats.common.model_reader import CannotRunError, ImportedModel, Reference, of_chain
+from grukit.formats.common.model_reader import Arrays, CannotRunError, ImportedModel, Reference
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
-from grukit.graph import Graph
+from grukit.graph import Graph, Port, layers_of
 from grukit.runtime import Model
 
-MAX_FRAMES = 2**20  # A source that fixes a larger input is not run.
+MAX_INPUT_VALUES = 2**26  # A source that fixes a larger input is not run.
 STEPS, ROWS = 24, 2  # the size of the random input, where the source does not fix it
+CALLS = 8  # of a model with carries, each from the state that the last one left
 # The largest difference in float32, as a fraction of the largest output or of 1. Rounding stays far below this, and a
 # wrong gate or bias goes far above it.
 TOLERANCE = 1e-3
@@ -25,6 +25,8 @@ TOLERANCE = 1e-3
 # sound models move by more than this, so the largest difference cannot decide.
 REDUCED_TOLERANCE = 0.1
 RUN_FILES = (detection.RUN_MODEL, "weights.safetensors", "checkpoint.pt", "settings.json", "metrics.json", "curves.csv")
+
+Run = Callable[[Arrays], Arrays]
 
 
 class ConversionCheck(NamedTuple):
@@ -34,7 +36,8 @@ class ConversionCheck(NamedTuple):
     result_program: str
     differences: dict[str, float]  # the largest difference in each precision; empty if the result could not be run
     largest_output: float
-    input_shape: tuple[int, ...]
+    input_shapes: list[tuple[int, ...]]
+    calls: int
     notes: list[str]
     unchecked: list[str]
 
@@ -45,6 +48,8 @@ def convert(
     unrecorded: UnrecordedSettings,
     *,
     layer: str | None = None,
+    carry: Mapping[str, str] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
     batch_first: bool | None = None,
     precision: str | None = None,
     lengths: bool = False,
@@ -53,47 +58,55 @@ def convert(
     """Write the model in `source` to `target`, unless the result disagrees with the source."""
     to_onnx = saving.is_onnx(target)
     with detection.open_reader(source) as reader:
-        imported = loading.read_model(reader, layer, unrecorded)
+        imported = loading.read_model(reader, layer, unrecorded, carry, shapes)
         unrecorded.refuse_unused()
         inputs = [source / name for name in RUN_FILES] if source.is_dir() else [source]
         _check_target(target, [*inputs, *reader.external_files], overwrite)
-        network = loading.with_layout(imported.graph, batch_first)
+        graph = loading.with_layout(imported.graph, batch_first)
         precision = precision or ("float32" if to_onnx else reader.precision)
         # The loose tolerance of a reduced precision could hide a misreading, so float32 is always checked too.
         precisions = dict.fromkeys(("float32", precision))
-        contents = {each: saving.encode(network, target, each, lengths) for each in precisions}
+        contents = {each: saving.encode(graph, target, each, lengths) for each in precisions}
         notes: list[str] = []
-        reference, x, expected = _expected(imported, notes)
-    magnitudes = np.abs(expected[np.isfinite(expected)], dtype=np.float64)
-    largest = float(magnitudes.max(initial=0))
+        reference, calls, expected = _expected(imported, notes)
     unchecked = [reference.unchecked] if reference.unchecked else []
+    if missing := [port.name for port in graph.outputs if port.name not in expected]:
+        unchecked.append(f"the outputs {', '.join(missing):.200}, which the reference does not give")
     if unrecorded.answers:
         unchecked.append(f"whether {as_arguments(unrecorded.answers)} is right, which grukit took on trust")
-    if not np.isfinite(expected).all():
+    if not all(np.isfinite(each).all() for each in expected.values()):
         unchecked.append("the outputs that are NaN or infinite in the source too")
-    program = "ONNX Runtime" if to_onnx else "grukit"
-    run = partial(_run_in_onnx_runtime, network=network, lengths=lengths) if to_onnx else _run_in_grukit
-    swap = network.batch_first != imported.graph.batch_first
-    differences = {}
+    if to_onnx and (unnamed := [pair for pair in graph.carries if pair[0] != f"{pair[1]}_out"]):
+        options = " ".join(f"--carry {output}={state}" for output, state in unnamed)
+        notes.append(f"ONNX does not record what is carried, so the result needs {options:.200} again")
+    program, differences = "ONNX Runtime" if to_onnx else "grukit", {}
+    magnitudes = {name: np.abs(each[np.isfinite(each)], dtype=np.float64) for name, each in expected.items()}
     for each, content in contents.items():
         try:
-            errors = _errors(partial(run, content), x, expected, swap)
+            run = _in_onnx_runtime(content, graph, lengths) if to_onnx else _in_grukit(content)
+            actual = _results(_laid_out(run, imported.graph, graph), imported.graph, calls)
         except CannotRunError as error:
             if not isinstance(error.__cause__, ImportError):
                 raise ModelError(f"{program} could not run the result, which was not written: {error}") from error
             break
-        differences[each] = difference = float(errors.max(initial=0))
-        if each == "float32":
-            agrees = difference <= TOLERANCE * max(1, largest)
-        else:
-            agrees = bool(np.linalg.norm(errors) <= REDUCED_TOLERANCE * np.linalg.norm(magnitudes))
-        if not agrees:
-            raise ModelError(
-                f"the {each} result in {program} differs from {reference.description} by {difference:.3g}, where "
-                f"outputs reach {largest:.3g}. {target} was not written; grukit.save writes without this check"
-            )
+        differences[each] = 0.0
+        for name, sizes in magnitudes.items():  # Each output is judged at its own scale, so a large one hides no other.
+            errors, largest = _errors(actual[name], expected[name]), sizes.max(initial=0)
+            differences[each] = max(differences[each], float(errors.max(initial=0)))
+            if each == "float32":
+                agrees = errors.max(initial=0) <= TOLERANCE * max(1, largest)
+            else:
+                agrees = np.linalg.norm(errors) <= REDUCED_TOLERANCE * np.linalg.norm(sizes)
+            if not agrees:
+                raise ModelError(
+                    f"the {each} result in {program} differs from {reference.description} by {errors.max():.3g} in "
+                    f"{name!r:.80}, which reaches {largest:.3g}. {target} was not written; grukit.save writes without "
+                    "this check"
+                )
     atomic.write(target, contents[precision])
-    return ConversionCheck(reference.description, program, differences, largest, x.shape, notes, unchecked)
+    largest = max(float(each.max(initial=0)) for each in magnitudes.values())
+    given = [calls[0][port.name].shape for port in graph.free_inputs]
+    return ConversionCheck(reference.description, program, differences, largest, given, len(calls), notes, unchecked)
 
 
 def _check_target(target: Path, inputs: list[Path], overwrite: bool) -> None:
@@ -105,50 +118,87 @@ def _check_target(target: Path, inputs: list[Path], overwrite: bool) -> None:
         raise FileExistsError(f"{target} exists already: choose another name, or pass --overwrite")
 
 
-def _expected(imported: ImportedModel, notes: list[str]) -> tuple[Reference, np.ndarray, np.ndarray]:
-    """The first reference that runs, a random input, and its output. Each one that does not run adds a note."""
-    network = imported.graph
+def _expected(imported: ImportedModel, notes: list[str]) -> tuple[Reference, list[Arrays], Arrays]:
+    """The first reference that runs, random inputs, and its outputs. Each one that does not run adds a note."""
+    graph = imported.graph
     for reference in imported.references:
         try:
-            x = _random_input(network, reference.sizes)
-            return reference, x, reference.run({network.inputs[0].name: x})[network.outputs[0].name]
+            calls = _random_inputs(graph, reference.sizes)
+            return reference, calls, _results(reference.run, graph, calls)
         except CannotRunError as error:
             notes.append(f"Could not run {reference.description}: {error}")
-    model, x = Model(network), _random_input(network, {})
-    own = Reference("the source in grukit", of_chain(lambda x: model(x)[0]))
+    own, calls = Reference("the source in grukit", Model(graph).run), _random_inputs(graph, {})
     if imported.references:
         own = Reference("grukit's own reading of the source", own.run, "whether grukit reads the source correctly")
-    return own, x, model(x)[0]
+    return own, calls, _results(own.run, graph, calls)
 
 
-def _random_input(network: Graph, sizes: Mapping[str, int | None]) -> np.ndarray:
-    fixed = [sizes.get(str(axis)) for axis in network.inputs[0].axes[:2]]
-    free = (ROWS, STEPS) if network.batch_first else (STEPS, ROWS)
-    shape, random = tuple(size or usual for size, usual in zip(fixed, free, strict=True)), np.random.default_rng(0)
-    if math.prod(shape) > MAX_FRAMES:
-        raise CannotRunError(f"its input is fixed at {shape}, which is too large")
-    if network.tokens:
-        return random.integers(min(network.tokens.values()), size=shape)
-    return random.standard_normal((*shape, *network.inputs[0].shape), np.float32)
+def _random_inputs(graph: Graph, fixed: Mapping[str, int | None]) -> list[Arrays]:
+    """For each call. Carried inputs are zero, and there are enough steps for every window to have some frames."""
+    clocks = [each.clock for each in graph.types if each.clock]
+    steps = max([STEPS, *(4 * clock.rate - clock.extra for clock in clocks)])
+    sizes: dict[int | str, int] = {"time": fixed.get("time") or steps, "batch": fixed.get("batch") or ROWS}
+    random, free = np.random.default_rng(0), graph.free_inputs
+
+    def drawn(port: Port) -> np.ndarray:
+        shape = tuple(sizes.get(axis) or int(axis) for axis in port.axes)
+        if fixed and math.prod(shape) > MAX_INPUT_VALUES:
+            raise CannotRunError(f"its input is fixed at {shape}, which is too large")
+        if port.integer:
+            return np.asarray(random.integers(graph.tokens.get(port.name, 2), size=shape))
+        return random.standard_normal(shape, np.float32) if port in free else np.zeros(shape, np.float32)
+
+    lengths = {graph.lengths: np.full(sizes["batch"] if graph.batched else 1, sizes["time"])} if graph.lengths else {}
+    return [{port.name: drawn(port) for port in graph.inputs} | lengths for _ in range(CALLS if graph.carries else 1)]
 
 
-def _errors(run: Callable[[np.ndarray], np.ndarray], x: np.ndarray, expected: np.ndarray, swap: bool) -> np.ndarray:
-    """The sizes of the differences. With `swap`, the result has the axes of time and batch the other way round."""
-    actual = run(x.swapaxes(0, 1)).swapaxes(0, 1) if swap else run(x)
+def _results(run: Run, graph: Graph, calls: list[Arrays]) -> Arrays:
+    """Each output, stacked over the calls. The program is fed its own carried outputs, so that errors add up."""
+    results: list[Arrays] = []
+    for inputs in calls:
+        carried = {target: results[-1][output] for output, target in graph.carries if results and output in results[-1]}
+        results.append(run({**inputs, **carried}))
+    names = [port.name for port in graph.outputs if port.name in results[0]]
+    return {name: np.stack([each[name] for each in results]) for name in names}
+
+
+def _laid_out(run: Run, source: Graph, result: Graph) -> Run:
+    """Make a program that runs `result` take and give arrays as `source` does, whose time and batch may be swapped."""
+
+    def swapped(arrays: Arrays, ours: Sequence[Port], theirs: Sequence[Port]) -> Arrays:
+        names = [a.name for a, b in zip(ours, theirs, strict=True) if a.axes != b.axes]
+        return {name: each.swapaxes(0, 1) if name in names else each for name, each in arrays.items()}
+
+    return lambda inputs: swapped(run(swapped(inputs, source.inputs, result.inputs)), source.outputs, result.outputs)
+
+
+def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     if actual.shape != expected.shape:
         return np.array([math.inf])
     differing = ~(np.isnan(expected) & np.isnan(actual)) & (expected != actual)  # A model may overflow on noise.
     return np.abs(expected[differing].astype(np.float64) - actual[differing])
 
 
-def _run_in_grukit(content: bytes, x: np.ndarray) -> np.ndarray:
+def _in_grukit(content: bytes) -> Run:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "result.safetensors")).write_bytes(content)
-        return loading.load(path)(x)[0]
+        return loading.load(path).run
 
 
-def _run_in_onnx_runtime(content: bytes, x: np.ndarray, network: Graph, lengths: bool) -> np.ndarray:
+def _in_onnx_runtime(content: bytes, graph: Graph, lengths: bool) -> Run:
     from grukit.formats.onnx import onnx_reference
 
-    time, batch = x.shape[:2][:: -1 if network.batch_first else 1]
-    return onnx_reference.run(content, "output", {"input": x} | ({"lengths": np.full(batch, time)} if lengths else {}))
+    def run(inputs: Arrays) -> Arrays:
+        fed = {port.name: inputs[port.name] for port in graph.inputs}
+        sizes = {
+            axis: size for port in graph.inputs for axis, size in zip(port.axes, fed[port.name].shape, strict=True)
+        }
+        full = np.full(sizes.get("batch", 1), sizes.get("time", 1))
+        if layers_of(graph):  # A chain is written with names of its own.
+            fed = {"input": fed.popitem()[1]} | ({"lengths": full} if lengths else {})
+            return {graph.outputs[0].name: onnx_reference.run(content, fed)["output"]}
+        return onnx_reference.run(
+            content, fed | ({graph.lengths or "lengths": full} if lengths or graph.lengths else {})
+        )
+
+    return run

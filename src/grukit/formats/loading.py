@@ -1,11 +1,13 @@
 """Opening a model file as a `Model`."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grukit.errors import ArgumentError, ModelError
+from grukit.errors import ArgumentError, ArgumentTypeError, ModelError
+from grukit.formats.common.carrying import with_carries
 from grukit.formats.common.file_errors import NoChainError, errors_in
 from grukit.formats.common.model_reader import ImportedModel, ModelReader
 from grukit.formats.common.unrecorded import UnrecordedSettings
@@ -20,14 +22,16 @@ def load(
     threads: int | None = None,
     *,
     layer: str | None = None,
+    carry: Mapping[str, str] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
     batch_first: bool | None = None,
     defaults: bool = False,
     **unrecorded: Any,
 ) -> Model:
     """Open a model file as a `Model`, which runs on NumPy arrays and needs no torch.
 
-    The format is recognised from the file's content, and no code from the file runs. A foreign file opens whole if it
-    is a plain chain of layers. From any other, `layer` or `load_layers` gives the recurrent layers.
+    The format is recognised from the file's content, and no code from the file runs. If a file does not open whole,
+    `layer` or `load_layers` gives its recurrent layers.
 
     Args:
         path: a file that `save` wrote, the folder of a training run, an ONNX or Keras file, or a state dict of PyTorch
@@ -35,6 +39,9 @@ def load(
         precision: how the matrices are held: "float32", "bfloat16" or "int8". The default is the file's precision.
         threads: how many cores a call may use. The default is all of them.
         layer: the name of the one recurrent layer to open, as `load_layers` and `grukit inspect` show it.
+        carry: the outputs that are the next step's inputs, as {output: input}. By default these are the pairs that
+            the file records, and each output NAME_out with the input NAME.
+        shapes: the shapes of inputs, by name, where an ONNX file leaves sizes free that are not time or batch.
         batch_first: whether inputs are (batch, time, features) instead of (time, batch, features). The default is the
             layout of the source. PyTorch's state dicts do not record theirs, and open with time first.
         defaults: whether settings that the file does not record take the defaults of their framework.
@@ -54,7 +61,7 @@ def load(
     """
     settings = UnrecordedSettings(unrecorded, defaults)
     with open_reader(Path(path)) as reader:
-        graph = read_model(reader, layer, settings).graph
+        graph = read_model(reader, layer, settings, carry, shapes).graph
         settings.refuse_unused()
     return Model(with_layout(graph, batch_first), reader.precision if precision is None else precision, threads)
 
@@ -104,15 +111,26 @@ def layer_names(reader: ModelReader) -> list[str]:
     return reader.names
 
 
-def read_model(reader: ModelReader, layer: str | None, unrecorded: UnrecordedSettings) -> ImportedModel:
+def read_model(
+    reader: ModelReader,
+    layer: str | None,
+    unrecorded: UnrecordedSettings,
+    carry: Mapping[str, str] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> ImportedModel:
     """Read one of the file's recurrent layers, or the whole file if `layer` is None."""
     if layer is not None:
+        if carry or shapes:
+            raise ArgumentError("carry and shapes describe the whole model, so they have no place beside layer")
         if layer not in layer_names(reader):
             raise ArgumentError(f"it has no recurrent layer {layer!r}, only {_listed(reader.names)}")
         with errors_in(f"layer {layer!r:.200}"):
             return reader.layer(layer, unrecorded)
+    if not all(isinstance(each, Mapping | None) for each in (carry, shapes)):
+        raise ArgumentTypeError("carry and shapes are dicts, such as {'stateN': 'state'} and {'input': (1, 576)}")
+    reader.carry, reader.shapes = carry, shapes
     try:
-        return reader.whole(unrecorded)
+        imported = reader.whole(unrecorded)
     except NoChainError as error:
         if not reader.names:
             raise NoChainError(f"no recurrent layer was found in it, and {error}") from error
@@ -122,6 +140,7 @@ def read_model(reader: ModelReader, layer: str | None, unrecorded: UnrecordedSet
             f"{error}. load_layers gives its recurrent layers, and layer=NAME (--layer NAME) one of them: "
             f"{_listed(reader.names)}"
         ) from error
+    return imported._replace(graph=with_carries(imported.graph, carry))
 
 
 def _listed(names: list[str]) -> str:

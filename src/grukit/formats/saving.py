@@ -2,10 +2,11 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from grukit.errors import ArgumentError, ArgumentTypeError
+from grukit.errors import ArgumentError, ArgumentTypeError, ModelError
 from grukit.extras import needs
 from grukit.formats import atomic, model_file
 from grukit.graph import Graph
@@ -13,19 +14,29 @@ from grukit.graph.quantization import PRECISIONS
 from grukit.runtime import Model
 
 
-def save(model: Any, path: str | os.PathLike[str], precision: str | None = None, *, lengths: bool = False) -> None:
+def save(
+    model: Any,
+    path: str | os.PathLike[str],
+    precision: str | None = None,
+    *,
+    example: Any = None,
+    time_axis: int | None = None,
+    lengths: bool = False,
+) -> None:
     """Write a model to a file that `load` opens, or that an ONNX runtime runs.
 
     An existing file is replaced whole or not at all. The file holds each cell's equations, so it opens without the
     code that defined them.
 
     Args:
-        model: a recurrent layer of grukit or torch, a loaded `Model`, or a `grukit.nn.Sequential` of recurrent layers,
-            `Linear`, `Embedding`, `LayerNorm` and activations.
+        model: a recurrent layer of grukit or torch, a loaded `Model`, what its `to_torch` gave, or a Sequential of
+            recurrent layers, `Linear`, `Embedding`, `LayerNorm` and activations. With `example`, any torch module.
         path: the file to write. Its name must end in .safetensors (grukit's own format) or in .onnx.
         precision: how a .safetensors file stores the matrices: "float32", "bfloat16" or "int8". The default is the
             precision of a `Model`, and float32 for anything else. ONNX files are always float32.
-        lengths: whether an ONNX model gets a second input, which holds the number of valid steps of each row.
+        example: an input of the module, or a tuple of its inputs. The module is traced on it in eval mode.
+        time_axis: the axis of `example` that is time. It stays free, and the model streams along it.
+        lengths: whether an ONNX model gets another input, which holds the number of valid steps of each row.
 
     Raises:
         ValueError: the model has a layer that the format cannot hold, or an argument is not valid.
@@ -37,22 +48,40 @@ def save(model: Any, path: str | os.PathLike[str], precision: str | None = None,
         grukit.save(net, "model.safetensors", precision="int8")
         grukit.save(net, "model.onnx")
     """
-    network, target = _network_of(model), Path(path)
+    graph, target = _graph_of(model, example, time_axis), Path(path)
     if precision is None:
         precision = model.precision if isinstance(model, Model) and not is_onnx(target) else "float32"
-    atomic.write(target, encode(network, target, precision, lengths))
+    atomic.write(target, encode(graph, target, precision, lengths))
 
 
-def _network_of(model: Any) -> Graph:
+def _graph_of(model: Any, example: Any, time_axis: int | None) -> Graph:
+    if example is None and time_axis is not None:
+        raise ArgumentError("time_axis is an axis of the example: pass example=x as well")
     if isinstance(model, Model | Graph):
+        if example is not None:
+            raise ArgumentError("a loaded model knows its inputs: example is only for a torch module")
         return model.graph if isinstance(model, Model) else model
     if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
-        raise ArgumentTypeError(
-            f"save takes a layer, an nn.Sequential or a Model, then a path; not {type(model).__name__}"
-        )
+        raise ArgumentTypeError(f"save takes a torch module or a Model, then a path; not {type(model).__name__}")
     from grukit.nn.conversion import to_graph
 
-    return to_graph(model)
+    if example is None:
+        return to_graph(model)
+    with suppress(ModelError):  # Layers that need no example are stored the same way with one, if it agrees with them.
+        if _suits(graph := to_graph(model), example, time_axis):
+            return graph
+    with needs("onnx", "Saving a module from an example"):
+        from grukit.formats.onnx.torch_module import graph_of_module
+    return graph_of_module(model, example, time_axis)
+
+
+def _suits(graph: Graph, example: Any, time_axis: int | None) -> bool:
+    axes, shape = graph.free_inputs[0].axes, getattr(example, "shape", ())
+    if len(shape) != len(axes) or any(
+        axis not in ("time", "batch", size) for axis, size in zip(axes, shape, strict=True)
+    ):
+        return False
+    return time_axis is None or (time_axis in range(-len(axes), len(axes)) and axes[time_axis] == "time")
 
 
 def is_onnx(path: Path) -> bool:

@@ -1,27 +1,30 @@
 """What a model file holds, in words and numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from grukit import graph as g
 from grukit.cells import CELLS
 from grukit.errors import ArgumentError, ModelError
 from grukit.formats import detection, loading
+from grukit.formats.common.carrying import with_carries
 from grukit.formats.common.file_errors import errors_in
 from grukit.formats.common.model_reader import ImportedModel
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
-from grukit.graph import Activation, Embedding, Layer, LayerNorm, Linear, Network, RecurrentStack, layers_of
+from grukit.graph import Graph, GraphNode, RecurrentStack, costs, timing
 from grukit.graph.onnx_nodes import direction_name
+from grukit.runtime import Model
 
 
 class LayerSummary(NamedTuple):
     name: str
     kind: str
-    inputs: int
-    outputs: int
+    inputs: str  # the shape of a frame
+    outputs: str
     parameters: int
     details: str
 
@@ -32,22 +35,32 @@ class FileSummary:
     conventions: str
     precision: str
     whole: bool = False  # whether the rows are the whole model, or only its recurrent layers
+    parameters: int = 0
+    facts: list[str] = field(default_factory=list)  # about the whole model: its inputs, outputs, costs and delay
     rows: list[LayerSummary] = field(default_factory=list)
     equations: dict[str, str] = field(default_factory=dict)  # the equations of the cells that are not built in
     notes: list[str] = field(default_factory=list)
 
 
-def summarise(path: Path, settings: Mapping[str, Any]) -> FileSummary:
+def summarise(
+    path: Path,
+    settings: Mapping[str, Any],
+    carry: Mapping[str, str] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> FileSummary:
     """A layer that cannot be read becomes a note. So does each setting that is neither recorded nor in `settings`."""
     unrecorded = UnrecordedSettings(settings, describing=True)
     with detection.open_reader(path) as reader:
         summary = FileSummary(reader.format, reader.conventions, reader.precision)
+        reader.carry, reader.shapes = carry, shapes
         try:
             with errors_in("It does not open whole"):
                 whole = reader.whole(unrecorded)
         except (ModelError, ArgumentError) as error:
             summary.notes.append(f"{error}.")
-            for name in loading.layer_names(reader):
+            if not reader.names:
+                raise
+            for name in reader.names:
                 try:
                     _add(summary, [name], loading.read_model(reader, name, unrecorded))
                 except (ModelError, ArgumentError) as refusal:
@@ -55,6 +68,7 @@ def summarise(path: Path, settings: Mapping[str, Any]) -> FileSummary:
         else:
             summary.whole = True
             _add(summary, reader.names, whole)
+            summary.facts = _facts(with_carries(whole.graph, carry), reader.precision)
         unrecorded.refuse_unused()
     if assumed := {name: value for name, value in unrecorded.answers.items() if name not in settings}:
         summary.notes.append(f"Not recorded in the file, and shown with the usual values: {as_arguments(assumed)}.")
@@ -62,42 +76,83 @@ def summarise(path: Path, settings: Mapping[str, Any]) -> FileSummary:
     return summary
 
 
+def _facts(graph: Graph, precision: str) -> list[str]:
+    def listed(ports: Sequence[g.Port]) -> str:
+        return ", ".join(f"{port.name:.80} ({', '.join(map(str, port.axes))})" for port in ports)
+
+    facts = [f"Inputs: {listed(graph.inputs)}.", f"Outputs: {listed(graph.outputs)}."]
+    if graph.carries:
+        facts.append(f"Carried: {', '.join(f'{output:.80} to {target:.80}' for output, target in graph.carries)}.")
+    facts.append(f"A frame takes {costs.multiply_adds(graph):,} multiply-adds, in {len(graph.nodes):,} operations.")
+    if obstacle := timing.obstacle(graph):
+        return [*facts, f"It cannot stream: {obstacle}."]
+    state, working = Model(graph, precision).memory
+    memory = f"{state:,} bytes of state and {working:,} bytes of working memory"
+    return [*facts, f"A stream has a delay of {timing.delay(graph):,} frames, and needs {memory}."]
+
+
 def _add(summary: FileSummary, names: list[str], imported: ImportedModel) -> None:
-    network = Network(layers_of(imported.graph) or (), imported.graph.batch_first)
-    remaining, sizes = list(names), network.sizes
-    for index, layer in enumerate(network.layers):
-        name = str(index) if summary.whole else ""
+    """A row for each node, apart from those that only move data or hold constants."""
+    graph, remaining, counted = imported.graph, list(names), set[Any]()
+    is_chain = g.layers_of(graph) is not None
+    for index, (node, results) in enumerate(graph):
+        name = (str(index) if is_chain else node.name) if summary.whole else ""
+        layer: Any = getattr(node.operation, "stack", node.operation)
         if isinstance(layer, RecurrentStack):
-            taken = 1 if len(names) == len(network.recurrent) else layer.num_layers  # ONNX has a node a layer.
-            name, remaining = " + ".join(remaining[:taken]), remaining[taken:]
+            if is_chain or not summary.whole:
+                taken = 1 if len(names) == len(graph.recurrent) else layer.num_layers  # ONNX has a node a layer.
+                name, remaining = " + ".join(remaining[:taken]), remaining[taken:]
             if layer.equations.name not in CELLS:
                 summary.equations[layer.equations.name] = str(layer.equations)
-        count = (imported.parameters or {}).get(layer, _parameters(layer))
-        kind, details = _described(layer, network)
-        summary.rows.append(LayerSummary(name, kind, sizes[index], sizes[index + 1], count, details))
+        count = 0 if layer in counted else (imported.parameters or {}).get(layer, _parameters(layer))
+        counted.add(layer)
+        summary.parameters += count
+        if count or not isinstance(layer, g.Gather | g.Constant):
+            given, made = (
+                "x".join(map(str, graph.types[each].shape)) or "1"
+                for each in ((*node.operands, results[0])[0], results[0])
+            )
+            kind, details = _described(node, graph)
+            summary.rows.append(LayerSummary(name, kind, given if node.operands else "", made, count, details))
 
 
-def _parameters(layer: Layer) -> int:
+def _parameters(layer: g.Operation | RecurrentStack) -> int:
     """Count the trained values. A batch norm's statistics and a stored state are not among them."""
-    if not isinstance(layer, RecurrentStack):
-        return sum(each.size for each in vars(layer).values() if isinstance(each, np.ndarray))
-    distinct = layer.weights[::2] if layer.shares_directions else layer.weights
-    return sum(weights[symbol].size for weights in distinct for symbol in layer.equations.symbols)
+    if isinstance(layer, RecurrentStack):
+        distinct = layer.weights[::2] if layer.shares_directions else layer.weights
+        return sum(weights[symbol].size for weights in distinct for symbol in layer.equations.symbols)
+    trains = not isinstance(layer, g.Gather) and getattr(layer, "trainable", True)
+    return trains * sum(each.size for each in vars(layer).values() if isinstance(each, np.ndarray))
 
 
-def _described(layer: Layer, network: Network) -> tuple[str, str]:
-    match layer:
-        case Linear():
-            return "linear", "no bias" * (layer.bias is None)
-        case Embedding():
-            return "embedding", f"{len(layer.weight):,} tokens"
-        case LayerNorm():
-            return "layer norm", f"epsilon {layer.epsilon:.3g}"
-        case Activation():
-            return layer.name, ", ".join(f"{each:.6g}" for each in layer.parameters)
+def _described(node: GraphNode, graph: Graph) -> tuple[str, str]:
+    match operation := node.operation:
+        case g.Scan(stack, along_time, masked):
+            layout = ("batch first" if graph.batch_first else "time first") if along_time else "within a frame"
+            return _described_stack(stack, layout + ", masked" * masked)
+        case g.Linear(_, bias):
+            return "linear", "no bias" * (bias is None)
+        case g.Embedding(weight):
+            return "embedding", f"{len(weight):,} tokens"
+        case g.LayerNorm(epsilon=epsilon):
+            return "layer norm", f"epsilon {epsilon:.3g}"
+        case g.Activation(name, parameters):
+            return name, ", ".join(f"{each:.6g}" for each in parameters)
+        case g.Convolution(groups=groups):
+            return "convolution", f"kernel {'x'.join(map(str, operation.kernel)) or 1}" + f", {groups} groups" * (
+                groups > 1
+            )
+        case g.Window(taps, dilation, stride, before, after):
+            return (
+                "window",
+                f"{taps} taps along time, dilation {dilation}, stride {stride}, padding {before} and {after}",
+            )
+    return type(operation).__name__.lower(), getattr(operation, "kind", "")
+
+
+def _described_stack(layer: RecurrentStack, layout: str) -> tuple[str, str]:
     options = dict(layer.equations.options)
-    details = [f"hidden {layer.hidden_size}", direction_name(layer.reverse)]
-    details.append("batch first" if network.batch_first else "time first")
+    details = [f"hidden {layer.hidden_size}", direction_name(layer.reverse), layout]
     if layer.equations.name == "gru":
         details.append("reset after" if options.pop("reset_after", True) else "reset before")
     details += [f"{name}={value}" for name, value in options.items()]

@@ -3,7 +3,6 @@
 from grukit.graph.builder import GraphBuilder, Value, chain, layers_of
 from grukit.graph.layers import Activation, Embedding, Layer, LayerNorm, Linear, RecurrentStack, Weights
 from grukit.graph.model_graph import Axes, Graph, GraphNode, Port
-from grukit.graph.network import Network
 from grukit.graph.operations import (
     Accumulate,
     Attend,
@@ -39,7 +38,6 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "Linear",
-    "Network",
     "Operation",
     "Pointwise",
     "Port",

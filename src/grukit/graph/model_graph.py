@@ -38,6 +38,11 @@ class Port:
         return tuple(size for size in self.axes if size not in ("batch", "time"))
 
     @property
+    def time_first(self) -> list[int]:
+        """The order of its axes that puts time first, then the batch, and then the frame."""
+        return sorted(range(len(self.axes)), key=lambda axis: {"time": 0, "batch": 1}.get(str(self.axes[axis]), 2))
+
+    @property
     def type(self) -> ValueType:
         """As an input."""
         return ValueType(self.shape, Clock() if "time" in self.axes else None)

@@ -172,7 +172,7 @@ def _parsed(text: str) -> d.Description | d.Version1:
 
 def _graph(model: d.Description | d.Version1, operations: list[Operation]) -> Graph:
     if isinstance(model, d.Version1):
-        return chain([getattr(each, "stack", each) for each in operations], model.batch_first)  # type: ignore[misc]
+        return chain([getattr(each, "stack", each) for each in operations], model.batch_first)
     return Graph(
         tuple(Port(each.name, value, each.axes, each.integer) for value, each in enumerate(model.inputs)),
         tuple(GraphNode(operations[each.operation], each.operands, each.name) for each in model.nodes),

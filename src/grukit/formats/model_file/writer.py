@@ -51,7 +51,7 @@ def encode(graph: Graph, precision: Any) -> bytes:
             case Scan(along_time=False) | Scan(masked=True) | Scan(given_state=True):
                 number = numbers.setdefault(node.operation, len(numbers))
         nodes.append(d.NodeEntry(node.name, number, node.operands))
-    entries, tensors = [], {}
+    entries, tensors = [], Weights()
     for operation, number in numbers.items():
         entry, arrays = _described(operation, numbers)
         entries.append(entry)

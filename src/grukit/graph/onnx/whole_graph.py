@@ -28,11 +28,6 @@ def lowered(graph: Graph, lengths: bool) -> GraphProto:
     return _GraphLowering(graph, graph.lengths or "lengths" * lengths, False).g.graph("grukit")
 
 
-def _order(port: Port) -> list[int]:
-    """The permutation that puts time and batch first."""
-    return sorted(range(len(port.axes)), key=lambda axis: {"time": 0, "batch": 1}.get(str(port.axes[axis]), 2))
-
-
 class _GraphLowering:
     def __init__(self, graph: Graph, lengths: str, exposes_states: bool) -> None:
         names = [port.name for port in (*graph.inputs, *graph.outputs)] + [lengths] * bool(lengths)
@@ -66,7 +61,7 @@ class _GraphLowering:
 
     def _input(self, port: Port) -> Tensor:
         g, timed = self.g, "time" in port.axes
-        x = g.transposed(g.input(port.name, INT64 if port.integer else FLOAT, port.axes), _order(port))
+        x = g.transposed(g.input(port.name, INT64 if port.integer else FLOAT, port.axes), port.time_first)
         if "batch" not in port.axes:
             x = g.Unsqueeze(x, [int(timed)])
             x = g.Expand(x, g.Concat(self.batch, list(port.shape), axis=0)) if self.graph.batched else x
@@ -81,7 +76,7 @@ class _GraphLowering:
         name = self._filled(x, clock, 0.0) if clock else self._for_each_row(x).name
         name = name if "batch" in port.axes else g.Squeeze(name, [int(bool(clock))])
         axes = [None if each == "time" and clock != Clock() else each for each in port.axes]
-        g.output(port.name, g.transposed(name, np.argsort(_order(port)).tolist()), axes)
+        g.output(port.name, g.transposed(name, np.argsort(port.time_first).tolist()), axes)
 
     def _for_each_row(self, x: Tensor) -> Tensor:
         name = x.name if x.leading else self.g.Expand(x.name, self.g.Concat(self.batch, list(x.shape), axis=0))
@@ -253,7 +248,7 @@ class _GraphLowering:
         return [inputs[0], *(g.joined(each, 0) for each in zip(*finals, strict=True))]
 
     def _state_inputs(self, stack: RecurrentStack, names: Sequence[str]) -> tuple[list[str], str]:
-        """The optional inputs of a chain, and the flag of the rows that start afresh: with a zero state, not started."""
+        """A chain's optional inputs, and the flag of the rows that start afresh: not started, and with zero states."""
         g, count, full = self.g, len(stack.weights), self.g.Concat([1], self.batch, [1], axis=0)
         states = [
             g.Expand(g.input(name, FLOAT, [count, "batch", size], np.zeros((count, 1, size))), full)

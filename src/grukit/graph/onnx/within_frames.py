@@ -65,7 +65,7 @@ class WithinFrames:
         return [self.g.constant(each) for each in arrays if each is not None]
 
     def emit(self, operation: Operation, operands: list[Tensor], shape: Shape, tokens: str | None) -> str:
-        """`shape` is that of the result's frame. `tokens` is the first operand as integers, if it is an input of those."""
+        """`shape` is that of the result's frame. `tokens` is the first operand, if that is an input of integers."""
         g = self.g
         if isinstance(operation, Constant):
             return self._weights(operation)[0]
@@ -143,7 +143,7 @@ class WithinFrames:
         reaches = [(taps - 1) * each for taps, each in zip(operation.kernel, operation.dilations, strict=True)]
         settings = {"group": operation.groups, "dilations": operation.dilations or None}
         if max(operation.spreads, default=1) > 1:
-            # The transposed convolution gives each position that any tap reaches. The strides and pads select from these.
+            # The transposed convolution gives each position that a tap reaches. The strides and pads select some.
             y = g.ConvTranspose(y, weight, strides=operation.spreads, **settings)
             for axis, (reach, (before, _)) in enumerate(zip(reaches, operation.pads, strict=True)):
                 size = (given[axis] - 1) * operation.spreads[axis] + 1 + reach

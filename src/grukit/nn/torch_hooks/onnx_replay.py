@@ -12,7 +12,7 @@ def into_onnxscript(graph: Any, values: Sequence[Any]) -> list[Any]:
     from onnxscript import evaluator, ir, opset18
 
     parsed: Any = ir.from_proto(graph)
-    constants = [opset18.Constant(value=each.const_value) for each in parsed.initializers.values()]
+    constants: Any = [opset18.Constant(value=each.const_value) for each in parsed.initializers.values()]
     ir.convenience.replace_all_uses_with([*parsed.inputs, *parsed.initializers.values()], [*values, *constants])
     nodes, outputs = list(parsed), list(parsed.outputs)
     parsed.outputs.clear()

@@ -1,4 +1,4 @@
-"""Modules to the plain-data network, and back. Both ways copy the weights."""
+"""Layers and chains of them as plain data, and back. Both ways copy the weights."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,8 +14,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 from grukit.equations import CellError
 from grukit.equations.nodes import state
 from grukit.errors import ArgumentTypeError, ModelError
-from grukit.graph import Graph, Network, chain, layers_of
-from grukit.graph import layers as network
+from grukit.graph import Graph, chain
+from grukit.graph import layers as plain_data
 from grukit.nn.backends import plain, precision
 from grukit.nn.family import LAYERS, GRUCell
 from grukit.nn.fusing import TWINS, twin_of
@@ -24,7 +24,7 @@ from grukit.nn.sequential import Sequential
 from grukit.nn.stack import Stack
 from grukit.nn.torch_hooks.private import forward_hooks
 
-# For each of a network's activations: torch's class, and the attributes that are its parameters.
+# For each of a graph's activations: torch's class, and the attributes that are its parameters.
 ACTIVATIONS: dict[str, tuple[type, tuple[str, ...]]] = {
     "tanh": (torch.nn.Tanh, ()),
     "relu": (torch.nn.ReLU, ()),
@@ -51,7 +51,7 @@ WEIGHT_HOOKS = (BasePruningMethod, WeightNorm, SpectralNorm)
 class Pointwise(torch.nn.Module):
     """An activation that torch has no module for, such as Keras 2's hard sigmoid."""
 
-    def __init__(self, activation: network.Activation) -> None:
+    def __init__(self, activation: plain_data.Activation) -> None:
         super().__init__()
         self.activation = activation
 
@@ -66,18 +66,20 @@ _KNOWN = (*CHAINS, *VANISHING, Recurrent, GRUCell, *TWINS, torch.nn.Linear, torc
 _KNOWN_CLASSES = (*_KNOWN, Pointwise, torch.nn.PReLU, *(kind for kind, _ in ACTIVATIONS.values()))
 
 
-def to_graph(module: torch.nn.Module) -> Graph:
-    """What a layer, or a Sequential of layers, computes in eval mode. Whatever a network cannot hold is refused."""
+def chain_of(module: torch.nn.Module) -> Graph:
+    """What a layer, or a Sequential of layers, computes in eval mode. Whatever a chain cannot hold is refused."""
     if not isinstance(module, torch.nn.Module):
         raise ArgumentTypeError(f"expected a layer or an nn.Sequential, not a value of type {type(module).__name__}")
     layers, layouts = [], {}
     for name, each in _leaves(module, ""):
         try:
-            layers.append(_layer_of(each))
+            layers.append(layer_of(each))
         except ModelError as error:
             raise ModelError(f"{name} cannot be stored: {error}") from None
         if hasattr(each, "batch_first"):
             layouts[bool(each.batch_first)] = name
+    if not any(isinstance(each, plain_data.RecurrentStack) for each in layers):
+        raise ModelError("without a recurrent layer the input's layout is not known: pass example=x, and time_axis")
     if len(layouts) > 1:
         raise ModelError(f"{layouts[True]} has batch_first=True, but {layouts[False]} has not: use one layout")
     return chain(tuple(layers), batch_first=True in layouts)
@@ -88,11 +90,10 @@ def _leaves(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
     known = next((kind for kind in _KNOWN_CLASSES if isinstance(module, kind)), None)
     if known is None:
         raise ModelError(
-            f"{name} cannot be stored: a model is a recurrent layer, or an nn.Sequential of such layers, Linear, "
-            "Embedding, LayerNorm, Dropout and activations"
+            f"{name} cannot be stored without an example of the input: pass example=x, and time_axis if x has one"
         )
     if getattr(module.forward, "__func__", None) is not known.forward:  # type: ignore[attr-defined]
-        raise ModelError(f"{name} cannot be stored: it has its own forward. Put its layers in an nn.Sequential")
+        raise ModelError(f"{name} cannot be stored: it has its own forward. Pass example=x, and time_axis if x has one")
     before, after = forward_hooks(module)
     if after or not all(isinstance(hook, WEIGHT_HOOKS) for hook in before):
         raise ModelError(f"{name} cannot be stored: it has a forward hook, which a file cannot hold. Remove the hook")
@@ -106,27 +107,29 @@ def _leaves(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
         yield name, module
 
 
-def _layer_of(module: Any) -> network.Layer:
+def layer_of(module: Any) -> plain_data.Layer:
     if isinstance(module, (Stack, *TWINS)):
         return _recurrent_of(module)
     if isinstance(module, torch.nn.Linear):
-        return network.Linear(_array(module.weight), _array(module.bias))
+        return plain_data.Linear(array_of(module.weight), array_of(module.bias))
     if isinstance(module, torch.nn.Embedding):
         if module.max_norm is not None:
             raise ModelError("max_norm changes the weights as they are used")
-        return network.Embedding(_array(module.weight), module.padding_idx)
+        return plain_data.Embedding(array_of(module.weight), module.padding_idx)
     if isinstance(module, torch.nn.LayerNorm):
         if len(module.normalized_shape) != 1:
             raise ModelError("it must normalise over the features alone")
-        return network.LayerNorm(module.normalized_shape[0], _array(module.weight), _array(module.bias), module.eps)
+        return plain_data.LayerNorm(
+            module.normalized_shape[0], array_of(module.weight), array_of(module.bias), module.eps
+        )
     return module.activation if isinstance(module, Pointwise) else _activation_of(module)
 
 
-def _activation_of(module: Any) -> network.Activation:
+def _activation_of(module: Any) -> plain_data.Activation:
     if isinstance(module, torch.nn.PReLU):
         if module.weight.numel() != 1:
             raise ModelError("it must have one slope for all features")
-        return network.Activation("leaky_relu", (module.weight.item(),))
+        return plain_data.Activation("leaky_relu", (module.weight.item(),))
     name, attributes = next((name, each) for name, (kind, each) in ACTIVATIONS.items() if isinstance(module, kind))
     if name.endswith("softmax") and module.dim not in (-1, 2):
         raise ModelError(f"it must act on the features, with dim=-1, not dim={module.dim}")
@@ -134,25 +137,25 @@ def _activation_of(module: Any) -> network.Activation:
         raise ModelError("it must have the default beta and threshold")
     if name == "gelu" and module.approximate == "tanh":
         name = "gelu_tanh"
-    return network.Activation(name, tuple(float(getattr(module, attribute)) for attribute in attributes))
+    return plain_data.Activation(name, tuple(float(getattr(module, attribute)) for attribute in attributes))
 
 
-def _recurrent_of(module: Any) -> network.RecurrentStack:
+def _recurrent_of(module: Any) -> plain_data.RecurrentStack:
     stack = module if isinstance(module, Stack) else twin_of(module)
-    weights: list[network.Weights] = []
+    weights: list[plain_data.Weights] = []
     for layer in range(stack.num_layers):
         for reverse in stack.directions:
             if reverse and getattr(stack, "share_directions", False):
                 weights.append(weights[-1])
             else:
-                weights.append({symbol: _array(view) for symbol, view in stack.views(layer, reverse, module).items()})
-    initial = tuple(map(_array, getattr(stack, "initial_states", ()))) or None
+                weights.append({symbol: array_of(view) for symbol, view in stack.views(layer, reverse, module).items()})
+    initial = tuple(map(array_of, getattr(stack, "initial_states", ()))) or None
     flip_output = getattr(stack, "flip_output", False)
     dropouts = stack.dropout, stack.recurrent_dropout
-    return network.RecurrentStack(stack.equations, tuple(weights), stack.directions, flip_output, initial, *dropouts)
+    return plain_data.RecurrentStack(stack.equations, tuple(weights), stack.directions, flip_output, initial, *dropouts)
 
 
-def _array(tensor: Tensor | None) -> Any:
+def array_of(tensor: Tensor | None) -> Any:
     if tensor is None:
         return None
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or not tensor.is_floating_point():
@@ -160,31 +163,22 @@ def _array(tensor: Tensor | None) -> Any:
     return np.array(tensor.detach().to("cpu", precision.accumulator(tensor.dtype)).numpy(), order="C")
 
 
-def to_torch(source: Graph | Network) -> torch.nn.Module:
-    """The layer, or an nn.Sequential, on the CPU and in eval mode: float64 if the recurrent weights are."""
-    arrays = (array for layer in source.recurrent for weights in layer.weights for array in weights.values())
-    dtype = torch.float64 if any(array.dtype == np.float64 for array in arrays) else torch.float32
-    layers = layers_of(source) if isinstance(source, Graph) else source.layers
-    modules = [_module_of(layer, source.batch_first, dtype) for layer in layers or ()]
-    return (modules[0] if len(modules) == 1 else Sequential(*modules)).eval()
-
-
-def _module_of(layer: network.Layer, batch_first: bool, dtype: torch.dtype) -> torch.nn.Module:
+def module_of(layer: plain_data.Layer, batch_first: bool, dtype: torch.dtype) -> torch.nn.Module:
     # Modules are made on the meta device, so that initialising them draws nothing from the caller's generator.
     made: dict[str, Any] = {"device": "meta", "dtype": dtype}
     module: torch.nn.Module
     match layer:
-        case network.RecurrentStack():
+        case plain_data.RecurrentStack():
             return _layer_from(layer, batch_first, made)
-        case network.Activation():
+        case plain_data.Activation():
             return _activation_from(layer)
-        case network.Linear(weight, bias):
+        case plain_data.Linear(weight, bias):
             module = torch.nn.Linear(layer.input_size, layer.output_size, bias is not None, **made)
             arrays = {"weight": weight, "bias": bias}
-        case network.Embedding(weight, padding_index):
+        case plain_data.Embedding(weight, padding_index):
             module = torch.nn.Embedding(len(weight), layer.output_size, padding_index, **made)
             arrays = {"weight": weight}
-        case network.LayerNorm(size, gain, shift, epsilon):
+        case plain_data.LayerNorm(size, gain, shift, epsilon):
             module = torch.nn.LayerNorm(size, epsilon, gain is not None, shift is not None, **made)
             arrays = {"weight": gain, "bias": shift}
     tensors = {name: _tensor(array) for name, array in arrays.items() if array is not None}
@@ -192,7 +186,7 @@ def _module_of(layer: network.Layer, batch_first: bool, dtype: torch.dtype) -> t
     return module
 
 
-def _activation_from(activation: network.Activation) -> torch.nn.Module:
+def _activation_from(activation: plain_data.Activation) -> torch.nn.Module:
     name, parameters = activation.name, activation.parameters
     if name == "gelu_tanh":
         return torch.nn.GELU("tanh")
@@ -205,7 +199,7 @@ def _activation_from(activation: network.Activation) -> torch.nn.Module:
 
 
 @torch.no_grad()
-def _layer_from(source: network.RecurrentStack, batch_first: bool, made: dict[str, Any]) -> Recurrent:
+def _layer_from(source: plain_data.RecurrentStack, batch_first: bool, made: dict[str, Any]) -> Recurrent:
     equations = source.equations
     initial = None if source.initial is None else tuple(map(_tensor, source.initial))
     settings: dict[str, Any] = made | {
@@ -237,4 +231,4 @@ def _layer_from(source: network.RecurrentStack, batch_first: bool, made: dict[st
 
 
 def _tensor(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array.copy())  # the network's may be read-only, or have negative strides
+    return torch.from_numpy(array.copy())  # the graph's may be read-only, or have negative strides

@@ -12,6 +12,7 @@ ACTIVATIONS = {
     "selu": functional.selu,
     "softplus": lambda a: functional.softplus(a, threshold=700),
     "softsign": functional.softsign,
+    "silu": functional.silu,
     "identity": lambda a: a,
     "sigmoid": torch.sigmoid,
     "hard_sigmoid": lambda a: (a / 6 + 0.5).clamp(0, 1),

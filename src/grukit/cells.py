@@ -1,4 +1,9 @@
-"""The family. These cells use nothing that a user's own cannot."""
+"""The built-in cells, which use nothing that a user's own cell cannot.
+
+Each has a layer class in `grukit.nn`, such as `nn.MGU` for `mgu`, and `CELLS` maps their names to them. To see a cell's
+equations, call `print(mgu.trace())`. Its keyword-only arguments are options of its layer: `activation` is the
+candidate's function and `gate_activation` that of the gates, each given as a function or by name.
+"""
 
 from grukit.equations import (
     Cell,
@@ -51,7 +56,7 @@ def gru0(
 def gru1(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
 ) -> Node:
-    """Gates of the state and a bias (Dey and Salem, 2017, arXiv:1701.05923)."""
+    """`gru0` with gates that read only the state and a bias (Dey and Salem, 2017, arXiv:1701.05923)."""
     z = gate_activation(p.U_z @ h + p.b_z)
     r = gate_activation(p.U_r @ h + p.b_r)
     c = activation(p.W_h @ x + p.U_h @ (r * h) + p.b_h)
@@ -62,7 +67,7 @@ def gru1(
 def gru2(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
 ) -> Node:
-    """Gates of the state alone (Dey and Salem, 2017, arXiv:1701.05923)."""
+    """`gru0` with gates that read only the state (Dey and Salem, 2017, arXiv:1701.05923)."""
     z = gate_activation(p.U_z @ h)
     r = gate_activation(p.U_r @ h)
     c = activation(p.W_h @ x + p.U_h @ (r * h) + p.b_h)
@@ -73,7 +78,7 @@ def gru2(
 def gru3(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
 ) -> Node:
-    """Gates of a bias alone (Dey and Salem, 2017, arXiv:1701.05923)."""
+    """`gru0` with gates that are only a bias (Dey and Salem, 2017, arXiv:1701.05923)."""
     z = gate_activation(p.b_z)
     r = gate_activation(p.b_r)
     c = activation(p.W_h @ x + p.U_h @ (r * h) + p.b_h)
@@ -94,7 +99,7 @@ def mgu(
 def mgu1(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
 ) -> Node:
-    """One gate, of the state and a bias (Heck and Salem, 2017, arXiv:1701.03452)."""
+    """`mgu` with a gate that reads only the state and a bias (Heck and Salem, 2017, arXiv:1701.03452)."""
     f = gate_activation(p.U_f @ h + p.b_f)
     c = activation(p.W_h @ x + p.U_h @ (f * h) + p.b_h)
     return (1 - f) * h + f * c
@@ -104,7 +109,7 @@ def mgu1(
 def mgu2(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
 ) -> Node:
-    """One gate, of the state alone (Heck and Salem, 2017, arXiv:1701.03452)."""
+    """`mgu` with a gate that reads only the state (Heck and Salem, 2017, arXiv:1701.03452)."""
     f = gate_activation(p.U_f @ h)
     c = activation(p.W_h @ x + p.U_h @ (f * h) + p.b_h)
     return (1 - f) * h + f * c
@@ -114,7 +119,7 @@ def mgu2(
 def mgu3(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
 ) -> Node:
-    """One gate, of a bias alone (Heck and Salem, 2017, arXiv:1701.03452)."""
+    """`mgu` with a gate that is only a bias (Heck and Salem, 2017, arXiv:1701.03452)."""
     f = gate_activation(p.b_f)
     c = activation(p.W_h @ x + p.U_h @ (f * h) + p.b_h)
     return (1 - f) * h + f * c

@@ -42,7 +42,7 @@ def test_equations_print_with_their_own_names():
     ("name", "groups", "saved"),
     [("gru", [3], 4), ("gru0", [2, 1], 4), ("gru3", [1], 2), ("mgu", [1, 1], 3), ("ligru", [2], 3), ("mingru", [], 3)],
 )
-def test_the_plan_groups_products_and_keeps_little(name, groups, saved):
+def test_the_plan_groups_products_and_saves_few_activations(name, groups, saved):
     plan = plan_of(folded_batch_norm(cells.CELLS[name].trace()))
     assert [len(group) for phase in plan.forward(True) for group in phase.products] == groups
     assert len(plan.backward.saved) == saved

@@ -1,12 +1,17 @@
-"""What a cell is written with. Its gradients, kernels and exports are derived from the traced equations."""
+"""The language that cells are written in: the decorator `cell`, and the functions that a cell may call.
+
+A cell is traced once, and its parameters, gradients, kernels and exports are derived from the equations.
+"""
 
 from grukit.equations.functions import (
     at_start,
     batch_norm,
     clip,
+    cos,
     elu,
     exp,
     expm1,
+    gelu,
     hard_sigmoid,
     identity,
     layer_norm,
@@ -19,6 +24,8 @@ from grukit.equations.functions import (
     relu,
     selu,
     sigmoid,
+    silu,
+    sin,
     softplus,
     softsign,
     sqrt,
@@ -41,9 +48,11 @@ __all__ = [
     "batch_norm",
     "cell",
     "clip",
+    "cos",
     "elu",
     "exp",
     "expm1",
+    "gelu",
     "hard_sigmoid",
     "identity",
     "layer_norm",
@@ -56,6 +65,8 @@ __all__ = [
     "relu",
     "selu",
     "sigmoid",
+    "silu",
+    "sin",
     "softplus",
     "softsign",
     "sqrt",

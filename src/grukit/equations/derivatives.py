@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 
-from grukit.equations.functions import mean, where
+from grukit.equations.functions import cos, mean, sin, where
 from grukit.equations.nodes import Node, node, ordered
 
-# From the gradient g of the result y and the arguments, to each argument's gradient. None: no gradient flows.
+# Each rule takes the result's gradient g, the result y and the arguments. It returns each argument's gradient, or None.
 DERIVATIVES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
@@ -20,6 +20,8 @@ DERIVATIVES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "log": lambda g, y, a: (g / a,),
     "log1p": lambda g, y, a: (g / (1 + a),),
     "sqrt": lambda g, y, a: (g * (0.5 / y),),
+    "sin": lambda g, y, a: (g * cos(a),),
+    "cos": lambda g, y, a: (g * -sin(a),),
     "less": lambda g, y, a, b: (None, None),
     "less_equal": lambda g, y, a, b: (None, None),
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
@@ -33,7 +35,7 @@ def seed(label: str) -> Node:
 
 
 def differentiate(seeds: Iterable[tuple[Node, Node]], leaves: Container[Node] = ()) -> dict[Node, Node]:
-    """The gradient of each node that one reaches, from (root, its gradient) pairs, going no further than `leaves`.
+    """Return the gradient of each node that the (root, gradient) pairs in `seeds` depend on, stopping at `leaves`.
 
     The products of one operand pass their gradients back in one `transposed` node.
     """

@@ -1,5 +1,6 @@
-"""What a cell may call, besides arithmetic and comparisons. Each passes NaN on."""
+"""The functions that a cell may call, besides arithmetic and comparisons. A NaN argument gives a NaN result."""
 
+import math
 from collections.abc import Callable
 from typing import overload
 
@@ -9,43 +10,65 @@ from grukit.errors import CellError
 Activation = Callable[[Node], Node]
 
 NORM_EPSILON = 1e-5
+# Abramowitz and Stegun's formula 7.1.26 for erfc, whose absolute error is under 1.5e-7.
+_ERFC_SCALE, _ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
 def sigmoid(a: Operand) -> Node:
+    """The logistic function 1 / (1 + exp(-a)) of each unit."""
     return node("sigmoid", a)
 
 
 def tanh(a: Operand) -> Node:
+    """The hyperbolic tangent of each unit."""
     return node("tanh", a)
 
 
 def exp(a: Operand) -> Node:
+    """The exponential of each unit."""
     return node("exp", a)
 
 
 def expm1(a: Operand) -> Node:
+    """exp(a) - 1 for each unit, which stays accurate near zero."""
     return node("expm1", a)
 
 
 def log(a: Operand) -> Node:
+    """The natural logarithm of each unit."""
     return node("log", a)
 
 
 def log1p(a: Operand) -> Node:
+    """log(1 + a) for each unit, which stays accurate near zero."""
     return node("log1p", a)
 
 
 def sqrt(a: Operand) -> Node:
+    """The square root of each unit."""
     return node("sqrt", a)
 
 
+def sin(a: Operand) -> Node:
+    """The sine of each unit, in radians. In float32 it is accurate for angles up to a million."""
+    return node("sin", a)
+
+
+def cos(a: Operand) -> Node:
+    """The cosine of each unit, in radians. In float32 it is accurate for angles up to a million."""
+    return node("cos", a)
+
+
 def mean(a: Operand) -> Node:
-    """The mean over the hidden units."""
+    """The mean over the units of `a`: one number for each row of the batch, which broadcasts against any value."""
     return node("mean", a)
 
 
 def where(condition: Node, a: Operand, b: Operand) -> Node:
-    """`a` where a comparison holds, else `b`."""
+    """Choose `a` in the units where `condition` holds and `b` in the others, as in `where(h < 0, 0.1 * h, h)`.
+
+    The value that is not chosen may be NaN: it reaches neither the result nor the gradient of the other value.
+    """
     return node("where", condition, a, b)
 
 
@@ -55,55 +78,81 @@ def at_start(first: Operand, otherwise: Operand) -> Node:
 
 
 def maximum(a: Operand, b: Operand) -> Node:
+    """The larger of `a` and `b` in each unit. Use it in place of Python's `max`."""
     a, b = lift(a), lift(b)
     return where(a <= b, b, a if b.op == "constant" else where(b < a, a, a + b))  # unordered: a + b is NaN
 
 
 def minimum(a: Operand, b: Operand) -> Node:
+    """The smaller of `a` and `b` in each unit. Use it in place of Python's `min`."""
     a, b = lift(a), lift(b)
     return where(b <= a, b, a if b.op == "constant" else where(a < b, a, a + b))
 
 
 def clip(a: Operand, low: Operand, high: Operand) -> Node:
+    """Limit each unit of `a` to the range from `low` to `high`, as `torch.clamp` does."""
     return minimum(maximum(a, low), high)
 
 
 def identity(a: Node) -> Node:
+    """Return `a` unchanged. As an `activation`, it makes the candidate linear."""
     return a
 
 
 def relu(a: Node) -> Node:
+    """max(a, 0) for each unit."""
     return maximum(a, 0)
 
 
 def leaky_relu(a: Node, slope: float = 0.01) -> Node:
+    """`a` in the units where it is positive, and `slope * a` in the others."""
     return where(a <= 0, slope * a, a)
 
 
 def elu(a: Node, alpha: float = 1.0) -> Node:
+    """`a` in the units where it is positive, and `alpha * (exp(a) - 1)` in the others."""
     return where(a <= 0, alpha * expm1(where(a <= 0, a, 0)), a)  # the unused branch must not overflow
 
 
 def selu(a: Node) -> Node:
+    """The scaled exponential linear unit, with the constants of `torch.selu`."""
     return 1.0507009873554805 * elu(a, 1.6732632423543772)
 
 
+def silu(a: Node) -> Node:
+    """a * sigmoid(a) for each unit, which is also known as swish."""
+    return a * sigmoid(a)
+
+
+def gelu(a: Node) -> Node:
+    """a * Φ(a) for each unit, as in `torch.nn.GELU`. The normal distribution function Φ is accurate to 1e-7."""
+    t = 1 / (1 + abs(a) * (_ERFC_SCALE / math.sqrt(2)))
+    tail = t * _ERFC_TERMS[0]
+    for term in _ERFC_TERMS[1:]:
+        tail = (tail + term) * t
+    tail = 0.5 * tail * exp(-0.5 * a * a)
+    return a * where(a < 0, tail, 1 - tail)
+
+
 def softplus(a: Node) -> Node:
+    """log(1 + exp(a)) for each unit, computed so that it cannot overflow."""
     return relu(a) + log1p(exp(where(a <= 0, a, -a)))
 
 
 def softsign(a: Node) -> Node:
+    """a / (1 + |a|) for each unit."""
     bounded = clip(a, -1e18, 1e18)  # inf / inf would be NaN
     return bounded / (1 + abs(bounded))
 
 
 def hard_sigmoid(a: Node, slope: float = 1 / 6, offset: float = 0.5) -> Node:
+    """`slope * a + offset`, clipped to [0, 1]. The default slope is that of torch and Keras 3; Keras 2 has 0.2."""
     return clip(a * slope + offset, 0, 1)
 
 
 ACTIVATIONS: dict[str, Callable[..., Node]] = {
     function.__name__: function
-    for function in (tanh, relu, leaky_relu, elu, selu, softplus, softsign, identity, sigmoid, hard_sigmoid)
+    for function in (tanh, relu, leaky_relu, elu, selu, softplus, softsign, identity, sigmoid, hard_sigmoid, silu, gelu)
 }
 
 
@@ -112,7 +161,11 @@ def layer_norm(a: Node, /, *, epsilon: float = ...) -> Node: ...
 @overload
 def layer_norm(a: Node, b: Node, /, *more: Node, epsilon: float = ...) -> tuple[Node, ...]: ...
 def layer_norm(*values: Node, epsilon: float = NORM_EPSILON) -> Node | tuple[Node, ...]:
-    """Zero mean and unit variance over the hidden units of all `values` together, with no gain or shift."""
+    """Normalise each row to zero mean and unit variance over its units, as in `layer_norm(p.U @ h) * p.gain + p.shift`.
+
+    It has no gain or shift of its own. Several values of one size share one mean and one variance, as if they were
+    concatenated, and come back as a tuple.
+    """
     centre = mean(sum(values)) * (1 / len(values))
     centred = [value - centre for value in values]
     scale = 1 / sqrt(mean(sum(value * value for value in centred)) * (1 / len(values)) + epsilon)
@@ -121,7 +174,11 @@ def layer_norm(*values: Node, epsilon: float = NORM_EPSILON) -> Node | tuple[Nod
 
 
 def batch_norm(product: Node, gain: Node, shift: Node) -> Node:
-    """Normalise an input product over all valid steps of the batch, or by running statistics outside training."""
+    """Normalise a product of the input, as in `batch_norm(p.W @ x, p.gain, p.shift)`.
+
+    Training uses the mean and variance over all valid steps of the batch. Evaluation and single steps use the running
+    statistics. The product, the gain and the shift may not be used anywhere else in the cell.
+    """
     if lift(product).op != "product" or product.args != (INPUT,) or {lift(gain).op, lift(shift).op} != {"parameter"}:
         raise CellError("batch_norm takes an input product and two parameters: batch_norm(p.W @ x, p.gain, p.shift)")
     return node("batch_norm", product, gain, shift)

@@ -1,4 +1,4 @@
-"""What the forward pass keeps for backward: a minimum cut of its graph."""
+"""Choosing the activations that the forward pass saves for the backward pass, as a minimum cut of its graph."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection

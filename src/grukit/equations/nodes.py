@@ -26,6 +26,8 @@ POINTWISE: dict[str, Callable[..., float]] = {
     "log": math.log,
     "log1p": math.log1p,
     "sqrt": math.sqrt,
+    "sin": math.sin,
+    "cos": math.cos,
     "less": lambda a, b: float(a < b),
     "less_equal": lambda a, b: float(a <= b),
     "where": lambda condition, a, b: a if condition > 0 else b,
@@ -34,7 +36,10 @@ REDUCTIONS = ("mean", "peak")  # over a row's units; `peak`, the maximum, serves
 
 
 class Node:
-    """An operation and its arguments. Equal nodes are one object, so a repeated expression is computed once.
+    """A value inside a cell: an input, a state, a parameter, or an operation on other nodes.
+
+    Nodes support `+ - * / **`, `abs`, the comparisons `< <= > >=`, and `p.W @ value`. They hold no numbers, because a
+    cell runs only once, to record its equations. Equal nodes are one object, so a repeated expression is computed once.
 
     Besides POINTWISE and REDUCTIONS, `op` is one of
       constant (value: the number), input, state (value: its index), parameter (value: a vector's symbol),
@@ -102,10 +107,11 @@ class Node:
     def __ge__(self, other: "Operand") -> "Node":
         return node("less_equal", other, self)
 
-    def __pow__(self, exponent: int) -> "Node":
-        if not isinstance(exponent, int) or not 1 <= exponent <= 16:
-            raise CellError(f"** takes a whole exponent from 1 to 16, not {exponent!r}: use sqrt, or exp and log")
-        return math.prod([self] * (exponent - 1), start=self)
+    def __pow__(self, exponent: "Operand") -> "Node":
+        return _power(self, lift(exponent))
+
+    def __rpow__(self, base: "Operand") -> "Node":
+        return _power(lift(base), self)
 
     def __matmul__(self, operand: "Operand") -> "Node":
         if self.op != "parameter":
@@ -142,7 +148,7 @@ def _intern(op: str, args: tuple[Node, ...], value: Any) -> Node:
 
 
 def lift(value: Any) -> Node:
-    """A node, or a plain number as a constant."""
+    """Return a node as it is, and turn a plain number into a constant."""
     if isinstance(value, Node):
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -174,6 +180,21 @@ def node(op: str, *operands: Operand, value: Any = None) -> Node:
     return _intern(op, args, value)
 
 
+def _power(base: Node, exponent: Node) -> Node:
+    """As in torch, a negative base needs a whole exponent. Here that exponent must also be a plain number."""
+    if exponent.op == "constant" and exponent.value.is_integer():
+        whole = int(exponent.value)
+        if whole < 0:
+            return 1 / base**-whole
+        if whole > 16:
+            return (base * base) ** (whole // 2) * base ** (whole % 2)
+        return math.prod([base] * whole, start=ONE)
+    if base.op == "constant" and base.value > 0:
+        return node("exp", exponent * math.log(base.value))
+    vanishes = (abs(base) <= 0) * (exponent >= 0)  # the logarithm must not see this zero, or the gradient would be NaN
+    return node("where", vanishes, exponent <= 0, node("exp", exponent * node("log", node("where", vanishes, 1, base))))
+
+
 def state(index: int) -> Node:
     return node("state", value=index)
 
@@ -197,7 +218,7 @@ def ordered(roots: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
 
 
 def evaluate(roots: Iterable[Node], known: MutableMapping[Node, T], apply: Callable[[Node, list[T]], T]) -> list[T]:
-    """The one interpreter: adds `apply(node, values of its args)` to `known` for each node that it lacks."""
+    """Return the values of `roots`. Each node that `known` lacks is added to it as `apply(node, its args' values)`."""
     roots = list(roots)
     for current in ordered(roots, known):
         known[current] = apply(current, [known[arg] for arg in current.args])
@@ -205,7 +226,7 @@ def evaluate(roots: Iterable[Node], known: MutableMapping[Node, T], apply: Calla
 
 
 def rebuilt(original: Node, args: list[Node]) -> Node:
-    """The same operation on other arguments."""
+    """Return the same operation on other arguments."""
     return node(original.op, *args, value=original.value)
 
 

@@ -1,4 +1,4 @@
-"""The plan that all back ends follow: what leaves the time loop, the phases of a step, and what backward keeps."""
+"""The plan that all back ends follow: what leaves the time loop, the phases of a step, and the saved activations."""
 
 from collections import Counter
 from functools import cached_property, lru_cache
@@ -22,8 +22,8 @@ from grukit.equations.nodes import (
 from grukit.equations.schedule import Phase, schedule, uniform
 from grukit.equations.traced_cell import Equations
 
-COSTLY = ("sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt", "div")
-SAVED_WITHOUT_REPLAY = 4  # hidden-sized arrays a step; past this, a second look at them is worth saving the states
+COSTLY = ("sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "div")
+SAVED_WITHOUT_REPLAY = 4  # vectors a step; with more, recomputing the states is cheaper than saving them too
 
 
 class Plan:
@@ -90,7 +90,7 @@ class BackwardPlan:
         self.phases = schedule((*available, *self.prepared, *self.seeds), results, self.state_gradients)
 
     def _saved(self, plan: Plan, needed: list[Node]) -> tuple[tuple[Node, ...], bool]:
-        """The values to keep, and whether the states are left out, to be replayed from the others."""
+        """The activations to save, and whether the states are left out, to be replayed from the others."""
 
         def cost(each: Node) -> int:
             return 1 if each in self.uniform else 100

@@ -45,7 +45,10 @@ class BatchNorm(NamedTuple):
 
 @dataclass(frozen=True)
 class Equations:
-    """One step of a cell. The first state is also the step's output."""
+    """One step of a traced cell, as `cell.trace()` and `layer.equations` give it. The first state is the output.
+
+    `print` shows the equations, `shapes` lists the parameters, and `to_data` and `from_data` store them as JSON values.
+    """
 
     name: str
     states: tuple[str, ...]
@@ -129,7 +132,7 @@ class Equations:
         return shapes | dict.fromkeys(self.vectors, (hidden_size,))
 
     def rewritten(self, rule: Callable[[Node, list[Node]], Node]) -> "Equations":
-        """With each node replaced by `rule(node, its rewritten args)`."""
+        """Return the equations with each node replaced by `rule(node, its rewritten args)`."""
         new: dict[Node, Node] = {}
         updates = tuple(evaluate(self.updates, new, rule))
         alive = set(ordered(updates))
@@ -137,7 +140,7 @@ class Equations:
         return replace(self, updates=updates, named=named)
 
     def to_data(self) -> dict[str, Any]:
-        """As JSON values: each node is [operation, indices of earlier nodes, value]."""
+        """Return JSON values, in which each node is [operation, indices of earlier nodes, value]."""
         index = {each: position for position, each in enumerate(self.nodes)}
         return {
             "name": self.name,
@@ -150,7 +153,7 @@ class Equations:
 
     @classmethod
     def from_data(cls, data: Any) -> "Equations":
-        """The inverse of `to_data`, for data that nobody vouches for."""
+        """The inverse of `to_data`. It checks everything, because the data may come from any file."""
         kinds = {"name": str, "states": list, "nodes": list, "updates": list, "named": dict, "options": dict}
         if not isinstance(data, dict) or {key: type(value) for key, value in data.items()} != kinds:
             raise CellError(f"stored equations need exactly the fields {', '.join(kinds)}")

@@ -22,7 +22,10 @@ LAYER_ARGUMENTS |= {"reverse", "flip_output", "share_directions", "initial_state
 
 
 class Parameters:
-    """A cell's `p`: each attribute is a parameter, whose shape follows from its use."""
+    """A cell's first argument, `p`. Reading any attribute creates a parameter of that name.
+
+    The use decides the shape: `p.W @ x` makes a matrix, and `p.b` in arithmetic makes a vector.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._code = function.__code__
@@ -36,7 +39,10 @@ class Parameters:
 
 
 class Cell:
-    """A function of (p, x, *states) that returns the next states. Its keyword-only arguments are its options."""
+    """A function that `@cell` has decorated. `nn.Recurrent(cell, input_size, hidden_size)` makes a layer of it.
+
+    `trace` returns its equations, `states` names its states, and `defaults` holds its options with their defaults.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not inspect.isfunction(function):
@@ -113,7 +119,10 @@ def cell(function: Callable[..., Any]) -> Cell:
 
 
 def as_gate(activation: Activation) -> Activation:
-    """Refuse an activation whose values leave [0, 1], going by a few hundred arguments of every magnitude."""
+    """Return `activation`, or raise CellError if its values leave [0, 1], as in `as_gate(activation)(p.W @ x)`.
+
+    The check tries a few hundred arguments of every magnitude.
+    """
     argument = state(0)
     result = lift(activation(argument))
     if any(each.op not in (*POINTWISE, "constant") for each in ordered([result], [argument])):

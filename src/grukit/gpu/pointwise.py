@@ -17,6 +17,8 @@ SPELLINGS = {
     "exp": "tl.exp({})",
     "log": "tl.log({})",
     "sqrt": "tl.sqrt_rn({})",
+    "sin": "tl.sin({})",
+    "cos": "tl.cos({})",
     "less": "({} < {}).to(tl.float32)",
     "less_equal": "({} <= {}).to(tl.float32)",
     "where": "tl.where({} > zero, {}, {})",

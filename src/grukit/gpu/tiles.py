@@ -14,9 +14,7 @@ STEPWISE_DEPTH = 32  # units of the operand for each turn of a product's loop
 
 @dataclass(frozen=True)
 class Tile:
-    resident: (
-        bool  # one launch takes all steps, with states and matrices on the chip; else one for each segment and step
-    )
+    resident: bool  # whether one launch takes all steps; otherwise each segment of each step is a launch
     rows: int
     units: int
     warps: int

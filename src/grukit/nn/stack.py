@@ -301,8 +301,8 @@ class Stack(torch.nn.Module):
 
     def _mask(self, x: Tensor, batch: int) -> Tensor:
         shape, dtype = (len(self.directions), batch, self.hidden_size), precision.accumulator(x.dtype)
-        kept = torch.rand(shape, device=x.device, dtype=torch.float32) >= self._recurrent_dropout
-        return kept.to(dtype) / (1 - self._recurrent_dropout)
+        visible = torch.rand(shape, device=x.device, dtype=torch.float32) >= self._recurrent_dropout
+        return visible.to(dtype) / (1 - self._recurrent_dropout)
 
     def _by_direction(self, arrays: Sequence[Tensor]) -> list[Sequence[Tensor]]:
         count = len(arrays) // len(self.directions)

@@ -47,3 +47,13 @@ def test_saturates_exactly_and_passes_nan_on(name, dtype):
         np.testing.assert_array_equal(applied(name, x), ORACLES[name](x))
     if name in ("sigmoid", "tanh"):
         assert np.abs(applied(name, np.linspace(-50, 50, 400_000, dtype=dtype))).max() == 1
+
+
+@pytest.mark.parametrize(("dtype", "reach"), [(np.float32, 1e6), (np.float64, 1e14)])
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sine_and_cosine_are_right_for_large_angles_and_bounded_beyond(name, dtype, reach):
+    rng = np.random.default_rng(0)
+    x = (np.exp(rng.uniform(-20, np.log(reach), 200_000)) * rng.choice([-1, 1], 200_000)).astype(dtype)
+    np.testing.assert_allclose(applied(name, x), getattr(np, name)(x.astype(float)), rtol=4 * np.finfo(dtype).eps)
+    extreme = applied(name, np.array([np.nan, np.inf, -np.inf, 1e20, -1e30, 1e9, 0, 3e38], dtype))
+    assert np.isnan(extreme[:3]).all() and (np.abs(extreme[3:]) <= 1 + 1e-6).all()

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
@@ -18,10 +19,12 @@ class _Format(NamedTuple):
     exponent_bias: int
     exp_terms: int  # of r coth(r / 2), in powers of r²
     log_terms: int
+    sine_terms: int
     tanh_limit: float  # from here on, tanh rounds to 1
 
 
-_FORMATS = {"float": _Format("i32", 23, 127, 3, 4, 9.5), "double": _Format("i64", 52, 1023, 6, 8, 20.0)}
+_FORMATS = {"float": _Format("i32", 23, 127, 3, 4, 5, 9.5), "double": _Format("i64", 52, 1023, 6, 8, 9, 20.0)}
+_PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
 _LN2 = math.log(2)
 _LN2_HEAD, _LN2_TAIL = 0.693359375, -2.1219444005469058e-4  # the head is short: its whole multiples are exact
 _EVEN_BERNOULLI = (1, 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
@@ -108,6 +111,33 @@ def log1p(a: Value) -> Value:
     return log(total) + select((total > 0) & (total < math.inf), lost, 0)
 
 
+def _sine(a: Value, half_turns: float) -> Value:
+    """sin(a + half_turns * π). Its argument is first reduced by whole multiples of π, of which each flips the sign."""
+    form = _FORMATS[a.type.element]
+    rounder, half = 1.5 * 2**form.mantissa_bits, form.mantissa_bits // 2
+    shifted = fused(a, 1 / math.pi, half_turns) + rounder  # leaves the nearest whole number in the low bits
+    multiple = (shifted - rounder) - half_turns
+    # Both the multiple and π are cut into short pieces, so that their products are exact without a fused multiply-add.
+    high = (multiple + rounder * 2**half) - rounder * 2**half
+    rest, reduced = _PI, a
+    for piece in range(1, 6):
+        part = float(rest) if piece == 5 else round(rest * 2 ** (piece * half - 2)) / 2 ** (piece * half - 2)
+        reduced, rest = fused(multiple - high, -part, fused(high, -part, reduced)), rest - Fraction(part)
+    reduced = smaller(larger(reduced, -2), 2) + a * 0  # a huge angle gives a bounded result, and infinity gives NaN
+    series = tuple((-1) ** degree / math.factorial(2 * degree + 1) for degree in range(1, 15))
+    square = reduced * reduced
+    result = fused(reduced * square, _polynomial(square, _economised(series, 0, 4, form.sine_terms)), reduced)
+    return select(shifted.bits_as(form.integer) & 1 != 0, -result, result)
+
+
+def sin(a: Value) -> Value:
+    return _sine(a, 0)
+
+
+def cos(a: Value) -> Value:
+    return _sine(a, 0.5)
+
+
 @contextmanager
 def flushing_denormals() -> Iterator[None]:
     """Put only a call in the body: LLVM may move arithmetic across a change of the floating-point mode."""
@@ -138,5 +168,5 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "less": lambda a, b: (a < b).to(a.type.element),
     "less_equal": lambda a, b: (a <= b).to(a.type.element),
     "where": lambda condition, a, b: select(condition > 0, a, b),
-    **{function.__name__: function for function in (sigmoid, tanh, exp, expm1, log, log1p)},
+    **{function.__name__: function for function in (sigmoid, tanh, exp, expm1, log, log1p, sin, cos)},
 }

@@ -44,12 +44,12 @@ class Panels:
 
     @cached_property
     def vectors(self) -> int:
-        """In one panel."""
+        """The number of vectors in one panel."""
         return tile_vectors(self.target, self.dot, self.matrices * self.result.vectors)
 
     @property
     def pieces(self) -> int:
-        """Panels: what threads share out."""
+        """The number of panels, which are the pieces of work that threads share."""
         return ceiling(self.matrices * self.result.vectors, self.vectors)
 
     @property
@@ -77,7 +77,7 @@ class Panels:
         return stored * BYTES[self.dot.stored] // BYTES[self.dot.element]
 
     def packed(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
-        """Packed once, ahead of time, as float32 words."""
+        """Pack the matrices ahead of time, and return them as float32 words."""
         encoded = [self.dot.encoded(matrix) for matrix in matrices]
         values = np.zeros((self.columns, self.steps * self.dot.group), encoded[0][0].dtype)
         words = np.zeros(self.size + (0 if encoded[0][1] is None else self.columns), np.float32)
@@ -91,14 +91,14 @@ class Panels:
         return words
 
     def vector_at(self, packed: Pointer, vector: Index) -> Pointer:
-        """The first step of one vector of results."""
+        """The address of the first weights of one vector of results."""
         lanes = self.result.lanes * self.dot.group
         return packed + (vector // self.vectors * self.panel_size + vector % self.vectors * lanes)
 
     def multiply(
         self, weights: Sequence[Pointer], operand: "Rows", result: "Rows", rows: Index, share: "Share", flip: Truth
     ) -> None:
-        """The panels in `share`. Flipping their order on every other step finds the last ones still in the cache."""
+        """Multiply by the panels in `share`. `flip` reverses their order, to find the last ones still in the cache."""
         _multiply(self, weights[0], *operand, *result, rows, *share, flip)
 
 
@@ -145,14 +145,14 @@ def _multiply(
                 (corner + (index * result_stride + vector * lanes)).store(finished)
 
     def wide(height: int) -> None:
-        """So few rows fill the pipeline only with several panels at once. More would blunt the flip."""
+        """One or two rows keep the processor busy only with several panels at once. More would undo `flip`'s gain."""
         room = min(most_sums(panels.target), panels.target.registers - height * dot.parts - 1 - dot.scratch_registers)
         sums = height * panels.vectors
         count = panels.pieces if panels.pieces * sums <= room else max(1, min(room // sums, ceiling(BUSY_SUMS, sums)))
         in_tiles(last - first, count, lambda offset, count: emit(0, height, offset, count))
 
     def tall() -> None:
-        """The last two tiles are of like height: a low one has too few sums to fill the pipeline."""
+        """The last two tiles get similar heights, because a low one has too few sums to keep the processor busy."""
         most = tile_rows(panels.target, dot, panels.vectors)
         with loop(0, last - first) as offset:
             done = Variable(0)
@@ -175,7 +175,7 @@ def _multiply(
 
 @subroutine
 def pack(panels: Panels, matrix: Pointer, packed: Pointer, index: Index, block: Index) -> None:
-    """One vector's worth of the rows of matrix `index`, (outputs, depth), for the product with it."""
+    """Pack one vector's worth of the rows of matrix `index`, (outputs, depth), for the product with it."""
     width, depth = panels.result, panels.depth
     rows = clipped_rows(matrix, block * width.lanes, width, depth.size)
     dot = panels.dot
@@ -192,7 +192,7 @@ def pack(panels: Panels, matrix: Pointer, packed: Pointer, index: Index, block: 
 
 @subroutine
 def pack_transpose(panels: Panels, matrix: Pointer, packed: Pointer, index: Index, block: Index) -> None:
-    """One vector's worth of the rows of segment `index`, (depth, results), for the product with its transpose."""
+    """Pack one vector's worth of the rows of segment `index`, (depth, results), for the product with its transpose."""
     width, depth = panels.result, panels.depth
     with loop(block * depth.lanes, smaller((block + 1) * depth.lanes, depth.size)) as row:
         source, destination = matrix + row * width.size, packed + (index * depth.size + row) * panels.step_size
@@ -204,13 +204,13 @@ def pack_transpose(panels: Panels, matrix: Pointer, packed: Pointer, index: Inde
 
 
 def clipped_rows(matrix: Pointer, first: Index, width: Width, stride: int) -> list[Pointer]:
-    """As many rows as a vector has lanes; past the matrix's end, its last row again."""
+    """Point to as many rows as a vector has lanes. Rows past the matrix's end repeat its last row."""
     rows = [first + lane for lane in range(width.lanes)]
     return [matrix + (smaller(row, width.size - 1) if width.size % width.lanes else row) * stride for row in rows]
 
 
 def prefetch_following(rows: Pointer, width: Width, stride: int, column: Index) -> None:
-    """A square's worth of the `clipped_rows` after these. The processor itself does not follow so many short runs."""
+    """Prefetch part of the next `clipped_rows`, because the processor itself does not follow so many short runs."""
     width.sized(width.lanes**2).prefetch(rows + (stride + column) * width.lanes, to_write=False)
 
 
@@ -231,7 +231,7 @@ class GradientSum:
         _add_outer(self.panels, total, *operand, *gradient, frames, *share)
 
     def write(self, totals: Pointer, stride: Index, count: Index, matrix: Pointer, block: Index) -> None:
-        """One vector's worth of the rows of `matrix`, summed over `count` totals."""
+        """Write one vector's worth of the rows of `matrix`, summed over `count` totals."""
         _write_outer(self.panels, totals, stride, count, matrix, block)
 
 

@@ -1,4 +1,4 @@
-"""Pointwise work: the passes of a schedule over the units of one row."""
+"""Pointwise work: the fused loops of a schedule over the units of one row."""
 
 import math
 import operator
@@ -11,8 +11,8 @@ from grukit.cpu.codegen.vectors import Record, Width, folded
 from grukit.equations.nodes import Node, evaluate
 from grukit.equations.schedule import FusedLoop, Phase, uniform
 
-# Vectors that go through a pass side by side. One alone waits on its chain of activations, which is longer than
-# the processor looks ahead; more than this spill their registers.
+# The vectors that one turn of a loop handles side by side. A single vector would wait on its chain of activations,
+# which is longer than the processor looks ahead. More than this many would spill their registers.
 TOGETHER = 4
 
 _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
@@ -43,7 +43,7 @@ Writes = Sequence[tuple[Node, Place]]
 
 
 class RowLoops:
-    """The passes of a schedule, with room in `record` for what they hand to one another."""
+    """The fused loops of a schedule. It adds fields to `record` for the values that one loop leaves for another."""
 
     def __init__(self, width: Width, phases: Sequence[Phase], record: Record, placed: Collection[Node] = ()) -> None:
         """The caller says where to read what is given, the products, and the targets in `placed`."""
@@ -64,7 +64,7 @@ class RowLoops:
         targets: Writes = (),
         last: Writes = (),
     ) -> None:
-        """One phase's passes. Each target is written where it is first at hand, and `last` at the very end."""
+        """Emit one phase's loops. Each target is written by the first loop that has it, and `last` at the very end."""
         own = {node: Place(record + self._record[node], single=node in self._uniform) for node in self._handed_on}
         for each in phase.loops:
             position = next(index for index, other in enumerate(self._loops) if other is each)
@@ -75,7 +75,7 @@ class RowLoops:
             self._emit_loop(each, {**places, **own}, writes + list(last if each is self._loops[-1] else ()))
 
     def run(self, record: Pointer, places: Mapping[Node, Place | Value], targets: Writes, last: Writes = ()) -> None:
-        """All of a schedule without products."""
+        """Emit the whole of a schedule that has no products."""
         for phase in self.phases:
             self.emit(phase, record, places, targets, last)
 

@@ -45,7 +45,11 @@ def looked_up(table: Pointer | None, index: Index, otherwise: Index) -> Index:
 
 @dataclass(frozen=True)
 class RowBlock:
-    """Rows come longest first, each in a *slot*. A *step* is a place in a row's own order of time."""
+    """The rows that go through time together, longest first.
+
+    A *slot* is a row's index within the block. A *step* counts a row's frames in the order in which the scan visits
+    them, so in reverse, step 0 is the row's last valid frame.
+    """
 
     count: Index
     steps: Index  # of the time axis

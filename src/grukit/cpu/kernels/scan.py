@@ -38,14 +38,14 @@ class ScanInputs:
     started_rows: Pointer | None = None  # or that for each row, as a number, with the row stride of `initial`
     mask: Pointer | None = None  # (rows, hidden)
     saved: Pointer | None = None  # (frames, saved width)
-    saved_stride: Index = 0  # 0 sends all frames to one place, when nothing is to be kept
+    saved_stride: Index = 0  # 0 sends all frames to one place, when no activations are to be saved
     batch: Index = 0
     band: Index = 1  # as in `RowBlock.frame_number`
     odd_call: Truth = False  # true at every other call of a stream, which is one step on one thread
 
 
 class Scan:
-    """A plan at given sizes. RecurrentLayer build on it; making one emits nothing."""
+    """A plan at given sizes, with the layout of its work area. Constructing one emits no code."""
 
     def __init__(self, plan: Plan, input_size: int, hidden_size: int, element: str, target: Target) -> None:
         self.plan, self.target = plan, target
@@ -71,7 +71,7 @@ class Scan:
         )
 
     def saved_offsets(self) -> tuple[dict[Node, int], int]:
-        """Within a frame of what is kept, which is not padded; and that frame's size."""
+        """The offset of each saved activation within a frame, which is not padded, and the size of that frame."""
         backward, offsets, size = self.plan.backward, {}, 0
         for node in sorted(backward.saved, key=backward.uniform.__contains__):
             offsets[node] = size

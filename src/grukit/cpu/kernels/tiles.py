@@ -47,7 +47,7 @@ def tile(
 ) -> list[list[Value]]:
     """sums[row][column] over `steps` steps of each segment of the operands; the columns run on through all segments.
 
-    With `reorder`, a small tile sums alternate steps apart, which changes the rounding but fills the pipeline.
+    With `reorder`, a small tile sums alternate steps apart, which changes the rounding but keeps the processor busy.
     With `final`, only that many lanes of the last column are read.
     """
     size = len(operands) * len(columns)

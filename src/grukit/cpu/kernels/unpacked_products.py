@@ -28,7 +28,7 @@ BAND = 32  # rows of a matrix that are read side by side: few enough to stay cac
 
 @dataclass(frozen=True)
 class Unpacked:
-    """As `Panels` for a forward product: dot products along the matrices' rows."""
+    """A forward product with the interface of `Panels`, computed as dot products along the matrices' rows."""
 
     dot: Dot
     depth: Width
@@ -82,7 +82,7 @@ def _multiply_unpacked(
 
 @dataclass(frozen=True)
 class UnpackedTranspose:
-    """As `Panels` for a backward product."""
+    """A backward product with the interface of `Panels`, which reads the matrices where they lie."""
 
     target: Target
     depth: Width
@@ -120,7 +120,7 @@ def write_outer(
     share: Share,
     adds: bool,
 ) -> None:
-    """The rows in `share` of a matrix's gradient. `width` is the operand's."""
+    """Write the rows in `share` of a matrix's gradient. `width` is that of the operand."""
     first, last = share
     factors, result = (gradient[0] + first, 1, gradient[1], *operand), (matrix + first * width.size, width.size)
     _product(target, width, *factors, *result, last - first, frames, as_value(adds), 0, ceiling(width.vectors, VECTORS))

@@ -30,7 +30,7 @@ class Workload(NamedTuple):
     units: int
     phases: int
     frame_bytes: int
-    own_weights: int = 0  # that each group holds its own sums of
+    own_weights: int = 0  # the weights for whose gradients each thread group holds its own sums
 
 
 class Chunks(NamedTuple):
@@ -41,7 +41,7 @@ class Chunks(NamedTuple):
 
 
 class Split(NamedTuple):
-    groups: int  # groups in each direction
+    groups: int  # thread groups in each direction
     members: int  # of each group
     blocks: int  # of rows, which the groups take in turn
     rows: int  # in the largest block

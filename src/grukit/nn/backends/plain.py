@@ -15,7 +15,22 @@ from grukit.nn.storage import by_symbol
 
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name)
-    for name in ("add", "sub", "mul", "div", "neg", "sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt")
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "neg",
+        "sigmoid",
+        "tanh",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sqrt",
+        "sin",
+        "cos",
+    )
 } | {
     "less": lambda a, b: (a < b).to(a.dtype),
     "less_equal": lambda a, b: (a <= b).to(a.dtype),

@@ -135,8 +135,9 @@ def rig_named(name):
     if name == "windows":
         torch = re.search(r"torch==\S+", (ROOT / "Makefile").read_text(encoding="utf-8"))[0]
         return Rig(set_up_windows, [*requirements("all"), torch, *tools], ("wine", "wine64", "lld"))
-    if name == "aarch64":  # without torch, whose wheel for Arm needs gigabytes of CUDA libraries
-        return Rig(set_up_aarch64, [*requirements("onnx", "keras"), *tools], ("qemu-user", "libc6-arm64-cross"))
+    if name == "aarch64":  # with the lowest torch, because later wheels for Arm need gigabytes of CUDA libraries
+        packages = [*requirements("all"), *lowest(PROJECT["optional-dependencies"]["torch"]), *tools]
+        return Rig(set_up_aarch64, packages, ("qemu-user", "libc6-arm64-cross"))
     return Rig(set_up_lowest, [*lowest(requirements("all")), *tools, "pytest-xdist", "keras", "openpyxl", "pandas"])
 
 

@@ -96,7 +96,7 @@ class Case:
         return np.random.default_rng([self.seed, purpose])
 
 
-class Call(NamedTuple):
+class TimedCall(NamedTuple):
     """One way in which a peer does a case. Only `run` is timed."""
 
     run: Callable[[], Any]
@@ -106,7 +106,7 @@ class Call(NamedTuple):
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
-Ways = dict[str, Call]  # by their settings; a short trial picks the fastest
+Ways = dict[str, TimedCall]  # by their settings; a short trial picks the fastest
 
 
 def stacked(weights: Weights, prefix: str, gates: str) -> np.ndarray:

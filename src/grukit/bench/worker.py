@@ -16,12 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
-from grukit.bench.cases import Call, Case, Ways
+from grukit.bench.cases import Case, TimedCall, Ways
 from grukit.bench.peers import PEERS
 
 CHECKED_STEPS = 3  # a step's result is compared once its state matters
 _offered: dict[str, Ways] = {}  # by column
-_chosen: dict[str, Call] = {}
+_chosen: dict[str, TimedCall] = {}
 
 
 def start(threads: int) -> None:
@@ -42,7 +42,7 @@ def _ways(peer: str, case: Case) -> Ways:
     return pkgutil.resolve_name(f"grukit.bench.peers.{PEERS[peer]}")(case)
 
 
-def _times(call: Call, seconds: float, least: int = 1) -> list[float]:
+def _times(call: TimedCall, seconds: float, least: int = 1) -> list[float]:
     run, clock, times = call.run, time.perf_counter, list[float]()
     gc.disable()  # as timeit does
     with call.context():

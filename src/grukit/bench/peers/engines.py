@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from grukit.bench.cases import Call, Case, Ways, stacked
+from grukit.bench.cases import Case, TimedCall, Ways, stacked
 
 # Both engines would report their use to their makers. Without this module, OpenVINO takes a silent stand-in.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -24,7 +24,7 @@ Arrays = dict[str, np.ndarray]  # x, a step's state h, and the output y, which i
 def onnx_runtime(case: Case) -> Ways:
     import onnxruntime
 
-    def call(threads: int) -> Call:
+    def call(threads: int) -> TimedCall:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         session = onnxruntime.InferenceSession(_onnx_model(case), options, providers=["CPUExecutionProvider"])
@@ -40,7 +40,7 @@ def onnx_runtime(case: Case) -> Ways:
 def openvino(case: Case) -> Ways:
     import openvino
 
-    def call(threads: int) -> Call:
+    def call(threads: int) -> TimedCall:
         core = openvino.Core()
         model = _openvino_cell(case) if case.job == "step" else core.read_model(_onnx_model(case))
         settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
@@ -85,11 +85,11 @@ def _openvino_cell(case: Case) -> Any:
     return Model([opset13.gru_cell(x, h, *constants, hidden, linear_before_reset=True)], [x, h])
 
 
-def _call(case: Case, infer: Callable[[], object], buffers: Arrays) -> Call:
+def _call(case: Case, infer: Callable[[], object], buffers: Arrays) -> TimedCall:
     x, y = buffers["x"], buffers["y"]
     x[...] = case.x()
     if case.job == "sequence":
-        return Call(infer, lambda _: [y.swapaxes(1, 2)])
+        return TimedCall(infer, lambda _: [y.swapaxes(1, 2)])
     frame, state = x.copy(), buffers["h"]
     state[...] = 0
 
@@ -99,4 +99,4 @@ def _call(case: Case, infer: Callable[[], object], buffers: Arrays) -> Call:
         state[...] = y
         return y.copy()
 
-    return Call(step)
+    return TimedCall(step)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from grukit.bench.cases import Call, Case, Ways, stacked
+from grukit.bench.cases import Case, TimedCall, Ways, stacked
 
 jax.config.update("jax_platforms", "cpu")
 
@@ -42,4 +42,4 @@ def scan(case: Case) -> Ways:
     def run(unroll: int) -> tuple[Any, ...]:
         return jax.block_until_ready(_train(unroll, weights, x, gradient))
 
-    return {f"unroll={unroll}": Call(partial(run, unroll), results) for unroll in (1, 4)}
+    return {f"unroll={unroll}": TimedCall(partial(run, unroll), results) for unroll in (1, 4)}

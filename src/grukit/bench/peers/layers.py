@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from grukit import nn
-from grukit.bench.cases import Call, Case, Ways, stacked
+from grukit.bench.cases import Case, TimedCall, Ways, stacked
 from grukit.bench.peers.training import configure, tensor, training
 from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
@@ -98,7 +98,7 @@ def _inference(case: Case, module: torch.nn.Module, is_cell: bool = False) -> Wa
     module.eval()
     x = tensor(case, case.x()[0] if is_cell else case.x())
 
-    def call(context: Any) -> Call:
+    def call(context: Any) -> TimedCall:
         state = None
 
         def cell_step() -> Tensor:
@@ -112,6 +112,6 @@ def _inference(case: Case, module: torch.nn.Module, is_cell: bool = False) -> Wa
             return output
 
         run = (lambda: module(x)[0]) if case.job == "sequence" else cell_step if is_cell else layer_step
-        return Call(run, lambda output: [output.cpu().numpy()], context)
+        return TimedCall(run, lambda output: [output.cpu().numpy()], context)
 
     return {context.__name__: call(context) for context in (torch.no_grad, torch.inference_mode)}

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from grukit.bench.cases import Call, Case, Ways
+from grukit.bench.cases import Case, TimedCall, Ways
 from grukit.cpu.programs.peak import PeakProgram
 
 
@@ -16,4 +16,4 @@ def multiply_adds(case: Case) -> Ways:
         for each in others:
             each.result()
 
-    return {"": Call(run, lambda _: [])}
+    return {"": TimedCall(run, lambda _: [])}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import grukit
-from grukit.bench.cases import NOISY_FRAMES, Call, Case, Ways
+from grukit.bench.cases import NOISY_FRAMES, Case, TimedCall, Ways
 from grukit.graph import Network, RecurrentStack
 
 FIRST_STEP = """
@@ -27,12 +27,12 @@ def _model(case: Case) -> grukit.Model:
 def ours(case: Case) -> Ways:
     model, x, batch = _model(case), case.x(), case.shape.batch
     if case.job == "sequence":
-        return {"": Call(partial(model, x), lambda found: [found[0]])}
+        return {"": TimedCall(partial(model, x), lambda found: [found[0]])}
     stream, frame = (model.stream(), x[0, 0]) if batch == 1 else (model.stream(batch), x[0])
     if case.silent:
         stream.run(np.stack([frame] * NOISY_FRAMES))
         frame = np.zeros_like(frame)
-    return {"": Call(partial(stream.step, frame))}
+    return {"": TimedCall(partial(stream.step, frame))}
 
 
 def new_process(case: Case) -> Ways:
@@ -43,4 +43,4 @@ def new_process(case: Case) -> Ways:
         return Path(folder.name, "model.safetensors")
 
     grukit.save(_model(case), path())
-    return {"": Call(lambda: subprocess.run([sys.executable, "-c", FIRST_STEP, path()], check=True), lambda _: [])}
+    return {"": TimedCall(lambda: subprocess.run([sys.executable, "-c", FIRST_STEP, path()], check=True), lambda _: [])}

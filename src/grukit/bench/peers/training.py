@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from grukit.bench.cases import Call, Case, Ways
+from grukit.bench.cases import Case, TimedCall, Ways
 
 
 def configure(case: Case) -> None:
@@ -53,4 +53,4 @@ def training(
         norm = torch.cat([each.flatten() for each in found[2:]]).double().norm()
         return [each.detach().cpu().numpy() for each in (time_first(found[0]), time_first(found[1]), norm)]
 
-    return {"": Call(run, results)}
+    return {"": TimedCall(run, results)}

@@ -86,7 +86,7 @@ def test_shared_directions_count_a_batch_once():
     one.load_state_dict(both.state_dict(), strict=False)
     x = inputs(one)
     both(x), one(x)
-    equal(list(both.buffers()), list(one.buffers()))
+    equal(list(both.statistics().values()), list(one.statistics().values()))
 
 
 def test_statistics_may_move_between_a_step_and_its_backward():

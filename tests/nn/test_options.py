@@ -167,6 +167,8 @@ def test_a_parameter_as_initial_state_is_trained_and_resets_return_to_it(name, g
 def test_an_initial_state_that_could_not_be_trained_is_refused():
     with pytest.raises(ValueError, match="a converted copy would not be trained"):
         make(initial_state=torch.nn.Parameter(torch.zeros(4, 5)))
+    with pytest.raises(ValueError, match=r"make it a torch\.nn\.Parameter"):
+        make(initial_state=torch.zeros(4, 5, requires_grad=True))
 
 
 @pytest.mark.parametrize("name", CELLS)

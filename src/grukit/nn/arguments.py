@@ -88,13 +88,12 @@ def _may_differ(dtype: torch.dtype, x: Tensor) -> bool:
 
 
 def initial_states(given: Any, names: tuple[str, ...], shape: tuple[int, ...], like: Tensor) -> Sequence[Tensor]:
-    """A tensor that is to be trained stays the same object, and any other value is copied."""
+    """A Parameter stays the same object, and any other value is copied."""
 
     def held(state: Any) -> Tensor:
-        if not (
-            isinstance(state, torch.nn.Parameter)
-            or (isinstance(state, Tensor) and state.is_leaf and state.requires_grad)
-        ):
+        if not isinstance(state, torch.nn.Parameter):
+            if isinstance(state, Tensor) and state.is_leaf and state.requires_grad:
+                raise ArgumentError("initial_state requires gradients: make it a torch.nn.Parameter, or detach it")
             return _tensor("initial_state", state).detach().to(like, copy=True)
         if (state.dtype, state.device) != (like.dtype, like.device):
             raise ArgumentError(

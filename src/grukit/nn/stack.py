@@ -173,6 +173,7 @@ class Stack(torch.nn.Module):
         for layer in range(self.num_layers):
             for name, group in self._groups_by_name(layer).items():
                 storage.initialise(getattr(self, name), group)
+        storage.clear_options(self)
 
     def weights(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
         """Views of one layer's parameters in one direction, by the symbols of the equations, such as `W_z`.

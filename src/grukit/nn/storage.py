@@ -83,10 +83,10 @@ def _torch_functions() -> dict[tuple[Any, ...], str]:
 
 
 def record_options(module: torch.nn.Module, equations: Equations, layer_options: dict[str, bool]) -> None:
-    """Give the state dict a key that names the options which leave no trace in the weights, if there are any.
+    """Give the module a buffer whose name lists the options which leave no trace in the weights, if there are any.
 
-    Any copy of the dict then has it too, and no layer with other options loads it silently. Its value means nothing,
-    so the dict may be cast or averaged. A dict without such a key loads, as those of torch and of release 0.1.0 must.
+    Any copy of its state dict then has that key too, and no layer with other options loads it silently. Its value means
+    nothing, so the dict may be cast or averaged. A dict without such a key loads, as those of release 0.1.0 must.
     """
     options = {name: value for name, value in equations.options if name not in ("bias", "layer_norm")} | layer_options
     if not options and equations.name in TORCH_GATES and not _is_built_in(equations):
@@ -94,21 +94,23 @@ def record_options(module: torch.nn.Module, equations: Equations, layer_options:
     if options:
         listed = ",".join(f"{name}={value}" for name, value in sorted(options.items()))
         key = f"{OPTIONS_PREFIX}{listed})".replace(".", "_")  # a dot would start a submodule's name
-        setattr(module, key, None)  # distributed checkpoints look each key up as an attribute
-        module.register_state_dict_post_hook(partial(_add_key, key))
-        module.register_load_state_dict_pre_hook(partial(_accept_key, key))
+        module.register_buffer(key, next(module.parameters()).new_zeros(()))
+        module.register_load_state_dict_pre_hook(partial(_supply_key, key))
 
 
 def _is_built_in(equations: Equations) -> bool:
     return equations.updates == cells.CELLS[equations.name].trace(**dict(equations.options)).updates
 
 
-def _add_key(key: str, module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
-    state_dict[prefix + key] = next(module.parameters()).new_zeros(())
+def clear_options(module: torch.nn.Module) -> None:
+    """Zero the buffer of `record_options`, in which `to_empty` leaves any bits."""
+    for name, buffer in module.named_buffers():
+        if name.startswith(OPTIONS_PREFIX):
+            buffer.zero_()
 
 
-def _accept_key(key: str, module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-    state_dict.pop(prefix + key, None)
+def _supply_key(key: str, module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    state_dict.setdefault(prefix + key, torch.zeros(()))
 
 
 def by_symbol(layout: Sequence[Sequence[str]], arrays: Sequence[Tensor]) -> dict[str, Tensor]:

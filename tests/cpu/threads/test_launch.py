@@ -2,9 +2,12 @@
 
 import ctypes
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -136,3 +139,22 @@ def test_a_layer_can_be_interrupted_forward_and_backward(every_call_is_long):
     with interrupted():
         output.sum().backward()
     assert layer.weight_hh_l0.grad is None
+
+
+def test_a_long_call_works_while_python_exits():
+    program = """
+import atexit, threading, numpy as np
+from networks import chain
+from grukit.cpu.threads import cost_model
+from grukit.runtime import Model
+cost_model.LONG_CALL, model, x = -1, Model(chain()), np.ones((9, 5))
+def call():
+    print(np.array_equal(model(x)[0], expected))
+expected = model(x)[0]
+atexit.register(call)
+threading.Thread(target=lambda: (threading.main_thread().join(), call())).start()
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["True", "True"], done.stderr

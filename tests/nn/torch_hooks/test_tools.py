@@ -1,6 +1,7 @@
 """What torch's tools, and other people's, make of the layers."""
 
 import copy
+import io
 import pickle
 import subprocess
 import sys
@@ -42,7 +43,12 @@ def test_a_standard_layer_is_an_instance_of_torchs_class(kind):
     equal(nn.fuse(layer := torch.nn.GRU(3, 5, 2))._flat_weights, list(layer.parameters()))
 
 
-class Subclass(nn.GRU):
+class Tagged(nn.GRU):
+    def __init_subclass__(cls, *, tag):
+        super().__init_subclass__()
+
+
+class Subclass(Tagged, tag="mine"):
     pass
 
 
@@ -55,6 +61,7 @@ def test_a_layer_with_other_options_is_not(kind, options):
     for each in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), normed):
         assert isinstance(each, ours) and not isinstance(each, torch.nn.RNNBase | torch.nn.RNNCellBase)
         close(each(x), layer(x))
+    assert pickle.loads(pickle.dumps(type(layer))) is type(layer)
 
 
 @pytest.mark.parametrize(("kind", "options"), [*OTHER_MODELS, ("MGU", {"activation": "relu"})])
@@ -68,6 +75,16 @@ def test_a_copy_of_its_state_dict_loads_into_no_other_model(kind, options):
     same.load_state_dict(torch.nn.ModuleList([layer]).state_dict())
     equal(same[0](x), layer(x))
     equal(torch.func.functional_call(same[0], layer.state_dict(), x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_the_key_of_options_survives_tracing_and_export():
+    layer, x = nn.GRU(3, 5, reset_after=False, reverse=True), torch.randn(4, 2, 3)
+    torch.jit.save(torch.jit.trace(layer, x), traced := io.BytesIO())
+    torch.export.save(torch.export.export(layer, (x,)), exported := io.BytesIO())
+    for each in (torch.jit.load(io.BytesIO(traced.getvalue())), torch.export.load(exported).module()):
+        assert each.state_dict().keys() == layer.state_dict().keys()
+        close(each(x), layer(x))
 
 
 def test_a_state_dict_without_the_key_of_options_loads():
@@ -162,6 +179,18 @@ def test_a_trace_of_standard_layers_needs_only_torch():
     traced = torch.jit.trace(model, torch.randn(4, 1, 3))
     assert "grukit::" not in str(traced.inlined_graph)
     close(traced(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_of_packed_input_serves_any_batch():
+    class Packing(torch.nn.ModuleList):
+        def forward(self, x, lengths):
+            return self[0](torch.nn.utils.rnn.pack_padded_sequence(x, lengths))[1]
+
+    model, x, lengths = Packing([nn.GRU(3, 5)]), torch.randn(6, 3, 3), torch.tensor([6, 4, 1])
+    traced = torch.jit.trace(model, (x[:, :2], lengths[:2]))
+    for batch in (1, 3):
+        close(traced(x[:, :batch], lengths[:batch]), model(x[:, :batch], lengths[:batch]))
 
 
 def test_dynamo_stays_unloaded_and_still_refuses_torchs_own_layers():

@@ -5,8 +5,9 @@ that calls `body(first, last, argument)` on ranges that cover the tasks, and ret
 one for its threads, and `pool` has one for programs without torch.
 """
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
@@ -33,16 +34,31 @@ def launch(parallel_for: Pointer, tasks: Value, task: Callable[[Pointer, Value],
 
 
 def interruptibly(kernel: Callable[..., None], *arguments: Any) -> None:
-    """Run a long call on another thread, so that this one can handle signals such as Ctrl-C meanwhile.
+    """Run a long call on another thread, so that the main thread can handle signals such as Ctrl-C meanwhile.
 
     If a handler raises, the kernel is told to stop, and skips the rest of its work.
     """
-    stop = np.zeros(1, np.int64)
-    with ThreadPoolExecutor(1, "grukit") as executor:
+    if threading.current_thread() is not threading.main_thread():  # no other thread handles signals
+        return kernel(*arguments)
+    stop, outcome = np.zeros(1, np.int64), Future[None]()
+
+    def run() -> None:
         try:
-            outcome = executor.submit(kernel, *arguments, stop=stop)
-            while not outcome.done():
-                wait([outcome], POLL_SECONDS)
-        finally:
-            stop[0] = 1
-    outcome.result()
+            kernel(*arguments, stop=stop)
+            outcome.set_result(None)
+        except BaseException as error:  # it is raised again in the caller
+            outcome.set_exception(error)
+
+    worker = threading.Thread(target=run, name="grukit")
+    try:
+        try:
+            worker.start()
+        except RuntimeError:  # the system allows no more threads, or Python is exiting
+            return kernel(*arguments)
+        while not outcome.done():
+            wait([outcome], POLL_SECONDS)
+    finally:
+        stop[0] = 1
+        if worker.is_alive():
+            worker.join()
+    return outcome.result()

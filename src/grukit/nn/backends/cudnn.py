@@ -50,6 +50,8 @@ class TorchFunction(Backend):
         if not torch.jit.is_tracing():  # where shapes are tensors, which a comparison would turn into constants
             for recurrence, weights in layers:
                 check_weights(recurrence, call._replace(weights=weights))
+        if batch_sizes is not None and torch.jit.is_tracing():
+            batch = batch_sizes[0]  # type: ignore[assignment]  # as a tensor, so that the trace serves any batch
         shape = (batch,) if call.is_cell else (len(layers) * len(self.recurrence.reverse), batch)
         states = call.states or [x.new_zeros(*shape, self.recurrence.hidden_size)] * len(
             self.recurrence.equations.states

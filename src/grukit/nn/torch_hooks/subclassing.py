@@ -5,10 +5,12 @@ it is another model, which a tool that copies weights must not take for torch's.
 method resolution order leaves torch's recurrent classes out.
 """
 
+import copyreg
 from functools import cache
-from typing import Any
 
 import torch
+
+from grukit.nn.torch_hooks import tools
 
 TORCH_CLASSES = (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN, torch.nn.GRUCell)
 _TORCH_BASES = (torch.nn.RNNBase, torch.nn.RNNCellBase)
@@ -27,6 +29,13 @@ def torch_class_of(kind: type) -> type | None:
     return next((each for each in TORCH_CLASSES if issubclass(kind, each)), None)
 
 
+class _Unannounced:
+    """As a first base, it keeps a new subclass from the `__init_subclass__` hooks of a user's class."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 @cache
 def unlike_torch(kind: type) -> type:
     """The subclass of `kind`, of the same name, that is not a subclass of torch's layer."""
@@ -35,12 +44,8 @@ def unlike_torch(kind: type) -> type:
         def mro(cls) -> list[type]:
             return [each for each in super().mro() if each not in (*TORCH_CLASSES, *_TORCH_BASES)]
 
-    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
-        return _new_unlike_torch, (kind,), layer.__getstate__()
-
-    attributes = {"__module__": kind.__module__, "__doc__": kind.__doc__, "__reduce_ex__": reduce}
-    return WithoutTorch(kind.__name__, (kind,), attributes)
-
-
-def _new_unlike_torch(kind: type) -> Any:
-    return object.__new__(unlike_torch(kind))
+    made = WithoutTorch(kind.__name__, (_Unannounced, kind), {"__module__": kind.__module__, "__doc__": kind.__doc__})
+    recipe: Any = unlike_torch, (kind,)  # pickle could not find the class by its name, which is also that of `kind`
+    copyreg.pickle(WithoutTorch, lambda each: recipe if each is made else each.__qualname__)
+    tools.introduce(made, None)
+    return made

@@ -7,6 +7,7 @@ method resolution order leaves torch's recurrent classes out.
 
 import copyreg
 from functools import cache
+from typing import Any
 
 import torch
 

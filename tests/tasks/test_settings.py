@@ -43,8 +43,8 @@ def test_a_bad_value_is_refused_by_the_name_of_its_option(name, value):
 def test_a_misspelt_option_and_data_that_is_no_path_are_named(tmp_path):
     with pytest.raises(ArgumentTypeError, match=r"no option 'epoch'.*epochs"):
         tasks.train("text", "a.txt", tmp_path, epoch=3)
-    with pytest.raises(ArgumentTypeError, match="path of a file or folder, not str and list"):
-        tasks.train("text", [1, 2], tmp_path)
+    with pytest.raises(ArgumentTypeError, match="path of a file or folder, not str and int"):
+        tasks.train("text", 12, tmp_path)
 
 
 @pytest.mark.parametrize("name", tasks.__all__)

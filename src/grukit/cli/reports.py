@@ -66,14 +66,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], words: Con
     console.print(table)
 
 
-def print_scores(baseline_name: str, parts: Mapping[str, tuple[Mapping[str, float], Mapping[str, float]]]) -> None:
-    """`parts` maps the name of a split to the scores of the model and of the baseline."""
+def print_scores(baselines: Mapping[str, str], parts: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:
+    """Each part has scores under "model" and under the keys of `baselines`, whose values are their names."""
     rows = [
-        (f"{part} {metric}".strip(), f"{value:.4f}", f"{baseline[metric]:.4f}" if metric in baseline else "")
-        for part, (model, baseline) in parts.items()
-        for metric, value in model.items()
+        (
+            f"{part} {metric}".strip(),
+            *(f"{scores[key][metric]:.4f}" if metric in scores[key] else "" for key in ("model", *baselines)),
+        )
+        for part, scores in parts.items()
+        for metric in scores["model"]
     ]
-    print_table(("", "model", f"baseline: {baseline_name}"), rows)
+    print_table(("", "model", *(f"baseline: {name}" for name in baselines.values())), rows)
 
 
 def print_json(content: object) -> None:

@@ -1,6 +1,6 @@
 """The commands that train models and use them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +10,7 @@ from typer import Argument, Option
 from grukit import tasks
 from grukit.cli import reports
 from grukit.extras import needs
-from grukit.tasks.settings import PredictOptions, Settings, option_specs
+from grukit.tasks.settings import PredictOptions, Settings, option_specs, reading_options
 
 TaskName = Annotated[str, Argument(help="music, text, classify, transcribe, translate or forecast.")]
 Data = Annotated[Path, Argument(help="The file or folder to learn from.")]
@@ -23,13 +23,14 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out
 Command = Callable[..., None]
 
 
-def _with_options(options: type, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Show typer the options that a class of grukit.tasks.settings declares, in place of a command's `**options`."""
+def _with_options(*declared: tuple[type, Iterable[str]]) -> Callable[[Command], Command]:
+    """Show typer these options of classes in grukit.tasks.settings, in place of a command's `**options`."""
 
     def decorate(command: Command) -> Command:
         parameters = list(signature(command).parameters.values())[:-1]
-        for name, spec in option_specs(options).items():
-            if name not in without:
+        for options, names in declared:
+            for name in names:
+                spec = option_specs(options)[name]
                 kind = spec.typed_as or options.__annotations__[name]
                 annotation = Annotated[kind | None, Option(help=spec.help, rich_help_panel=spec.panel)]  # type: ignore[valid-type]
                 parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
@@ -43,6 +44,10 @@ def _with_options(options: type, without: tuple[str, ...] = ()) -> Callable[[Com
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     """Typer gives None for an option that is left out, or an empty list if it may be repeated."""
     return {name: value for name, value in options.items() if value not in (None, [])}
+
+
+def _baseline_names(metrics: dict[str, Any]) -> dict[str, str]:
+    return {key: metrics[key]["name"] for key in ("strong_baseline", "baseline") if key in metrics}
 
 
 def demo(
@@ -70,7 +75,7 @@ def demo(
     )
 
 
-@_with_options(Settings)
+@_with_options((Settings, option_specs(Settings)))
 def train(
     task: TaskName,
     data: Data,
@@ -85,8 +90,11 @@ def train(
         options = {"resume": resume, "overwrite": overwrite, "device": device, **_given(options)}
         run = tasks.train(task, data, out, on_progress=show, **options)
     if reports.is_first_process():
-        metrics, baseline = run.metrics, run.metrics["baseline"]
-        reports.print_scores(baseline["name"], {part: (metrics[part], baseline[part]) for part in ("valid", "test")})
+        metrics, names = run.metrics, _baseline_names(run.metrics)
+        parts = {
+            part: {"model": metrics[part]} | {key: metrics[key][part] for key in names} for part in ("valid", "test")
+        }
+        reports.print_scores(names, parts)
         early = ", stopped early" if metrics["stopped_early"] else ""
         print(
             f"\n{run.settings.cell}, {metrics['parameters']:,} parameters, back end {metrics['backend']}: "
@@ -95,7 +103,7 @@ def train(
         )
 
 
-@_with_options(PredictOptions)
+@_with_options((PredictOptions, option_specs(PredictOptions)), (Settings, reading_options()))
 def predict(
     run: RunFolder,
     input: Annotated[str | None, Argument(help="A file; or the text to continue, classify or translate.")] = None,
@@ -104,25 +112,27 @@ def predict(
     **options: Any,
 ) -> None:
     """Use a trained run: continue music or text, classify, transcribe, translate or forecast."""
-    reports.print_pieces(tasks.Run(run, device).stream(input, overwrite=overwrite, **options))
+    reports.print_pieces(tasks.Run(run, device).stream(input, overwrite=overwrite, **_given(options)))
 
 
+@_with_options((Settings, reading_options()))
 def evaluate(
     run: RunFolder,
     data: Annotated[Path, Argument(help="Data in the run's form: all of it is scored, or its test part.")],
     json: Annotated[bool, Option("--json", help="Print the scores as JSON.")] = False,
     device: Device = None,
+    **options: Any,
 ) -> None:
-    """Score a trained run on other data, beside the trivial baseline."""
+    """Score a trained run on other data, beside its baselines."""
     loaded = tasks.Run(run, device)
-    scores = loaded.evaluate(data)
+    scores = loaded.evaluate(data, **_given(options))
     if json:
         reports.print_json(scores)
     else:
-        reports.print_scores(loaded.task.baseline_name, {"": (scores["model"], scores["baseline"])})
+        reports.print_scores(_baseline_names(loaded.metrics), {"": scores})
 
 
-@_with_options(Settings, without=("cell",))
+@_with_options((Settings, [name for name in option_specs(Settings) if name != "cell"]))
 def compare(
     task: TaskName,
     data: Data,

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from grukit.tasks import run_folder
-from grukit.tasks.trainer import Progress
 
 
 def save(figure: Figure, path: Path, kind: str = "plot") -> None:
@@ -29,13 +29,14 @@ def is_own_plot(path: Path, kind: str) -> bool:
         return f"tEXtSoftware\0{_stamp(kind)}".encode("ascii") in file.read(256)
 
 
-def plot_curves(path: Path, progress: Progress, metric: str) -> None:
+def plot_curves(path: Path, curves: pd.DataFrame, best_epoch: float) -> None:
+    """Plot the last two columns of curves.csv: the training loss and the validation score."""
     figure = Figure(figsize=(9, 3.5), layout="constrained")
-    epochs = [point["epoch"] for point in progress.history]
-    for index, (key, title) in enumerate({"loss": "training loss", "valid": f"validation {metric}"}.items()):
-        axes = figure.add_subplot(1, 2, index + 1, xlabel="epoch", title=title)
-        axes.plot(epochs, [point[key] for point in progress.history], marker=".")
-    axes.axvline(epochs[progress.best], color="grey", linestyle="--", label="the weights that were saved")
+    for number, name in enumerate(curves.columns[-2:], 1):
+        title = name.replace("valid_", "validation ").replace("_", " ")
+        axes = figure.add_subplot(1, 2, number, xlabel="epoch", title=title)
+        axes.plot(curves["epoch"], curves[name], marker=".")
+    axes.axvline(best_epoch, color="grey", linestyle="--", label="the weights that were saved")
     axes.legend(frameon=False)
     save(figure, path)
 

@@ -2,10 +2,12 @@
 
 import io
 import json
+import os
 import pickle
 import zipfile
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from grukit.errors import ArgumentError, ArgumentTypeError, RunError
 from grukit.formats import atomic
-from grukit.tasks.settings import Settings, given_options
+from grukit.tasks.settings import InMemory, Settings, given_options
 
 SETTINGS = "settings.json"
 CHECKPOINT = "checkpoint.pt"
@@ -63,7 +65,18 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_record(folder: Path, record: RunRecord) -> None:
-    write_json(folder / SETTINGS, record._asdict() | {"settings": record.settings.given()})
+    """Paths start from the folder, so that it can move with its data. Data in memory leaves only its name."""
+    settings = record.settings.given()
+    for name, source in record.settings.sources.items():
+        settings[name] = _stored_path(source, folder, record.format) if isinstance(source, str) else [source.name]
+    write_json(folder / SETTINGS, record._asdict() | {"settings": settings})
+
+
+def _stored_path(path: str, folder: Path, run_format: int) -> str:
+    with suppress(ValueError):  # on Windows, no relative path leads to another drive
+        if run_format > 1:
+            return Path(os.path.relpath(os.path.realpath(path), os.path.realpath(folder))).as_posix()
+    return Path(os.path.abspath(path)).as_posix()
 
 
 def write_checkpoint(folder: Path, state: dict[str, Any]) -> None:
@@ -94,6 +107,11 @@ def read_record(folder: Path, remedy: str = START_AGAIN) -> RunRecord:
         raise RunError(f"{path} has format {run_format!r}, and this release reads up to {RUN_FORMAT}. Upgrade grukit.")
     if not all(isinstance(entry, dict) for entry in (settings, sources, fitted)):
         raise _damaged(path, "its settings, sources and fitted must be JSON objects", remedy)
+    for name in ("data", "valid", "test"):
+        if isinstance(source := settings.get(name), list):
+            settings[name] = InMemory("".join(map(str, source)))
+        elif isinstance(source, str) and run_format > 1:
+            settings[name] = os.path.normpath(os.path.join(os.path.realpath(folder), source))
     try:
         checked = Settings(settings.pop("task", None), settings.pop("data", None), **given_options(Settings, settings))
     except (ArgumentError, ArgumentTypeError) as error:

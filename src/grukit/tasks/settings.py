@@ -4,18 +4,50 @@ Each is declared once, as a field. The command line makes its options and their 
 checks the values. This module imports no torch, and pydantic only when it checks, so that `grukit --help` is quick.
 """
 
+import codecs
+import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from grukit.errors import ArgumentError, ArgumentTypeError
+from grukit.errors import ArgumentError, ArgumentTypeError, DataError
 
 PathLike = str | os.PathLike[str]
 
 MAX_HIDDEN, MAX_LAYERS, MAX_SEED = 16_384, 64, 2**32 - 1
+READING = "How files are written"  # the section of the options that `predict` and `evaluate` take too
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """Data that was given as an object, and not as a path. A run that is opened from its folder has only the name."""
+
+    name: str
+    held: Any = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def content(self) -> Any:
+        if self.held is None:
+            raise DataError(
+                "the run was trained on data in memory, which it does not keep. Give the data as the input."
+            )
+        return self.held
+
+
+Source = PathLike | InMemory
+
+
+def as_source(value: Any, name: str) -> Any:
+    """A path as text, and a frame, an array or a collection as `InMemory`. Anything else is left to be refused."""
+    if isinstance(value, list | tuple | dict) or hasattr(value, "__array__"):
+        return InMemory(f"the {name} in memory", copy.copy(value) if hasattr(value, "iloc") else value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class OptionSpec(NamedTuple):
@@ -43,19 +75,30 @@ def _option(
     return field(default=default, metadata={"option": spec})
 
 
-def _path_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 def _file(help: str) -> Any:
-    return _option(help, "Data", typed_as=Path, prepare=_path_text)
+    return _option(help, "Data", typed_as=Path)
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    """One value or several, as texts: a frame's columns, and codes for a missing value, may be numbers."""
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    return tuple(map(str, value if several else [value]))
 
 
 def _columns(help: str) -> Any:
     def as_names(value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
+        return _texts(value) if isinstance(value, Iterable) else value
 
     return _option(f"{help} May be repeated.", "Data", typed_as=list[str], prepare=as_names, task_specific=True)
+
+
+def _codec(name: Any) -> str:
+    """Python's own name for an encoding. A byte-order mark is always understood."""
+    try:
+        "".encode(str(name))
+    except LookupError:
+        raise ArgumentError(f"--encoding cannot be {name!r}: give a name such as utf-8, cp1251 or shift_jis") from None
+    return codecs.lookup(str(name)).name.removesuffix("-sig")
 
 
 @dataclass(frozen=True)
@@ -66,11 +109,12 @@ class Settings:
 
     Args:
         task: The task's name, such as "forecast".
-        data: The file or folder to learn from.
-        valid, test: Files that hold those parts, in place of a share of `data`.
+        data: The file or folder to learn from, or a DataFrame, or a pair of inputs and labels.
+        valid, test: Data that holds those parts, in place of a share of `data`.
         split: The sizes of the training, validation and test parts, as three counts or three fractions.
-        input, label, date: A column's name, or several names.
-        date_format, horizon, attention: Options of single tasks.
+        input, label, id, date, known: A column's name, or several names.
+        encoding, sheet, header, decimal, missing, date_format: How files are written, where they do not show it.
+        every, horizon, attention: Options of single tasks.
         cell, hidden, layers, dropout: The model.
         batch, learning_rate, weight_decay, patience, epochs, minutes, seed: How it is trained, and for how long.
 
@@ -82,9 +126,9 @@ class Settings:
     """
 
     task: str
-    data: str
-    valid: str | None = _file("Validation data, in place of a part of DATA.")
-    test: str | None = _file("Test data, in place of a part of DATA.")
+    data: str | InMemory
+    valid: str | InMemory | None = _file("Validation data, in place of a part of DATA.")  # noqa: RUF009
+    test: str | InMemory | None = _file("Test data, in place of a part of DATA.")  # noqa: RUF009
     split: tuple[float, ...] | None = _option(
         "Training, validation and test parts, as counts or fractions: 0.8,0.1,0.1.",
         "Data",
@@ -93,9 +137,29 @@ class Settings:
     )
     input: tuple[str, ...] | None = _columns("A column to read.")
     label: tuple[str, ...] | None = _columns("A column to predict.")
-    date: tuple[str, ...] | None = _columns("forecast: a column that holds the date or a part of it.")
-    date_format: str | None = _option("forecast: how dates are written, such as %d/%m/%Y.", "Data", task_specific=True)
+    id: tuple[str, ...] | None = _columns("A column that tells the sequences of a long table apart.")
+    date: tuple[str, ...] | None = _columns("A column that holds the time of a step, or a part of it.")
+    known: tuple[str, ...] | None = _columns("forecast: a column whose future is known, such as a price.")
+    every: str | None = _option(
+        "forecast: put the rows on a grid, such as 5min, and average those in one step.",
+        "Data",
+        prepare=str,
+        task_specific=True,
+    )
     horizon: int | None = _option("forecast: how many steps ahead.", "Data", task_specific=True, ge=1)
+    encoding: str | None = _option("Default: UTF-8, UTF-16 or Windows-1252.", READING, prepare=_codec)
+    sheet: str | None = _option("The sheet of a workbook. Default: the largest one that is visible.", READING)
+    header: bool | None = _option("Whether a table's first full row names its columns.", READING)
+    decimal: Literal[".", ","] | None = _option("The decimal mark: . or ,", READING, typed_as=str)
+    missing: tuple[str, ...] | None = _option(
+        "A mark or a code for no value, such as -999; or none. May be repeated.",
+        READING,
+        typed_as=list[str],
+        prepare=_texts,
+    )
+    date_format: str | None = _option(
+        "day-first, month-first, or a format such as %d/%m/%Y.", READING, task_specific=True
+    )
     attention: bool | None = _option(
         "translate: whether the decoder attends to the source.", "Model", task_specific=True
     )
@@ -120,10 +184,13 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "data", _path_text(self.data))
-        if not (isinstance(self.task, str) and isinstance(self.data, str)):
+        for name, words in (("data", "data"), ("valid", "validation data"), ("test", "test data")):
+            object.__setattr__(self, name, as_source(getattr(self, name), words))
+        if not (isinstance(self.task, str) and isinstance(self.data, str | InMemory)):
             found = f"{type(self.task).__name__} and {type(self.data).__name__}"
-            raise ArgumentTypeError(f"give the name of a task and the path of a file or folder, not {found}")
+            raise ArgumentTypeError(
+                f"give the name of a task and a DataFrame, arrays or the path of a file or folder, not {found}"
+            )
         _validate(self)
         if self.split is not None:
             self._check_split(self.split)
@@ -148,21 +215,26 @@ class Settings:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     @property
-    def given_files(self) -> dict[str, str]:
-        """The paths of `valid` and `test`, where they are given, by the name of their part."""
+    def given_files(self) -> dict[str, str | InMemory]:
+        """The data of `valid` and `test`, where they are given, by the name of their part."""
         return {part: file for part, file in (("valid", self.valid), ("test", self.test)) if file}
 
     @property
-    def sources(self) -> dict[str, str]:
-        """Every path that the run reads, by the name of its setting."""
+    def sources(self) -> dict[str, str | InMemory]:
+        """All that the run reads, by the name of its setting."""
         return {"data": self.data, **self.given_files}
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """Those of `sources` that are files or folders."""
+        return {name: source for name, source in self.sources.items() if isinstance(source, str)}
 
 
 @dataclass(frozen=True)
 class PredictOptions:
     """The options of `grukit predict`. A task lists the task-specific ones that it takes in `Task.predict_options`."""
 
-    input: str | None = None  # a path, or the text itself
+    input: str | InMemory | None = None  # a path, the text itself, or data in memory
     out: Path | None = _option("Write the result to this file.")  # noqa: RUF009 - it returns a dataclass field
     length: int | None = _option("music, text: how many steps or characters to make.", task_specific=True, ge=1)
     temperature: float | None = _option(
@@ -170,13 +242,15 @@ class PredictOptions:
     )
     seed: int | None = _option("music, text: makes the sample repeatable.", task_specific=True, ge=0, le=MAX_SEED)
     beam: int | None = _option("translate: the width of the search.", task_specific=True, ge=1, le=100)
-    run: Path = Path()  # the run's folder, for the files that a task writes when there is no `out`
+    run: Path | None = None  # the run's folder, if it has one, for the files that a task writes when there is no `out`
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "input", _path_text(self.input))
-        if not isinstance(self.input, str | None):
-            raise ArgumentTypeError(f"the input must be a path or a text, not {type(self.input).__name__}")
+        object.__setattr__(self, "input", as_source(self.input, "input"))
+        if not isinstance(self.input, str | InMemory | None):
+            raise ArgumentTypeError(
+                f"the input must be a path, a text, a DataFrame or arrays, not {type(self.input).__name__}"
+            )
         _validate(self)
 
 
@@ -188,6 +262,10 @@ def flag(name: str) -> str:
 def option_specs(options: type) -> dict[str, OptionSpec]:
     """The options that `Settings` or `PredictOptions` declares, by name."""
     return {item.name: item.metadata["option"] for item in fields(options) if item.metadata}
+
+
+def reading_options() -> list[str]:
+    return [name for name, spec in option_specs(Settings).items() if spec.panel == READING]
 
 
 def given_options(options: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -211,7 +289,7 @@ def _validate(options: Settings | PredictOptions) -> None:
 
     declared: type = type(options)
     for name, spec in option_specs(declared).items():
-        if (value := getattr(options, name)) is not None:
+        if (value := getattr(options, name)) is not None and not isinstance(value, InMemory):
             try:
                 checked = _validator(declared, name)(spec.prepare(value) if spec.prepare else value)
             except ValidationError as error:
@@ -224,5 +302,6 @@ def _validate(options: Settings | PredictOptions) -> None:
 def _validator(options: type, name: str) -> Callable[[Any], Any]:
     from pydantic import ConfigDict, Field, TypeAdapter
 
-    declared: Any = Annotated[options.__annotations__[name], Field(**option_specs(options)[name].limits)]
+    spec, kind = option_specs(options)[name], options.__annotations__[name]
+    declared: Any = Annotated[str if spec.typed_as is Path else kind, Field(**spec.limits)]
     return TypeAdapter(declared, config=ConfigDict(allow_inf_nan=False)).validate_python

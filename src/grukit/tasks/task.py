@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
+import pandas as pd
 import torch
 
 from grukit.tasks.data.splits import Splits
+from grukit.tasks.data.tables.table import TableOptions
 from grukit.tasks.run_folder import RUN_FORMAT
-from grukit.tasks.settings import PredictOptions, Settings, refuse_unused
+from grukit.tasks.settings import PredictOptions, Settings, Source, refuse_unused
 
 Data = TypeVar("Data")
 Scores = dict[str, float]
@@ -42,7 +44,8 @@ class Task(ABC, Generic[Data]):
     metric: ClassVar[str]  # the score that reports and comparisons show first
     chosen_by: ClassVar[str]  # the validation score that picks the best epoch
     baseline_name: ClassVar[str]
-    writes_out: ClassVar[bool] = False  # whether `predict` writes the file `out` itself, so that its text is only shown
+    strong_baseline_name = ""  # of a simple model that a practitioner would try first, where the task has one
+    writes_out: ClassVar[bool] = False  # whether `predict` writes `out` itself: music, or the plot of a table
     max_gradient_norm: ClassVar[float] = 1.0
     averaging: ClassVar[float] = 0.1  # the scored weights are an average over about this share of the steps so far
 
@@ -63,6 +66,10 @@ class Task(ABC, Generic[Data]):
         self.referenced_files: list[Path] = []  # `prepare` lists here the files that its data refers to
         self.carried: Any = None  # state that `loss` hands to the next batch; no checkpoint is taken while it is set
 
+    @property
+    def table_options(self) -> TableOptions:
+        return TableOptions.of(self.settings, self.run_format)
+
     @abstractmethod
     def prepare(self) -> Splits[Data]:
         """Read and split the data, and put what is learnt from the training part, such as a vocabulary, in `fitted`.
@@ -70,8 +77,8 @@ class Task(ABC, Generic[Data]):
         The split must not depend on the seed.
         """
 
-    def read(self, path: str) -> Data:
-        """Read all of a file as one part, encoded by `fitted`. Only `Run.evaluate` needs this."""
+    def read(self, source: Source) -> Data:
+        """Read a whole file, or data in memory, as one part, encoded by `fitted`. Only `Run.evaluate` needs this."""
         raise NotImplementedError
 
     @abstractmethod
@@ -101,8 +108,12 @@ class Task(ABC, Generic[Data]):
     def baseline(self, data: Data) -> Scores:
         """The scores of a trivial predictor, which may use `fitted` and nothing else."""
 
-    def predict(self, model: Any, options: PredictOptions) -> Iterator[str]:
-        """Yield text for the user, with its newlines. The caller prints it, or writes it to `options.out`."""
+    def strong_baseline(self, model: Any, data: Data) -> Scores:
+        """The scores of the simple model that `strong_baseline_name` names. Its weights may be part of `model`."""
+        return {}
+
+    def predict(self, model: Any, options: PredictOptions) -> Iterator[str] | pd.DataFrame:
+        """Return a table, or yield text with its newlines. The caller prints it, or writes it to `options.out`."""
         raise NotImplementedError
 
     def uses_muon(self) -> bool:

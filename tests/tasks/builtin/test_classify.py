@@ -16,8 +16,8 @@ QUICK = {"hidden": 16, "epochs": 6, "learning_rate": 0.02}
 WORDS = ("the", "film", "was", "a", "plot", "very", "cast", "and")
 
 
-def rows_of(text):
-    return list(csv.DictReader(io.StringIO(text)))
+def rows_of(pieces):
+    return list(csv.DictReader(io.StringIO("".join(pieces))))
 
 
 def write(path, rows):
@@ -47,18 +47,18 @@ def test_a_text_gets_the_same_answer_alone_in_lines_and_in_a_table(run, tmp_path
     texts = ["the SUPERB zeppelin", "=dull " + "and the plot " * 30]
     (tmp_path / "lines.txt").write_text("\n".join(texts))
     (tmp_path / "table.csv").write_text("id;Text\n" + "".join(f"7;{text}\n" for text in texts))
-    alone = [rows_of(run.predict(text))[0] for text in texts]
+    alone = [rows_of(run.stream(text))[0] for text in texts]
     assert [row["label"] for row in alone] == ["pos", "neg"] and alone[1]["input"].startswith("'=")
     for name in ("lines.txt", "table.csv"):
-        together = rows_of(run.predict(tmp_path / name))
+        together = rows_of(run.stream(tmp_path / name))
         assert [float(row["probability"]) for row in together] == pytest.approx(
             [float(row["probability"]) for row in alone], abs=2e-4
         )
 
 
 def test_a_table_to_predict_is_parsed_once(run, reviews, tmp_path):
-    with mock.patch.object(tables, "_text_rows", wraps=tables._text_rows) as parse:
-        assert len(rows_of(run.predict(write(tmp_path / "new.csv", reviews[:5])))) == 5
+    with mock.patch.object(tables, "split_cells", wraps=tables.split_cells) as parse:
+        assert len(rows_of(run.stream(write(tmp_path / "new.csv", reviews[:5])))) == 5
     assert parse.call_count == 1
 
 
@@ -111,7 +111,7 @@ def test_arrays_in_any_unit_with_padding_that_is_not_finite(tmp_path):
     np.savez(tmp_path / "ramps.npz", x=x, y=np.array(["down", "up"])[y], lengths=lengths)
     run = train("classify", tmp_path / "ramps.npz", tmp_path / "run", **QUICK)
     np.save(tmp_path / "new.npy", 1e9 + np.array([np.arange(8), -np.arange(8)]))
-    assert [row["label"] for row in rows_of(run.predict(tmp_path / "new.npy"))] == ["up", "down"]
+    assert [row["label"] for row in rows_of(run.stream(tmp_path / "new.npy"))] == ["up", "down"]
     np.save(tmp_path / "wide.npy", np.zeros((1, 8, 3)))
     with pytest.raises(DataError, match="3 features a step, but the model takes 1"):
         run.predict(tmp_path / "wide.npy")

@@ -38,7 +38,7 @@ def prepared(folder, frame, **options):
 
 
 def test_the_forecast_is_dated_and_near_the_truth(run):
-    forecast = pd.read_csv(io.StringIO(run.predict()))
+    forecast = pd.read_csv(io.StringIO("".join(run.stream())))
     assert list(forecast["date"]) == [f"2021-08-{day}" for day in range(23, 30)]
     np.testing.assert_allclose(forecast["sales"], weekly(np.arange(600, 607)), atol=3)
     assert ((forecast["sales_lower"] < forecast["sales"]) & (forecast["sales"] < forecast["sales_upper"])).all()
@@ -61,7 +61,7 @@ def test_the_baseline_equals_a_plain_loop(run, shop):
 def test_another_file_is_forecast_to_a_table_and_a_plot(run, shop, tmp_path):
     shop[::-1].iloc[:, ::-1].to_csv(tmp_path / "new.csv", sep=";", decimal=",", date_format="%d.%m.%Y", index=False)
     run.predict(tmp_path / "new.csv", out=tmp_path / "next.csv")
-    assert (tmp_path / "next.csv").read_text() == run.predict()
+    assert (tmp_path / "next.csv").read_text() == "".join(run.stream())
     assert (tmp_path / "next.png").read_bytes().startswith(b"\x89PNG")
     (tmp_path / "next.csv").unlink()
     with pytest.raises(FileExistsError, match=r"next\.png exists"):
@@ -70,7 +70,7 @@ def test_another_file_is_forecast_to_a_table_and_a_plot(run, shop, tmp_path):
 
 def test_a_series_that_has_turned_negative_is_not_held_at_zero(run, shop, tmp_path):
     shop.assign(sales=shop["sales"] - 500).to_csv(tmp_path / "debts.csv", index=False)
-    forecast = pd.read_csv(io.StringIO(run.predict(tmp_path / "debts.csv")))
+    forecast = run.predict(tmp_path / "debts.csv")
     np.testing.assert_allclose(forecast["sales"], weekly(np.arange(600, 607)) - 500, atol=3)
 
 
@@ -126,7 +126,7 @@ def test_the_forecast_carries_on_from_a_test_file_that_comes_years_later(shop, t
     shop[:60].to_csv(tmp_path / "data.csv", index=False)
     shop[:60].assign(date=pd.date_range("2025-01-01", periods=60)).to_csv(tmp_path / "test.csv", index=False)
     run = train("forecast", tmp_path / "data.csv", tmp_path / "run", test=tmp_path / "test.csv", hidden=16, epochs=1)
-    assert run.predict().splitlines()[1].startswith("2025-03-02,")
+    assert "".join(run.stream()).splitlines()[1].startswith("2025-03-02,")
 
 
 def test_intervals_hold_their_share_where_the_series_does_not_drift(tmp_path):
@@ -152,7 +152,7 @@ def test_an_input_column_that_leads_the_label_is_used(tmp_path):
         epochs=8,
     )
     assert run.metrics["test"]["mse"] < 0.3
-    assert run.predict().startswith("step,follower,follower_lower,follower_upper\n1501,")
+    assert "".join(run.stream()).startswith("step,follower,follower_lower,follower_upper\n1501,")
 
 
 def test_the_season_of_rows_without_dates_is_found(tmp_path):
@@ -172,4 +172,4 @@ def test_what_cannot_be_forecast_is_refused(shop, tmp_path, rows, options, messa
 def test_the_airline_file_beats_seasonal_naive(shared, tmp_path):
     run = train("forecast", shared / "data/series/airline-passengers.csv", tmp_path)
     assert run.metrics["test"]["mse"] < run.metrics["baseline"]["test"]["mse"] / 2
-    assert run.predict().splitlines()[1].startswith("1961-01-01,")
+    assert "".join(run.stream()).splitlines()[1].startswith("1961-01-01,")

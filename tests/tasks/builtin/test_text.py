@@ -78,7 +78,7 @@ def test_characters_that_only_the_test_has_are_unknown_and_reported(tmp_path, ca
 def test_a_folder_of_windows_files_reads_as_plain_text(tmp_path):
     (tmp_path / "1.txt").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
     (tmp_path / "2.TXT").write_text("three")
-    assert text._read(tmp_path) == {"train": "one\ntwo\nthree"}
+    assert text.Text(Settings("text", ""))._read(tmp_path) == {"train": "one\ntwo\nthree"}
 
 
 def test_predict_streams_the_prompt_and_its_continuation(cli, run, tmp_path):

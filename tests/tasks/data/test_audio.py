@@ -1,7 +1,5 @@
 """The audio reader and the two tasks that use it, on a language whose letters are tones."""
 
-import csv
-import io
 import tracemalloc
 
 import numpy as np
@@ -109,7 +107,7 @@ def test_folders_by_label_are_classified(speech, tmp_path):
     (tmp_path / "new").mkdir()
     for word in WORDS:
         soundfile.write(tmp_path / "new" / f"{word}.flac", spoken(word, 16_000, seed=999), 16_000)
-    assert [row["label"] for row in csv.DictReader(io.StringIO(run.predict(tmp_path / "new")))] == sorted(WORDS)
+    assert list(run.predict(tmp_path / "new")["label"]) == sorted(WORDS)
     with pytest.raises(DataError, match="has no labels"):
         run.evaluate(tmp_path / "new")
 

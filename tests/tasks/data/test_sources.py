@@ -13,8 +13,8 @@ from grukit import tasks
 from grukit.errors import ArgumentError, DataError, RunError
 from grukit.tasks.builtin import task_class
 from grukit.tasks.data import piano_rolls
-from grukit.tasks.data.columns import ColumnReader, class_columns
-from grukit.tasks.data.examples import split_examples
+from grukit.tasks.data.examples.columns import ColumnReader
+from grukit.tasks.data.examples.reading import split_examples
 from grukit.tasks.data.sources import find_files, fingerprint, is_path, unpack
 from grukit.tasks.data.tables.series import read_series
 from grukit.tasks.processes import Processes
@@ -33,7 +33,7 @@ def written(folder, files):
 
 def examples(data, **options):
     settings = Settings("classify", data, **options)
-    return split_examples(settings, ColumnReader(settings, {}, class_columns).labelled, list, {})
+    return split_examples(ColumnReader(settings, {}, "class"), lambda examples: examples.answers, {})
 
 
 def prepared(task, data, **options):
@@ -64,7 +64,7 @@ def test_a_zip_of_one_file_is_that_file_and_a_damaged_one_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("sales.csv", "date,v\n" + "".join(f"{1950 + n}-01-01,{n}\n" for n in range(60)))
         archive.writestr("__MACOSX/._sales.csv", "")
-    assert read_series(tmp_path / "a.zip").values[:, 0].tolist() == list(range(60))
+    assert read_series(tmp_path / "a.zip")[0].values[:, 0].tolist() == list(range(60))
     (tmp_path / "b.zip").write_bytes((tmp_path / "a.zip").read_bytes()[:-30])
     with pytest.raises(DataError, match="is damaged"):
         unpack(tmp_path / "b.zip")
@@ -171,10 +171,9 @@ def test_predict_takes_one_column_and_refuses_formats_that_it_would_get_wrong(tm
     files = {"all.csv": "".join(REVIEWS), "bare.csv": 'a film\n"a, b"\n', "named.csv": 'Text\na film\n"a, b"\n'}
     written(tmp_path, files | {"rows.jsonl": json.dumps({"text": "a film", "label": "bad"})})
     run = tasks.train("classify", tmp_path / "all.csv", tmp_path / "run", hidden=16, epochs=1)
-    assert run.predict(tmp_path / "bare.csv") == run.predict(tmp_path / "named.csv")
-    assert run.predict(tmp_path / "bare.csv").count("\n") == 3
-    with pytest.raises(DataError, match="CSV, TSV and spreadsheets"):
-        run.predict(tmp_path / "rows.jsonl")
+    assert run.predict(tmp_path / "bare.csv").equals(run.predict(tmp_path / "named.csv"))
+    assert list(run.predict(tmp_path / "bare.csv")["input"]) == ["a film", "a, b"]
+    assert list(run.predict(tmp_path / "rows.jsonl")["input"]) == ["a film"]
     with pytest.raises(ArgumentError, match=r"not written as \.xlsx"):
         run.predict("a film", out=tmp_path / "labels.xlsx")
 

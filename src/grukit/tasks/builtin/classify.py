@@ -4,11 +4,11 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch.nn import functional
 
@@ -21,13 +21,13 @@ from grukit.tasks.builtin.encoders import (
     bidirectional,
     fit_inputs,
 )
-from grukit.tasks.data.columns import ColumnReader, class_columns
-from grukit.tasks.data.examples import Examples, read_examples, referenced_files, split_examples
+from grukit.tasks.data.examples.columns import ColumnReader
+from grukit.tasks.data.examples.examples import Examples
+from grukit.tasks.data.examples.reading import read_examples, read_inputs, referenced_files, split_examples
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.splits import Splits
-from grukit.tasks.data.tables.writing import csv_text
 from grukit.tasks.layers import Dropout
-from grukit.tasks.settings import PredictOptions, Settings
+from grukit.tasks.settings import PredictOptions, Settings, Source
 from grukit.tasks.task import Scores, Task
 
 UNSEEN = -1  # the class of a label that training never had
@@ -67,10 +67,10 @@ class Classify(Task[LabelledInputs]):
 
     @property
     def columns(self) -> ColumnReader:
-        return ColumnReader(self.settings, self.fitted, class_columns)
+        return ColumnReader(self.settings, self.fitted, "class", self.run_format)
 
     def prepare(self) -> Splits[LabelledInputs]:
-        parts = split_examples(self.settings, self.columns.labelled, _strata, self.fingerprints)
+        parts = split_examples(self.columns, _strata, self.fingerprints)
         self.referenced_files = referenced_files(parts)
         spellings: dict[str, Counter[str]] = {}
         for label in parts.train.answers:
@@ -80,8 +80,8 @@ class Classify(Task[LabelledInputs]):
         self.fitted.update(fit_inputs(parts.train), classes=[names.most_common(1)[0][0] for names in by_size])
         return Splits(*map(self._encode, parts))
 
-    def read(self, path: str) -> LabelledInputs:
-        return self._encode(read_examples(Path(path), self.columns.labelled))
+    def read(self, source: Source) -> LabelledInputs:
+        return self._encode(read_examples(source, self.columns))
 
     def build(self) -> Classifier:
         fitted, dropout = self.fitted, self.settings.dropout
@@ -119,12 +119,11 @@ class Classify(Task[LabelledInputs]):
     def baseline(self, data: LabelledInputs) -> Scores:
         return _accuracy(torch.zeros_like(data.classes), data.classes)
 
-    def predict(self, model: Classifier, options: PredictOptions) -> Iterator[str]:
-        examples = self.columns.unlabelled(options.input, text=self.fitted["kind"] == "text")
+    def predict(self, model: Classifier, options: PredictOptions) -> pd.DataFrame:
+        examples = read_inputs(options.input, self.columns)
         probabilities, classes = self._likeliest(model, EncodedInputs(examples, self.fitted))
-        labels = (self.fitted["classes"][number] for number in classes.tolist())
-        rows = zip(examples.names, labels, (f"{p:.4f}" for p in probabilities.tolist()), strict=True)
-        yield csv_text(("input", "label", "probability"), rows)
+        labels = [self.fitted["classes"][number] for number in classes.tolist()]
+        return examples.table({"label": labels, "probability": probabilities.double().numpy().round(4)})
 
     def _likeliest(self, model: Classifier, inputs: EncodedInputs) -> tuple[torch.Tensor, torch.Tensor]:
         """Each example's highest probability, and its class."""
@@ -163,8 +162,8 @@ def _class_key(label: str) -> str:
     return label if len(label) == 1 else label.casefold()
 
 
-def _strata(labels: Sequence[str]) -> list[str]:
-    return [_class_key(label) for label in labels]
+def _strata(examples: Examples) -> list[str]:
+    return [_class_key(label) for label in examples.answers]
 
 
 def _check_classes(train: Examples, spellings: dict[str, Counter[str]]) -> None:

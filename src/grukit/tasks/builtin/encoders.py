@@ -14,7 +14,7 @@ from torch.nn import functional
 from grukit.errors import DataError
 from grukit.tasks.batching import by_length
 from grukit.tasks.data import audio
-from grukit.tasks.data.examples import Examples
+from grukit.tasks.data.examples.examples import Examples
 from grukit.tasks.layers import recurrent
 from grukit.tasks.settings import Settings
 

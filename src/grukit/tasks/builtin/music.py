@@ -21,7 +21,7 @@ from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.piano_rolls import KEYS, Piece
 from grukit.tasks.data.splits import NO_PART, Splits, given_parts, read_part, report_overlap, split_sizes
 from grukit.tasks.layers import Dropout, recurrent
-from grukit.tasks.settings import PredictOptions, Settings
+from grukit.tasks.settings import PredictOptions, Settings, Source
 from grukit.tasks.task import Scores, Task, sampling
 
 Rolls = list[torch.Tensor]  # each (steps, 88), bool
@@ -79,8 +79,8 @@ class Music(Task[Rolls]):
         self.fitted.setdefault("frequencies", ((down + 0.5) / (self.fitted["steps"] + 1)).tolist())
         return Splits([window for roll in train for window in _windows(roll)], valid, test)
 
-    def read(self, path: str) -> Rolls:
-        return self._rolls(read_part(path, piano_rolls.read_pieces, "test"), path)
+    def read(self, source: Source) -> Rolls:
+        return self._rolls(read_part(source, piano_rolls.read_pieces, "test"), str(source))
 
     def build(self) -> NextChord:
         settings = self.settings
@@ -135,7 +135,7 @@ class Music(Task[Rolls]):
             noise = torch.logit(torch.rand(KEYS, generator=generator), eps=1e-7)
             chords.append((logits[-1, 0].cpu() > temperature * noise).float())
             unheard = chords[-1][None]
-        names = (options.run / f"sample-{number}.mid" for number in count(1))
+        names = ((options.run or Path()) / f"sample-{number}.mid" for number in count(1))
         out = options.out or next(name for name in names if not os.path.lexists(name))
         roll = torch.stack(chords if options.input else chords[1:]).numpy()
         run_folder.write(out, piano_rolls.midi_bytes(roll, self.fitted["steps_per_beat"]))
@@ -157,13 +157,13 @@ class Music(Task[Rolls]):
         pieces, given = given_parts(settings, self._own_parts(), piano_rolls.read_pieces)
         scored = {_content(piece) for name in settings.given_files for piece in given[name]}  # DATA's own split stands
         kept = [piece for piece in pieces if _content(piece) not in scored]
-        report_overlap(settings.data, len(pieces) - len(kept), len(pieces), "piece")
+        report_overlap(str(settings.data), len(pieces) - len(kept), len(pieces), "piece")
         return ({"train": kept} if len(given) == 2 and not settings.split else self._divide(kept, given)) | given
 
     def _own_parts(self) -> dict[str, list[Piece]]:
         """DATA's pieces by part. Those that are to be divided are under "train"."""
         data, split = self.settings.data, self.settings.split
-        parts = piano_rolls.read_pieces(Path(data))
+        parts = piano_rolls.read_pieces(data)
         if len(parts) == 1 or (split and self.run_format == 1):
             return {"train": [piece for pieces in parts.values() for piece in pieces]}
         if NO_PART in parts and "train" in parts and not split:

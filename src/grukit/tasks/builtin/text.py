@@ -13,9 +13,17 @@ from grukit import nn
 from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import find_files, is_path, read_text, unpack
-from grukit.tasks.data.splits import Splits, given_parts, part_named, read_part, report_overlap, split_sizes
+from grukit.tasks.data.splits import (
+    Splits,
+    given_parts,
+    part_in_name,
+    part_named,
+    read_part,
+    report_overlap,
+    split_sizes,
+)
 from grukit.tasks.layers import Dropout, map_state, recurrent
-from grukit.tasks.settings import PredictOptions
+from grukit.tasks.settings import InMemory, PredictOptions, Source
 from grukit.tasks.task import Scores, Task, sampling
 
 UNKNOWN_CHARACTER = "\ufffd"  # the first of every alphabet, which stands for the characters that training never saw
@@ -57,13 +65,13 @@ class Text(Task[torch.Tensor]):
     baseline_name = "character frequencies"
 
     def prepare(self) -> Splits[torch.Tensor]:
-        whole, given = given_parts(self.settings, _read(Path(self.settings.data)), _read)
+        whole, given = given_parts(self.settings, self._read(self.settings.data), self._read)
         text = whole
         for scored in given.values():
             if len(scored) > CHUNK:  # a shorter one may recur by chance
                 text = text.replace(scored, "")
         if len(text) < len(whole):
-            report_overlap(self.settings.data, len(whole) - len(text), len(whole), "character")
+            report_overlap(str(self.settings.data), len(whole) - len(text), len(whole), "character")
         return self.split(text, **given)
 
     def split(self, text: str, **given: str) -> Splits[torch.Tensor]:
@@ -89,8 +97,8 @@ class Text(Task[torch.Tensor]):
             self._encode_part(given.get("test", text[train + valid : train + valid + test]), "the test part"),
         )
 
-    def read(self, path: str) -> torch.Tensor:
-        return self._encode_part(read_part(path, _read, "test"), path)
+    def read(self, source: Source) -> torch.Tensor:
+        return self._encode_part(read_part(source, self._read, "test"), str(source))
 
     def build(self) -> NextCharacter:
         settings = self.settings
@@ -146,8 +154,10 @@ class Text(Task[torch.Tensor]):
     def predict(self, model: NextCharacter, options: PredictOptions) -> Iterator[str]:
         """Yield the input, and then its continuation one character at a time."""
         alphabet, prompt = self.fitted["alphabet"], options.input or ""
-        if is_path(prompt) and Path(prompt).is_file():
-            prompt = read_text(Path(prompt))
+        if isinstance(prompt, InMemory):
+            prompt = self._read(prompt)["train"]
+        elif is_path(prompt) and Path(prompt).is_file():
+            prompt = read_text(Path(prompt), self.settings.encoding)
         generator, temperature = sampling(options, temperature=0.8)
         start = "\n" if "\n" in alphabet else alphabet[int(np.argmax(self.fitted["counts"]))]
         unread, state = self._encode(prompt or start, "the input"), None
@@ -165,6 +175,29 @@ class Text(Task[torch.Tensor]):
         one_hot = torch.nn.Linear(model.embedding.num_embeddings, model.embedding.embedding_dim, bias=False)
         one_hot.weight.data = model.embedding.weight.T.contiguous()
         return nn.Sequential(one_hot, model.recurrent, model.characters)
+
+    def _read(self, source: Source) -> dict[str, str]:
+        """Read a file, or a folder's text files in order. If all are named after parts, they give the split."""
+        if isinstance(source, InMemory):
+            texts = np.ravel(np.array(source.content, object))
+            if not all(isinstance(text, str) for text in texts):
+                raise DataError(f"{source} must be a list or a column of texts, which are read as lines.")
+            return {"train": "\n".join(texts)}
+        path, encoding, is_new = unpack(Path(source)), self.settings.encoding, self.run_format > 1
+        if not path.is_dir():
+            return {"train": read_text(path, encoding)}
+        suffixes = (".txt", ".md", ".tokens", ".raw")[: None if is_new else 2]
+        files = find_files(path, lambda name: name.removesuffix(".gz").endswith(suffixes), ".txt or .md")
+        if not files:
+            raise DataError(f"{path} has no .txt or .md files. Name one text file, or a folder of those.")
+        tops = {file: file.relative_to(path).parts[0] for file in files}
+        names = {file: part_named(top) or part_in_name(top) * is_new for file, top in tops.items()}
+        if not (all(names.values()) and "train" in names.values()):
+            names = dict.fromkeys(files, "train")
+        return {
+            part: "\n".join(read_text(file, encoding) for file in files if names[file] == part)
+            for part in {*names.values()}
+        }
 
     def _log_frequencies(self) -> torch.Tensor:
         counts = torch.tensor(self.fitted["counts"], dtype=torch.float64) + 1
@@ -188,17 +221,3 @@ class Text(Task[torch.Tensor]):
 
 def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-
-
-def _read(path: Path) -> dict[str, str]:
-    """Read a file, or a folder's .txt and .md files in order. If all are named after parts, they give the split."""
-    path = unpack(path)
-    if not path.is_dir():
-        return {"train": read_text(path)}
-    files = find_files(path, lambda name: name.removesuffix(".gz").endswith((".txt", ".md")), ".txt or .md")
-    if not files:
-        raise DataError(f"{path} has no .txt or .md files. Name one text file, or a folder of those.")
-    names = {file: part_named(file.relative_to(path).parts[0]) for file in files}
-    if not (all(names.values()) and "train" in names.values()):
-        names = dict.fromkeys(files, "train")
-    return {part: "\n".join(read_text(file) for file in files if names[file] == part) for part in {*names.values()}}

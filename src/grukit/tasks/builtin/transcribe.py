@@ -3,13 +3,13 @@
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby, pairwise
-from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import jiwer
 import numpy as np
+import pandas as pd
 import torch
 from torch.nn import functional
 
@@ -17,13 +17,13 @@ from grukit.errors import DataError
 from grukit.tasks.builtin.encoders import AudioEncoder, EncodedInputs, bidirectional, fit_inputs
 from grukit.tasks.builtin.words import separate_words
 from grukit.tasks.data.audio import is_audio
-from grukit.tasks.data.columns import ColumnReader, transcript_columns
-from grukit.tasks.data.examples import Examples, read_examples, referenced_files, split_examples
+from grukit.tasks.data.examples.columns import ColumnReader
+from grukit.tasks.data.examples.examples import Examples
+from grukit.tasks.data.examples.reading import read_examples, read_inputs, referenced_files, split_examples
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.splits import Splits
-from grukit.tasks.data.tables.writing import csv_text
 from grukit.tasks.layers import Dropout
-from grukit.tasks.settings import PredictOptions, Settings
+from grukit.tasks.settings import PredictOptions, Settings, Source
 from grukit.tasks.task import Scores, Task
 
 BLANK = 0
@@ -68,10 +68,10 @@ class Transcribe(Task[Speech]):
 
     @property
     def columns(self) -> ColumnReader:
-        return ColumnReader(self.settings, self.fitted, transcript_columns)
+        return ColumnReader(self.settings, self.fitted, "transcript", self.run_format)
 
     def prepare(self) -> Splits[Speech]:
-        parts = split_examples(self.settings, self.columns.labelled, _strata, self.fingerprints)
+        parts = split_examples(self.columns, _strata, self.fingerprints)
         self.referenced_files = referenced_files(parts)
         if parts.train.kind != "audio":
             raise DataError(f"{parts.train.source}: transcribe takes audio. Name the column of paths with --input.")
@@ -91,8 +91,8 @@ class Transcribe(Task[Speech]):
             tell_user(f"{message}, and training learns nothing from them.")
         return splits
 
-    def read(self, path: str) -> Speech:
-        return self._encode(read_examples(Path(path), self.columns.labelled))
+    def read(self, source: Source) -> Speech:
+        return self._encode(read_examples(source, self.columns))
 
     def build(self) -> Transcriber:
         return Transcriber(self.settings, len(self.fitted["characters"]))
@@ -120,13 +120,12 @@ class Transcribe(Task[Speech]):
     def baseline(self, data: Speech) -> Scores:
         return _error_rates(data.transcripts, [self.fitted["commonest"]] * len(data.transcripts))
 
-    def predict(self, model: Transcriber, options: PredictOptions) -> Iterator[str]:
-        examples = self.columns.unlabelled(options.input, text=False)
+    def predict(self, model: Transcriber, options: PredictOptions) -> Iterator[str] | pd.DataFrame:
+        examples = read_inputs(options.input, self.columns)
         texts = self._transcribe(model, EncodedInputs(examples, self.fitted))
-        if is_audio(options.input or "") and not (options.out and options.out.suffix.lower() == ".csv"):
-            yield f"{texts[0]}\n"
-        else:
-            yield csv_text(("input", "text"), zip(examples.names, texts, strict=True))
+        if is_audio(str(options.input)) and not (options.out and options.out.suffix.lower() == ".csv"):
+            return iter([f"{texts[0]}\n"])
+        return examples.table({"text": texts})
 
     def _transcribe(self, model: Transcriber, inputs: EncodedInputs) -> list[str]:
         """Decode greedily: take the likeliest symbol of each step, and drop repeats and blanks."""
@@ -154,9 +153,9 @@ def _normalised(transcript: str) -> str:
     return " ".join(unicodedata.normalize("NFC", transcript.lower()).split())
 
 
-def _strata(transcripts: Sequence[str]) -> list[str]:
+def _strata(examples: Examples) -> list[str]:
     """Each transcript that is said often is a stratum of its own. All the others form one stratum together."""
-    counts = Counter(plain := [*map(_normalised, transcripts)])
+    counts = Counter(plain := [*map(_normalised, examples.answers)])
     return [text if counts[text] >= 10 else "" for text in plain]
 
 

@@ -23,7 +23,7 @@ BANDS = 40
 WINDOW, HOP = 0.025, 0.010  # seconds
 RATES = (8_000, 16_000)  # the lowest and the highest sample rate of a model
 FILE_RATES = (1_000, 768_000)
-MAX_SECONDS = 600
+MAX_SECONDS, BLOCK_SECONDS = 600, 10
 DECIBELS = 70  # the range below a recording's loudest point; digital silence and faint noise both lie under it
 
 
@@ -53,11 +53,14 @@ def read_audio(recording: Recording, rate: int) -> np.ndarray:
     with _opened(recording) as sound:
         if not FILE_RATES[0] <= sound.samplerate <= FILE_RATES[1]:
             raise DataError(f"{recording} has {sound.samplerate} samples a second: resample it to {rate}.")
-        if sound.frames > MAX_SECONDS * sound.samplerate:
-            raise DataError(f"{recording} is longer than the limit of {MAX_SECONDS} seconds. Cut it into parts.")
+        blocks: list[np.ndarray] = [np.zeros(0, np.float32)]
+        while len(block := sound.read(BLOCK_SECONDS * sound.samplerate, dtype="float32", always_2d=True)):
+            if BLOCK_SECONDS * len(blocks) > MAX_SECONDS:
+                raise DataError(f"{recording} is longer than the limit of {MAX_SECONDS} seconds. Cut it into parts.")
+            blocks.append(block.mean(axis=1))
         if re.search(r"^data : \d{1,9} \(should be", sound.extra_info, re.MULTILINE):
             tell_user(f"{recording} is cut short: used what there is of it.")
-        samples = sound.read(sound.frames, dtype="float32", always_2d=True).mean(axis=1)
+        samples = np.concatenate(blocks)
     if not len(samples) or not np.isfinite(samples).all():
         raise DataError(f"{recording} holds no samples, or some that are not finite. Replace or remove it.")
     if sound.samplerate == rate:
@@ -118,12 +121,19 @@ def spec_augment(frames: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     return frames * times[:, :, None] * bands[:, None, :]
 
 
+class _SoundStream(soundfile.SoundFile):
+    """A file that is read straight through. Seeking fails in FLAC that was written to a pipe, and states no length."""
+
+    def seekable(self) -> bool:
+        return False
+
+
 @contextmanager
 def _opened(recording: Recording) -> Iterator[soundfile.SoundFile]:
     if not recording.path.is_file():
         raise FileNotFoundError(f"{recording} does not exist. Paths in a table start from the table's folder.")
     try:
-        with soundfile.SoundFile(recording.path) as sound:
+        with _SoundStream(recording.path) as sound:
             yield sound
     except soundfile.LibsndfileError as error:
         raise DataError(

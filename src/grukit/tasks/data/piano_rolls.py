@@ -17,6 +17,7 @@ from grukit.errors import DataError
 from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.sources import find_files, read_text, unpack
 from grukit.tasks.data.splits import NO_PART, part_named
+from grukit.tasks.settings import InMemory, Source
 
 KEYS, LOWEST_NOTE = 88, 21
 MAX_STEPS = 1_000_000  # of one piece, which is a day of sixteenth notes; a damaged time in a MIDI file exceeds it
@@ -47,9 +48,15 @@ class MidiNotes:
 Piece = np.ndarray | MidiNotes
 
 
-def read_pieces(path: Path) -> dict[str, list[Piece]]:
+def read_pieces(source: Source) -> dict[str, list[Piece]]:
     """The pieces of a file or folder, under the parts that it names ("train", "valid", "test") or else under ""."""
-    path = unpack(path)
+    if isinstance(source, InMemory):
+        named = source.content if isinstance(source.content, dict) else {NO_PART: source.content}
+        return {
+            part_named(name): [_array_roll(np.asarray(roll), f"{source}, piece {n}") for n, roll in enumerate(rolls, 1)]
+            for name, rolls in named.items()
+        }
+    path = unpack(Path(source))
     if path.is_dir():
         parts = _read_folder(path)
     elif path.suffix.lower() in MIDI_SUFFIXES:
@@ -97,8 +104,24 @@ def _read_folder(path: Path) -> dict[str, list[Piece]]:
     return parts
 
 
+def _known_chunks(content: bytes) -> bytes:
+    """The header and the tracks. The standard has readers skip any other chunk, which mido does not."""
+    chunks: list[bytes] = []
+    start = max(0, content.find(b"MThd", 0, 256))  # RIFF and MacBinary put a wrapper first
+    while start < len(content):
+        end = start + 8 + int.from_bytes(content[start + 4 : start + 8])
+        if not chunks or content.startswith(b"MTrk", start):
+            chunks.append(content[start:end])
+        start = end
+    header, tracks = b"".join(chunks[:1]), chunks[1:]
+    if start == len(content) and len(header) >= 14 and content.count(b"MTrk") == len(tracks):
+        skipped = sum(map(len, chunks)) < len(content)  # some programs count such chunks as tracks
+        header = header[:10] + min(len(tracks), 2**15 - 1).to_bytes(2) + header[12:] if skipped else header
+    return b"".join([header, *tracks])
+
+
 def _parse_midi(path: Path) -> mido.MidiFile:
-    content = io.BytesIO(path.read_bytes())
+    content = io.BytesIO(_known_chunks(path.read_bytes()))
     try:
         return mido.MidiFile(file=content, clip=True)
     except (OSError, EOFError, ValueError, LookupError, mido.KeySignatureError) as error:

@@ -11,13 +11,22 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
 
 from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few, tell_user
-from grukit.tasks.run_folder import CHECKPOINT, FILES, SETTINGS
+from grukit.tasks.run_folder import CHECKPOINT, FILES, SETTINGS, WEIGHTS
+from grukit.tasks.settings import InMemory
 
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # left to choose among all that it knows, charset-normalizer garbles French
 MAX_BYTES = 2**29  # of one text file, after gzip is undone
-DATA_FILE_NAME = re.compile(r"\S+\.(txt|md|[ct]sv|jsonl?|gz|zip|xls\w?|ods|np[yz]|wav|flac|mp3|ogg)", re.IGNORECASE)
+DATA_FILE_NAME = re.compile(
+    r"\S+\.(txt|md|[ct]sv|jsonl?|gz|zip|xls\w?|ods|np[yz]|ts|parquet|wav|flac|mp3|ogg)", re.IGNORECASE
+)
 
 _unpacked: dict[tuple[Path, int, int], Path] = {}  # by an archive's path, size and time of change
 
@@ -52,7 +61,7 @@ def visible_entries(folder: Path) -> list[Path]:
             return False
         if not entry.is_dir():
             return True
-        is_run = (entry / SETTINGS).exists() and (entry / CHECKPOINT).exists()
+        is_run = (entry / SETTINGS).exists() and any((entry / name).exists() for name in (CHECKPOINT, WEIGHTS))
         return not (is_run or folder.resolve().is_relative_to(entry.resolve()))
 
     # Paths sort without regard to case on Windows. Names sort alike everywhere, and so give the same split.
@@ -88,14 +97,38 @@ def fingerprint(path: Path, known: dict[Path, str]) -> str:
     return known[path]
 
 
+def source_fingerprint(source: str | InMemory, known: dict[Path, str]) -> str:
+    if isinstance(source, str):
+        return fingerprint(Path(source), known)
+    digest = hashlib.sha256()
+
+    def add(item: Any) -> None:
+        if isinstance(item, pd.DataFrame | pd.Series):
+            for name, column in pd.DataFrame(item).items():
+                add([name, column.to_numpy()])
+            add(item.index.to_numpy())
+        elif isinstance(item, list | tuple | dict):
+            for part in (*(item.items() if isinstance(item, dict) else item), len(item)):
+                add(part)
+        elif not hasattr(item, "__array__"):
+            digest.update(ascii(item).encode("ascii"))
+        elif (array := np.asarray(item)).dtype == object:
+            add(array.tolist())
+        else:
+            digest.update(f"{array.dtype}{array.shape}".encode("ascii") + array.tobytes())
+
+    add(source.content)
+    return digest.hexdigest()
+
+
 def joint_fingerprint(files: Iterable[Path], known: dict[Path, str]) -> str:
     """One hash of the content of these files, in this order. It does not depend on where they are."""
     hashes = [fingerprint(file, known) if file.is_file() else "missing" for file in files]
     return hashlib.sha256(ascii(hashes).encode("ascii")).hexdigest()
 
 
-def read_text(path: Path) -> str:
-    """Read a UTF-8 file, which may be gzipped. Every kind of line end becomes a line feed."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Read a text file, which may be gzipped. Every kind of line end becomes a line feed."""
     if path.is_dir():
         raise DataError(f"{path} holds several files, and this task reads one. Give the file that you mean.")
     try:
@@ -105,11 +138,15 @@ def read_text(path: Path) -> str:
         raise DataError(f"{path} is damaged, or is not a gzip file: {error}.") from error
     if len(content) > MAX_BYTES:
         raise DataError(f"{path} holds more than {MAX_BYTES:,} bytes of text, which is the limit. Use a part of it.")
-    try:
-        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+    # With no sample to judge by, the first encoding that fits wins. Its looks would make "1 €" in UTF-8 pass for 1252.
+    allowed = [encoding] if encoding else ENCODINGS
+    decoded = charset_normalizer.from_bytes(
+        content, steps=1, chunk_size=0, cp_isolation=allowed, preemptive_behaviour=False
+    )
+    if (best := decoded.best()) is None:
+        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+        raise DataError(f"{path} is not text in {tried}. Name its encoding with --encoding.")
+    return str(best).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def is_path(argument: str) -> bool:

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from grukit.errors import ArgumentError, DataError
 from grukit.tasks.data.messages import first_few, tell_user
-from grukit.tasks.settings import Settings
+from grukit.tasks.settings import Settings, Source
 
 Part = TypeVar("Part")
 
@@ -66,9 +65,15 @@ def part_named(name: str) -> str:
     return PART_NAMES.get(word.removesuffix("data").removesuffix("set").strip("_- "), NO_PART)
 
 
-def read_part(path: str | Path, read: Callable[[Path], Mapping[str, Part]], part: str) -> Part:
+def part_in_name(name: str) -> str:
+    """The part that one word of a name such as `Coffee_TRAIN.tsv` or `wiki.valid.txt` stands for, or NO_PART."""
+    parts = {PART_NAMES[word] for word in re.findall("[a-z]+", name.casefold()) if word in PART_NAMES}
+    return parts.pop() if len(parts) == 1 else NO_PART
+
+
+def read_part(path: Source, read: Callable[[Source], Mapping[str, Part]], part: str) -> Part:
     """Read all of a file or folder or, if it brings its own split, only this part."""
-    parts = read(Path(path))
+    parts = read(path)
     if len(parts) == 1:
         return next(iter(parts.values()))
     if part not in parts:
@@ -78,7 +83,7 @@ def read_part(path: str | Path, read: Callable[[Path], Mapping[str, Part]], part
 
 
 def given_parts(
-    settings: Settings, own: Mapping[str, Part], read: Callable[[Path], Mapping[str, Part]]
+    settings: Settings, own: Mapping[str, Part], read: Callable[[Source], Mapping[str, Part]]
 ) -> tuple[Part, dict[str, Part]]:
     """The data that is to be divided, and the parts that DATA's `own` split, --valid or --test has set apart."""
     parts = {name: part for name, part in own.items() if name != "train"}

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 import grukit
@@ -168,7 +169,7 @@ def compare(
 
     def write_results() -> None:
         summaries = [entry.summary() for entry in entries.values()]
-        run_folder.write(path / TABLE, csv_text(list(summaries[0]), (list(summary.values()) for summary in summaries)))
+        run_folder.write(path / TABLE, csv_text(pd.DataFrame(summaries)))
         plot_comparison(path / PLOT, summaries, [entry.test for entry in entries.values()], first.metric)
 
     processes.run_in_first(write_results)
@@ -234,7 +235,7 @@ def _check_folder(path: Path, runs: list[Path], settings: Settings, resume: bool
         raise RunError(f"{path} is a file, and a comparison is a folder. Choose another --out.")
     results = [path / TABLE, path / PLOT]
     refuse_links(results)
-    refuse_replacing(results, map(Path, settings.sources.values()), "the data to train on")
+    refuse_replacing(results, map(Path, settings.paths.values()), "the data to train on")
     if present := [file for file in results if file.exists()]:
         if not _is_comparison_table(path / TABLE):  # the table is written first, so our plot is never there alone
             raise RunError(f"{present[0]} is not from a comparison, which would replace it. Choose another --out.")

@@ -7,16 +7,25 @@ from pathlib import Path
 from grukit.errors import ArgumentError, RunError
 from grukit.tasks import run_folder
 from grukit.tasks.builtin import task_class
-from grukit.tasks.data.arrays import idx_labels_path
 from grukit.tasks.data.audio import is_audio
-from grukit.tasks.data.sources import walk
-from grukit.tasks.data.tables.reading import SPREADSHEETS
+from grukit.tasks.data.examples.arrays import idx_labels_path
+from grukit.tasks.data.sources import fingerprint, walk
+from grukit.tasks.data.tables.reading import ARROW, JSON, SPREADSHEETS
 from grukit.tasks.layers import TORCH_GRU
 from grukit.tasks.run_folder import RunRecord
 from grukit.tasks.settings import PredictOptions, Settings
 from grukit.tasks.task import Task
 
-_NOT_WRITTEN = (*SPREADSHEETS, ".json", ".gz", ".zip", ".pdf", ".svg", ".jpg")  # by any task, and neither is audio
+_NOT_WRITTEN = (
+    *SPREADSHEETS,
+    *ARROW,
+    *JSON,
+    ".gz",
+    ".zip",
+    ".pdf",
+    ".svg",
+    ".jpg",
+)  # by any task, and neither is audio
 
 
 def refuse_replacing(outputs: Iterable[Path], files: Iterable[Path], role: str) -> None:
@@ -33,16 +42,19 @@ def refuse_links(paths: Iterable[Path]) -> None:
         raise RunError(f"{path} is a link, and writing it would replace another file. Put a copy in its place.")
 
 
-def check_prediction(options: PredictOptions, settings: Settings) -> None:
+def check_prediction(options: PredictOptions, record: RunRecord) -> None:
     """Refuse an `out` that `predict` must not write."""
     if (out := options.out) is None:
         return
     for path in (out, Path(os.path.realpath(out))):
         if path.suffix.lower() in _NOT_WRITTEN or is_audio(path.name):
             raise ArgumentError(f"predictions are not written as {path.suffix}. End --out in .csv, .txt or .mid.")
-    refuse_replacing([out], (options.run / name for name in run_folder.FILES), "one of the run's own files")
-    refuse_replacing([out], _files_of([options.input] if options.input else []), "part of the input")
-    refuse_replacing([out], _files_of(settings.sources.values()), "part of the data that the run was trained on")
+    if folder := options.run:
+        refuse_replacing([out], (folder / name for name in run_folder.FILES), "one of the run's own files")
+    refuse_replacing([out], _files_of([options.input] if isinstance(options.input, str) else []), "part of the input")
+    refuse_replacing([out], _files_of(record.settings.paths.values()), "part of the data that the run was trained on")
+    if out.is_file() and fingerprint(out, {}) in record.sources.values():  # the run or its data may have moved
+        raise ArgumentError(f"{out} holds the data that the run was trained on. Choose another --out.")
     if out.exists() and not options.overwrite:
         raise FileExistsError(f"{out} exists. Choose another --out, or add --overwrite.")
 
@@ -54,7 +66,7 @@ def check_run_folder(out: Path, settings: Settings, resume: bool, overwrite: boo
     if out.exists() and not out.is_dir():
         raise RunError(f"{out} is a file, and a run is a folder. Choose another --out.")
     present = [name for name in run_folder.FILES if os.path.lexists(out / name)]
-    refuse_replacing((out / name for name in present), map(Path, settings.sources.values()), "the data to train on")
+    refuse_replacing((out / name for name in present), map(Path, settings.paths.values()), "the data to train on")
     refuse_links([lock := out / run_folder.LOCK])
     if run_folder.SETTINGS not in present:
         if lock.is_file() and lock.stat().st_size:  # taking the lock may empty or delete the file

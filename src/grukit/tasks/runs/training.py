@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -10,22 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 
-import grukit
-from grukit.errors import RunError
-from grukit.extras import needs
+from grukit.errors import ArgumentError, RunError
 from grukit.tasks import run_folder
 from grukit.tasks.builtin import task_class
 from grukit.tasks.data.messages import tell_user
-from grukit.tasks.data.sources import fingerprint, joint_fingerprint
+from grukit.tasks.data.sources import joint_fingerprint, source_fingerprint
 from grukit.tasks.data.splits import Splits
-from grukit.tasks.data.tables.writing import csv_text
-from grukit.tasks.layers import TORCH_GRU, check_cell, count_parameters
+from grukit.tasks.layers import check_cell, count_parameters
 from grukit.tasks.processes import Processes
 from grukit.tasks.run_folder import RUN_FORMAT, RunRecord
 from grukit.tasks.runs.outputs import check_run_folder
-from grukit.tasks.runs.run import Run, final_scores
+from grukit.tasks.runs.run import Run, all_scores, write_results
 from grukit.tasks.settings import PathLike, Settings, given_options
 from grukit.tasks.task import Task
 from grukit.tasks.trainer import Progress, Trainer
@@ -48,7 +45,7 @@ class PreparedTask:
         fitted, run_format = (copy.deepcopy(dict(resumed.fitted)), resumed.format) if resumed else (None, RUN_FORMAT)
         task = task_class(settings.task)(settings, fitted, processes.device, run_format)
         check_cell(task.settings.cell)
-        sources = {name: fingerprint(Path(path), task.fingerprints) for name, path in settings.sources.items()}
+        sources = {name: source_fingerprint(source, task.fingerprints) for name, source in settings.sources.items()}
         splits = task.prepare()
         if task.referenced_files:
             sources[_REFERENCED] = joint_fingerprint(task.referenced_files, task.fingerprints)
@@ -57,8 +54,8 @@ class PreparedTask:
 
 def train(
     task: str,
-    data: PathLike,
-    out: PathLike,
+    data: Any,
+    out: PathLike | None = None,
     *,
     resume: bool = False,
     overwrite: bool = False,
@@ -66,12 +63,13 @@ def train(
     on_progress: Callable[[Progress], None] | None = None,
     **options: Any,
 ) -> Run:
-    """Train a model on a file or folder, as `grukit train` does. The caller's random state is left alone.
+    """Train a model, as `grukit train` does. The caller's random state is left alone.
 
     Args:
         task: "music", "text", "classify", "transcribe", "translate" or "forecast".
-        data: The file or folder to learn from.
-        out: The folder for the run. If it holds a run already, `resume` or `overwrite` is needed.
+        data: The file or folder to learn from, a DataFrame, or a pair of inputs and labels.
+        out: The folder for the run. If it holds a run already, `resume` or `overwrite` is needed. Without it,
+            nothing is written until `Run.save` is called.
         resume: Carry on from the last checkpoint in `out`. Only `epochs`, `minutes` and `patience` may change.
         overwrite: Discard the run in `out`, once the data has been read.
         device: A torch device, such as "cpu". The default is a GPU, where there is one.
@@ -91,29 +89,33 @@ def train(
         run = tasks.train("forecast", "sales.csv", "sales", horizon=12)
         print(run.metrics["test"], run.predict())
     """
-    out, processes = Path(out), Processes(device)
+    folder, processes = None if out is None else Path(out), Processes(device)
+    if resume and folder is None:
+        raise ArgumentError("`resume` needs the folder of the run to carry on, as `out`")
     asked = given_options(Settings, options)
-    settings = Settings(task, data, **asked)  # type: ignore[arg-type]
-    if resumed := processes.run_in_first(partial(check_run_folder, out, settings, resume, overwrite)):
-        _check_same_settings(out, resumed.settings, settings, ("task", *asked))
+    settings = Settings(task, data, **asked)
+    resumed = None
+    if folder and (resumed := processes.run_in_first(partial(check_run_folder, folder, settings, resume, overwrite))):
+        _check_same_settings(folder, resumed.settings, settings, ("task", *asked))
         settings = replace(resumed.settings, data=settings.data, **asked)
     prepared = PreparedTask.of(settings, processes, resumed)
-    return train_prepared(prepared, out, processes, resume, overwrite, on_progress)
+    return train_prepared(prepared, folder, processes, resume, overwrite, on_progress)
 
 
 def train_prepared(
     prepared: PreparedTask,
-    out: Path,
+    out: Path | None,
     processes: Processes,
     resume: bool,
     overwrite: bool,
     on_progress: Callable[[Progress], None] | None,
 ) -> Run:
     task = prepared.task
-    paths: Any = {name: Path(os.path.abspath(path)).as_posix() for name, path in task.settings.sources.items()}
-    record = RunRecord(replace(task.settings, **paths), prepared.sources, task.fitted, task.run_format)
+    record = RunRecord(task.settings, prepared.sources, task.fitted, task.run_format)
     with ExitStack() as stack, memory_advice(), torch.random.fork_rng(devices=[]):
         trainer = Trainer(task, prepared.splits, processes)
+        if out is None:
+            return _finish(record, trainer, trainer.fit(on_progress))
 
         def claim_folder() -> None:
             stack.callback(run_folder.lock(out))
@@ -133,11 +135,13 @@ def train_prepared(
                 model = trainer.fit(on_progress, partial(run_folder.write_checkpoint, out))
             else:
                 model = trainer.fit()
-            processes.run_in_first(partial(_write_results, out, trainer, model))
+            processes.run_in_first(lambda: write_results(out, _finish(record, trainer, model)))
         except (OSError, KeyboardInterrupt) as error:
             error.add_note(f"The run is kept in {out}. The same command with --resume carries it on.")
             raise
-    return Run(out, str(processes.device))
+    run = Run(out, str(processes.device))
+    run.task.settings = task.settings  # with any data in memory, which the folder does not keep
+    return run
 
 
 @contextmanager
@@ -170,21 +174,17 @@ def _check_same_data(out: Path, started: RunRecord, now: RunRecord) -> None:
         tell_user(f"{out} has no hash of the files that its data refers to. They are checked from now on.")
 
 
-def _write_results(out: Path, trainer: Trainer, model: torch.nn.Module) -> None:
-    with needs("tasks", "Plotting"):
-        from grukit.tasks.plots import plot_curves
-
+def _finish(record: RunRecord, trainer: Trainer, model: torch.nn.Module) -> Run:
+    """Calibrate and score the trained model."""
     task, progress, splits = trainer.task, trainer.progress, trainer.splits
     with torch.no_grad():
         task.calibrate(model, splits.valid)
+    valid, test = (all_scores(task, model, part) for part in splits[1:])
+    names = {"baseline": task.baseline_name, "strong_baseline": task.strong_baseline_name}
     metrics = {
-        "valid": final_scores(task, model, splits.valid),
-        "test": final_scores(task, model, splits.test),
-        "baseline": {
-            "name": task.baseline_name,
-            "valid": task.baseline(splits.valid),
-            "test": task.baseline(splits.test),
-        },
+        "valid": valid["model"],
+        "test": test["model"],
+        **{key: {"name": name, "valid": valid[key], "test": test[key]} for key, name in names.items() if key in test},
         "parameters": count_parameters(model),
         "epochs": progress.history[-1]["epoch"],
         "best_epoch": progress.history[progress.best]["epoch"],
@@ -195,11 +195,7 @@ def _write_results(out: Path, trainer: Trainer, model: torch.nn.Module) -> None:
         "threads": torch.get_num_threads(),
         "processes": trainer.processes.count,
     }
-    (out / run_folder.METRICS).unlink(missing_ok=True)  # earlier scores must never stand beside the new weights
-    run_folder.write_weights(out, model)
-    if task.settings.cell != TORCH_GRU and (streamable := task.streamable(model)) is not None:
-        grukit.save(streamable, out / run_folder.MODEL)
-    header = ("epoch", "seconds", "training_loss", f"valid_{task.chosen_by}")
-    run_folder.write(out / run_folder.CURVES, csv_text(header, (list(point.values()) for point in progress.history)))
-    plot_curves(out / run_folder.CURVES_PLOT, progress, task.chosen_by)
-    run_folder.write_json(out / run_folder.METRICS, metrics)
+    curves = pd.DataFrame(progress.history).set_axis(
+        ["epoch", "seconds", "training_loss", f"valid_{task.chosen_by}"], axis=1
+    )
+    return Run.in_memory(record, task, model, metrics, curves)

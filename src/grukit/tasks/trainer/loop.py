@@ -8,7 +8,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ CHECKPOINT_SHARE = 0.01  # checkpoints are taken less often if they would take m
 
 @dataclass
 class Progress:
-    """Where a run stands. `on_progress` is called with it after every step, and the trainer goes on changing it.
+    """Where a run stands. `on_progress` gets a copy of its own after every step.
 
     Attributes:
         step, epoch: The steps and the epochs that are complete.
@@ -116,7 +116,7 @@ class Trainer:
                 save(self.state_dict())
                 next_checkpoint = start + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / CHECKPOINT_SHARE)
             if on_progress:
-                on_progress(progress)
+                on_progress(replace(progress, history=progress.history.copy()))
         if progress.loss_count:  # the run resumed in the middle of an epoch, with a limit that had already passed
             self._validate()
         best = copy.deepcopy(self.optimiser.averaged)

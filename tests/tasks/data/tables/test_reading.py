@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,7 +13,9 @@ from grukit.errors import DataError
 from grukit.tasks.data import sources
 from grukit.tasks.data.tables.numeric import read_numbers
 from grukit.tasks.data.tables.reading import read_table
+from grukit.tasks.data.tables.table import TableOptions
 from grukit.tasks.data.tables.writing import csv_text
+from grukit.tasks.settings import InMemory
 
 CLEAN = "name,score\nann,1\nbob,2\ncy,3\n"
 
@@ -41,7 +44,7 @@ def table_of(folder, content, name="table.csv"):
 )
 def test_a_table_as_people_save_it_equals_the_clean_one(tmp_path, content, first_line):
     table = table_of(tmp_path, content)
-    assert table.columns == {"name": ["ann", "bob", "cy"], "score": ["1", "2", "3"]}
+    assert table.cells.to_dict("list") == {"name": ["ann", "bob", "cy"], "score": ["1", "2", "3"]}
     assert table.lines[0] == first_line
 
 
@@ -52,22 +55,22 @@ def test_gzip_and_the_largest_sheet_of_a_workbook(tmp_path):
     for row in (["name", "score"], ["ann", 1], ["bob", 2.0], ["cy", 3]):
         sheet.append(row)
     book.save(tmp_path / "book.xlsx")
-    clean = table_of(tmp_path, CLEAN).columns
-    assert read_table(tmp_path / "book.xlsx").columns == clean
-    assert table_of(tmp_path, gzip.compress(CLEAN.encode()), "table.csv.gz").columns == clean
+    clean = table_of(tmp_path, CLEAN).cells.to_dict("list")
+    assert read_table(tmp_path / "book.xlsx").cells.to_dict("list") == clean
+    assert table_of(tmp_path, gzip.compress(CLEAN.encode()), "table.csv.gz").cells.to_dict("list") == clean
 
 
 def test_bare_quotes_swallow_no_rows(tmp_path):
     texts = ['"it opens here', "plain", 'and closes here"', '" jaws " is good']
     table = table_of(tmp_path, "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts), "table.tsv")
-    assert table.columns["text"] == texts
+    assert table.text("text").tolist() == texts
 
 
 @given(st.lists(st.text('ab ,;"\t\n', min_size=1).map(lambda text: f"x{text}y"), min_size=3, max_size=8))
 def test_what_the_csv_module_quotes_comes_back(tmp_path_factory, texts):
     content = io.StringIO()
     csv.writer(content, quoting=csv.QUOTE_ALL).writerows([("text", "label"), *((text, "a") for text in texts)])
-    assert table_of(tmp_path_factory.mktemp("quoted"), content.getvalue()).columns["text"] == texts
+    assert table_of(tmp_path_factory.mktemp("quoted"), content.getvalue()).text("text").tolist() == texts
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,7 @@ def test_what_the_csv_module_quotes_comes_back(tmp_path_factory, texts):
         ("a,b\n", "t.csv", "a header and no rows"),
         ("a,a\n1,2\n", "t.csv", "line 1: two columns are called 'a'"),
         (CLEAN + "dee,4,5\n", "t.csv", r"line 5: 3 cell\(s\), but line 1 has 2"),
-        (CLEAN.encode() + b"\xe9,4\n", "t.csv", "line 5: this is not UTF-8"),
+        (CLEAN.encode() + b"\x81,4\n", "t.csv", "not text in UTF-8.*--encoding"),
         (CLEAN, "t.csv.gz", "not a gzip file"),
         (CLEAN, "t.xlsx", "not a spreadsheet"),
     ],
@@ -125,5 +128,82 @@ def test_a_bad_number_is_refused_by_line(tmp_path, cell, cause):
 
 
 def test_written_text_is_no_formula_and_numbers_stay_numbers():
-    text = csv_text(["=name"], [["=1+1"], ["@x"], ["a;=b"], ["-2.5"], [-3], ["well-made"]])
+    text = csv_text(pd.DataFrame({"=name": ["=1+1", "@x", "a;=b", "-2.5", -3, "well-made"]}))
     assert text.split() == ["'=name", "'=1+1", "'@x", "a;'=b", "-2.5", "-3", "well-made"]
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "named"), [("cp1252", None), ("utf-16", None), ("utf-8", None), ("cp850", "cp850")]
+)
+def test_encodings(tmp_path, saved_as, named):
+    texts = ["où est l'hôtel", "£5 au café", "déjà vu"]
+    (tmp_path / "t.csv").write_text("text,label\n" + "".join(f"{text},1\n" for text in texts), saved_as)
+    assert read_table(tmp_path / "t.csv", (), TableOptions(named)).text("text").tolist() == texts
+
+
+@pytest.mark.parametrize(
+    ("top", "names"),
+    [
+        ("Price,Close,Volume\nTicker,ZZ,ZZ\nDate,,\n", ["Date", "Close", "Volume"]),
+        ("Price,Close,Close\nTicker,AA,ZZ\nDate,,\n", ["Date", "Close AA", "Close ZZ"]),
+        ("day,wind,rain\n,m/s,mm\n", ["day", "wind", "rain"]),
+        (",Oslo,Rome\nday,rain,rain\n", ["day", "Oslo", "Rome"]),
+        ("# exported, with care, today\n# by me\nday,a,b\n", ["day", "a", "b"]),
+        ('"a","b"\n', ["1", "a", "b"]),
+        ("", ["1", "2", "3"]),
+    ],
+)
+def test_headers_of_several_rows_or_none_and_notes_below(tmp_path, top, names):
+    table = table_of(tmp_path, top + "".join(f"2020-01-0{n},{n}.5,7\n" for n in range(1, 9)) + "Source: ours\n")
+    assert table.names == names and table.text(names[1]).tolist() == [f"{n}.5" for n in range(1, 9)]
+
+
+def test_columns_parted_by_spaces(tmp_path):
+    table = table_of(tmp_path, "  1   0.5  -3 \n 10  11.5   4 \n  2   1.5   5 \n", "t.txt")
+    assert read_numbers(table, table.names).tolist() == [[1, 0.5, -3], [10, 11.5, 4], [2, 1.5, 5]]
+
+
+def test_typed_formats_and_frames_keep_their_values(tmp_path):
+    frame = pd.DataFrame({"name": ["NA", "bob", None], "score": [1.234, None, 3]})
+    frame.to_parquet(tmp_path / "t.parquet")
+    frame.to_json(tmp_path / "t.jsonl.gz", orient="records", lines=True)
+    frame.to_json(tmp_path / "t.json", orient="records")
+    for source in (*tmp_path.iterdir(), InMemory("a frame", frame.set_index("name"))):
+        table = read_table(source)
+        assert table.text("name").tolist() == ["NA", "bob", ""]
+        np.testing.assert_array_equal(read_numbers(table, ["score"])[:, 0], [1.234, np.nan, 3])
+    with pytest.raises(DataError, match="line 2: this is not JSON"):
+        table_of(tmp_path, '{"a": 1}\n{"a": \n', "t.jsonl")
+    with pytest.raises(DataError, match="is damaged"):
+        table_of(tmp_path, CLEAN, "t.parquet")
+
+
+def test_a_hidden_sheet_is_read_only_by_name(tmp_path):
+    book = openpyxl.Workbook()
+    for sheet, rows in ((book.active, 2), (book.create_sheet("Old"), 9)):
+        for row in [["name", "score"], *[["ann", 1]] * rows]:
+            sheet.append(row)
+    book["Old"].sheet_state = "hidden"
+    book.save(tmp_path / "book.xlsx")
+    assert [len(read_table(tmp_path / "book.xlsx", (), TableOptions(sheet=name))) for name in (None, "old")] == [2, 9]
+
+
+def test_options_settle_a_mark_and_a_code(tmp_path):
+    def numbers(cells, **options):
+        (tmp_path / "t.tsv").write_text("name\tvalue\n" + "".join(f"row\t{cell}\n" for cell in cells))
+        return read_numbers(read_table(tmp_path / "t.tsv", (), TableOptions(**options)), ["value"])[:, 0].tolist()
+
+    with pytest.raises(DataError, match="--decimal"):
+        numbers(["1.070", "930"])
+    assert [numbers(["1.070", "930"], decimal=mark)[0] for mark in ".,"] == [1.07, 1070]
+    with pytest.raises(DataError, match=r"line 8: -999 .* --missing -999"):
+        numbers([*range(6), -999])
+    np.testing.assert_array_equal(numbers([1, "-999.0", "n.d."], missing=("-999", "n.d.")), [1, np.nan, np.nan])
+    assert numbers([*range(6), -999], missing=("none",))[-1] == -999
+    assert numbers(range(-100, 100))[0] == -100
+    assert numbers(["-$2.00", "($3.50)", "$1,200.00", "21.5 °C"]) == [-2, -3.5, 1200, 21.5]
+
+
+def test_cells_of_several_lines_keep_the_later_lines_right(tmp_path):
+    table = table_of(tmp_path, 'text,label\n"one\n\ntwo, three",a\nfour\0five,b\n')
+    assert table.lines == [2, 5] and table.text("text").tolist() == ["one\n\ntwo, three", "four\0five"]

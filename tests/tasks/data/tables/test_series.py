@@ -6,7 +6,8 @@ import pytest
 
 from grukit.errors import DataError
 from grukit.tasks.data.tables.series import read_series
-from grukit.tasks.data.tables.timeline import format_times
+from grukit.tasks.data.tables.time_grid import format_times
+from grukit.tasks.settings import InMemory
 
 DAYS = [datetime(2021, 2, 10) + timedelta(days=n) for n in range(25)]
 HOURS = [datetime(2021, 3, 27, 9) + timedelta(hours=n) for n in range(30)]
@@ -16,11 +17,11 @@ MONTHS = [datetime(1958 + n // 12, n % 12 + 1, 1) for n in range(30)]
 def read(folder, dates, header="date", values=None, **options):
     rows = zip(dates, values or [n * n for n in range(len(dates))], strict=True)
     (folder / "series.csv").write_text(f"{header};value\n" + "".join(f"{date};{value}\n" for date, value in rows))
-    return read_series(folder / "series.csv", **options)
+    return read_series(folder / "series.csv", **options)[0]
 
 
 def times_of(series):
-    return series.timeline.at(np.arange(len(series.values))).astype("datetime64[s]").tolist()
+    return series.grid.at(np.arange(len(series.values))).astype("datetime64[s]").tolist()
 
 
 @pytest.mark.parametrize(
@@ -80,26 +81,26 @@ def test_the_change_to_summer_time_leaves_no_gap(tmp_path):
         ("YS", None),
     ],
 )
-def test_the_timeline_carries_on_as_pandas_does(tmp_path, frequency, season):
+def test_the_grid_carries_on_as_pandas_does(tmp_path, frequency, season):
     times = pd.date_range("1999-01-01", periods=40, freq=frequency)
-    timeline = read(tmp_path, times[:26]).timeline
-    assert (timeline.at(np.arange(40)) == times.to_numpy()).all() and timeline.season == season
+    grid = read(tmp_path, times[:26]).grid
+    assert (grid.at(np.arange(40)) == times.to_numpy()).all() and grid.spacing.season == season
 
 
 def test_a_file_without_a_header_keeps_its_first_row(tmp_path):
     (tmp_path / "bare.csv").write_text("".join(f"{time:%b %Y},{n * n}\n" for n, time in enumerate(MONTHS)))
-    assert times_of(read_series(tmp_path / "bare.csv")) == MONTHS
+    assert times_of(read_series(tmp_path / "bare.csv")[0]) == MONTHS
 
 
 def test_numbers_as_time(tmp_path):
-    assert format_times(read(tmp_path, range(1990, 2000), "Year").timeline.at(np.array([10]))) == ["2000"]
-    assert format_times(read(tmp_path, [f"{n / 10}" for n in range(20)], "time").timeline.at(np.array([20]))) == ["2"]
+    assert format_times(read(tmp_path, range(1990, 2000), "Year").grid.at(np.array([10]))) == ["2000"]
+    assert format_times(read(tmp_path, [f"{n / 10}" for n in range(20)], "time").grid.at(np.array([20]))) == ["2"]
 
 
 def test_a_logger_that_is_a_little_late_keeps_its_steps(tmp_path):
     late = np.random.default_rng(0).integers(0, 4, 500).tolist()
     series = read(tmp_path, [HOURS[0] + timedelta(minutes=5 * n, seconds=delay) for n, delay in enumerate(late)])
-    assert (series.timeline.interval, len(series.values)) == ("5 minutes", 500)
+    assert (series.grid.spacing.interval, len(series.values)) == ("5 minutes", 500)
 
 
 def test_newest_first_repeats_and_gaps_are_mended_and_told(tmp_path, caplog):
@@ -132,7 +133,7 @@ def test_bad_dates_are_refused_by_line(tmp_path, dates, message):
 
 def test_the_pollution_file(shared):
     path = shared / "data/series/pollution.csv"
-    series, expected = read_series(path), pd.read_csv(path)
+    series, expected = read_series(path)[0], pd.read_csv(path)
     assert series.names == ["pm2.5", "DEWP", "TEMP", "PRES", "Iws", "Is", "Ir"]
     np.testing.assert_allclose(series.values, expected[series.names])
     assert times_of(series)[-1] == datetime(2014, 12, 31, 23)
@@ -141,3 +142,40 @@ def test_the_pollution_file(shared):
 @pytest.mark.parametrize(("times", "header"), [(MONTHS, "Month"), (DAYS, "day"), (DAYS, "Order date")])
 def test_a_spreadsheets_serial_numbers_are_dates(tmp_path, times, header):
     assert times_of(read(tmp_path, [(time - datetime(1899, 12, 30)).days for time in times], header)) == times
+
+
+def test_the_hour_that_autumn_repeats_is_averaged(tmp_path, caplog):
+    hours = pd.date_range("2019-11-02", periods=60, freq="h", tz="America/Chicago").tz_localize(None)
+    series = read(tmp_path, hours, values=range(60))
+    assert series.values[24:27, 0].tolist() == [24, 25.5, 27] and "clocks go back" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("offset", "season"),
+    [(pd.offsets.BusinessHour(), 8), (pd.offsets.CustomBusinessDay(weekmask="Tue Wed Thu Fri Sat Sun"), 6)],
+)
+def test_hours_and_days_that_never_have_rows_are_no_steps(tmp_path, offset, season):
+    times = pd.date_range("2023-01-03 09:00", periods=260, freq=offset)
+    series = read(tmp_path, times[:200])
+    assert (series.grid.at(np.arange(260)) == times.to_numpy()).all() and series.grid.spacing.season == season
+    assert read(tmp_path, times[:3], spacing=series.grid.spacing).grid.spacing == series.grid.spacing
+
+
+@pytest.mark.parametrize(("every", "rule"), [("15min", "15min"), ("2h", "2h"), ("1day", "D"), ("1month", "MS")])
+def test_every_averages_as_pandas_resamples(tmp_path, every, rule):
+    minutes = np.random.default_rng(0).integers(1, 25, 5000).cumsum()
+    values = pd.Series(np.arange(5000.0), pd.Timestamp("2021-01-01") + pd.to_timedelta(minutes, "min"))
+    series, expected = read(tmp_path, values.index, values=[*values], every=every), values.resample(rule).mean()
+    np.testing.assert_allclose(series.values[:, 0], expected)
+    assert times_of(series) == [*expected.index]
+
+
+def test_a_long_table_gives_a_series_for_each_id():
+    months = pd.period_range("2020-01", periods=6, freq="M")
+    frame = pd.DataFrame({"shop": [7, 3, 7, 7, 3, 3], "sales": [1, 2, 3, None, 5, 6]}, months[[0, 2, 1, 2, 3, 5]])
+    first, second = read_series(InMemory("a frame", frame), id=["shop"])
+    assert (first.id, first.observed, second.id) == ({"shop": 7}, 2, {"shop": 3})
+    np.testing.assert_array_equal(second.values[:, 0], [2, 5, np.nan, 6])
+    assert times_of(second)[0] == datetime(2020, 3, 1)
+    with pytest.raises(DataError, match=r"row 3: .* also on row 1.*--id"):
+        read_series(InMemory("a frame", frame))

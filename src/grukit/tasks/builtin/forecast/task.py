@@ -4,26 +4,26 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from numpy.lib.stride_tricks import sliding_window_view
 
 from grukit.errors import ArgumentError, DataError
-from grukit.tasks import plots, run_folder
+from grukit.tasks import plots
 from grukit.tasks.batching import shuffled
 from grukit.tasks.builtin.forecast.model import LEVEL, Forecaster, pinball
 from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.splits import Splits, split_sizes
 from grukit.tasks.data.tables.series import Series, read_series
-from grukit.tasks.data.tables.timeline import format_times
-from grukit.tasks.data.tables.writing import csv_text
-from grukit.tasks.settings import PredictOptions
+from grukit.tasks.data.tables.time_grid import Spacing, format_times
+from grukit.tasks.settings import PredictOptions, Source
 from grukit.tasks.task import Scores, Task
 
 HELD_OUT = (0.1, 0.2)
@@ -53,7 +53,7 @@ class Forecast(Task[Windows]):
         "learning_rate": 4e-3,
         "weight_decay": 0.5,
     }
-    options = ("horizon", "input", "label", "date", "date_format")
+    options = ("horizon", "input", "label", "date", "date_format", "every")
     metric = "mse"
     chosen_by = "mae"
     baseline_name = "seasonal naive"
@@ -62,7 +62,7 @@ class Forecast(Task[Windows]):
     def prepare(self) -> Splits[Windows]:
         settings = self.settings
         targets, covariates = (settings.label, settings.input or ()) if settings.label else (settings.input, ())
-        series = read_series(Path(settings.data), targets, covariates, settings.date, settings.date_format)
+        series = self._series(settings.data, targets, covariates)
         sizes = split_sizes(settings, len(series.values), "rows", HELD_OUT)
         self._fit(series, sizes[0])
         train_end, valid_end, test_end = np.cumsum(sizes)
@@ -79,8 +79,8 @@ class Forecast(Task[Windows]):
                 parts.append(self._windows(series, *span, f"the {name} part of {settings.data}"))
         return Splits(*parts)
 
-    def read(self, path: str) -> Windows:
-        return self._file_windows(self._read(path), 0, path)
+    def read(self, source: Source) -> Windows:
+        return self._file_windows(self._read(source), 0, source)
 
     def build(self) -> Forecaster:
         fitted = self.fitted
@@ -121,9 +121,9 @@ class Forecast(Task[Windows]):
         for number in np.unique(series):
             model.widening[number] *= float(np.nanquantile(distances[series == number], LEVEL, method="higher"))
 
-    def predict(self, model: Forecaster, options: PredictOptions) -> Iterator[str]:
+    def predict(self, model: Forecaster, options: PredictOptions) -> pd.DataFrame:
         fitted, settings = self.fitted, self.settings
-        table, plot = _outputs(options)
+        plot = _plot_path(options)
         series = self._read(options.input) if options.input else self._own_series()
         steps, names = len(series.values), fitted["columns"][: fitted["targets"]]
         if steps < fitted["context"]:
@@ -140,18 +140,20 @@ class Forecast(Task[Windows]):
         forecast = standard * scale + mean  # (3, series, horizon)
         unsigned = np.array(fitted["unsigned"]) & ~(series.values < 0).any(axis=0)
         forecast = np.where(unsigned[: len(names), None], forecast.clip(min=0), forecast)
-        times = series.timeline.at(steps + np.arange(fitted["horizon"]))
+        times = series.grid.at(steps + np.arange(fitted["horizon"]))
         header = [name + end for name in names for end in ("", "_lower", "_upper")]
         digits = np.repeat(5 - np.floor(np.log10(scale[:, 0])).astype(int), 3).tolist()
         values = forecast.transpose(2, 1, 0).reshape(len(times), -1).tolist()
-        rows = ([time, *map(round, row, digits)] for time, row in zip(format_times(times), values, strict=True))
-        text = csv_text(["date" if series.timeline.unit else (series.date_columns or ["step"])[0], *header], rows)
-        if table:
-            run_folder.write(table, text)
-        else:
-            yield text
-        _plot(plot, series, times, forecast)
-        tell_user(f"the plot is in {plot}" + (f" and the forecast in {table}." if table else "."))
+        table = pd.DataFrame([[*map(round, row, digits)] for row in values], columns=header)
+        if times.dtype.kind == "f" and (times % 1 == 0).all():
+            times = times.astype(np.int64)
+        name, *parts = series.date_columns or ["step"]
+        unnamed = series.grid.spacing.unit and (parts or name.isdecimal() or self.run_format == 1)
+        table.insert(0, "date" if unnamed else name, times, allow_duplicates=True)
+        if plot:
+            _plot(plot, series, times, forecast)
+            tell_user(f"the plot is in {plot}.")
+        return table
 
     def _fit(self, series: Series, steps: int) -> None:
         train = series.values[:steps]
@@ -159,7 +161,7 @@ class Forecast(Task[Windows]):
             raise DataError(f"{self.settings.data}: '{name}' has no value in the training part. Choose with --label.")
         if steps < 8:
             raise DataError(f"{self.settings.data} has {steps} rows to train on, and forecasting needs at least 8.")
-        season = series.timeline.season or _season(train)
+        season = series.grid.spacing.season or _season(train)
         season = season if 3 * season <= steps else 1
         horizon = self.settings.horizon or (season if season > 1 else min(10, steps // 4))
         if 2 * horizon > steps:
@@ -171,7 +173,8 @@ class Forecast(Task[Windows]):
             targets=series.targets,
             date_columns=series.date_columns,
             date_order=series.date_order,
-            interval=series.timeline.interval,
+            interval=series.grid.spacing.interval,
+            spacing=list(series.grid.spacing),
             season=season,
             horizon=horizon,
             patch=patch,
@@ -181,14 +184,28 @@ class Forecast(Task[Windows]):
             unsigned=(np.nanmin(train, axis=0) >= 0).tolist(),
         )
 
-    def _read(self, path: str) -> Series:
+    def _series(self, source: Source, targets: Sequence[str] | None, covariates: Sequence[str], **known: Any) -> Series:
+        """Read a table, without any rows after the last value to forecast from."""
+        dates = {name: getattr(self.settings, name) for name in ("date", "date_format", "every")}
+        (series,) = read_series(source, targets, covariates, options=self.table_options, **dates, **known)
+        if 0 < series.observed < len(series.values) and self.run_format > 1:
+            tell_user(f"{source}: the last {len(series.values) - series.observed} step(s) count as the future.")
+            return replace(series, values=series.values[: series.observed])
+        return series
+
+    def _read(self, path: Source) -> Series:
         fitted = self.fitted
-        series = read_series(
-            Path(path), fitted["columns"], (), self.settings.date, self.settings.date_format, fitted["date_order"]
+        targets, spacing = fitted["targets"], Spacing(*fitted["spacing"]) if "spacing" in fitted else None
+        series = self._series(
+            path,
+            fitted["columns"][:targets],
+            fitted["columns"][targets:],
+            date_order=fitted["date_order"],
+            spacing=spacing,
         )
-        if series.timeline.unit and series.timeline.interval != fitted["interval"] and fitted["date_columns"]:
+        if series.grid.spacing.unit and series.grid.spacing.interval != fitted["interval"] and fitted["date_columns"]:
             raise DataError(
-                f"the rows of {path} are {series.timeline.interval} apart, but the model was trained on steps of "
+                f"the rows of {path} are {series.grid.spacing.interval} apart, but the model was trained on steps of "
                 f"{fitted['interval']}. Resample the table."
             )
         return series
@@ -203,15 +220,15 @@ class Forecast(Task[Windows]):
             series = self._continued(series, used, file)[0]
         return series
 
-    def _continued(self, earlier: Series, used: int, path: str) -> tuple[Series, int]:
+    def _continued(self, earlier: Series, used: int, path: Source) -> tuple[Series, int]:
         """Append a later file to the rows that lead up to it. Returns the series, and the file's first step in it.
 
         The first `used` steps of `earlier` belong to other parts.
         """
         later, steps = self._read(path), len(earlier.values)
-        first = later.timeline.at(np.array([0]))
-        if earlier.date_columns and (later.timeline.unit or first[0] > 1):  # row numbers start afresh in each file
-            times = earlier.timeline.at(np.arange(used - 1, steps + self.fitted["season"] + 1))
+        first = later.grid.at(np.array([0]))
+        if earlier.date_columns and (later.grid.spacing.unit or first[0] > 1):  # row numbers start afresh in each file
+            times = earlier.grid.at(np.arange(used - 1, steps + self.fitted["season"] + 1))
             if first.dtype.kind != times.dtype.kind or first[0] <= times[0]:
                 raise DataError(
                     f"{path} starts at {format_times(first)[0]}, but it must come after "
@@ -231,13 +248,13 @@ class Forecast(Task[Windows]):
         gap = np.full((max(0, start - steps), len(earlier.names)), np.nan)
         return replace(earlier, values=np.concatenate([earlier.values[:start], gap, later.values])), start
 
-    def _file_windows(self, series: Series, start: int, path: str) -> Windows:
+    def _file_windows(self, series: Series, start: int, path: Source) -> Windows:
         """The windows of a file that starts at step `start`. If that is 0, its first rows serve only as the past."""
         steps = len(series.values)
         if not start:
             start = max(self.fitted["season"], min(self.fitted["context"], steps - self.fitted["horizon"]))
             path = f"{path}, after the {start} rows that are looked back on,"
-        return self._windows(series, start, steps, path)
+        return self._windows(series, start, steps, str(path))
 
     def _windows(self, series: Series, start: int, end: int, source: str) -> Windows:
         """Every window whose horizon lies between these steps. If few fit, those that `end` cuts short count too."""
@@ -307,19 +324,21 @@ def _season(values: np.ndarray) -> int:
     return int(correlation.argmax()) if correlation.max() > max(0.1, 4 / math.sqrt(len(changes))) else 1
 
 
-def _outputs(options: PredictOptions) -> tuple[Path | None, Path]:
-    """The file for the table, or None if it is printed, and the file for the plot."""
+def _plot_path(options: PredictOptions) -> Path | None:
+    """The file for the plot. A run without a folder draws one only if `out` is given."""
     if options.out is None:
-        table, plot = None, options.run / "forecast.png"
+        if options.run is None:
+            return None
+        plot = options.run / "forecast.png"
     elif options.out.suffix.lower() == ".png":
-        return None, options.out
+        return options.out
     else:
-        table, plot = options.out, options.out.with_suffix(".png")
+        plot = options.out.with_suffix(".png")
         if plot.exists() and not options.overwrite:
             raise FileExistsError(f"{plot} exists. Choose another --out, or add --overwrite.")
     # The user did not name this file, so it may replace an earlier forecast's plot and nothing else.
     names = itertools.chain([plot], (plot.with_stem(f"{plot.stem}-{number}") for number in itertools.count(2)))
-    return table, next(name for name in names if not os.path.lexists(name) or plots.is_own_plot(name, PLOT_KIND))
+    return next(name for name in names if not os.path.lexists(name) or plots.is_own_plot(name, PLOT_KIND))
 
 
 def _plot(path: Path, series: Series, times: np.ndarray, forecast: np.ndarray) -> None:
@@ -330,7 +349,7 @@ def _plot(path: Path, series: Series, times: np.ndarray, forecast: np.ndarray) -
     figure = Figure(figsize=(9, 1.5 + 1.5 * count), layout="constrained")
     for number, axes in enumerate(figure.subplots(count, sharex=True, squeeze=False)[:, 0]):
         middle, lower, upper = forecast[:, number]
-        axes.plot(series.timeline.at(shown), series.values[shown, number], color="black", linewidth=1, label="observed")
+        axes.plot(series.grid.at(shown), series.values[shown, number], color="black", linewidth=1, label="observed")
         axes.plot(times, middle, marker="." if len(times) < 25 else None, label="forecast")
         axes.fill_between(times, lower, upper, alpha=0.25, label=f"{LEVEL:.0%} interval")
         axes.set_title(series.names[number], loc="left", parse_math=False)

@@ -25,9 +25,9 @@ from grukit.tasks.builtin.words import separate_words
 from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.sources import is_path, read_text
 from grukit.tasks.data.splits import Splits, report_overlap, split_sizes
-from grukit.tasks.data.tables.reading import SPREADSHEETS, TextTable
+from grukit.tasks.data.tables.reading import is_table
 from grukit.tasks.data.tables.sentence_pairs import Pair, read_pairs, sentence
-from grukit.tasks.settings import PredictOptions
+from grukit.tasks.settings import InMemory, PredictOptions, Source
 from grukit.tasks.task import Scores, Task
 
 SUBWORDS = 3_000  # for each language; the output layer is the largest product of a step
@@ -81,7 +81,7 @@ class Translate(Task[Sentences]):
             groups[_key(pair.source)].append(pair)
         given = {name: self._read_pairs(path)[0] for name, path in settings.given_files.items()}
         shared = {_key(pair.source) for pairs in given.values() for pair in pairs} & groups.keys()
-        report_overlap(settings.data, len(shared), len(groups), "source sentence")
+        report_overlap(str(settings.data), len(shared), len(groups), "source sentence")
         keys = sorted(groups.keys() - shared)
         share = min(0.1, MAX_HELD_OUT / len(keys))
         sizes = split_sizes(settings, len(keys), "source sentence(s)", (share, share))
@@ -95,8 +95,8 @@ class Translate(Task[Sentences]):
             self._encode(given.get("test", test), "the test part"),
         )
 
-    def read(self, path: str) -> Sentences:
-        return self._encode(self._read_pairs(path)[0], path)
+    def read(self, source: Source) -> Sentences:
+        return self._encode(self._read_pairs(source)[0], str(source))
 
     def build(self) -> EncoderDecoder:
         return EncoderDecoder(self.settings, len(self._subwords["source"]), len(self._subwords["target"]))
@@ -129,15 +129,22 @@ class Translate(Task[Sentences]):
         """Translate each line of the input into one line. An empty line stays empty."""
         if options.input is None:
             raise ArgumentError("give a sentence to translate, or a file with one sentence on each line")
-        is_file = is_path(options.input) and Path(options.input).is_file()
-        if is_file and options.input.lower().removesuffix(".gz").endswith((".csv", *SPREADSHEETS)):
-            raise DataError(f"{options.input} is a table. Save its sentences as a .txt file, one on each line.")
-        lines = (read_text(Path(options.input)) if is_file else options.input).removesuffix("\n").split("\n")
-        table = TextTable(Path(options.input if is_file else "the input"), {}, range(1, len(lines) + 1))
+        if isinstance(given := options.input, InMemory):
+            name, lines = (
+                given.name,
+                [" ".join(str(line).split()) for line in np.ravel(np.array(given.content, object))],
+            )
+        elif is_path(given) and Path(given).is_file():
+            if is_table(given) and not given.lower().removesuffix(".gz").endswith(".tsv"):
+                raise DataError(f"{given} is a table. Save its sentences as a .txt file, one on each line.")
+            name, lines = given, read_text(Path(given), self.settings.encoding).removesuffix("\n").split("\n")
+        else:
+            name, lines = "the input", given.removesuffix("\n").split("\n")
         if tabbed := sum("\t" in line.strip() for line in lines):
-            tell_user(f"{table.path}: {tabbed:,} line(s) have a tab. Only what stands before it is translated.")
-        texts = [sentence(line.strip().partition("\t")[0], table, row) for row, line in enumerate(lines)]
-        sources = self._tokens("source", [*map(self._composed, texts)], str(table.path))
+            tell_user(f"{name}: {tabbed:,} line(s) have a tab. Only what stands before it is translated.")
+        where = lambda row: f"{name}, line {row + 1}"  # noqa: E731
+        texts = [sentence(line.strip().partition("\t")[0], where, row) for row, line in enumerate(lines)]
+        sources = self._tokens("source", [*map(self._composed, texts)], name)
         for start in range(0, len(sources), 4 * SEARCHED_ROWS):
             block = sources[start : start + 4 * SEARCHED_ROWS]
             yield "".join(f"{line}\n" for line in self._translate(model, block, options.beam or BEAM))
@@ -146,11 +153,11 @@ class Translate(Task[Sentences]):
     def _subwords(self) -> dict[str, SentencePieceProcessor]:
         return {side: SentencePieceProcessor(model_proto=base64.b64decode(self.fitted[side])) for side in Pair._fields}
 
-    def _read_pairs(self, path: str) -> tuple[list[Pair], list[str]]:
+    def _read_pairs(self, path: Source) -> tuple[list[Pair], list[str]]:
         source, target = self.settings.input or (None,), self.settings.label or (None,)
         if len(source) > 1 or len(target) > 1:
             raise ArgumentError("translation takes one --input column and one --label column")
-        pairs, columns = read_pairs(Path(path), source[0], target[0], self.fitted.get("columns", ()))
+        pairs, columns = read_pairs(path, source[0], target[0], self.fitted.get("columns", ()), self.table_options)
         return [Pair(*map(self._composed, pair)) for pair in pairs], columns
 
     def _composed(self, text: str) -> str:

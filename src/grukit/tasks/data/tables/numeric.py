@@ -1,97 +1,127 @@
 """The numbers in a table's columns, with a decimal point or a decimal comma, and with missing values."""
 
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
+import pandas as pd
 
 from grukit.errors import DataError
-from grukit.tasks.data.tables.reading import NUMBER, TextTable
+from grukit.tasks.data.messages import tell_user
+from grukit.tasks.data.tables.table import SourceTable, as_text
 
-MISSING = re.compile(r"|[-–—?.]+|n/?a|n\.a\.|nan|null|none|missing|#[a-z/0]+[!?]?", re.IGNORECASE)
-GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+([.,]\d*)?") for mark in ".,"}
-SPACED = re.compile(r"(?<=\d)[ '’](?=\d{3}(\D|$))")
-ACCOUNTING = re.compile(r"^\(([\d.,]+)\)$|^([\d.,]+)-$")  # negative numbers: (12) and 12-
-UNITS = "$€£¥₹% "
+NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
+MISSING = re.compile(r"|[-–—?.:*]+|n/?a|n\.a\.|<na>|na[nt]|null|none|missing|\\N|#[a-z/0]+[!?]?", re.IGNORECASE)
+MISSING_CODE = re.compile(r"-?9{2,}(\.9+)?|-[1-9]0{2,}|-?3276[78]|65535|-1")  # numbers that stand for no reading
+UNITS = r"[$€£¥₹%°\s]|(?<=°)[CF]|\b(?:USD|EUR|GBP|CHF)\b"
+THOUSANDS_MARK = {".": ",", ",": "."}
+GROUPED = {
+    ".": r"[+-]?[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}(?:\.\d*)?",  # Indian groups have two digits
+    ",": r"[+-]?[1-9]\d{0,2}(?:\.\d{3})+(?:,\d*)?",
+}
 
 
-def is_numeric(cells: Sequence[str]) -> bool:
+def is_numeric(cells: Sequence[str] | pd.Series, missing: Collection[str] = ()) -> bool:
     """Whether most of the cells that are filled hold a number. The others are then mistakes, and get reported."""
-    filled = [cell for cell in cells if not MISSING.fullmatch(cell)]
-    sample = filled[:: len(filled) // 200 + 1]
-    return 2 * sum(_number(cell, ".") is not None or _number(cell, ",") is not None for cell in sample) > len(sample)
+    if pd.api.types.is_numeric_dtype(column := pd.Series(cells)):
+        return bool(column.notna().any())
+    for stride in (len(column) // 200 + 1, 1):  # a sample will do, unless nearly all of the column is empty
+        texts = [
+            text for text in map(as_text, column.iloc[::stride]) if not (MISSING.fullmatch(text) or text in missing)
+        ]
+        if texts:
+            break
+    plain = sum(bool(NUMBER.fullmatch(text)) for text in texts)
+    if 2 * plain > len(texts):
+        return True
+    sample = pd.Series(texts, dtype=object).str[:100]
+    return bool(2 * (np.isfinite(_parse(sample, ".")) | np.isfinite(_parse(sample, ","))).sum() > len(texts))
 
 
-def read_numbers(table: TextTable, names: Sequence[str]) -> np.ndarray:
+def numeric_columns(table: SourceTable, names: Sequence[str]) -> list[str]:
+    return [name for name in names if is_numeric(table.cells[name], table.options.missing or ())]
+
+
+def read_numbers(table: SourceTable, names: Sequence[str]) -> np.ndarray:
     """Read columns as a float64 array of (rows, columns), with NaN where a value is missing."""
     readings = {name: _readings(table, name) for name in names}
-    marks = {mark for found in readings.values() if len(found) == 1 for mark in found}
+    shown = {mark for found in readings.values() if len(found) == 1 for mark in found} - {""}
     columns = []
     for name, found in readings.items():
         if len(found) == 2 and not np.array_equal(found["."], found[","], equal_nan=True):
-            # 1,234 and 1.234 are ambiguous. The other columns decide, or else the separator's usual mark.
-            row = int(np.flatnonzero(np.abs(found["."] - found[","]) > 0)[0])
-            cell = table.columns[name][row]
-            custom = {"," if table.separator == ";" else "."} & set(cell)
-            if len(marks or custom) != 1:
-                raise DataError(
-                    f"{table.where(row)}: {cell!r} in column {name!r} could be {found['.'][row]:g} or "
-                    f"{found[','][row]:g}. Save the numbers without thousands separators, or with a fourth decimal."
-                )
-            found = {mark: found[mark] for mark in marks or custom}
-        columns.append(next(iter(found.values())))
+            found = {(mark := _settled_mark(table, name, found, shown)): found[mark]}
+        columns.append(_without_codes(table, name, next(iter(found.values()))))
     return np.stack(columns, axis=1)
 
 
-def _readings(table: TextTable, name: str) -> dict[str, np.ndarray]:
-    """The column's values under each decimal mark that fits all of its cells."""
-    cells = table.columns[name]
-    found, failures = {}, []
-    for mark in ".,":
-        if mark == "." and (plain := _plain(cells)) is not None:
-            found[mark] = plain
-            continue
-        values = np.empty(len(cells))
-        for row, cell in enumerate(cells):
-            if (value := _number(cell, mark)) is None:
-                failures.append(row)
-                break
-            values[row] = value
-        else:
-            found[mark] = values
-    if not found:
-        row = max(failures)
-        mixed = any(_number(cells[row], mark) is not None for mark in ".,")
-        cause = "has another decimal mark than the rows above" if mixed else "is not a finite number"
+def _settled_mark(table: SourceTable, name: str, found: dict[str, np.ndarray], shown: set[str]) -> str:
+    """1,234 and 1.234 are ambiguous. The other columns decide, or else a separator that only one mark goes with."""
+    row = np.flatnonzero(np.abs(found["."] - found[","]) > 0)[0]
+    cell = table.text(name).iloc[row]
+    customs = {";": ",", ",": ".", "": ".", " ": "."}
+    custom = {customs.get(table.separator, "." if table.options.run_format == 1 else "")} & set(cell)
+    if len(marks := (shown or custom) if table.separator else (custom or shown)) != 1:
         raise DataError(
-            f"{table.where(row)}: {cells[row][:40]!r} in column {name!r} {cause}. Correct it or empty the cell."
+            f"{table.where(row)}: {cell!r} in column {name!r} could be {found['.'][row]:g} or {found[','][row]:g}. "
+            "Give the decimal mark with --decimal . or --decimal ,"
         )
-    return found
+    if not shown and marks == {","}:
+        tell_user(
+            f"{table.where(row)}: read {cell!r} as {found[','][row]:g}. If commas part thousands, add --decimal ."
+        )
+    return marks.copy().pop()
 
 
-def _plain(cells: Sequence[str]) -> np.ndarray | None:
-    """Read a column at once if every cell is a number as Python writes it. Otherwise return None."""
-    try:
-        values = np.array(cells, dtype=np.float64)
-    except ValueError:
-        return None
-    return None if np.isinf(values).any() else values
+def _readings(table: SourceTable, name: str) -> dict[str, np.ndarray]:
+    """The column's values under each decimal mark that fits all of its cells, or under "" if it needs no parsing."""
+    if pd.api.types.is_numeric_dtype(column := table.cells[name]):
+        readings = {"": column.to_numpy(np.float64, na_value=np.nan)}
+    else:
+        rows, distinct = pd.factorize(table.text(name))
+        cells = pd.Series(distinct, dtype=object).replace(list(table.options.missing or ()), "")
+        readings = {mark: _parse(cells, mark)[rows] for mark in table.options.decimal or ".,"}
+    if found := {mark: values for mark, values in readings.items() if not np.isinf(values).any()}:
+        return found
+    row = max(np.isinf(values).argmax() for values in readings.values())
+    cell = table.text(name).iloc[row][:40]
+    problem = f"{table.where(row)}: {cell!r} in column {name!r}"
+    if is_numeric([cell]) and re.search("[.,]", cell):
+        raise DataError(f"{problem} has another decimal mark than the rows above, or than --decimal. Correct it.")
+    raise DataError(f"{problem} is not a finite number. Correct it or, if it means no value, add --missing {cell!r}.")
 
 
-def _number(cell: str, decimal_mark: str) -> float | None:
-    if not (cell.isdecimal() or (decimal_mark == "." and NUMBER.fullmatch(cell))):
-        if MISSING.fullmatch(cell):
-            return np.nan
-        cell = SPACED.sub("", unicodedata.normalize("NFKC", cell).replace("−", "-").strip(UNITS))
-        cell = ACCOUNTING.sub(r"-\1\2", cell)
-        thousands_mark = "," if decimal_mark == "." else "."
-        if thousands_mark in cell:
-            grouped = GROUPED[thousands_mark].fullmatch(cell)
-            if not grouped or thousands_mark in (grouped[2] or ""):
-                return None
-        cell = cell.replace(thousands_mark, "").replace(decimal_mark, ".")
-        if not NUMBER.fullmatch(cell):
-            return None
-    value = float(cell)
-    return None if abs(value) == np.inf else value
+def _parse(cells: pd.Series, decimal_mark: str) -> np.ndarray:
+    """The cells' values: NaN where one is missing, and infinite where it is no number under this decimal mark."""
+    values = np.full(len(cells), np.inf)
+    plain = cells.str.fullmatch(NUMBER if decimal_mark == "." else r"[+-]?\d+").to_numpy(bool)
+    values[plain] = cells[plain].astype(float)
+    if plain.all():
+        return values
+    rest = cells[~plain].str.normalize("NFKC").str.replace("−", "-")
+    rest = rest.str.replace(r"(?<=\d)[ '’](?=\d{3}(?:\D|$))", "", regex=True)
+    rest = rest.str.replace(rf"(?<!\d)(?:{UNITS})|(?:{UNITS})(?!\d)", "", regex=True)
+    rest = rest.str.replace(r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2", regex=True)  # as accountants write -12
+    thousands = THOUSANDS_MARK[decimal_mark]
+    fits = ~rest.str.contains(thousands, regex=False) | rest.str.fullmatch(GROUPED[decimal_mark])
+    digits = rest.str.replace(thousands, "").str.replace(decimal_mark, ".")
+    numbers = digits.where(fits & digits.str.fullmatch(NUMBER), "inf").astype(float)
+    values[~plain] = numbers.mask(rest.str.fullmatch(MISSING))
+    return values
+
+
+def _without_codes(table: SourceTable, name: str, values: np.ndarray) -> np.ndarray:
+    """Blank the numbers that --missing names. Without it, ask about a code such as -999 far from all other values."""
+    if table.options.missing:
+        codes = _parse(pd.Series(table.options.missing, dtype=object), table.options.decimal or ".")
+        return np.where(np.isin(values, codes), np.nan, values)
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if len(distinct) > 5 and table.options.run_format > 1:
+        for end, rest in ((0, distinct[1:]), (-1, distinct[:-1])):
+            code, gap = distinct[end], abs(distinct[end] - rest[end])
+            apart = gap > np.ptp(rest) or (code <= -99 and rest[0] > code / 4)
+            if apart and MISSING_CODE.fullmatch(text := f"{code:.12g}") and (counts[end] > 1 or "999" in text):
+                raise DataError(
+                    f"{table.where((values == code).argmax())}: {text} in column {name!r} lies far from its other "
+                    f"values, and may stand for no reading. If so, add --missing {text}. If not, add --missing none."
+                )
+    return values

@@ -1,14 +1,15 @@
 """Sentences with their translations, from a table with or without a header."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few
-from grukit.tasks.data.sources import unpack
-from grukit.tasks.data.tables.reading import TextTable, read_rows, table_from
+from grukit.tasks.data.tables.header import table_from
+from grukit.tasks.data.tables.reading import read_rows
+from grukit.tasks.data.tables.table import DEFAULT_OPTIONS, SourceTable, TableOptions
+from grukit.tasks.settings import Source
 
 MAX_CHARACTERS = 2_000  # of one sentence
 
@@ -27,48 +28,53 @@ class Pair(NamedTuple):
 
 
 def read_pairs(
-    path: Path, source: str | None = None, target: str | None = None, trained: Sequence[str] = ()
+    path: Source,
+    source: str | None = None,
+    target: str | None = None,
+    trained: Sequence[str] = (),
+    options: TableOptions = DEFAULT_OPTIONS,
 ) -> tuple[list[Pair], list[str]]:
     """The pairs, and the names of their two columns.
 
     `source` and `target` name columns, by header or number. Without them, the names `trained` on are used.
     """
-    table = _read_table(path, {name.casefold() for name in (source, target) if name and not name.isdecimal()})
+    table = _read_table(path, options, {name.casefold() for name in (source, target) if name and not name.isdecimal()})
     names = [name for wanted in trained if not wanted.isdecimal() for name in table.named([wanted.casefold()])]
     if len(names) != 2 or source or target:
         names = [*_choose_columns(table, source, target)]
-    rows = zip(*(table.columns[name] for name in names), strict=True)
-    table = table.without([row for row, cells in enumerate(rows) if not all(cells)], "with an empty side")
-    sides = ([sentence(cell, table, row) for row, cell in enumerate(table.columns[name])] for name in names)
+    table = table.without((table.text(names[0]) == "") | (table.text(names[1]) == ""), "with an empty side")
+    sides = ([sentence(cell, table.where, row) for row, cell in enumerate(table.text(name))] for name in names)
     return list(map(Pair, *sides)), names
 
 
-def sentence(text: str, table: TextTable, row: int) -> str:
+def sentence(text: str, where: Callable[[int], str], row: int) -> str:
     """Check a sentence's length, and put it on one line with single spaces."""
     if len(text) > MAX_CHARACTERS:
         raise DataError(
-            f"{table.where(row)}: {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Cut it into sentences."
+            f"{where(row)}: {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Cut it into sentences."
         )
     return " ".join(text.split())
 
 
-def _read_table(path: Path, asked: set[str]) -> TextTable:
-    rows, separator = read_rows(unpack(path))
-    first = next((number for number, row in enumerate(rows) if row.width > 1), None)
-    if first is None:
+def _read_table(path: Source, options: TableOptions, asked: set[str]) -> SourceTable:
+    if isinstance(rows := read_rows(path, options), SourceTable):
+        return rows
+    if not (rows.widths > 1).any():
         raise DataError(
             f"{path} has one column. Put each sentence and its translation on one line, with a tab between."
         )
+    first = int((rows.widths > 1).argmax())
     known = SOURCE_NAMES | TARGET_NAMES | {*LANGUAGES.split()}
-    named = [cell.casefold() for cell in rows[first].cells]
+    named = [cell.casefold() for cell in rows.cells[first]]
     has_header = bool(asked & {*named}) or sum(name.replace("_", " ").partition(" ")[0] in known for name in named) > 1
     has_header &= not any(name.endswith((".", "!", "?")) for name in named)
-    table = table_from(path, rows, separator, first, has_header, lenient=True)
-    return replace(table, columns={name: cells for name, cells in table.columns.items() if any(cells)})
+    header = range(first, first + (has_header if options.header is None else options.header))
+    table = table_from(rows, options, header, lenient=True)
+    return replace(table, cells=table.cells.loc[:, (table.cells != "").any()])
 
 
-def _choose_columns(table: TextTable, source: str | None, target: str | None) -> tuple[str, str]:
-    names = list(table.columns)
+def _choose_columns(table: SourceTable, source: str | None, target: str | None) -> tuple[str, str]:
+    names = table.names
 
     def find(name: str | None, usual: set[str]) -> str | None:
         if name is None:

@@ -3,17 +3,19 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few, tell_user
-from grukit.tasks.data.sources import unpack
-from grukit.tasks.data.tables.dates import DATE_NAMES, DATE_PARTS, date_columns, is_date, read_dates
-from grukit.tasks.data.tables.numeric import MISSING, is_numeric, read_numbers
-from grukit.tasks.data.tables.reading import TextTable, read_table
-from grukit.tasks.data.tables.timeline import Timeline, fit_timeline, format_times
+from grukit.tasks.data.tables.dates import DATE_NAMES, DATE_PARTS, are_dates, date_columns, read_dates
+from grukit.tasks.data.tables.numeric import MISSING, is_numeric, numeric_columns, read_numbers
+from grukit.tasks.data.tables.reading import read_table
+from grukit.tasks.data.tables.table import DEFAULT_OPTIONS, SourceTable, TableOptions
+from grukit.tasks.data.tables.time_grid import Spacing, TimeGrid, fit_spacing, format_times, place_on_grid, step_starts
+from grukit.tasks.settings import Source
 
 MAX_STEPS_PER_ROW = 10  # sparser rows are not taken for an even series with gaps
 SPREADSHEET_EPOCH = np.datetime64("1899-12-30", "us")
@@ -24,85 +26,121 @@ MAX_VALUE = 1e100  # its square still sums in float64
 
 @dataclass(frozen=True)
 class Series:
+    """The columns of a table, or of its rows with one id, on a grid of times."""
+
     names: list[str]
     targets: int  # the number of leading columns that are forecast
-    values: np.ndarray  # (steps, series) in float64
-    timeline: Timeline
+    values: np.ndarray  # (steps, columns) in float64
+    grid: TimeGrid
     date_columns: list[str]
     date_order: str | None
+    id: dict[str, object]  # the value of each --id column
+
+    @property
+    def observed(self) -> int:
+        """The steps up to the last value of a target. Any later rows are the future, and may hold known inputs."""
+        return int(np.flatnonzero(~np.isnan(self.values[:, : self.targets]).all(axis=1)).max(initial=-1)) + 1
+
+
+class TimedRows(NamedTuple):
+    """A table's rows, grouped by id in order of first appearance, and oldest first within each id."""
+
+    rows: np.ndarray  # positions in the table
+    groups: np.ndarray
+    times: np.ndarray
 
 
 def read_series(
-    path: Path,
+    source: Source,
     targets: Sequence[str] | None = None,
     covariates: Sequence[str] = (),
+    *,
+    id: Sequence[str] | None = None,
     date: Sequence[str] | None = None,
     date_format: str | None = None,
     date_order: str | None = None,
-) -> Series:
-    """Read the `targets`, which by default are all columns of numbers, and after them any other `covariates`."""
-    expected = [name.casefold() for name in (*DATE_NAMES, *DATE_PARTS, *(targets or ()), *(date or ()))]
-    table = read_table(unpack(path), expected)
-    dated = [table.find(name) for name in date] if date else date_columns(table)
-    if not dated and len(table.columns) > 1:
-        dated = [name for name in list(table.columns)[:1] if table.counts_rows(name)]
-    extra = [table.find(name) for name in covariates]
-    names = [table.find(name) for name in targets] if targets else _numeric_columns(table, dated)
+    every: str | None = None,
+    spacing: Spacing | None = None,
+    options: TableOptions = DEFAULT_OPTIONS,
+) -> list[Series]:
+    """Read the `targets`, which by default are all other columns of numbers, and after them the `covariates`.
+
+    There is one `Series` for each id, or one in all. `date_order` and `spacing` are those of an earlier file.
+    """
+    expected = [name.casefold() for name in (*DATE_NAMES, *DATE_PARTS, *(targets or ()), *(date or ()), *(id or ()))]
+    table = read_table(source, expected, options)
+    ids, extra = [table.find(name) for name in id or ()], [table.find(name) for name in covariates]
+    dated = [table.find(name) for name in date] if date else [n for n in date_columns(table) if n not in ids]
+    if not dated and len(table.names) > 1:
+        dated = [name for name in table.names[:1] if table.counts_rows(name)]
+    names = [table.find(name) for name in targets] if targets else measured_columns(table, [*dated, *ids, *extra])
     names, count = list(dict.fromkeys([*names, *extra])), len({*names})
-    if dated:
-        undated = [row for row, cell in enumerate(table.columns[dated[0]]) if MISSING.fullmatch(cell)]
-        table = table.without(undated, f"with nothing in column {dated[0]!r}")
-    times, order = _times(table, dated, date_format, date_order)
+    for name in (*ids, *dated[:1]):
+        blank = table.text(name) == "" if name in ids else table.text(name).str.fullmatch(MISSING)
+        table = table.without(blank, f"with nothing in column {name!r}")
+    groups = group_numbers(table, ids)
+    times, order = read_times(table, dated, groups, date_format, date_order)
     values = read_numbers(table, names)
     for row, column in np.argwhere(abs(values) > MAX_VALUE)[:1]:
         raise DataError(f"{table.where(row)}: the value of {names[column]!r} is above the limit of {MAX_VALUE:g}.")
     if missing := {name: gaps for name, gaps in zip(names, np.isnan(values).sum(0), strict=True) if gaps}:
         counts = first_few(f"{name}: {gaps}" for name, gaps in missing.items())
         tell_user(
-            f"{path}: values are missing ({counts}). The model sees the value before each, and is not scored on it."
+            f"{table.path}: values are missing ({counts}). The model sees the value before each, and is not scored on "
+            "it."
         )
-    rows = _oldest_first(table, times, values)
-    timeline, steps = fit_timeline(times[rows])
-    even = np.full((_step_count(table, rows, timeline, steps), len(names)), np.nan)
-    even[steps.astype(np.int64)] = values[rows]
-    return Series(names, count, even, timeline, dated, order)
+    times, asked = step_starts(times, every) if every else (times, None)
+    timed, values = _one_row_a_time(table, oldest_first(table, groups, times), values, every)
+    runs = np.split(np.arange(len(values)), np.flatnonzero(np.diff(timed.groups)) + 1)
+    spacing = _spacing(table, [timed.times[run] for run in runs], asked, spacing)
+    placed = [place_on_grid(timed.times[run], spacing) for run in runs]
+    _check_steps(table, timed, np.concatenate([steps for _, steps in placed]), spacing)
+    found, keys = [], table.cells[ids].iloc[timed.rows[[run[0] for run in runs]]].to_dict("records") or [{}]
+    for run, (grid, steps), key in zip(runs, placed, keys, strict=True):
+        even = np.full((int(steps[-1]) + 1, len(names)), np.nan)
+        even[steps.astype(np.int64)] = values[run]
+        found.append(Series(names, count, even, grid, dated, order, key))
+    return found
 
 
-def _numeric_columns(table: TextTable, taken: Sequence[str]) -> list[str]:
-    others = [name for name in table.columns if name not in taken]
-    first = next(iter(table.columns))
-    names = [
-        name
-        for name in others
-        if is_numeric(table.columns[name])
-        and not (
-            len(others) > 1
-            and (name.casefold() in DATE_PARTS + ROW_NUMBERS or (name == first and table.counts_rows(name)))
-        )
-    ]
+def group_numbers(table: SourceTable, ids: Sequence[str]) -> np.ndarray:
+    """For each row, the number of its id, in order of first appearance."""
+    if not ids:
+        return np.zeros(len(table), np.int64)
+    return pd.MultiIndex.from_arrays([table.text(name) for name in ids]).factorize()[0]
+
+
+def measured_columns(table: SourceTable, taken: Sequence[str]) -> list[str]:
+    """The columns of numbers, but for those that are `taken`, row numbers and parts of the date."""
+    others = [name for name in table.names if name not in taken]
+
+    def is_count(name: str) -> bool:
+        is_index = name == table.row_names and table.options.run_format > 1
+        return is_index or name.casefold() in DATE_PARTS + ROW_NUMBERS or (name == first and table.counts_rows(name))
+
+    first = table.names[0]
+    names = [name for name in numeric_columns(table, others) if len(others) == 1 or not is_count(name)]
     if not names:
-        raise DataError(
-            f"{table.path} has no column of numbers to forecast. Its columns are {first_few(table.columns)}."
-        )
+        raise DataError(f"{table.path} has no column of numbers to forecast. Its columns are {first_few(table.names)}.")
     if unused := [name for name in others if name not in names]:
         tell_user(f"{table.path}: left out the column(s) {first_few(unused)}, which hold no series of numbers.")
     return names
 
 
-def _times(
-    table: TextTable, names: list[str], spelling: str | None, order: str | None
+def read_times(
+    table: SourceTable, names: Sequence[str], groups: np.ndarray, spelling: str | None, order: str | None
 ) -> tuple[np.ndarray, str | None]:
+    """Each row's time, as a date or a plain number, and the order of day and month where the dates have one."""
     if not names:
         if spelling:
             raise DataError(f"{table.path}: found no column for --date-format. Name it with --date.")
-        empty = table.lines[-1] - table.lines[0] + 1 - len(table)
+        empty = table.cells.index[-1] - table.cells.index[0] + 1 - len(table)
         skipped = f" Skipped {empty} empty line(s): write NA for a missing value." if empty else ""
         tell_user(f"{table.path}: found no dates, so the rows are taken as even steps, oldest first.{skipped}")
-        return np.arange(1.0, len(table) + 1), None
-    cells = table.columns[names[0]]
-    ends = (cells[0], cells[-1])
+        return pd.Series(groups).groupby(groups).cumcount().to_numpy(float) + 1, None
+    ends = table.text(names[0]).iloc[[0, -1]].tolist()
     plain = all(re.fullmatch(r"-?\d*[.,]\d{1,3}|-?\d+[.,]\d{5,}|-?\d{1,4}", cell) for cell in ends)
-    if len(names) == 1 and not spelling and is_numeric(cells) and (plain or not all(map(is_date, ends))):
+    if len(names) == 1 and not spelling and is_numeric(table.cells[names[0]]) and (plain or not are_dates(ends).all()):
         numbers = read_numbers(table, names)[:, 0]
         if SERIAL_NAME.search(names[0]) and 10_000 < numbers.min() <= numbers.max() < 100_000:
             tell_user(f"{table.path}: read the numbers in column {names[0]!r} as a spreadsheet's dates.")
@@ -111,40 +149,79 @@ def _times(
     return read_dates(table, names, spelling, order)
 
 
-def _oldest_first(table: TextTable, times: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The rows in order of time, without those that only repeat another."""
-    rows = np.argsort(times, kind="stable")
-    if (np.diff(rows) < 0).any():
+def oldest_first(table: SourceTable, groups: np.ndarray, times: np.ndarray) -> TimedRows:
+    rows = np.lexsort((times, groups))
+    if ((np.diff(rows) < 0) & (np.diff(groups[rows]) == 0)).any():
         tell_user(f"{table.path}: sorted the rows by date, oldest first.")
-    repeats = np.flatnonzero(times[rows[1:]] == times[rows[:-1]])
-    for first, second in zip(rows[repeats], rows[repeats + 1], strict=True):
-        if not np.array_equal(values[first], values[second], equal_nan=True):
-            raise DataError(
-                f"{table.where(second)}: {format_times(times[[second]])[0]} is also on line {table.lines[first]}, "
-                "with other values. Keep one row for each date, and give each series a column of its own."
-            )
-    table.without(rows[repeats + 1].tolist(), "that repeat another row")
-    rows = np.delete(rows, repeats + 1)
-    if len(rows) < 2:
-        raise DataError(f"{table.path} has one date only, which is no series.")
-    return rows
+    return TimedRows(rows, groups[rows], times[rows])
 
 
-def _step_count(table: TextTable, rows: np.ndarray, timeline: Timeline, steps: np.ndarray) -> int:
-    """Check that each row lies on a step of its own, and return the number of steps that the rows span."""
-    advice = "Correct its date or resample the table. Without a column of dates, the rows count as even steps."
-    gaps = np.diff(steps)
-    for row in rows[1:][(steps[1:] % 1 != 0) | (gaps == 0)][:1]:
-        raise DataError(f"{table.where(row)}: the rows are {timeline.interval} apart, but not this one. {advice}")
-    count, after_gap = int(steps[-1]) + 1, rows[gaps.argmax() + 1]
-    if count > MAX_STEPS_PER_ROW * len(rows):
+def _one_row_a_time(
+    table: SourceTable, timed: TimedRows, values: np.ndarray, every: str | None
+) -> tuple[TimedRows, np.ndarray]:
+    """Merge the rows that share a time: copies, those in one step of --every, and the hour that clocks repeat."""
+    rows, groups, times = timed
+    values = values[rows]
+    repeats = np.append(False, (np.diff(groups) == 0) & (times[1:] == times[:-1]))
+    above = np.roll(values, 1, axis=0)
+    differ = np.flatnonzero(repeats & ~((values == above) | (np.isnan(values) & np.isnan(above))).all(axis=1))
+    if len(differ) and not every and not _clocks_go_back(times, differ):
         raise DataError(
-            f"{table.where(after_gap)}: the rows are {timeline.interval} apart, but this one comes {gaps.max():,.0f} "
-            f"such steps after line {table.lines[rows[gaps.argmax()]]}, and most steps have no row. {advice}"
+            f"{table.where(rows[differ[0]])}: {format_times(times[differ[:1]])[0]} is also on "
+            f"{table.place(rows[differ[0] - 1])}, with other values. If the rows belong to several series, name the "
+            "column that tells them apart with --id. To average them, give the step with --every, such as 1day."
         )
-    if count > len(rows):
-        tell_user(
-            f"{table.path}: {count - len(rows)} step(s) of {timeline.interval} have no row, and count as missing "
-            f"values. The longest gap ends on line {table.lines[after_gap]}."
+    if len(differ):
+        cause = f"in one step of {every}" if every else "of the hour that repeats when clocks go back"
+        tell_user(f"{table.path}: averaged the rows {cause}, which leaves {repeats.sum():,} fewer.")
+        values = pd.DataFrame(values).groupby(np.cumsum(~repeats)).mean().to_numpy()
+    else:
+        table.without(np.isin(np.arange(len(table)), rows[repeats]), "that repeat another row")
+        values = values[~repeats]
+    return TimedRows(*(part[~repeats] for part in timed)), values
+
+
+def _clocks_go_back(times: np.ndarray, repeated: np.ndarray) -> bool:
+    """Whether the repeated times lie in one hour of one night of each autumn, in rows that are hourly or closer."""
+    if times.dtype.kind != "M" or len(np.unique(pd.DatetimeIndex(times).hour)) < 12:
+        return False
+    stamps = pd.DatetimeIndex(times[repeated])
+    in_autumn_night = stamps.month.isin([2, 3, 4, 9, 10, 11]) & stamps.hour.isin([23, 0, 1, 2, 3])
+    return bool(in_autumn_night.all() and stamps.floor("h").nunique() == stamps.year.nunique())
+
+
+def _spacing(table: SourceTable, series: list[np.ndarray], asked: Spacing | None, known: Spacing | None) -> Spacing:
+    """The spacing that the rows show. A `known` one holds where they fit it, since a short file may not show it."""
+    several = any(len(times) > 1 for times in series)
+    if known and bool(known.unit) == (series[0].dtype.kind == "M"):
+        gaps = np.concatenate([np.diff(place_on_grid(times, known)[1]) for times in series])
+        if not several or ((gaps % 1 == 0).all() and gaps.min() == 1):
+            return known
+    if not several:
+        raise DataError(f"{table.path} has one date only, which is no series.")
+    if asked and asked.unit != "microsecond":
+        return asked
+    return fit_spacing(series, asked.step if asked else None, table.options.run_format > 1)
+
+
+def _check_steps(table: SourceTable, timed: TimedRows, steps: np.ndarray, spacing: Spacing) -> None:
+    """Check that each row lies on a step of its own, and that most steps have a row."""
+    rows, apart = timed.rows, f"the rows are {spacing.interval} apart"
+    gaps = np.where(np.diff(timed.groups) == 0, np.diff(steps), 1)
+    for row in rows[1:][(steps[1:] % 1 != 0) | (gaps == 0)][:1]:
+        raise DataError(
+            f"{table.where(row)}: {apart}, but not this one. Correct its date, or put the rows on a grid with --every, "
+            "such as --every 5min."
         )
-    return count
+    if not (absent := int(gaps.sum()) - len(gaps)):
+        return
+    before, after = rows[gaps.argmax()], rows[gaps.argmax() + 1]
+    if absent + len(rows) > MAX_STEPS_PER_ROW * len(rows):
+        raise DataError(
+            f"{table.where(after)}: {apart}, but this one comes {gaps.max():,.0f} such steps after "
+            f"{table.place(before)}, and most steps have no row. Correct its date, or take longer steps with --every."
+        )
+    tell_user(
+        f"{table.path}: {absent} step(s) of {spacing.interval} have no row, and count as missing values. The longest "
+        f"gap ends on {table.place(after)}."
+    )

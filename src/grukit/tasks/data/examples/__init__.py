@@ -1,0 +1,1 @@
+"""Labelled examples (texts, recordings or sequences of numbers) from tables, folders, arrays and memory."""

@@ -13,7 +13,7 @@ from kernel_cases import Kernel
 from networks import chain, expected
 
 from grukit import nn
-from grukit.cells import CELLS
+from grukit.cells import CELLS, ONE_SIZE_CELLS
 from grukit.runtime import Model
 
 SCALE = float(os.environ.get("GRUKIT_STRESS", 1))
@@ -27,7 +27,7 @@ def resident_megabytes():
 @pytest.mark.parametrize("seed", range(int(100 * SCALE)))
 def test_twenty_random_calls_of_a_random_kernel(seed):
     draw = random.Random(seed)
-    name = draw.choice(sorted(CELLS))
+    name = draw.choice(sorted(ONE_SIZE_CELLS))
     options = {"layer_norm": draw.random() < 0.25}
     if "activation" in CELLS[name].defaults and name != "libru":
         options["activation"] = draw.choice(["tanh", "relu", "leaky_relu", "elu", "selu", "softplus", "softsign"])

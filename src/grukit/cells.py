@@ -13,12 +13,16 @@ from grukit.equations import (
     at_start,
     batch_norm,
     cell,
+    exp,
     identity,
     layer_norm,
     log,
     relu,
     sigmoid,
+    sized,
+    starts_at,
     tanh,
+    where,
 )
 from grukit.equations.functions import Activation
 
@@ -184,17 +188,77 @@ def mingru(p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sig
     return (1 - z) * h + z * c
 
 
+@cell(inputs=("x", "a"))
+def augru(
+    p: Parameters, x: Node, a: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+) -> Node:
+    """GRU whose update gate is scaled by an attention score `a` of size 1 (Zhou et al., 2019, arXiv:1809.03672)."""
+    u = gate_activation(p.W_u @ x + p.U_u @ h + p.b_u)
+    r = gate_activation(p.W_r @ x + p.U_r @ h + p.b_r)
+    c = activation(p.W_h @ x + r * (p.U_h @ h) + p.b_h)
+    return (1 - a * u) * h + a * u * c
+
+
+@cell(inputs=("x", "m", "delta"))
+def grud(
+    p: Parameters,
+    x: Node,
+    m: Node,
+    delta: Node,
+    h: Node,
+    last: Node,
+    *,
+    gate_activation: Activation = sigmoid,
+    activation: Activation = tanh,
+) -> tuple[Node, Node]:
+    """GRU-D (Che et al., 2018, arXiv:1606.01865): `m` is 1 where `x` was observed, `delta` the time since it was."""
+    filled = where(m > 0, x, exp(-relu(p.w_x * delta + p.b_x)) * last)
+    g = exp(-relu(p.W_d @ delta + p.b_d)) * h
+    r = gate_activation(p.W_r @ filled + p.U_r @ g + p.V_r @ m + p.b_r)
+    z = gate_activation(p.W_z @ filled + p.U_z @ g + p.V_z @ m + p.b_z)
+    c = activation(p.W_h @ filled + p.U_h @ (r * g) + p.V_h @ m + p.b_h)
+    return (1 - z) * g + z * c, where(m > 0, x, last)
+
+
+@cell
+def fastgrnn(
+    p: Parameters,
+    x: Node,
+    h: Node,
+    *,
+    gate_activation: Activation = sigmoid,
+    activation: Activation = tanh,
+    rank: int | None = None,
+) -> Node:
+    """FastGRNN (Kusupati et al., 2018, arXiv:1901.02358). With `rank`, each matrix is a product of two of that rank."""
+    a = p.W @ x + p.U @ h if rank is None else p.W1 @ sized(p.W2 @ x, rank) + p.U1 @ sized(p.U2 @ h, rank)
+    z = gate_activation(a + p.b_z)
+    c = activation(a + p.b_h)
+    return (sigmoid(sized(starts_at(p.zeta, 1), 1)) * (1 - z) + sigmoid(sized(starts_at(p.nu, -4), 1))) * c + z * h
+
+
 @cell
 def lstm(
-    p: Parameters, x: Node, h: Node, c: Node, *, gate_activation: Activation = sigmoid, activation: Activation = tanh
+    p: Parameters,
+    x: Node,
+    h: Node,
+    c: Node,
+    *,
+    gate_activation: Activation = sigmoid,
+    activation: Activation = tanh,
+    proj_size: int = 0,
 ) -> tuple[Node, Node]:
-    """Long short-term memory (Hochreiter and Schmidhuber, 1997), as PyTorch has it."""
+    """Long short-term memory (Hochreiter and Schmidhuber, 1997), as PyTorch has it.
+
+    With `proj_size`, `h` is projected to that size (Sak et al., 2014, arXiv:1402.1128).
+    """
     i = gate_activation(p.W_i @ x + p.b_ii + p.U_i @ h + p.b_hi)
     f = gate_activation(p.W_f @ x + p.b_if + p.U_f @ h + p.b_hf)
     g = activation(p.W_g @ x + p.b_ig + p.U_g @ h + p.b_hg)
     o = gate_activation(p.W_o @ x + p.b_io + p.U_o @ h + p.b_ho)
     c = f * c + i * g
-    return o * activation(c), c
+    h = o * activation(c)
+    return sized(p.W_hr @ h, proj_size) if proj_size else h, c
 
 
 @cell
@@ -204,3 +268,5 @@ def rnn(p: Parameters, x: Node, h: Node, *, activation: Activation = tanh) -> No
 
 
 CELLS = {name: each for name, each in globals().items() if isinstance(each, Cell)}
+# The cells that have one input and no size but the hidden one, so that each can stand in for any other.
+ONE_SIZE_CELLS = tuple(name for name, each in CELLS.items() if each not in (augru, grud, fastgrnn))

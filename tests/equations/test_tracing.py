@@ -55,7 +55,11 @@ def test_gates_of_parameters_alone_leave_the_time_loop():
 
 
 MISTAKES = {
-    "only through a product": lambda p, x, h: tanh(x + p.U @ h),
+    "cannot be sliced": lambda p, x, h: tanh(x[:2] + p.U @ h),
+    "no .chunk: give each gate": lambda p, x, h: (p.W @ x).chunk(2),
+    "no .T: write a product": lambda p, x, h: x @ p.W.T,
+    "torch.cat: add one product": lambda p, x, h: p.W @ torch.cat([x, h]),
+    r"inputs=\(.x., .gap.\)": lambda p, x, gap, h: p.W @ x + gap * h,
     "left side of @": lambda p, x, h: p.W @ x + h @ p.U,
     r"r \* \(p.U @ h\)": lambda p, x, h: p.W @ x + 0.5 * p.U @ h,
     "== and != cannot see values": lambda p, x, h: p.W @ x if h != 0 else h,
@@ -65,7 +69,7 @@ MISTAKES = {
     "two shapes": lambda p, x, h: p.W @ x + p.W @ h,
     r"returns 1 value": lambda p, x, h, c: p.W @ x + c,
     "returns nothing": lambda p, x, h: None,
-    "must enter through a product": lambda p, x, h: sigmoid(p.U @ h),
+    "must use its input": lambda p, x, h: sigmoid(p.U @ h),
     "and numbers, not array": lambda p, x, h: p.W @ x + np.ones(3),
     "finite": lambda p, x, h: p.W @ x + math.inf,
     "takes an input product": lambda p, x, h: p.W @ x + batch_norm(p.U @ h, p.gain, p.shift),

@@ -14,6 +14,7 @@ from formats.support import DATA, assert_close, leaky, noise, places, shaken
 
 import grukit
 from grukit import nn
+from grukit.cells import ONE_SIZE_CELLS
 from grukit.errors import ModelError
 from grukit.formats import model_file
 
@@ -33,7 +34,7 @@ def rewrite(path, description, tensors):
     return path
 
 
-@pytest.mark.parametrize("name", nn.LAYERS)
+@pytest.mark.parametrize("name", ONE_SIZE_CELLS)
 def test_every_cell_comes_back_with_its_class_and_weights(name, tmp_path):
     layer = shaken(nn.LAYERS[name](3, 4, 2, batch_first=True, dropout=0.25, bidirectional=True))
     grukit.save(layer, tmp_path / "m.safetensors")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from grukit.cells import CELLS
+from grukit.cells import ONE_SIZE_CELLS
 
 SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89; sm_80 has 163 KiB and sm_90 227 KiB
 NORM, RESETS = {"layer_norm": True}, {"recurrent_dropout": 0.5}
@@ -26,7 +26,7 @@ CASES = {
     ],
 }
 if os.environ.get("GRUKIT_TEST_ALL"):
-    for index, name in enumerate(CELLS):
+    for index, name in enumerate(ONE_SIZE_CELLS):
         kind, cores = [("tf32", "tf32"), ("bfloat16", "bf16"), ("float16", "f16")][index % 3]
         cores, resets = (None, {}) if name == "mingru" else (cores, RESETS)
         more = [((name, 128, "float32", NORM if index % 2 else {}), None)]

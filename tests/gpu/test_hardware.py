@@ -6,13 +6,13 @@ import torch
 from gpu.cases import agree, check
 
 from grukit import nn
-from grukit.cells import CELLS
+from grukit.cells import CELLS, ONE_SIZE_CELLS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("hidden", [64, 128, 300])
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("name", ONE_SIZE_CELLS)
 def test_usual_sizes(name, hidden, triton_device):
     check(name, triton_device, hidden=hidden, steps=20, lengths=range(21), bidirectional=True, tolerance=1e-3)
 

@@ -4,11 +4,12 @@ from functools import cache
 
 import pytest
 import reference
+import sized_cases
 import torch
 from gpu.cases import agree, check
 
 from grukit import equations, nn
-from grukit.cells import CELLS
+from grukit.cells import ONE_SIZE_CELLS
 from grukit.equations import cell, exp, mean, sigmoid, tanh, where
 from grukit.gpu import pointwise
 from grukit.nn.backends import choice, self_check
@@ -29,10 +30,10 @@ def launches(layer):
     return layer.source().count("def ")
 
 
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("name", ONE_SIZE_CELLS)
 def test_every_cell(name, anywhere):
     dropout = 0 if name == "mingru" else 0.3
-    index = list(CELLS).index(name)
+    index = ONE_SIZE_CELLS.index(name)
     rows = "packed" if index % 3 == 0 else "lengths"
     # A packed batch is sorted inside the layer, and its masks with it.
     lengths = (3, 2) if rows == "packed" else (2, 3)
@@ -256,3 +257,10 @@ def test_a_compiled_graph_runs_the_kernels(triton_device):
     output = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)[0]
     want = reference.run("mgu", [layer.weights()], x)[0]
     agree(*([each, *torch.autograd.grad(each.sum(), [x, *layer.parameters()])] for each in (output, want)), 2e-5)
+
+
+@pytest.mark.parametrize("name", ["grud of one feature", "fastgrnn of low rank", "sru", "dreamer_gru", "decoder"])
+def test_cells_with_several_inputs_and_sizes(name, anywhere):
+    if str(anywhere) != "cpu":
+        pytest.skip("this oracle runs on the CPU")
+    assert sized_cases.check(sized_cases.CASES[name], [3, 2], torch.float32, bidirectional=True).backend == "triton"

@@ -84,7 +84,7 @@ def test_single_steps_explain_as_well(gradients):
         (lambda: nn.GRU(4, 4, dtype=torch.int32), "dtype must be"),
         (lambda: nn.GRU(4, 4, flip_output=True), "needs reverse"),
         (lambda: nn.GRU(4, 4, initial_state=torch.zeros(3)), r"must be \(1, 4\)"),
-        (lambda: nn.LSTM(4, 4, proj_size=2), "proj_size is not supported"),
+        (lambda: nn.LSTM(4, 4, proj_size=4), "proj_size must be less than hidden_size"),
         (lambda: nn.Recurrent(lambda p, x, h: h, 4, 4), "decorated with @cell"),
         (lambda: nn.Recurrent(cells.mgu.trace(), 4, 4, layer_norm=True), "ready equations take no option"),
         (lambda: nn.GRU(4, 4).weights(1), "no layer 1"),

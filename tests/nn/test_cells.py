@@ -15,7 +15,7 @@ every_cell = pytest.mark.parametrize("cell", CELLS)
 
 def test_every_cell_has_a_layer_and_an_oracle():
     assert list(nn.LAYERS) == list(cells.CELLS)
-    assert set(nn.LAYERS) == set(reference.CELLS)
+    assert set(cells.ONE_SIZE_CELLS) == set(reference.CELLS)
     assert all(layer.__name__.lower() == name and layer.__name__ in nn.__all__ for name, layer in nn.LAYERS.items())
 
 

@@ -81,12 +81,12 @@ def test_what_cannot_be_reproduced_is_left_and_named():
 
     patched = torch.nn.RNN(4, 4)
     patched.forward = lambda x: x
-    left = {"own": Residual(4, 4), "projected": torch.nn.LSTM(4, 4, proj_size=2), "patched": patched}
-    model = torch.nn.ModuleDict(left | {"cell": torch.nn.LSTMCell(4, 4), "preset": Preset()})
-    reasons = r"own \(Residual\): it has its own forward; projected \(LSTM\): proj_size.*; patched.*forward; cell "
+    left = {"own": Residual(4, 4), "patched": patched}
+    model = torch.nn.ModuleDict(left | {"projected": torch.nn.LSTM(4, 4, proj_size=2), "preset": Preset()})
+    reasons = r"own \(Residual\): it has its own forward; patched.*forward$"
     with pytest.warns(UserWarning, match=reasons):
         grukit.fuse(model)
-    assert [type(each) for each in model.values()] == [Residual, torch.nn.LSTM, torch.nn.RNN, torch.nn.LSTMCell, nn.GRU]
+    assert [type(each) for each in model.values()] == [Residual, torch.nn.RNN, nn.LSTM, nn.GRU]
 
 
 def test_unfuse_gives_torchs_own_layers_back():

@@ -14,7 +14,7 @@ import torch
 from guarded import guarded, guarded_work_area
 from networks import chain, expected, stack
 
-from grukit.cells import CELLS
+from grukit.cells import ONE_SIZE_CELLS
 from grukit.cpu.codegen.target import host
 from grukit.cpu.kernels import dot_products as dots
 from grukit.cpu.programs import inference, job
@@ -38,7 +38,7 @@ def agree(got, want, tolerance=2e-5):
         np.testing.assert_allclose(got, want, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", ONE_SIZE_CELLS)
 def test_every_cell_with_lengths_and_a_carried_state(cell):
     network = Network((stack(cell, 5, 11, layers=2, reverse=(False, True)),))
     model, x, lengths = Model(network), rng.normal(size=(9, 4, 5)), [3, 0, 9, 1]

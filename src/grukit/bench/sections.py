@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from grukit.bench.cases import NOISY_FRAMES, Case, Job, Shape
 from grukit.bench.peers import ROOFLINE
-from grukit.cells import CELLS
+from grukit.cells import ONE_SIZE_CELLS
 from grukit.errors import ArgumentError
 
 MEDIUM = [Shape(100, 16, 32, 64), Shape(100, 32, 64, 128)]
@@ -28,7 +28,7 @@ SHAPES: dict[Job, list[Shape]] = {
         *(Shape(1, 1, 256, 256), Shape(1, 1, 400, 400), Shape(1, 33, 8, 8)),
     ],
 }
-OTHER_CELLS = tuple(name for name in CELLS if name not in ("gru", "lstm", "rnn"))
+OTHER_CELLS = tuple(name for name in ONE_SIZE_CELLS if name not in ("gru", "lstm", "rnn"))
 SHAPES_PER_CELL = 2  # each pair of a cell and a shape compiles its own kernels
 
 

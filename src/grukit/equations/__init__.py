@@ -26,9 +26,11 @@ from grukit.equations.functions import (
     sigmoid,
     silu,
     sin,
+    sized,
     softplus,
     softsign,
     sqrt,
+    starts_at,
     tanh,
     where,
 )
@@ -67,9 +69,11 @@ __all__ = [
     "sigmoid",
     "silu",
     "sin",
+    "sized",
     "softplus",
     "softsign",
     "sqrt",
+    "starts_at",
     "tanh",
     "where",
 ]

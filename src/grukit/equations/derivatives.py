@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 
 from grukit.equations.functions import cos, mean, sin, where
-from grukit.equations.nodes import Node, node, ordered
+from grukit.equations.nodes import ZERO, Node, node, ordered
+from grukit.equations.sizes import Sizes
 
 # Each rule takes the result's gradient g, the result y and the arguments. It returns each argument's gradient, or None.
 DERIVATIVES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
@@ -25,38 +26,50 @@ DERIVATIVES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "less": lambda g, y, a, b: (None, None),
     "less_equal": lambda g, y, a, b: (None, None),
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
-    "mean": lambda g, y, a: (mean(g),),
+    "sized": lambda g, y, a: (g,),
 }
 
 
-def seed(label: str) -> Node:
+def seed(label: str, size: int) -> Node:
     """A gradient that comes from outside the graph."""
-    return node("gradient", value=label)
+    return node("gradient", value=(label, size))
 
 
-def differentiate(seeds: Iterable[tuple[Node, Node]], leaves: Container[Node] = ()) -> dict[Node, Node]:
+def differentiate(seeds: Iterable[tuple[Node, Node]], sizes: Sizes, leaves: Container[Node] = ()) -> dict[Node, Node]:
     """Return the gradient of each node that the (root, gradient) pairs in `seeds` depend on, stopping at `leaves`.
 
-    The products of one operand pass their gradients back in one `transposed` node.
+    Products of one operand and one shape pass their gradients back in one `transposed` node. The gradient of a product
+    or a leaf has that node's size. Any other may have size 1, where it is the same in every unit.
     """
-    terms: dict[Node, list[Node]] = defaultdict(list)
+    terms: dict[Node, dict[int, list[Node]]] = defaultdict(lambda: defaultdict(list))  # by the size they come from
     for root, gradient in seeds:
-        terms[root].append(gradient)
+        terms[root][sizes(root)].append(gradient)
     products: dict[Node, list[Node]] = defaultdict(list)
     gradients: dict[Node, Node] = {}
     for each in reversed(ordered(list(terms))):
-        if users := products[each][::-1]:
+        size = sizes(each)
+        for users in sizes.alike(products[each][::-1]):
             symbols = tuple(user.value for user in users)
-            terms[each].append(node("transposed", *(gradients[user] for user in users), value=symbols))
+            terms[each][size].append(node("transposed", *(gradients[user] for user in users), value=symbols))
         if not terms[each]:
             continue
-        gradient = gradients[each] = sum(terms[each][1:], start=terms[each][0])
-        if each in leaves or not each.args:
+        gradient = ZERO
+        for source, parts in terms[each].items():
+            part = sum(parts, start=ZERO)
+            if source != size:  # this value was broadcast, so its gradient is the sum over the units
+                part = (mean(part) if sizes(part) > 1 else part) * source
+            gradient = gradient + part
+        is_leaf = each in leaves or not each.args
+        gradients[each] = sizes.widened(gradient, size) if is_leaf or each.op == "product" else gradient
+        if is_leaf:
             continue
         if each.op == "product":
             products[each.args[0]].append(each)
-            continue
-        for arg, term in zip(each.args, DERIVATIVES[each.op](gradient, each, *each.args), strict=True):
-            if term is not None:
-                terms[arg].append(term)
+        elif each.op == "mean":
+            (arg,) = each.args
+            terms[arg][sizes(arg)].append(gradient * (1 / sizes(arg)))
+        else:
+            for arg, term in zip(each.args, DERIVATIVES[each.op](gradient, each, *each.args), strict=True):
+                if term is not None:
+                    terms[arg][size].append(term)
     return gradients

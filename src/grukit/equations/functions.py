@@ -1,15 +1,17 @@
 """The functions that a cell may call, besides arithmetic and comparisons. A NaN argument gives a NaN result."""
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import overload
 
-from grukit.equations.nodes import FRESH, INPUT, Node, Operand, lift, node
+from grukit.equations.nodes import FRESH, INPUT, Node, Operand, active_trace, lift, node
 from grukit.errors import CellError
 
 Activation = Callable[[Node], Node]
 
 NORM_EPSILON = 1e-5
+MAX_SIZE = 2**20
 # Abramowitz and Stegun's formula 7.1.26 for erfc, whose absolute error is under 1.5e-7.
 _ERFC_SCALE, _ERFC_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
@@ -62,6 +64,35 @@ def cos(a: Operand) -> Node:
 def mean(a: Operand) -> Node:
     """The mean over the units of `a`: one number for each row of the batch, which broadcasts against any value."""
     return node("mean", a)
+
+
+def sized(value: Operand, size: int | Node) -> Node:
+    """Return `value` with its size fixed, as in `sized(p.B @ h, 8)` for a low rank or `sized(p.zeta, 1)` for a scalar.
+
+    `size` is a number, or one of the cell's inputs to take its size. Whatever the result is combined with gets that
+    size too, except that a value of size 1 broadcasts. A size that nothing fixes is the hidden size.
+    """
+    if isinstance(size, Node) and size.op == "input":
+        return node("sized", value, value=f"input {size.value or 0}")
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or not 1 <= int(size) <= MAX_SIZE:
+        raise CellError(f"a size is a whole number from 1 to {MAX_SIZE:,}, or one of the inputs, not {size!r:.60}")
+    return node("sized", value, value=int(size))
+
+
+def starts_at(parameter: Node, low: float, high: float | None = None) -> Node:
+    """Return `parameter`, and say what a new layer fills it with: the number `low`, or draws from `low` to `high`.
+
+    `starts_at(p.b_f, 1)` starts a bias at one, and `starts_at(p.U, -0.01, 0.01) @ h` starts a matrix small.
+    """
+    bounds = lift(low), lift(low if high is None else high)
+    if lift(parameter).op != "parameter" or {each.op for each in bounds} != {"constant"}:
+        raise CellError("starts_at takes a parameter alone and plain numbers: sized(starts_at(p.zeta, 1.0), 1)")
+    start = bounds[0].value, bounds[1].value
+    if start[0] > start[1]:
+        raise CellError(f"starts_at takes the lower bound first, but got {start}")
+    if (trace := active_trace.get()) and trace.starts.setdefault(parameter.value, start) != start:
+        raise CellError(f"p.{parameter.value} is given two different starts: keep one")
+    return parameter
 
 
 def where(condition: Node, a: Operand, b: Operand) -> Node:
@@ -174,7 +205,7 @@ def layer_norm(*values: Node, epsilon: float = NORM_EPSILON) -> Node | tuple[Nod
 
 
 def batch_norm(product: Node, gain: Node, shift: Node) -> Node:
-    """Normalise a product of the input, as in `batch_norm(p.W @ x, p.gain, p.shift)`.
+    """Normalise a product of the first input, as in `batch_norm(p.W @ x, p.gain, p.shift)`.
 
     Training uses the mean and variance over all valid steps of the batch. Evaluation and single steps use the running
     statistics. The product, the gain and the shift may not be used anywhere else in the cell.

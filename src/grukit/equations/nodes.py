@@ -1,10 +1,14 @@
-"""The graph that a cell is traced into. Every node stands for one value per hidden unit of one row."""
+"""The graph that a cell is traced into. Every node stands for a vector of units in each row of the batch."""
 
 import math
 import numbers
 import operator
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Container, Iterable, MutableMapping
+from contextvars import ContextVar
+from types import CodeType
 from typing import Any, NoReturn, TypeVar, cast
 from weakref import WeakValueDictionary
 
@@ -42,11 +46,12 @@ class Node:
     cell runs only once, to record its equations. Equal nodes are one object, so a repeated expression is computed once.
 
     Besides POINTWISE and REDUCTIONS, `op` is one of
-      constant (value: the number), input, state (value: its index), parameter (value: a vector's symbol),
-      fresh (1 where no state precedes), mask (of recurrent dropout),
+      constant (value: the number), input (value: its index, or None for the first), state (value: its index),
+      parameter (value: a vector's symbol), fresh (1 where no state precedes), mask (of recurrent dropout),
       product (value: a matrix's symbol; args: the operand), batch_norm (args: an input product, gain, shift),
+      sized (value: a size, or "input N" for the size of that input),
     and in backward graphs
-      gradient (value: a label; a seed), transposed (value: symbols; the sum of their transposes times the args).
+      gradient (value: a label and a size), transposed (value: symbols; the sum of their transposes times the args).
     """
 
     __slots__ = ("__weakref__", "args", "op", "value")
@@ -121,14 +126,38 @@ class Node:
     def __bool__(self) -> NoReturn:
         raise CellError("a cell is traced once, so `if`, `min` and `max` cannot see values: use where or maximum")
 
-    def _foreign(*arguments: Any, **keywords: Any) -> NoReturn:
+    def __getitem__(self, index: object) -> NoReturn:
         raise CellError(
-            "a cell cannot call torch, NumPy or math on its values: use the functions of grukit.equations, "
-            'or for an activation its name, such as "relu"'
+            "a value cannot be sliced or unpacked: give each part its own product, as in sized(p.V @ x, 2), "
+            'or pass it as an input of its own with @cell(inputs=("x", "part"))'
         )
 
+    def __getattr__(self, name: str) -> NoReturn:
+        remedy = next((remedy for names, remedy in _REMEDIES.items() if name in names), _USE_FUNCTIONS)
+        raise AttributeError(f"a cell's values have no .{name}: {remedy}")
+
+    def _foreign(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise CellError(f"a cell cannot call torch, NumPy or math on its values: {_USE_FUNCTIONS}")
+
     __float__ = __array__ = _foreign
-    __torch_function__: Any = classmethod(_foreign)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *rest: Any, **keywords: Any) -> NoReturn:
+        name = getattr(function, "__name__", "")
+        for remedy in (remedy for names, remedy in _REMEDIES.items() if name in names):
+            raise CellError(f"a cell cannot call torch.{name}: {remedy}")
+        cls._foreign()
+
+
+_USE_FUNCTIONS = 'use the functions of grukit.equations, as in tanh(a), or for an activation its name, such as "relu"'
+# What to write in place of the methods and functions of torch that people try first.
+_REMEDIES = {
+    ("chunk", "split", "unbind", "narrow"): "give each gate its own matrix, as in p.W_z @ x and p.W_r @ x",
+    ("T", "t", "mT", "transpose", "matmul", "mm", "linear"): "write a product with its matrix first, as in p.W @ x",
+    ("cat", "concat", "concatenate", "hstack", "stack"): "add one product for each part, as in p.W @ x + p.U @ h",
+    ("shape", "size", "view", "reshape", "expand", "unsqueeze"): "sizes follow from use, and sized(value, 8) fixes one",
+    ("sum", "mean"): "write mean(value), which broadcasts against any size",
+}
 
 
 Operand = Node | float
@@ -152,7 +181,9 @@ def lift(value: Any) -> Node:
     if isinstance(value, Node):
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise CellError(f"equations are made of x, the states, parameters (p.name) and numbers, not {value!r:.60}")
+        raise CellError(
+            f"equations are made of the inputs, the states, parameters (p.name) and numbers, not {value!r:.60}"
+        )
     if not abs(cast(float, value)) <= 3.4e38:
         raise CellError(f"a constant must be finite in float32, not {value!r:.60}")
     return _intern("constant", (), float(value))
@@ -165,8 +196,6 @@ INPUT, FRESH, MASK = (_intern(op, (), None) for op in ("input", "fresh", "mask")
 def node(op: str, *operands: Operand, value: Any = None) -> Node:
     """Build a node, folding constants and dropping additions of 0 and multiplications by 1."""
     args = tuple(map(lift, operands))
-    if INPUT in args and op != "product":
-        raise CellError("x has the input's size, not the state's: it enters only through a product, as in p.W @ x")
     if op in POINTWISE and all(arg.op == "constant" for arg in args):
         values = [arg.value for arg in args]
         try:
@@ -177,7 +206,26 @@ def node(op: str, *operands: Operand, value: Any = None) -> Node:
         return args[0]
     if (op == "add" and args[0] is ZERO) or (op == "mul" and args[0] is ONE):
         return args[1]
-    return _intern(op, args, value)
+    made = _intern(op, args, value)
+    if args and (trace := active_trace.get()):
+        trace.note(made)
+    return made
+
+
+class Trace:
+    """What is learnt about a cell while it runs, besides its graph."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        self.lines: dict[Node, int] = {}  # the line of the cell that first made each node
+        self.starts: dict[str, tuple[float, float]] = {}  # the range that a parameter's first values are drawn from
+
+    def note(self, made: Node) -> None:
+        lines = (line for frame, line in traceback.walk_stack(sys._getframe()) if frame.f_code is self._code)
+        self.lines.setdefault(made, next(lines, self._code.co_firstlineno))
+
+
+active_trace: ContextVar[Trace | None] = ContextVar("active_trace", default=None)
 
 
 def _power(base: Node, exponent: Node) -> Node:
@@ -193,6 +241,10 @@ def _power(base: Node, exponent: Node) -> Node:
         return node("exp", exponent * math.log(base.value))
     vanishes = (abs(base) <= 0) * (exponent >= 0)  # the logarithm must not see this zero, or the gradient would be NaN
     return node("where", vanishes, exponent <= 0, node("exp", exponent * node("log", node("where", vanishes, 1, base))))
+
+
+def input_node(index: int) -> Node:
+    return node("input", value=index or None)
 
 
 def state(index: int) -> Node:

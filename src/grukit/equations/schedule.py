@@ -63,9 +63,7 @@ def schedule(given: Collection[Node], targets: Iterable[Node], last: Iterable[No
             if each.op in PRODUCTS and positions[each][0] == phase:
                 groups.setdefault(each.args, []).append(each)
         own = [
-            FusedLoop(
-                _once(reads), _once(computes), _once(wanted + [e for e in computes if e in read]), _once(reductions)
-            )
+            FusedLoop(once(reads), once(computes), once(wanted + [e for e in computes if e in read]), once(reductions))
             for position, (reads, computes, wanted, reductions) in loops.items()
             if position[0] == phase
         ]
@@ -84,5 +82,6 @@ def uniform(roots: Iterable[Node]) -> set[Node]:
     )
 
 
-def _once(nodes: Iterable[Node]) -> tuple[Node, ...]:
+def once(nodes: Iterable[Node]) -> tuple[Node, ...]:
+    """The nodes in their order, without repeats."""
     return tuple(dict.fromkeys(nodes))

@@ -39,7 +39,8 @@ def start_driver() -> None:
 class Launcher:
     """The kernels of one scan. Triton compiles each at its first launch, and keeps it in its own cache."""
 
-    def __init__(self, scan: GpuScan, hidden: int, precision: str, interpreted: bool) -> None:
+    def __init__(self, scan: GpuScan, precision: str, interpreted: bool) -> None:
+        hidden = scan.units
         self.tile = choose_tile(scan, hidden, precision)
         self.writer = (Resident if self.tile.resident else Stepwise)(scan, hidden, precision, self.tile, interpreted)
         self.sources = self.writer.kernels()

@@ -14,6 +14,7 @@ SPELLINGS = {
     "mul": "{} * {}",
     "div": "{} / {}",
     "neg": "-{}",
+    "sized": "{}",
     "exp": "tl.exp({})",
     "log": "tl.log({})",
     "sqrt": "tl.sqrt_rn({})",

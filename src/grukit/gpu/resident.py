@@ -48,4 +48,4 @@ class Resident(Writer):
             self.known[each] = total
 
     def reduced(self, mean: Node, total: str) -> None:
-        self.known[mean] = self.let(f"{total} * {1 / self.hidden!r}", "mean")
+        self.known[mean] = self.let(f"{total} * {1 / self.sizes(mean.args[0])!r}", "mean")

@@ -57,7 +57,7 @@ class Stepwise(Writer):
         if wanted in self.scan.reductions:
             tiles = self.let(f"tl.arange(0, {1 << (self.tiles - 1).bit_length()})[None, :].to(tl.int64)", "tiles")
             sums = self.load(f"{self._sums(wanted)} + {tiles}", f"(rows < batch) & ({tiles} < {self.tiles})")
-            return self.let(f"tl.sum({sums}, 1)[:, None] * {1 / self.hidden!r}", "mean")
+            return self.let(f"tl.sum({sums}, 1)[:, None] * {1 / self.sizes(wanted.args[0])!r}", "mean")
         if wanted in self.scan.handed_on and self.scan.first_known(wanted) < self.index:
             return self.load(f"work + {self.scan.handed_on.index(wanted)} * plane + place", "owned")
         return super().fetch(wanted)
@@ -69,8 +69,8 @@ class Stepwise(Writer):
         for each in products:  # a loop each, so that shared memory does not grow with the number of matrices
             total = self.known[each] = self.let("zero", "product")
             for index, arg in self.terms(each):
-                with self.block(f"for start in range(0, {self.hidden}, {STEPWISE_DEPTH})"):
+                with self.block(f"for start in range(0, {self.sizes(arg)}, {STEPWISE_DEPTH})"):
                     depths = self.let(f"start + tl.arange(0, {STEPWISE_DEPTH}).to(tl.int64)", "depths")
                     address = f"{self._row(self.scan.handed_on.index(arg))} + {depths}[None, :]"
-                    operand = self.load(address, f"(rows < batch) & ({depths}[None, :] < {self.hidden})")
+                    operand = self.load(address, f"(rows < batch) & ({depths}[None, :] < {self.sizes(arg)})")
                     self.line(f"{total} = {self.dot(operand, self.matrix(index, depths), total)}")

@@ -27,7 +27,7 @@ def choose_tile(scan: GpuScan, hidden: int, precision: str) -> Tile:
     """`precision` is that of the products: float32, tf32, bfloat16 or float16. Nothing depends on time or batch."""
     padded = 1 << (hidden - 1).bit_length()
     side = max(padded, TENSOR_CORE_SIDE)
-    matrices = len(scan.equations.recurrent_matrices)
+    matrices = len(scan.matrices)
     if not scan.products:
         units = padded if scan.reductions else min(padded, WARP_TILE)
         if units <= RESIDENT_ROW:

@@ -2,6 +2,7 @@
 
 A value is a float32 tile of (rows, units), or broadcasts to one. Rows that have no step to take, and units past the
 hidden size, compute on zeros and may hold NaN: they are masked wherever values are stored, summed or carried on.
+`hidden` is the size of the step's largest value. Smaller ones are padded, and one of size 1 is the same in every unit.
 Names are numbered, so nothing that a user wrote becomes source. Every index is 64 bits wide. No mask is
 combined with a comparison of scalars, which the interpreter would turn into integers.
 """
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 
-from grukit.equations.nodes import FRESH, MASK, ZERO, Node, evaluate, ordered
+from grukit.equations.nodes import FRESH, ZERO, Node, evaluate, ordered
 from grukit.gpu.pointwise import EXPANSIONS, SPELLINGS
 from grukit.gpu.scans import GpuScan, Table
 from grukit.gpu.tiles import Tile
@@ -32,7 +33,7 @@ NUMBERS = ("steps", "batch", "reverse_bits", "stateless")
 class Writer(ABC):
     def __init__(self, scan: GpuScan, hidden: int, precision: str, tile: Tile, interpreted: bool) -> None:
         self.scan, self.hidden, self.precision, self.tile = scan, hidden, precision, tile
-        self.interpreted = interpreted
+        self.interpreted, self.sizes = interpreted, scan.plan.sizes
         self.tiles = -(-hidden // tile.units)  # side by side in a row
         self.lines: list[str] = []
         self.depth = 0
@@ -122,7 +123,8 @@ class Writer(ABC):
         self.known.update(zip(self.scan.carried, names, strict=True))
         if self.scan.backward:
             with self.block("if output_gradient is not None"):
-                incoming = self.load(f"output_gradient + record * {self.hidden} + units", "valid")
+                size = self.sizes.states[0]
+                incoming = self._load_frame(f"output_gradient + record * {size}", size)
                 self.line(f"{names[0]} += {incoming}")
         else:
             self._cut(names)
@@ -150,20 +152,27 @@ class Writer(ABC):
         """Load a value, if it lies in memory."""
         if wanted in self.scan.source.columns:
             start = self._address(self.scan.source, self.scan.source.columns.index(wanted))
-            narrow = wanted in self.scan.source.narrow
-            return self.load(start, "live") if narrow else self.load(f"{start} + units", "valid")
-        if wanted is MASK:
+            return self._load_frame(start, self.sizes(wanted))
+        if wanted.op == "mask":
+            if wanted.value == 1:
+                return self.load("mask + place - units", "owned")
             return self.load("mask + place", "owned")
         return self.let("fresh.to(tl.float32)") if wanted is FRESH else None
 
+    def _load_frame(self, start: str, size: int) -> str:
+        return self.load(start, "live") if size == 1 else self.load(f"{start} + units", self._valid(size))
+
+    def _valid(self, size: int) -> str:
+        return "valid" if size == self.hidden else f"live & (units < {size})"
+
     def _address(self, table: Table, column: int) -> str:
-        return f"{table.name} + record * {table.width(self.hidden)} + {table.width(self.hidden, column)}"
+        return f"{table.name} + record * {table.width()} + {table.width(column)}"
 
     def _compute(self, each: Node, args: list[str]) -> str:
         if each.op == "constant":  # a bare literal outside float32's normal range would be taken as float64
             return self.let(f"tl.full((1, 1), {float(each.value)!r}, tl.float32)", "constant")
         if each.op == "parameter":
-            vectors = self.scan.equations.vectors
+            vectors = self.scan.plan.equations.vectors
             start = f"(direction * {len(vectors)} + {vectors.index(each.value)}) * {self.hidden}"
             return self.load(f"vectors + {start} + units", "inside")
         if each.op in EXPANSIONS:
@@ -178,7 +187,7 @@ class Writer(ABC):
             for constant in (part for part in expanded if part.op == "constant"):
                 self.value(constant)
         for each in (each for segment in self.scan.segments for each in segment.work.reads):
-            if each is MASK or each in self.scan.hoisted:
+            if each.op == "mask" or each in self.scan.plan.hoisted:
                 self.value(each)
 
     def run(self, index: int) -> None:
@@ -202,22 +211,22 @@ class Writer(ABC):
         with self.block(f"if {table.name} is not None"):
             for column, each in enumerate(table.columns):
                 if each in ready:
-                    mask = "live & (units == 0)" if each in table.narrow else "valid"
+                    mask = self._valid(self.sizes(each))
                     self.line(f"tl.store({self._address(table, column)} + units, {ready[each]}, {mask})")
 
     def within_row(self, each: Node) -> str:
-        """A whole tile, with zeros past the hidden size."""
-        return f"tl.where(inside, {self.value(each)}, zero)"
+        """A whole tile, with zeros past the value's size."""
+        return f"tl.where(units < {self.sizes(each)}, {self.value(each)}, zero)"
 
     def terms(self, product: Node) -> list[tuple[int, Node]]:
         """The matrices, by index, and the operands whose products add up to `product`."""
         symbols = product.value if product.op == "transposed" else [product.value]
-        indices = map(self.scan.equations.recurrent_matrices.index, symbols)
+        indices = map(self.scan.matrices.index, symbols)
         return list(zip(indices, product.args, strict=True))
 
     def matrix(self, index: int, depths: str) -> str:
         """The tile of a matrix that leads from the operand's units `depths` to this program's."""
-        start = f"(direction * {len(self.scan.equations.recurrent_matrices)} + {index}) * {self.hidden}"
+        start = f"(direction * {len(self.scan.matrices)} + {index}) * {self.hidden}"
         address = f"matrices + ({start} + {depths}[:, None]) * {self.hidden} + units"
         tile = self.let(f"tl.load({address}, ({depths}[:, None] < {self.hidden}) & inside, 0)", "matrix")
         return self._rounded_to_tf32(tile) if self.precision == "tf32" and self.tile.rows > 1 else tile

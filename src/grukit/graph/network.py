@@ -60,6 +60,7 @@ class RecurrentStack:
             )
         if self.flip_output and self.reverse != (True,):
             raise ModelError("only a layer that runs in reverse alone can return its output reversed")
+        self.equations.require_one_size("a model file")
         if self.equations.uses("mask") or not (0 <= self.dropout <= 1 and 0 <= self.recurrent_dropout < 1):
             raise ModelError("dropout must be given as a probability, not as part of the equations")
         first = self.equations.input_matrices[0]

@@ -7,12 +7,14 @@ with needs("torch", "grukit.nn"):
 
 from grukit.nn.backends.interface import SlowPathWarning
 from grukit.nn.family import (
+    AUGRU,
     CARU,
     GRU,
     GRU0,
     GRU1,
     GRU2,
     GRU3,
+    GRUD,
     LAYERS,
     LSTM,
     MGU,
@@ -20,10 +22,13 @@ from grukit.nn.family import (
     MGU2,
     MGU3,
     RNN,
+    FastGRNN,
     GRUCell,
     LiBRU,
     LiGRU,
+    LSTMCell,
     MinGRU,
+    RNNCell,
     SLiGRU,
 )
 from grukit.nn.fusing import fuse, unfuse
@@ -31,12 +36,14 @@ from grukit.nn.recurrent import Recurrent
 from grukit.nn.sequential import Sequential
 
 __all__ = [
+    "AUGRU",
     "CARU",
     "GRU",
     "GRU0",
     "GRU1",
     "GRU2",
     "GRU3",
+    "GRUD",
     "LAYERS",
     "LSTM",
     "MGU",
@@ -44,10 +51,13 @@ __all__ = [
     "MGU2",
     "MGU3",
     "RNN",
+    "FastGRNN",
     "GRUCell",
+    "LSTMCell",
     "LiBRU",
     "LiGRU",
     "MinGRU",
+    "RNNCell",
     "Recurrent",
     "SLiGRU",
     "Sequential",

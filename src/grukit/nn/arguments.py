@@ -45,7 +45,9 @@ def probability(name: str, value: Any) -> float:
 def check_input(x: Any, weight: Tensor, features: int, axes: tuple[int, ...], layout: str) -> None:
     """`axes`: how many x may have. `layout` names the leading ones."""
     if not isinstance(x, Tensor):
-        raise ArgumentTypeError(f"the input must be a tensor, not {described(x)}: convert it with torch.as_tensor")
+        several = type(x) is tuple and all(isinstance(each, Tensor) for each in x)
+        remedy = "a cell takes several only with @cell(inputs=...)" if several else "convert it with torch.as_tensor"
+        raise ArgumentTypeError(f"the input must be a tensor, not {described(x)}: {remedy}")
     if x.layout != torch.strided or x.is_nested:
         raise ArgumentTypeError(
             "the input must be a dense tensor, not a sparse or nested one: pad it, and pass lengths"
@@ -63,13 +65,51 @@ def check_input(x: Any, weight: Tensor, features: int, axes: tuple[int, ...], la
             )
 
 
-def states(hx: Any, names: tuple[str, ...], shape: tuple[int, ...], layout: str, x: Tensor) -> Sequence[Tensor]:
-    """One tensor of `shape` for each state. Beside 16-bit input, or under autocast, they may be float32."""
-    given = (hx,) if len(names) == 1 else hx
-    if not isinstance(given, (tuple, list)) or len(given) != len(names):
-        raise ArgumentTypeError(f"the state must be a tuple ({', '.join(names)}) of tensors, not {described(hx)}")
-    for index, each in enumerate(given):
-        name = names[index]
+def joined_inputs(given: Any, names: tuple[str, ...], sizes: tuple[int, ...]) -> Any:
+    """Put a cell's several inputs side by side, in one tensor or packed sequence.
+
+    A further input may be bool, and one of size 1 may leave out its last axis.
+    """
+    if isinstance(given, PackedSequence) or not isinstance(given, (tuple, list)) or len(given) != len(names):
+        raise ArgumentTypeError(f"the input must be a tuple ({', '.join(names)}) of tensors, not {described(given)}")
+    first = given[0]
+    if isinstance(first, PackedSequence):
+        parts = [_packed_like(f"the input {name}", each, first) for name, each in zip(names, given, strict=True)]
+        return first._replace(data=joined_inputs(parts, names, sizes))
+    parts = []
+    for name, size, each in zip(names, sizes, given, strict=True):
+        if not isinstance(each, Tensor) or each.layout != torch.strided or each.is_nested:
+            raise ArgumentTypeError(f"the input {name} must be a dense tensor, not {described(each)}")
+        part, shape = (
+            each[..., None] if size == 1 and each.dim() == first.dim() - 1 else each,
+            (*first.shape[:-1], size),
+        )
+        if part.shape != shape:
+            raise ArgumentError(f"the input {name} has the shape {tuple(each.shape)}, but must be {shape}")
+        mixes = precision.autocasts(first) and each.is_floating_point() and each.dtype != torch.float64
+        if each.device != first.device or not (each.dtype in (first.dtype, torch.bool) or mixes):
+            found, wanted = f"{each.dtype} on {each.device}", f"{first.dtype} on {first.device}"
+            raise ArgumentError(f"the input {name} is {found}, but {names[0]} is {wanted}: convert it with .to()")
+        parts.append(part)
+    return torch.cat(parts, -1)
+
+
+def _packed_like(name: str, given: Any, packed: PackedSequence) -> Tensor:
+    if not isinstance(given, PackedSequence) or not all(
+        a is b or (a is not None and b is not None and torch.equal(a, b.to(a)))
+        for a, b in zip(given[1:3], packed[1:3], strict=True)
+    ):
+        raise ArgumentError(f"{name} must be packed with the same lengths and order as the input")
+    return given.data
+
+
+def states(hx: Any, sizes: dict[str, int], leading: tuple[int, ...], layout: str, x: Tensor) -> Sequence[Tensor]:
+    """One tensor for each state that `sizes` names. Beside 16-bit input, or under autocast, they may be float32."""
+    given = (hx,) if len(sizes) == 1 else hx
+    if not isinstance(given, (tuple, list)) or len(given) != len(sizes):
+        raise ArgumentTypeError(f"the state must be a tuple ({', '.join(sizes)}) of tensors, not {described(hx)}")
+    for index, name in enumerate(sizes):
+        each, shape = given[index], (*leading, sizes[name])
         if not isinstance(each, Tensor) or each.layout != torch.strided or each.is_nested:
             raise ArgumentTypeError(f"the state {name} must be a dense tensor of shape {shape}, not {described(each)}")
         if each.shape != shape:
@@ -87,7 +127,7 @@ def _may_differ(dtype: torch.dtype, x: Tensor) -> bool:
     )
 
 
-def initial_states(given: Any, names: tuple[str, ...], shape: tuple[int, ...], like: Tensor) -> Sequence[Tensor]:
+def initial_states(given: Any, names: dict[str, int], shape: tuple[int, ...], like: Tensor) -> Sequence[Tensor]:
     """A Parameter stays the same object, and any other value is copied."""
 
     def held(state: Any) -> Tensor:
@@ -145,10 +185,7 @@ def packed_timeline(packed: PackedSequence, flags: Any) -> Timeline:
     if sizes.dim() != 1 or sizes.dtype != torch.int64 or not sizes.numel():
         raise ArgumentError(f"a packed sequence's batch_sizes must be int64, one for each step, not {described(sizes)}")
     if isinstance(flags, PackedSequence):
-        pairs = zip(flags[1:3], packed[1:3], strict=True)
-        if not all(a is b or (a is not None and b is not None and torch.equal(a, b.to(a))) for a, b in pairs):
-            raise ArgumentError("resets must be packed with the same lengths and order as the input")
-        flags = flags.data
+        flags = _packed_like("resets", flags, packed)
     found = timeline(packed.data, None, sizes, None if flags is None else resets(flags, packed.data))
     for order in (packed.sorted_indices, packed.unsorted_indices):
         if order is not None and order.shape != (found.batch,):

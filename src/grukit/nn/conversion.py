@@ -16,7 +16,7 @@ from grukit.equations.nodes import state
 from grukit.errors import ArgumentTypeError, ModelError
 from grukit.graph import Network, network
 from grukit.nn.backends import plain, precision
-from grukit.nn.family import LAYERS, GRUCell
+from grukit.nn.family import LAYERS, SingleStep
 from grukit.nn.fusing import TWINS, twin_of
 from grukit.nn.recurrent import Recurrent
 from grukit.nn.sequential import Sequential
@@ -61,7 +61,7 @@ class Pointwise(torch.nn.Module):
         return ", ".join([self.activation.name, *map(str, self.activation.parameters)])
 
 
-_KNOWN = (*CHAINS, *VANISHING, Recurrent, GRUCell, *TWINS, torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm)
+_KNOWN = (*CHAINS, *VANISHING, Recurrent, SingleStep, *TWINS, torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm)
 _KNOWN_CLASSES = (*_KNOWN, Pointwise, torch.nn.PReLU, *(kind for kind, _ in ACTIVATIONS.values()))
 
 

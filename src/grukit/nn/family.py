@@ -9,7 +9,8 @@ from torch import Tensor
 
 from grukit import cells
 from grukit.equations import Cell
-from grukit.errors import ArgumentTypeError
+from grukit.equations.sizes import InputSize
+from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.nn import arguments
 from grukit.nn.backends.interface import Call
 from grukit.nn.backends.timeline import Timeline
@@ -22,10 +23,11 @@ class Named(Recurrent):
     """A `Recurrent` whose class names its cell."""
 
     cell: ClassVar[Cell]
+    example_input = "torch.randn(50, 4, 16)"  # for the class's documentation
 
     def __init__(
         self,
-        input_size: int,
+        input_size: InputSize,
         hidden_size: int,
         num_layers: int = 1,
         bias: bool = True,
@@ -48,10 +50,18 @@ class GRU(Named, OrdinaryModule, torch.nn.GRU):
 
 
 class LSTM(Named, OrdinaryModule, torch.nn.LSTM):
-    """`torch.nn.LSTM`, with its parameters. The state is the pair (h, c)."""
+    """`torch.nn.LSTM`, with its parameters. The state is the pair (h, c), and `proj_size` is the size of h."""
 
     cell = cells.lstm
     mode = "LSTM"
+
+    def __init__(self, *positional: Any, **options: Any) -> None:
+        if len(positional) > 7 and type(positional[7]) is int:  # where torch takes it
+            options["proj_size"], positional = positional[7], positional[:7] + positional[8:]
+        super().__init__(*positional, **options)
+        self.proj_size = int(options.get("proj_size") or 0)
+        if self.proj_size >= self.hidden_size:
+            raise ArgumentError(f"proj_size must be less than hidden_size, {self.hidden_size}, not {self.proj_size}")
 
 
 class RNN(Named, OrdinaryModule, torch.nn.RNN):
@@ -156,6 +166,36 @@ class MinGRU(Named):
     cell = cells.mingru
 
 
+class AUGRU(Named):
+    """A GRU that takes `(x, a)`, where the attention score `a` has size 1. `input_size` is the size of x."""
+
+    cell = cells.augru
+    example_input = "(torch.randn(50, 4, 16), torch.rand(50, 4, 1))"
+
+    def __init__(self, input_size: InputSize, *positional: Any, **options: Any) -> None:
+        super().__init__(
+            input_size if isinstance(input_size, tuple | list) else (input_size, 1), *positional, **options
+        )
+
+
+class GRUD(Named):
+    """A GRU for missing values. It takes `(x, m, delta)`, each of `input_size`, and its state is `(h, last)`."""
+
+    cell = cells.grud
+    example_input = "(torch.randn(50, 4, 16), torch.rand(50, 4, 16) < 0.8, torch.ones(50, 4, 16))"
+
+    def __init__(self, input_size: InputSize, *positional: Any, **options: Any) -> None:
+        super().__init__(
+            input_size if isinstance(input_size, tuple | list) else (input_size,) * 3, *positional, **options
+        )
+
+
+class FastGRNN(Named):
+    """A small unit whose gate and candidate share their matrices, which have a low rank if `rank` is given."""
+
+    cell = cells.fastgrnn
+
+
 _BY_CELL = {layer.cell: layer for layer in Named.__subclasses__()}
 LAYERS: dict[str, type[Named]] = {name: _BY_CELL[cell] for name, cell in cells.CELLS.items()}
 
@@ -163,7 +203,7 @@ LAYERS: dict[str, type[Named]] = {name: _BY_CELL[cell] for name, cell in cells.C
 def _documentation(layer: type[Named]) -> str:
     """The class's own summary, its cell's source and equations, and what all layers share."""
     equations = textwrap.indent(str(layer.cell.trace()), " " * 8)
-    example = f"output, state = nn.{layer.__name__}(16, 32)(torch.randn(50, 4, 16), lengths=[50, 7, 0, 31])"
+    example = f"output, state = nn.{layer.__name__}(16, 32)({layer.example_input}, lengths=[50, 7, 0, 31])"
     parts = layer.__doc__, layer.cell.__doc__, f"Equations:\n{equations}", f"{MANUAL}\n    Example:\n        {example}"
     return "\n\n    ".join(map(str, parts))
 
@@ -172,8 +212,8 @@ for _layer in LAYERS.values():
     _layer.__doc__ = _documentation(_layer)
 
 
-class GRUCell(Stack, OrdinaryModule, torch.nn.GRUCell):
-    """`torch.nn.GRUCell`, with its parameters: one step of the GRU. For any other cell, use a layer's `step`.
+class SingleStep(Stack):
+    """One step of a cell, with the arguments and the call of `torch.nn.GRUCell`. Layers have `step` for this.
 
     Args:
         input_size: the features of the input.
@@ -182,13 +222,15 @@ class GRUCell(Stack, OrdinaryModule, torch.nn.GRUCell):
         device, dtype: of the parameters.
 
     Keyword args:
-        reset_after, activation, gate_activation, layer_norm, recurrent_dropout: as for `GRU`.
+        activation, gate_activation, layer_norm, recurrent_dropout, zoneout, blocks: as for the layer of the same cell.
 
     Example:
         cell, state = nn.GRUCell(16, 32), None
         for frame in torch.randn(50, 4, 16):
             state = cell(frame, state)  # (4, 32)
     """
+
+    cell: ClassVar[Cell]
 
     def __init__(
         self,
@@ -201,7 +243,7 @@ class GRUCell(Stack, OrdinaryModule, torch.nn.GRUCell):
         recurrent_dropout: float = 0.0,
         **options: Any,
     ) -> None:
-        equations = traced(cells.gru, arguments.flag("bias", bias), options)
+        equations = traced(self.cell, arguments.flag("bias", bias), options)
         super().__init__(equations, input_size, hidden_size, [[""]], (False,), device, dtype)
         self.recurrent_dropout = recurrent_dropout
         for name in () if bias else ("bias_ih", "bias_hh"):
@@ -209,21 +251,58 @@ class GRUCell(Stack, OrdinaryModule, torch.nn.GRUCell):
         self._tell_apart_from_torch()
         self.reset_parameters()
 
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The next state, from input (batch, input) and hx (batch, hidden), or from both without the batch axis."""
         arrays = self._arrays(0)
-        arguments.check_input(input, arrays[0], self.input_size, (1, 2), "batch")
+        arguments.check_input(input, arrays[0], self._features, (1, 2), "batch")
         unbatched = input.dim() == 1
         x = input[None] if unbatched else input
         batch = x.shape[0]
         states: Sequence[Tensor] = ()
         if hx is not None and unbatched:
-            states = [arguments.states(hx, self._states, (self.hidden_size,), "hidden", x)[0][None]]
+            states = [each[None] for each in arguments.states(hx, self._states, (), "hidden", x)]
         elif hx is not None:
-            states = arguments.states(hx, self._states, (batch, self.hidden_size), "batch, hidden", x)
-        (state,) = self._run(Call(x, arrays, states, Timeline(1, batch)), is_step=True)
-        return state[0] if unbatched else state
+            states = arguments.states(hx, self._states, (batch,), "batch, hidden", x)
+        states = self._run(Call(x, arrays, states, Timeline(1, batch)), is_step=True)
+        states = [each[0] for each in states] if unbatched else states
+        return states[0] if len(states) == 1 else tuple(states)
 
     def extra_repr(self) -> str:
         options = [f"{name}={value!r}" for name, value in self.equations.options]
         return ", ".join([str(self.input_size), str(self.hidden_size), *options])
+
+
+class GRUCell(SingleStep, OrdinaryModule, torch.nn.GRUCell):
+    """`torch.nn.GRUCell`, with its parameters. It also takes `reset_after`, as `GRU` does."""
+
+    cell = cells.gru
+
+
+class LSTMCell(SingleStep, OrdinaryModule, torch.nn.LSTMCell):
+    """`torch.nn.LSTMCell`, with its parameters. The state is the pair (h, c)."""
+
+    cell = cells.lstm
+
+
+class RNNCell(SingleStep, OrdinaryModule, torch.nn.RNNCell):
+    """`torch.nn.RNNCell`, with its parameters. As there, the fourth argument is `nonlinearity`."""
+
+    cell = cells.rnn
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: Any = "tanh",
+        *rest: Any,
+        **options: Any,
+    ) -> None:
+        if "activation" in options and nonlinearity != "tanh":
+            raise ArgumentTypeError("nonlinearity and activation are the same option: give one of them, once")
+        super().__init__(input_size, hidden_size, bias, *rest, **{"activation": nonlinearity} | options)
+        self.nonlinearity = dict(self.equations.options).get("activation", "tanh")
+
+
+for _step in (GRUCell, LSTMCell, RNNCell):
+    _step.__doc__ = f"{_step.__doc__}\n\n    {SingleStep.__doc__}"

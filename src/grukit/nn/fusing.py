@@ -9,18 +9,18 @@ from torch.nn.utils import parametrize
 
 from grukit.errors import ArgumentTypeError, ModelError
 from grukit.nn.backends import precision
-from grukit.nn.family import GRU, LSTM, RNN, GRUCell
+from grukit.nn.family import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from grukit.nn.stack import Stack
 from grukit.nn.torch_hooks.subclassing import TORCH_CLASSES, torch_class_of
 
 M = TypeVar("M", bound=torch.nn.Module)
 
-TWINS: dict[type, type] = dict(zip(TORCH_CLASSES, (GRU, LSTM, RNN, GRUCell), strict=True))
+TWINS: dict[type, type] = dict(zip(TORCH_CLASSES, (GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell), strict=True))
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 def fuse(model: M) -> M:
-    """Make each torch.nn GRU, GRUCell, LSTM and RNN in `model` a grukit layer, and return the model.
+    """Make each torch.nn GRU, LSTM and RNN, and each of their cells, in `model` a grukit layer, and return the model.
 
     The modules stay the same objects, with their parameters, state-dict keys, hooks and mode, so optimisers and
     checkpoints carry on. A warning names any that are left as they are, with the reason.
@@ -40,7 +40,7 @@ def fuse(model: M) -> M:
 
 
 def unfuse(model: M) -> M:
-    """Make each grukit GRU, GRUCell, LSTM and RNN in `model` torch's own layer, and return the model.
+    """Make each grukit GRU, LSTM and RNN, and each of their cells, in `model` torch's own layer, and return the model.
 
     This is the way back from `fuse`, for tools that know only torch's exact classes, such as `quantize_dynamic` and
     `torch.jit.script`. The modules stay the same objects, as in `fuse`. torch's layers take no `lengths` or `resets`.
@@ -80,8 +80,6 @@ def twin_of(module: Any) -> Stack:
     kind = torch_class_of(type(module))
     if kind is None:
         raise ModelError("grukit has no twin of this class; its layers take single steps with .step()")
-    if getattr(module, "proj_size", 0):
-        raise ModelError("proj_size is not supported: keep torch.nn.LSTM for a layer with projections")
     twin = _blank(TWINS[kind], module)
     for name, expected in twin.named_parameters():
         if parametrize.is_parametrized(module, name):  # reading it could run a step of spectral norm
@@ -94,9 +92,12 @@ def twin_of(module: Any) -> Stack:
 
 def _blank(kind: Any, like: Any) -> Any:
     """A layer of this class, torch's or ours, with the settings of `like` and without weights."""
-    if issubclass(kind, torch.nn.GRUCell):
-        return kind(like.input_size, like.hidden_size, bool(like.bias), device="meta")
+    if issubclass(kind, torch.nn.RNNCellBase):
+        activation = {"nonlinearity": like.nonlinearity} if issubclass(kind, torch.nn.RNNCell) else {}
+        return kind(like.input_size, like.hidden_size, bool(like.bias), device="meta", **activation)
     options: dict[str, Any] = {name: bool(getattr(like, name)) for name in ("bias", "batch_first", "bidirectional")}
+    if issubclass(kind, torch.nn.LSTM):
+        options["proj_size"] = like.proj_size
     if issubclass(kind, torch.nn.RNN):
         options["nonlinearity"] = like.mode.removeprefix("RNN_").lower()
     blank = kind(like.input_size, like.hidden_size, like.num_layers, device="meta", **options)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from grukit.equations import Cell, Equations
+from grukit.equations.sizes import InputSize
 from grukit.errors import ArgumentError
 from grukit.graph import Recurrence
 from grukit.graph.network import MAX_LAYERS
@@ -23,9 +24,9 @@ State = Any  # a tensor, or a tuple of them for a cell with several states
 
 # What `help()` shows for every layer, after the cell's own description.
 MANUAL = """Args:
-        input_size: the features of an input frame.
+        input_size: the features of an input frame, or a tuple with those of each input if the cell has several.
         hidden_size: the features of a state.
-        num_layers: the layers in the stack; each later one reads the output of the one before.
+        num_layers: the layers in the stack; each later one reads the output of the one before as its first input.
         bias: whether the cell has its biases.
         batch_first: whether input and output are (batch, time, features). States keep their layout.
         dropout: the rate of dropout between layers, in training.
@@ -36,6 +37,8 @@ MANUAL = """Args:
         activation, gate_activation: a name such as "relu" or "hard_sigmoid", or a function of grukit.equations.
         layer_norm: normalise each matrix product that has no batch norm, with a learned gain.
         recurrent_dropout: the rate at which training hides units from the recurrent products, for a whole sequence.
+        zoneout: the probability that a unit of a state keeps its value at a training step. Evaluation takes the mean.
+        blocks: the number of blocks on the diagonal of each recurrent matrix. Only they are stored and multiplied.
         initial_state: (layers × directions, hidden), or a tuple of those for a cell with several states. It stands in
             for a missing `hx`, and resets return to it. A `torch.nn.Parameter` is trained; other values are copied.
         reverse: run from each row's last step to its first.
@@ -47,7 +50,7 @@ MANUAL = """Args:
 
         `input` is (time, batch, input_size), `output` is (time, batch, directions × hidden_size), and each state is
         (layers × directions, batch, hidden_size). `forward` describes the other forms. See also `step`, `gates` and
-        `weights`.
+        `weights`. A cell with several inputs takes a tuple of them, as in `layer((x, score))`.
     """
 
 
@@ -63,12 +66,12 @@ class Recurrent(Stack, private.WeightLists):
         output, state = layer(torch.randn(50, 4, 16), lengths=[50, 7, 0, 31])
     """
 
-    proj_size = 0
+    proj_size = 0  # as torch's layers have it
 
     def __init__(
         self,
         cell: Cell | Equations,
-        input_size: int,
+        input_size: InputSize,
         hidden_size: int,
         num_layers: int = 1,
         bias: bool = True,
@@ -92,8 +95,8 @@ class Recurrent(Stack, private.WeightLists):
             raise ArgumentError("flip_output needs reverse=True")
         if arguments.flag("share_directions", share_directions) and not bidirectional:
             raise ArgumentError("share_directions needs bidirectional=True")
-        if options.pop("proj_size", 0):
-            raise ArgumentError("proj_size is not supported: keep torch.nn.LSTM for a layer with projections")
+        if options.get("proj_size") == 0:  # torch's layers all take this default
+            del options["proj_size"]
         ends = ["", "" if share_directions else "_reverse"] if bidirectional else [""]
         layers = range(arguments.size("num_layers", num_layers, MAX_LAYERS))
         suffixes = [[f"_l{layer}{end}" for end in ends] for layer in layers]
@@ -120,6 +123,7 @@ class Recurrent(Stack, private.WeightLists):
             lengths: the valid steps of each row, in any order. Outputs past them are zero, and the state stops there.
             resets: bool, shaped as the input without its features. The state restarts before each flagged step.
         """
+        input = self._joined(input)
         call = self._call(input, hx, lengths, resets)
         output, *finals = self._run(call)
         if isinstance(input, PackedSequence):
@@ -129,20 +133,20 @@ class Recurrent(Stack, private.WeightLists):
             finals = [each.squeeze(1) for each in finals]
         return self._laid_out_as(input, output, call.timeline), _as_state(finals)
 
-    def step(self, x: Tensor, state: State = None, resets: Any = None) -> tuple[Tensor, State]:
+    def step(self, x: Any, state: State = None, resets: Any = None) -> tuple[Tensor, State]:
         """Take one step through a stack that runs forward, and return the output and the next state.
 
         Batch norm uses its running statistics here, in training too.
 
         Args:
-            x: (batch, input) or (input,).
+            x: (batch, input) or (input,), or a tuple of those for a cell with several inputs.
             state: as `forward` takes and returns it. With None, the rows start afresh.
             resets: bool, one flag for each row. A flagged row starts afresh before this step, as in `forward`.
         """
         if True in self.directions:
             raise ArgumentError("a layer that runs in reverse needs the whole sequence, so it cannot take single steps")
-        arrays = self._arrays(0)
-        arguments.check_input(x, arrays[0], self.input_size, (1, 2), "batch")
+        x, arrays = self._joined(x), self._arrays(0)
+        arguments.check_input(x, arrays[0], self._features, (1, 2), "batch")
         unbatched = x.dim() == 1
         frames = x[None, None] if unbatched else x[None]
         batch = frames.shape[1]
@@ -151,7 +155,7 @@ class Recurrent(Stack, private.WeightLists):
         call = Call(frames, arrays, self._starting_states(state, x, batch, unbatched), timeline)
         output, *finals = self._run(call, is_step=True)
         if unbatched:
-            return output.view(self.hidden_size), _as_state([each.squeeze(1) for each in finals])
+            return output.view(self._output_size), _as_state([each.squeeze(1) for each in finals])
         # In place, so that the caller can detach the result in place, which a view does not allow.
         return output.squeeze_(0) if private.eager() else output.squeeze(0), _as_state(finals)
 
@@ -167,14 +171,19 @@ class Recurrent(Stack, private.WeightLists):
 
         def watch(key: str, call: Call) -> Results:
             equations = (recurrence := Recurrence.from_key(key)).equations
-            watched = dict(zip(equations.states, equations.updates, strict=True)) | dict(equations.named)
+            watched = dict(zip(equations.states, recurrence.sizes.updates, strict=True))
+            watched |= {name: recurrence.sizes.copies[each] for name, each in equations.named}
             values, finals = plain.watch(recurrence, call, list(watched.values()))
             found.append(dict(zip(watched, values, strict=True)))
             return values[0], *finals
 
+        input = self._joined(input)
         call = self._call(input, hx, lengths, resets)
         self._run(call, watch=watch)
         return {name: self._laid_out_as(input, each, call.timeline) for name, each in found[chosen].items()}
+
+    def _joined(self, input: Any) -> Any:
+        return input if len(self._inputs) == 1 else arguments.joined_inputs(input, self._inputs, self._input_sizes)
 
     def _call(self, x: Any, hx: State, lengths: Any, resets: Any) -> Call:
         """The checked arguments, time first and with a batch axis."""
@@ -182,7 +191,7 @@ class Recurrent(Stack, private.WeightLists):
         if isinstance(x, PackedSequence):
             return self._packed_call(x, arrays, hx, lengths, resets)
         layout = "batch, time" if self.batch_first else "time, batch"
-        arguments.check_input(x, arrays[0], self.input_size, (2, 3), layout)
+        arguments.check_input(x, arrays[0], self._features, (2, 3), layout)
         resets = None if resets is None else arguments.resets(resets, x)
         unbatched = x.dim() == 2
         if unbatched:
@@ -196,7 +205,7 @@ class Recurrent(Stack, private.WeightLists):
     def _packed_call(self, packed: PackedSequence, arrays: list[Tensor], hx: State, lengths: Any, resets: Any) -> Call:
         if lengths is not None:
             raise ArgumentError("a packed sequence knows its lengths: pass either it or a padded tensor with lengths")
-        arguments.check_input(packed.data, arrays[0], self.input_size, (2,), "frames")
+        arguments.check_input(packed.data, arrays[0], self._features, (2,), "frames")
         timeline = arguments.packed_timeline(packed, resets)
         states = self._starting_states(hx, packed.data, timeline.batch, unbatched=False)
         if packed.sorted_indices is not None:
@@ -206,10 +215,10 @@ class Recurrent(Stack, private.WeightLists):
     def _starting_states(self, hx: State, x: Tensor, batch: int, unbatched: bool) -> Sequence[Tensor]:
         if hx is None:
             return [each.unsqueeze(1).expand(-1, batch, -1) for each in self.initial_states]
-        count, hidden = self.num_layers * len(self.directions), self.hidden_size
+        count = self.num_layers * len(self.directions)
         if not unbatched:
-            return arguments.states(hx, self._states, (count, batch, hidden), "layers × directions, batch, hidden", x)
-        states = arguments.states(hx, self._states, (count, hidden), "layers × directions, hidden", x)
+            return arguments.states(hx, self._states, (count, batch), "layers × directions, batch, hidden", x)
+        states = arguments.states(hx, self._states, (count,), "layers × directions, hidden", x)
         return [each.unsqueeze(1) for each in states]
 
     def _laid_out_as(self, input: Any, output: Tensor, timeline: Timeline) -> Any:

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.nn import arguments
 from grukit.nn.backends.timeline import valid_steps
-from grukit.nn.family import GRUCell
+from grukit.nn.family import SingleStep
 from grukit.nn.recurrent import Recurrent, State
 
 
@@ -50,7 +50,7 @@ class Sequential(torch.nn.Sequential):
                     raise ArgumentError("torch's own layers take no lengths or resets: call grukit.fuse on the model")
                 x, final = module(x, given)
                 finals.append(final)
-            elif isinstance(module, GRUCell | torch.nn.RNNCellBase):
+            elif isinstance(module, SingleStep | torch.nn.RNNCellBase):
                 raise ArgumentTypeError(
                     f"{type(module).__name__} takes one step, not a sequence: use a layer such as nn.GRU"
                 )
@@ -65,6 +65,7 @@ class Sequential(torch.nn.Sequential):
         layouts = {module.batch_first for module in self.modules() if isinstance(module, Recurrent)}
         if len(layouts) > 1:
             raise ArgumentError("lengths need one layout, but only some of these layers have batch_first=True")
+        x = x[0] if type(x) in (tuple, list) and x else x  # the first of a cell's several inputs
         if not layouts or not isinstance(x, Tensor):
             return None
         leading = x.shape[:-1] if x.is_floating_point() else x.shape  # integers are an embedding's tokens

@@ -7,10 +7,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from grukit.equations import Cell, Equations
 from grukit.equations.norm_folding import folded_batch_norm, inlined_batch_norm, scale_and_shift
-from grukit.equations.rewrites import with_initial_states, with_recurrent_dropout
+from grukit.equations.rewrites import with_drawn_zoneout, with_initial_states, with_recurrent_dropout
+from grukit.equations.sizes import InputSize, sizes_of
 from grukit.errors import ArgumentError, ArgumentTypeError, CellError
 from grukit.graph import Recurrence
 from grukit.graph.network import MAX_FEATURES, MAX_LAYERS
@@ -49,7 +51,7 @@ class Stack(torch.nn.Module):
     def __init__(
         self,
         equations: Equations,
-        input_size: int,
+        input_size: InputSize,
         hidden_size: int,
         suffixes: Sequence[Sequence[str]],
         directions: tuple[bool, ...],
@@ -62,11 +64,17 @@ class Stack(torch.nn.Module):
         if dtype not in (None, *precision.FLOATS):
             raise ArgumentError(f"dtype must be torch.float32, float64, bfloat16 or float16, not {dtype!r:.60}")
         self.equations, self.directions = equations, directions
-        self.input_size = arguments.size("input_size", input_size, MAX_FEATURES)
+        listed = input_size if isinstance(input_size, tuple | list) else [input_size]
+        self._input_sizes = tuple(arguments.size("input_size", each, MAX_FEATURES) for each in listed)
+        self.input_size: Any = self._input_sizes if len(listed) != 1 else self._input_sizes[0]
+        self._inputs, self._features = equations.inputs, sum(self._input_sizes)
         self.hidden_size = arguments.size("hidden_size", hidden_size, MAX_FEATURES)
         self.num_layers = arguments.size("num_layers", len(suffixes), MAX_LAYERS)
         self.bias = bool(equations.biases) or dict(equations.options).get("bias") is not False
-        self._states, self._normalises = equations.states, bool(equations.batch_norms)
+        sizes = sizes_of(equations, self.input_size, self.hidden_size).states
+        self._states, self._normalises = dict(zip(equations.states, sizes, strict=True)), bool(equations.batch_norms)
+        self._output_size, self._zoneout = sizes[0] * len(directions), dict(equations.options).get("zoneout", 0)
+        self._check_stacking()
         self._groups = storage.groups_of(equations)
         # The tensors' names by layer and direction, and by layer alone.
         self._names = [[[group.name + end for group in self._groups] for end in layer] for layer in suffixes]
@@ -81,7 +89,7 @@ class Stack(torch.nn.Module):
                 else:
                     self.register_parameter(name, torch.nn.Parameter(array))
         if initial_state is not None:
-            shape = self.num_layers * len(directions), self.hidden_size
+            shape = (self.num_layers * len(directions),)
             checked = arguments.initial_states(initial_state, self._states, shape, self._arrays(0)[0])
             for name, each in zip(self._initial_names, checked, strict=True):
                 if isinstance(each, torch.nn.Parameter):
@@ -93,35 +101,57 @@ class Stack(torch.nn.Module):
         """Unless this layer computes what torch's does, neither it nor its state dict may pass for torch's."""
         layer_options["initial_state"] = len(self._initial_names) > 0
         changed: dict[str, bool] = {name: value for name, value in layer_options.items() if value}
-        if storage.torch_function(self._recurrence(0)) and not changed:
+        if (storage.torch_function(self._recurrence(0)) or storage.is_projected_lstm(self.equations)) and not changed:
             return
         storage.record_options(self, self.equations, changed)
         kind: type = type(self)
         if subclassing.torch_class_of(kind):
             self.__class__ = subclassing.unlike_torch(kind)
 
-    def _input_size_of(self, layer: int) -> int:
-        return self.hidden_size * len(self.directions) if layer else self.input_size
+    def _input_size_of(self, layer: int, more: tuple[int, ...] = ()) -> InputSize:
+        """A later layer reads the output of the one before as its first input, and the same further inputs."""
+        sizes = (self._output_size if layer else self._input_sizes[0], *self._input_sizes[1:], *more)
+        return sizes if len(sizes) > 1 else sizes[0]
+
+    def _check_stacking(self) -> None:
+        try:
+            later = sizes_of(self.equations, self._input_size_of(self.num_layers - 1), self.hidden_size)
+            if later.states != tuple(self._states.values()):
+                raise CellError(f"its states would have the sizes {later.states}, unlike those of the first layer")
+        except CellError as error:
+            raise CellError(
+                f"num_layers={self.num_layers} gives a later layer the {self._output_size} outputs of the last as "
+                f"its {self._inputs[0]}, so use separate layers here: {error}"
+            ) from None
 
     def _groups_by_name(self, layer: int) -> dict[str, storage.Group]:
         return dict(zip(self._layer_names[layer], self._groups * len(self.directions), strict=True))
 
     def _shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
         shapes = self.equations.shapes(self._input_size_of(layer), self.hidden_size)
+        for norm in self.equations.batch_norms:
+            shapes |= dict.fromkeys((norm.mean, norm.variance), shapes[norm.gain])
+        if any(len({shapes[each] for each in group.symbols}) > 1 for group in self._groups):
+            raise CellError(f"all batch norms of {self.equations.name} must have one size")
         return {
-            name: (len(group.symbols) * self.hidden_size, *shapes.get(group.symbols[0], ())[1:])
+            name: (len(group.symbols) * shapes[group.symbols[0]][0], *shapes[group.symbols[0]][1:])
             for name, group in self._groups_by_name(layer).items()
         }
 
-    def _recurrence(self, layer: int, masks: bool = False, restarts: bool = False, inlines: bool = False) -> Recurrence:
+    def _recurrence(self, layer: int, draws: bool = False, restarts: bool = False, inlines: bool = False) -> Recurrence:
         """What a back end runs for one layer. `_run_layers` gathers the arrays of its layout.
 
-        It `masks` for recurrent dropout, `restarts` from the initial state, and `inlines` batch norms or folds them.
+        It `draws` for recurrent dropout and zoneout, `restarts` from the initial state, and `inlines` batch norms or
+        else folds them.
         """
         equations, layout = self.equations, [group.symbols for group in self._groups]
+        sizes = tuple(self._states.values())
+        input_size = self._input_size_of(layer, sizes if draws and self._zoneout else ())
+        if draws and self._zoneout:
+            equations = with_drawn_zoneout(equations, self._zoneout)
         if restarts:
-            equations = with_initial_states(equations, self._initial_names)
-        if masks:
+            equations = with_initial_states(equations, self._initial_names, sizes)
+        if draws and self._masks:
             equations = with_recurrent_dropout(equations)
         if inlines:
             equations = inlined_batch_norm(equations)
@@ -130,7 +160,7 @@ class Stack(torch.nn.Module):
             layout.append(tuple(norm.folded_shift for norm in sorted(equations.batch_norms)))
             equations = folded_batch_norm(equations)
         layout += [(name,) for name in self._initial_names if restarts]
-        return Recurrence(equations, self._input_size_of(layer), self.hidden_size, tuple(layout), self.directions)
+        return Recurrence(equations, input_size, self.hidden_size, tuple(layout), self.directions)
 
     @property
     def dropout(self) -> float:
@@ -151,10 +181,14 @@ class Stack(torch.nn.Module):
     def recurrent_dropout(self, rate: float) -> None:
         if arguments.probability("recurrent_dropout", rate) == 1:
             raise ArgumentError("recurrent_dropout must be less than 1")
+        if rate:
+            with_recurrent_dropout(self.equations)  # a cell that has no place for it is refused before anything changes
+        self._recurrent_dropout, self._masks, self._zones = float(rate), bool(rate), bool(self._zoneout)
+        self._draws, layers = self._masks or self._zones, (0, self.num_layers - 1)
         # Each form that a call can take is made here, as text, because torch.compile could not trace its making.
-        forms = product(*({False, bool(possible)} for possible in (rate, self._initial_names, self._normalises)))
-        self._keys = {form: [self._recurrence(layer, *form).key for layer in (0, 1)] for form in forms}
-        self._recurrent_dropout, self._masks = float(rate), bool(rate)
+        forms = product(*({False, bool(each)} for each in (self._draws, self._initial_names, self._normalises)))
+        self._keys = {form: [self._recurrence(layer, *form).key for layer in layers] for form in forms}
+        self._mask_sizes = [self._recurrence(layer, self._draws).sizes.mask for layer in layers]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "qconfig":  # torch's quantisation marks every module so, and then converts only its own classes
@@ -172,7 +206,7 @@ class Stack(torch.nn.Module):
         """Draw new weights, and restart any running statistics. A given `initial_state` stays as it is."""
         for layer in range(self.num_layers):
             for name, group in self._groups_by_name(layer).items():
-                storage.initialise(getattr(self, name), group)
+                storage.initialise(getattr(self, name), group, self.equations, self.hidden_size)
         storage.clear_options(self)
 
     def weights(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
@@ -182,6 +216,32 @@ class Stack(torch.nn.Module):
         """
         views = self.views(layer, reverse, self)
         return {symbol: view for symbol, view in views.items() if symbol in self.equations.symbols}
+
+    def freeze(self, *symbols: str) -> None:
+        """Hold these symbols at their present values in every layer and direction, as in `layer.freeze("U_z")`.
+
+        Neither gradients nor weight decay move them. This is a parametrisation of torch's, so the state dict has other
+        keys until `unfreeze`. Optimisers that exist already carry on.
+        """
+        if unknown := [each for each in symbols if each not in self.equations.symbols]:
+            raise ArgumentError(
+                f"there is no symbol {unknown[0]!r:.60}: choose from {', '.join(self.equations.symbols)}"
+            )
+        for layer in range(self.num_layers):
+            for name, group in self._groups_by_name(layer).items():
+                if set(symbols) & set(group.symbols):
+                    parametrize.register_parametrization(
+                        self, name, storage.Frozen(getattr(self, name), group, symbols)
+                    )
+
+    def unfreeze(self) -> None:
+        """Let all symbols that `freeze` holds train again, from their frozen values."""
+        for name, chain in list(getattr(self, "parametrizations", {}).items()):
+            frozen = [isinstance(each, storage.Frozen) for each in chain]
+            if all(frozen):
+                parametrize.remove_parametrizations(self, name)
+            elif any(frozen):
+                raise ArgumentError(f"{name} has another parametrisation too: use torch's remove_parametrizations")
 
     def statistics(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
         """Views of batch norm's running means and variances, such as `running_mean_W_z`. Most cells have none."""
@@ -215,7 +275,7 @@ class Stack(torch.nn.Module):
         return self._backend(self._checked_layer(layer) % self.num_layers).source()
 
     def _backend(self, layer: int) -> Backend:
-        weight, key = self._arrays(0)[0], self._keys[self.training and self._masks, False, False][layer > 0]
+        weight, key = self._arrays(0)[0], self._keys[self.training and self._draws, False, False][layer > 0]
         return choice.for_tensors(key, weight.device, precision.operand_dtype(weight))
 
     def _checked_layer(self, layer: int) -> int:
@@ -255,30 +315,35 @@ class Stack(torch.nn.Module):
     def _run_layers(self, call: Call, is_step: bool, watch: Run | None, converts: bool) -> Results:
         """`converts` says that the arrays may have another type than x."""
         x, arrays, states, timeline, _, bfloat16 = call
-        drops, masks = self.training and self._drops, self.training and self._masks
+        drops, draws = self.training and self._drops, self.training and self._draws
         restarts = timeline.resets is not None and len(self._initial_names) > 0
         measures = self._normalises and self.training and not is_step
         # Running statistics may move before a backward pass reads them, so a step inlines them only without gradients.
         inlines = measures or (
             self._normalises and private.eager() and timeline.steps == 1 and not torch.is_grad_enabled()
         )
-        keys, layers = self._keys[masks, restarts, inlines], self.num_layers
+        keys, layers = self._keys[draws, restarts, inlines], self.num_layers
         if layers > 1 and x.is_cuda and not (drops or watch) and dispatch.takes_whole_stack(keys[0], call):
             every = [*arrays, *(array for layer in range(1, layers) for array in self._arrays(layer))]
             return dispatch.run(keys[0], call._replace(weights=_as(x.dtype, every)))
 
-        finals = []
+        finals, given = [], x
         for layer, own_states in enumerate(states_by_layer(states, layers)):
             if layer:
                 arrays = self._arrays(layer)
                 x = torch.nn.functional.dropout(x, self.dropout) if drops else x
+                x = torch.cat([x, given[..., self._input_sizes[0] :]], -1) if len(self._inputs) > 1 else x
             if measures:
-                arrays = self._with_batch_statistics(layer, arrays, x, timeline, tracks=watch is None)
+                first = x[..., : arrays[0].shape[1]] if len(self._inputs) > 1 else x
+                arrays = self._with_batch_statistics(layer, arrays, first, timeline, tracks=watch is None)
             elif self._normalises and not inlines:
                 arrays = self._folded(arrays, precision.accumulator(x.dtype))
             if restarts:
                 arrays = self._with_initial_states(layer, arrays)
-            mask = self._mask(x, timeline.batch) if masks else None
+            mask = self._mask(x, timeline.batch, layer) if draws and self._masks else None
+            if draws and self._zones:  # its draws are further inputs, one for each unit of each state
+                size = (*x.shape[:-1], sum(self._states.values()))
+                x = torch.cat([x, torch.rand(size, device=x.device, dtype=torch.float32).to(x.dtype)], -1)
             call = Call(x, _as(x.dtype, arrays) if converts else arrays, own_states, timeline, mask, bfloat16)
             try:
                 results = (watch or dispatch.run)(keys[layer > 0], call)
@@ -300,8 +365,8 @@ class Stack(torch.nn.Module):
                 found = f"{array.dtype} {tuple(array.shape)} on {array.device}"
                 raise ArgumentError(f"{name} is {found}, but must be {x.dtype} {shapes[name]} on {x.device}") from None
 
-    def _mask(self, x: Tensor, batch: int) -> Tensor:
-        shape, dtype = (len(self.directions), batch, self.hidden_size), precision.accumulator(x.dtype)
+    def _mask(self, x: Tensor, batch: int, layer: int) -> Tensor:
+        shape, dtype = (len(self.directions), batch, self._mask_sizes[layer > 0]), precision.accumulator(x.dtype)
         visible = torch.rand(shape, device=x.device, dtype=torch.float32) >= self._recurrent_dropout
         return visible.to(dtype) / (1 - self._recurrent_dropout)
 

@@ -20,6 +20,7 @@ TORCH_CELLS: dict[str, tuple[Any, dict[str, str]]] = {
     "rnn_tanh": (cells.rnn, {}),
     "rnn_relu": (cells.rnn, {"activation": "relu"}),
 }
+SHOWN_BY_WEIGHTS = ("bias", "layer_norm", "blocks", "proj_size")  # options that change a layer's keys or shapes
 STATISTICS = ("running_mean", "running_var")
 OF_NORMS = ("norm_gain", "norm_shift", *STATISTICS)
 
@@ -54,6 +55,11 @@ def groups_of(equations: Equations) -> tuple[Group, ...]:
         if set(symbols) <= set(kind):
             groups.append(Group(name, symbols, "uniform"))
             left -= set(symbols)
+    if equations.name == "lstm" and "W_hr" in left and "W_hr" in equations.recurrent_matrices:
+        groups.append(Group("weight_hr", ("W_hr",), "uniform"))
+        left.remove("W_hr")
+    # Where symbols may differ in shape, each has a tensor of its own.
+    stacks = equations.has_one_size and len(equations.block_matrices) in (0, len(equations.recurrent_matrices))
     for group in (
         Group("weight_x", equations.input_matrices, "glorot"),
         Group("weight_h", equations.recurrent_matrices, "orthogonal"),
@@ -61,16 +67,31 @@ def groups_of(equations: Equations) -> tuple[Group, ...]:
         Group("gain", equations.gains, "ones"),
         Group("vector", equations.vectors, "uniform"),
     ):
-        groups.append(group._replace(symbols=tuple(sorted(left.intersection(group.symbols)))))
+        symbols = tuple(sorted(left.intersection(group.symbols)))
+        kind_name = group.name.partition("_")[0]
+        apart = [Group(f"{kind_name}_{symbol}", (symbol,), group.start) for symbol in symbols]
+        groups += [group._replace(symbols=symbols)] if stacks else apart
         left -= set(group.symbols)
     return tuple(group for group in groups + of_norms if group.symbols)
 
 
 def torch_function(recurrence: Recurrence) -> str | None:
     """The name of torch's function that takes these weights and computes the same, whatever the cell is called."""
-    if recurrence.reverse not in ((False,), (False, True)):
+    if (
+        recurrence.reverse not in ((False,), (False, True))
+        or recurrence.equations.blocks > 1
+        or len(recurrence.sizes.inputs) > 1
+    ):
         return None
     return _torch_functions().get((recurrence.equations.updates, recurrence.layout))
+
+
+def is_projected_lstm(equations: Equations) -> bool:
+    """Whether these are the equations of `torch.nn.LSTM` with `proj_size`."""
+    options = {name: value for name, value in equations.options if name in ("bias", "proj_size")}
+    if equations.name != "lstm" or type(options.get("proj_size")) is not int or equations.blocks > 1:
+        return False
+    return equations.updates == cells.lstm.trace(**options).updates
 
 
 @cache
@@ -88,7 +109,7 @@ def record_options(module: torch.nn.Module, equations: Equations, layer_options:
     Any copy of its state dict then has that key too, and no layer with other options loads it silently. Its value means
     nothing, so the dict may be cast or averaged. A dict without such a key loads, as those of release 0.1.0 must.
     """
-    options = {name: value for name, value in equations.options if name not in ("bias", "layer_norm")} | layer_options
+    options = {name: value for name, value in equations.options if name not in SHOWN_BY_WEIGHTS} | layer_options
     if not options and equations.name in TORCH_GATES and not _is_built_in(equations):
         options = {"cell": "custom"}  # a user's cell of the same name has torch's keys
     if options:
@@ -123,16 +144,38 @@ def by_symbol(layout: Sequence[Sequence[str]], arrays: Sequence[Tensor]) -> dict
 
 
 @torch.no_grad()
-def initialise(array: Tensor, group: Group) -> None:
-    hidden = array.shape[0] // len(group.symbols)
+def initialise(array: Tensor, group: Group, equations: Equations, hidden: int) -> None:
     if array.is_meta:
         return
     if group.start == "uniform":  # as torch does it, draw for draw
         array.uniform_(-1 / math.sqrt(hidden), 1 / math.sqrt(hidden))
     elif group.start == "glorot":
-        bound = math.sqrt(6 / (array.shape[1] + hidden))
+        bound = math.sqrt(6 / (array.shape[1] + array.shape[0] // len(group.symbols)))
         array.uniform_(-bound, bound)
     elif group.start == "orthogonal":  # in float32 on the CPU: there is no QR in 16 bits, or on every device
-        array.copy_(torch.nn.init.orthogonal_(torch.empty(array.shape, dtype=torch.float32, device="cpu")))
+        blocks = equations.blocks if group.symbols[0] in equations.block_matrices else 1
+        for block in array.unflatten(0, (len(group.symbols), blocks, -1)).unbind(1):
+            drawn = torch.empty(block.flatten(0, 1).shape, dtype=torch.float32, device="cpu")
+            block.copy_(torch.nn.init.orthogonal_(drawn).view(block.shape))
     else:
         array.fill_(group.start == "ones")
+    views = by_symbol([group.symbols], [array])
+    for symbol, low, high in equations.starts:
+        if symbol in views:
+            views[symbol].uniform_(low, high)
+
+
+class Frozen(torch.nn.Module):
+    """A parametrisation that takes some rows of a tensor from a buffer, which no optimiser can change."""
+
+    rows: Tensor
+    values: Tensor
+
+    def __init__(self, array: Tensor, group: Group, symbols: Sequence[str]) -> None:
+        super().__init__()
+        rows = torch.tensor([each in symbols for each in group.symbols], device=array.device)
+        self.register_buffer("rows", rows.repeat_interleave(len(array) // len(rows)).view(-1, *[1] * (array.dim() - 1)))
+        self.register_buffer("values", array.detach().clone())
+
+    def forward(self, array: Tensor) -> Tensor:
+        return torch.where(self.rows, self.values, array)

@@ -7,6 +7,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from grukit import nn
+from grukit.cells import ONE_SIZE_CELLS
 from grukit.errors import ArgumentError
 
 TORCH_GRU = "torch-gru"  # this cell name builds the same model on torch.nn.GRU, to measure against
@@ -52,8 +53,8 @@ def recurrent(cell: str, input_size: int, hidden: int, layers: int = 1, dropout:
 
 def check_cell(name: str) -> str:
     """Return a cell's name in lower case, and refuse one that is unknown."""
-    if (cell := name.strip().lower()) not in (*nn.LAYERS, TORCH_GRU):
-        raise ArgumentError(f"there is no cell {name!r}: choose from {', '.join(nn.LAYERS)} or {TORCH_GRU}")
+    if (cell := name.strip().lower()) not in (*ONE_SIZE_CELLS, TORCH_GRU):
+        raise ArgumentError(f"there is no cell {name!r}: choose from {', '.join(ONE_SIZE_CELLS)} or {TORCH_GRU}")
     return cell
 
 

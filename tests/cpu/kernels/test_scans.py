@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernel_cases import Kernel
 
-from grukit.cells import CELLS
+from grukit.cells import ONE_SIZE_CELLS
 from grukit.equations import at_start, cell, mean, sigmoid, tanh
 
 
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("name", ONE_SIZE_CELLS)
 def test_every_cell(name):
     kernel = Kernel(name, reverse=(False, True))
     for seed in range(10):
@@ -18,7 +18,7 @@ def test_every_cell(name):
 @pytest.mark.parametrize("bits", ["128", "256", "512"])
 @settings(max_examples=5)
 @given(
-    name=st.sampled_from(sorted(CELLS.keys() - {"mingru"})),
+    name=st.sampled_from(sorted(set(ONE_SIZE_CELLS) - {"mingru"})),
     inputs=st.integers(1, 70),
     hidden=st.integers(1, 140),
     double=st.booleans(),

@@ -7,6 +7,7 @@ from formats.support import assert_close, flat, leaky, noise, session, shaken
 
 import grukit
 from grukit import nn
+from grukit.cells import ONE_SIZE_CELLS
 from grukit.equations import cell, elu, hard_sigmoid, leaky_relu, sigmoid, tanh
 from grukit.nn.conversion import to_network
 
@@ -28,7 +29,7 @@ def exported(tmp_path):
     return export
 
 
-@pytest.mark.parametrize("name", nn.LAYERS)
+@pytest.mark.parametrize("name", ONE_SIZE_CELLS)
 def test_every_cell_at_any_time_and_batch(name, exported):
     layer = shaken(nn.LAYERS[name](3, 5, 2, bidirectional=True))
     model, operators = exported(layer)

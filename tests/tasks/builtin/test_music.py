@@ -10,7 +10,8 @@ import scipy.io
 import torch
 
 import grukit
-from grukit import nn, tasks
+from grukit import tasks
+from grukit.cells import ONE_SIZE_CELLS
 from grukit.errors import DataError
 from grukit.tasks.builtin import music
 from grukit.tasks.data import piano_rolls
@@ -76,7 +77,7 @@ def test_samples_go_to_new_files_and_repeat_with_a_seed(run):
     assert first == again != other
 
 
-@pytest.mark.parametrize("cell", nn.LAYERS)
+@pytest.mark.parametrize("cell", ONE_SIZE_CELLS)
 def test_every_cell_learns(cell, scales, tmp_path, monkeypatch):
     monkeypatch.setattr("grukit.tasks.plots.plot_curves", lambda *arguments: None)
     metrics = tasks.train(

@@ -164,6 +164,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "neg": operator.neg,
+    "sized": lambda a: a,  # a scalar is broadcast wherever it meets a vector or is stored
     "sqrt": lambda a: external(f"llvm.sqrt.{a.type.suffix}", a.type, a),
     "less": lambda a, b: (a < b).to(a.type.element),
     "less_equal": lambda a, b: (a <= b).to(a.type.element),

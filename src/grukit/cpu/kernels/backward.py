@@ -5,23 +5,25 @@ from dataclasses import dataclass
 
 from grukit.cpu.codegen.ir import Index, Pointer, Truth, Value, Variable, ceiling, larger, loop, smaller, when
 from grukit.cpu.codegen.target import Target
-from grukit.cpu.codegen.vectors import Record, Width, whole_lines
+from grukit.cpu.codegen.vectors import Record, whole_lines
+from grukit.cpu.kernels.block_products import Blocks
 from grukit.cpu.kernels.dot_products import Dot
 from grukit.cpu.kernels.packed_products import GradientSum, Panels, Share
 from grukit.cpu.kernels.pointwise import Place, RowLoops
 from grukit.cpu.kernels.row_block import RowBlock, SequenceView
-from grukit.cpu.kernels.scan import Scan, ScanInputs, States, gather
+from grukit.cpu.kernels.scan import Scan, ScanInputs, States
 from grukit.cpu.kernels.unpacked_products import UnpackedTranspose, write_outer
 from grukit.cpu.threads.cost_model import Chunks, Workload
 from grukit.cpu.threads.group import ThreadGroup
-from grukit.equations.nodes import INPUT, Node
+from grukit.equations.nodes import Node
 from grukit.equations.plan import Plan
 from grukit.equations.schedule import Phase
+from grukit.equations.sizes import InputSize
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """Those that come into a scan, and those that leave it."""
+    """The gradients that come into a scan, and those that leave it."""
 
     output: SequenceView
     final: States
@@ -39,41 +41,48 @@ class BackwardScan(Scan):
     """
 
     def __init__(
-        self, plan: Plan, input_size: int, hidden_size: int, element: str, target: Target, in_place: bool
+        self, plan: Plan, input_size: InputSize, hidden_size: int, element: str, target: Target, in_place: bool
     ) -> None:
         """`in_place` needs a call that is one block and one chunk, whose gradients then go straight to their place."""
         super().__init__(plan, input_size, hidden_size, element, target)
-        self.back = back = plan.backward
+        self.back = back = self.plan.backward
         self.sums = Record(self.width)
-        self.gradient_sums: dict[str, GradientSum] = {}
-        for product in plan.products:
-            if not in_place:
-                outer = GradientSum(target, input_size if product in plan.input_products else hidden_size, self.width)
-                self.gradient_sums[product.value] = outer
-                self.sums.add(product.value, outer.panels.size)
-            self.frame.add(("gradient", back.product_gradients[product]), hidden_size)
+        self.gradient_sums: dict[str, GradientSum] = {}  # each serves all blocks of its matrix
+        for symbol, blocks in () if in_place else self.sizes.blocks.items():
+            outer = self.gradient_sums[symbol] = GradientSum(
+                target, self.sizes.shapes[symbol][1], self.block_rows(symbol)
+            )
+            self.sums.add(symbol, blocks * outer.panels.size)
+        for node in (*back.stored, *back.stored_later):
+            self.frame.add(("gradient", node), self.sizes(node))
+        least = self.frame.used + 3 * self.width.lanes  # outer products read whole panels, past a gradient's end
         for node in back.prepared:
-            self.frame.add(node, hidden_size)
-        for node in (*back.seeds, *back.totals.values()):
-            self.row.add(node, hidden_size)
+            self.frame.add(node, self.sizes(node))
+        for node in (*back.seeds, *back.totals):
+            self.row.add(node, self.sizes(node))
 
-        def panels(gradients: tuple[Node, ...], result: Width) -> Panels | UnpackedTranspose:
-            segments = tuple(self.frame["gradient", each] for each in gradients)
-            if in_place:
-                return UnpackedTranspose(target, self.width, result, segments)
-            return Panels(target, Dot(element), self.width, result, segments=segments, reorder=True)
-
-        # By the node that it computes, each transposed product's symbols and panels.
-        to_input = panels(tuple(back.product_gradients[each] for each in plan.input_products), self.input_width)
-        self.transposes = {INPUT: (tuple(each.value for each in plan.input_products), to_input)}
-        self.frame.add("x gradient", max(to_input.columns, 3 * self.width.lanes))  # outer products read whole panels
-        for node in (node for phase in back.phases for nodes in phase.products for node in nodes):
-            self.transposes[node] = node.value, panels(node.args, self.width)
-            self.row.add(node, self.transposes[node][1].columns)
-        stored = [each for each in dict.fromkeys(back.product_gradients.values()) if each not in back.seeds]
-        self.program = RowLoops(self.width, back.phases, self.row, placed=stored)
-        self._preparation = RowLoops(self.width, back.preparation, self.row)
-        self._replay = RowLoops(self.width, back.replay, self.row)
+        self.transposes: dict[Node, Panels | UnpackedTranspose | Blocks] = {}  # by the node that each computes
+        for record, phases in ((self.frame, back.weight_phases + back.input_phases), (self.row, back.phases)):
+            for node in _transposed(phases):
+                symbol, segments = node.value[0], tuple(self.frame["gradient", each] for each in node.args)
+                shape, blocks = (
+                    (self.block_rows(symbol), self.fitting(self.sizes.shapes[symbol][1])),
+                    self.sizes.blocks[symbol],
+                )
+                matrices = (
+                    UnpackedTranspose(target, *shape, segments)
+                    if in_place
+                    else Panels(target, Dot(element), *shape, segments=segments, reorder=True)
+                )
+                self.transposes[node] = matrices if blocks == 1 else Blocks(matrices, blocks)
+                record.add(node, self.transposes[node].columns)
+        self.for_input_gradients = _transposed(back.input_phases)
+        self.program = self.loops(back.phases, self.row, [each for each in back.stored if each not in back.seeds])
+        self._preparation = self.loops(back.preparation, self.row)
+        self._replay = self.loops(back.replay, self.row)
+        self._to_weights = self.loops(back.weight_phases, self.frame, back.stored_later)
+        self._to_inputs = self.loops(back.input_phases, self.frame)
+        self.frame.add("room", max(least - self.frame.used, 0))
 
     @property
     def workload(self) -> Workload:
@@ -88,13 +97,13 @@ class BackwardScan(Scan):
 
     @property
     def _checkpoint_size(self) -> int:
-        return len(self.plan.states) * self.width.padded  # the states come first in a row's record
+        return sum(self.width_of(each).padded for each in self.plan.states)  # the states come first in a row's record
 
     def clear_sums(self, group: ThreadGroup, work: Pointer, rows: Index, of_weights: Truth) -> None:
         with when(of_weights), group.each(self.sums.used // self.width.lanes) as vector:
             (work + vector * self.width.lanes).store(self.width.zero())
         with group.each(rows) as slot:
-            for total in self.back.totals.values():
+            for total in self.back.totals:
                 self.clear(self._record(work, slot), total)
 
     def _record(self, work: Pointer, slot: Index) -> Pointer:
@@ -131,7 +140,7 @@ class BackwardScan(Scan):
                 checkpoint(index, share, restore=False)
                 start = index * chunks.steps
                 with when(index + 1 < count), block.each_frame(start, start + chunks.steps, share) as (slot, step, _):
-                    self._prepare(self._replay, given, self._record(work, slot), None, slot, step)
+                    self._prepare(self._replay, given, x, self._record(work, slot), None, slot, step)
 
         with group.pipeline(count, chunks.lag) as stage:
             index, frames = count - 1 - stage.chunk, buffers + stage.buffer * buffer_size
@@ -142,12 +151,15 @@ class BackwardScan(Scan):
                         checkpoint(index, share, restore=True)
                     with block.each_frame(*span, share) as (slot, step, frame):
                         record = self._record(work, slot)
-                        self._prepare(self._preparation, given, record, frames + frame * stride, slot, step)
-                self._steps(stage.group, given, weights, gradients, work, frames, span)
-            with when(stage.is_second & gradients.of_weights):
-                self._add_weight_gradients(stage.group, block, x, gradients, work, frames, span)
-            with when(stage.is_second & gradients.x.pointer.is_given()):
-                self._input_gradients(stage.group, block, weights[INPUT], gradients.x, frames, span)
+                        self._prepare(self._preparation, given, x, record, frames + frame * stride, slot, step)
+                self._steps(stage.group, given, weights, x, gradients, work, frames, span)
+            with when(stage.is_second):
+                chunk = stage.group, given, weights, x, gradients, work, frames, span
+                self._through_input_products(self._to_weights, *chunk)
+                with when(gradients.of_weights):
+                    self._add_weight_gradients(stage.group, block, x, gradients, work, frames, span)
+                with when(gradients.x.pointer.is_given()):
+                    self._through_input_products(self._to_inputs, *chunk)
 
         with group.each(block.count) as slot:
             self.store_states(gradients.initial, block.row(slot), self._record(work, slot), back.seeds)
@@ -159,6 +171,7 @@ class BackwardScan(Scan):
         group: ThreadGroup,
         given: ScanInputs,
         weights: Mapping[Node, Sequence[Pointer]],
+        x: SequenceView,
         gradients: Gradients,
         work: Pointer,
         frames: Pointer,
@@ -172,23 +185,30 @@ class BackwardScan(Scan):
             frames_before.value -= running
             first = frames + frames_before.value * stride
             for phase in self.back.phases:
-                for node in (node for nodes in phase.products for node in nodes):
-                    _, panels = self.transposes[node]
+                for node in _transposed([phase]):
+                    panels = self.transposes[node]
                     result = self._record(work, 0) + self.row[node], self.row.stride
                     with group.share(panels.pieces) as share:
                         panels.multiply(weights[node], (first, stride), result, running, share, step & 1 != 0)
                 with group.each(running) as slot:
                     self._pointwise(
-                        phase, given, gradients, self._record(work, slot), first + slot * stride, slot, step
+                        phase, given, x, gradients, self._record(work, slot), first + slot * stride, slot, step
                     )
 
     def _prepare(
-        self, program: RowLoops, given: ScanInputs, record: Pointer, frame: Pointer | None, slot: Index, step: Index
+        self,
+        program: RowLoops,
+        given: ScanInputs,
+        x: SequenceView,
+        record: Pointer,
+        frame: Pointer | None,
+        slot: Index,
+        step: Index,
     ) -> None:
         """Fill in `frame`, if there is one, and move replayed states on by a step."""
         plan, back = self.plan, self.back
         states = self.fields(self.row, record, plan.states if back.replays else ())
-        places = {**states, **self.saved_places(given, slot, step), **self.available(given, slot, step)}
+        places = {**states, **self.saved_places(given, slot, step), **self.available(given, x, slot, step)}
         targets = {} if frame is None else self.fields(self.frame, frame, back.prepared)
         program.run(record, places, list(targets.items()), list(zip(plan.updates, states.values(), strict=False)))
         self.restart(given.block, slot, step + 1, record, list(states))
@@ -197,6 +217,7 @@ class BackwardScan(Scan):
         self,
         phase: Phase,
         given: ScanInputs,
+        x: SequenceView,
         gradients: Gradients,
         record: Pointer,
         frame: Pointer,
@@ -205,33 +226,62 @@ class BackwardScan(Scan):
     ) -> None:
         back, block = self.back, given.block
         seeds = self.fields(self.row, record, back.seeds)
-        stored = {each: Place(frame + self.frame["gradient", each]) for each in back.product_gradients.values()}
-        places: dict[Node, Place | Value] = {**stored, **self.saved_places(given, slot, step), **seeds}
-        places |= self.available(given, slot, step) | self.fields(self.frame, frame, back.prepared)
-        places |= self.fields(self.row, record, [node for node in self.transposes if node is not INPUT])
+        stored = self._stored(frame, back.stored)
+        places = {**stored, **self._forward_values(given, x, frame, slot, step), **seeds}
+        places |= self.fields(self.row, record, _transposed(back.phases))
         from_output = Place(block.at(gradients.output, slot, step), exact=True)
         places[back.seeds[0]] = seeds[back.seeds[0]]._replace(plus=from_output)
-        targets = list(stored.items())
-        for node, total in back.totals.items():
-            targets.append((back.hoisted_gradients[node], Place(record + self.row[total], adds=True)))
+        targets = [*stored.items(), *self._summed(record, back.step_sums)]
         self.program.emit(phase, record, places, targets, list(zip(back.state_gradients, seeds.values(), strict=True)))
         if phase is back.phases[-1]:
             self.restart(block, slot, step, record, back.seeds)
 
-    def _input_gradients(
+    def _stored(self, frame: Pointer, gradients: Sequence[Node]) -> dict[Node, Place]:
+        return {each: Place(frame + self.frame["gradient", each]) for each in gradients}
+
+    def _summed(self, record: Pointer, sums: Mapping[Node, Node]) -> list[tuple[Node, Place]]:
+        return [(gradient, Place(record + self.row[total], adds=True)) for total, gradient in sums.items()]
+
+    def _forward_values(
+        self, given: ScanInputs, x: SequenceView, frame: Pointer, slot: Index, step: Index
+    ) -> dict[Node, Place | Value]:
+        prepared = self.fields(self.frame, frame, self.back.prepared)
+        return {**self.saved_places(given, slot, step), **self.available(given, x, slot, step), **prepared}
+
+    def _through_input_products(
         self,
+        program: RowLoops,
         group: ThreadGroup,
-        block: RowBlock,
-        weights: Sequence[Pointer],
-        to: SequenceView,
+        given: ScanInputs,
+        weights: Mapping[Node, Sequence[Pointer]],
+        x: SequenceView,
+        gradients: Gradients,
+        work: Pointer,
         frames: Pointer,
         span: Share,
     ) -> None:
-        (_, panels), stride, results = self.transposes[INPUT], self.frame.stride, frames + self.frame["x gradient"]
-        with group.share(panels.pieces) as share:
-            panels.multiply(weights, (frames, stride), (results, stride), block.frames_between(*span), share, False)
-        with group.share(block.count) as share, block.each_frame(*span, share) as (slot, step, frame):
-            self.input_width.copy(results + frame * stride, block.at(to, slot, step))
+        """Run the plan's `weight_phases` or its `input_phases`, for all frames of a chunk."""
+        back, block, stride = self.back, given.block, self.frame.stride
+        for phase in program.phases:
+            for node in _transposed([phase]):
+                panels, results = self.transposes[node], (frames + self.frame[node], stride)
+                with group.share(panels.pieces) as share:
+                    panels.multiply(weights[node], (frames, stride), results, block.frames_between(*span), share, False)
+            with group.share(block.count) as share, block.each_frame(*span, share) as (slot, step, index):
+                frame = frames + index * stride
+                later = self._stored(frame, back.stored_later)
+                places = {
+                    **self._forward_values(given, x, frame, slot, step),
+                    **self._stored(frame, back.stored),
+                    **later,
+                }
+                places |= self.fields(self.frame, frame, _transposed(back.weight_phases + back.input_phases))
+                if program is self._to_weights:
+                    targets = [*later.items(), *self._summed(self._record(work, slot), back.input_sums)]
+                else:
+                    of_x = self.input_places(block.at(gradients.x, slot, step))
+                    targets = list(zip(back.input_gradients, of_x.values(), strict=True))
+                program.emit(phase, frame, places, targets)
 
     def _add_weight_gradients(
         self,
@@ -244,27 +294,42 @@ class BackwardScan(Scan):
         span: Share,
     ) -> None:
         stride, count = self.frame.stride, block.frames_between(*span)
-        gather(group, block, span, self.input_width, x, frames + self.frame["x"], stride)
-        pieces = next(iter(self.gradient_sums.values())).panels.pieces if self.gradient_sums else self.width.size
-        with group.share(pieces) as share:
+        self.gather_inputs(group, block, span, x, frames)
+        # Threads share each block of a matrix by panels, or by rows where its gradient goes straight to its place.
+        pieces = {symbol: self.block_rows(symbol).size for symbol in self.sizes.blocks}
+        pieces |= {symbol: outer.panels.pieces for symbol, outer in self.gradient_sums.items()}
+        most = max(pieces.values(), default=1)
+        with group.share(most) as (first, last):
             written = set()
             for product, gradient in self.back.product_gradients.items():
-                symbol, of_input = product.value, product.args[0] is INPUT
-                operand = frames + self.frame["x" if of_input else product.args[0]], stride
-                factors = operand, (frames + self.frame["gradient", gradient], stride), count, share
-                if self.gradient_sums:
-                    self.gradient_sums[symbol].add(work + self.sums[symbol], *factors)
-                else:
-                    width = self.input_width if of_input else self.width
-                    write_outer(self.target, width, gradients.weights[symbol], *factors, adds=symbol in written)
-                    written.add(symbol)
+                symbol = product.value
+                rows, columns = self.block_rows(symbol).size, self.sizes.shapes[symbol][1]
+                share = first * pieces[symbol] // most, last * pieces[symbol] // most
+                with loop(0, self.sizes.blocks[symbol]) as index:
+                    operand = frames + (self.in_frame(product.args[0]) + index * columns), stride
+                    factors = (
+                        operand,
+                        (frames + (self.frame["gradient", gradient] + index * rows), stride),
+                        count,
+                        share,
+                    )
+                    if outer := self.gradient_sums.get(symbol):
+                        outer.add(work + (self.sums[symbol] + index * outer.panels.size), *factors)
+                    else:
+                        matrix = gradients.weights[symbol] + index * (rows * columns)
+                        write_outer(self.target, self.fitting(columns), matrix, *factors, adds=symbol in written)
+                written.add(symbol)
 
     def write_matrices(
-        self, work: Pointer, stride: Index, groups: Index, to: Mapping[str, Pointer], block: Index
+        self, work: Pointer, stride: Index, groups: Index, to: Mapping[str, Pointer], piece: Index
     ) -> None:
-        """One vector's worth of the rows of each matrix's gradient, summed over the groups in their order."""
+        """Write one of the `matrix_pieces` of each matrix's gradient, summed over the thread groups in their order."""
         for symbol, outer in self.gradient_sums.items():
-            outer.write(work + self.sums[symbol], stride, groups, to[symbol], block)
+            rows = outer.width
+            with when(piece < self.sizes.blocks[symbol] * rows.vectors):
+                index, vector = piece // rows.vectors, piece % rows.vectors
+                sums = work + (self.sums[symbol] + index * outer.panels.size)
+                outer.write(sums, stride, groups, to[symbol] + index * (rows.size * outer.depth), vector)
 
     def write_vectors(
         self,
@@ -275,12 +340,16 @@ class BackwardScan(Scan):
         vectors: Mapping[str, Pointer],
         to: Mapping[str, Pointer],
     ) -> None:
-        """The gradients of the vectors, by way of the hoisted values' sums, which gather in the first row."""
-        totals = self.fields(self.row, self._record(work, 0), list(self.back.totals.values()))
-        with loop(1, groups * rows) as index, loop(0, self.width.padded, self.width.lanes) as column:
-            other = self._record(work + index // rows * stride, index % rows) + column
+        """Write the gradients of the vectors. They follow from the hoisted values' totals over all rows."""
+        totals, lanes = self.fields(self.row, self._record(work, 0), self.back.totals), self.width.lanes
+        with loop(1, groups * rows) as index:
+            other = self._record(work + index // rows * stride, index % rows)
             for node, total in totals.items():
-                lanes = self.width.lanes
-                total._replace(adds=True).store((other + self.row[node]).load(lanes), column, lanes, lanes)
+                with loop(0, self.width_of(node).padded, lanes) as column:
+                    total._replace(adds=True).store((other + self.row[node] + column).load(lanes), column, lanes, lanes)
         results = [(node, Place(to[symbol], exact=True)) for symbol, node in self.back.vector_gradients.items()]
         self.on_parameters(vectors, totals, results)
+
+
+def _transposed(phases: Sequence[Phase]) -> list[Node]:
+    return [node for phase in phases for nodes in phase.products for node in nodes]

@@ -5,33 +5,37 @@ from dataclasses import dataclass
 
 from grukit.cpu.codegen.ir import Index, Pointer, Truth, Variable, ceiling, loop, smaller, when
 from grukit.cpu.codegen.target import Target
-from grukit.cpu.codegen.vectors import Record, Width
+from grukit.cpu.codegen.vectors import Record
+from grukit.cpu.kernels.block_products import Blocks
 from grukit.cpu.kernels.dot_products import Dot
 from grukit.cpu.kernels.packed_products import Panels
-from grukit.cpu.kernels.pointwise import Place, RowLoops
+from grukit.cpu.kernels.pointwise import Place
 from grukit.cpu.kernels.row_block import SequenceView
-from grukit.cpu.kernels.scan import Scan, ScanInputs, States, gather
+from grukit.cpu.kernels.scan import Scan, ScanInputs, States
 from grukit.cpu.kernels.unpacked_products import Unpacked
 from grukit.cpu.threads.cost_model import Chunks
 from grukit.cpu.threads.group import ThreadGroup
-from grukit.equations.nodes import INPUT, Node
+from grukit.equations.nodes import Node
 from grukit.equations.plan import Plan
 from grukit.equations.schedule import Phase
+from grukit.equations.sizes import InputSize
 
 
 @dataclass(frozen=True)
 class FusedProducts:
-    """Products of one operand, which run as one, with their fields in a record."""
+    """Products of one operand and one shape, which run as one, with their fields in a record."""
 
     nodes: tuple[Node, ...]
-    matrices: Panels | Unpacked
+    matrices: Panels | Unpacked | Blocks
     record: Record
     operand: int
     prepared: int | None  # where the operand goes first, if the precision needs it in another form
     results: int
 
     @staticmethod
-    def added(nodes: tuple[Node, ...], matrices: Panels | Unpacked, record: Record, operand: int) -> "FusedProducts":
+    def added(
+        nodes: tuple[Node, ...], matrices: Panels | Unpacked | Blocks, record: Record, operand: int
+    ) -> "FusedProducts":
         room = matrices.dot.prepared_size(matrices.depth)
         prepared = record.add(("prepared", nodes), room) if room else None
         return FusedProducts(nodes, matrices, record, operand, prepared, record.add(nodes, matrices.columns))
@@ -57,7 +61,7 @@ class ForwardScan(Scan):
     def __init__(
         self,
         plan: Plan,
-        input_size: int,
+        input_size: InputSize,
         hidden_size: int,
         dot: Dot,
         target: Target,
@@ -65,17 +69,24 @@ class ForwardScan(Scan):
         in_place: bool = False,
     ) -> None:
         super().__init__(plan, input_size, hidden_size, dot.element, target)
+        plan, phases = self.plan, self.plan.forward(save)
+        self.products: dict[Node, FusedProducts] = {}  # by their first node, with the input products first
+        for record, own_phases in ((self.frame, plan.input_phases), (self.row, phases)):
+            for nodes in (nodes for phase in own_phases for nodes in self._groups(phase)):
+                symbol, (operand,) = nodes[0].value, nodes[0].args
+                blocks = self.sizes.blocks[symbol]
+                own_dot = dot if blocks == 1 else Dot(dot.element)  # the others prepare a whole operand, not its blocks
+                shape = own_dot, self.fitting(self.sizes.shapes[symbol][1]), self.block_rows(symbol), len(nodes)
+                matrices = Unpacked(*shape) if in_place else Panels(target, *shape)
+                at = self.in_frame(operand) if record is self.frame else record.add(operand, self.sizes(operand))
+                whole = matrices if blocks == 1 else Blocks(matrices, blocks, len(nodes))
+                self.products[nodes[0]] = FusedProducts.added(nodes, whole, record, at)
+        self._input_operands = [each for each in plan.operands if each not in plan.step_operands]
+        self._input_program = self.loops(plan.input_phases, self.frame, placed=self._input_operands)
+        self.program = self.loops(phases, self.row, placed=plan.step_operands)
 
-        def fused(nodes: tuple[Node, ...], depth: Width, record: Record, operand: int) -> FusedProducts:
-            shape = (dot, depth, self.width, len(nodes))
-            return FusedProducts.added(nodes, Unpacked(*shape) if in_place else Panels(target, *shape), record, operand)
-
-        self.products = {INPUT: fused(plan.input_products, self.input_width, self.frame, self.frame["x"])}
-        phases = plan.forward(save)
-        for nodes in (nodes for phase in phases for nodes in phase.products):
-            operand = nodes[0].args[0]
-            self.products[operand] = fused(nodes, self.width, self.row, self.row.add(operand, hidden_size))
-        self.program = RowLoops(self.width, phases, self.row, placed=plan.operands)
+    def _groups(self, phase: Phase) -> list[tuple[Node, ...]]:
+        return [nodes for of_operand in phase.products for nodes in self.sizes.alike(of_operand)]
 
     def work_size(self, rows: Index, chunks: Chunks) -> Index:
         return rows * (self.row.stride + chunks.steps * (1 + chunks.lag) * self.frame.stride)
@@ -105,9 +116,7 @@ class ForwardScan(Scan):
             with when(stage.is_first):
                 with when(given.odd_call):  # it reads the weights in reverse, and finds the last ones still cached
                     self._products(stage.group, self.program.phases[0], weights_of, rows, block.count, True)
-                gather(stage.group, block, (start, stop), self.input_width, x, frames + self.frame["x"], stride)
-                count = block.frames_between(start, stop)
-                self.products[INPUT].emit(stage.group, weights_of[INPUT], frames, count, given.odd_call)
+                self._input_products(stage.group, given, weights_of, x, frames, (start, stop))
             frames_before = Variable(0)
             with when(stage.is_second), loop(start, stop) as step:
                 running = block.running(step)
@@ -116,12 +125,39 @@ class ForwardScan(Scan):
                         self._products(stage.group, phase, weights_of, rows, running, step & 1 != 0)
                     with stage.group.each(running) as slot:
                         frame = frames + (frames_before.value + slot) * stride
-                        self._pointwise(phase, given, output, rows + slot * self.row.stride, frame, slot, step)
+                        self._pointwise(phase, given, x, output, rows + slot * self.row.stride, frame, slot, step)
                 frames_before.value += running
         with group.each(block.count) as slot:
             self.store_states(final, block.row(slot), rows + slot * self.row.stride, states)
             with block.each_padding(output, slot) as padding:
-                self.width.clear(padding)
+                self.output_width.clear(padding)
+
+    def _input_products(
+        self,
+        group: ThreadGroup,
+        given: ScanInputs,
+        weights: Mapping[Node, Sequence[Pointer]],
+        x: SequenceView,
+        frames: Pointer,
+        span: tuple[Index, Index],
+    ) -> None:
+        """Compute, for all frames of a chunk, the products that depend on the inputs alone."""
+        block = given.block
+        self.gather_inputs(group, block, span, x, frames)
+        for phase in self.plan.input_phases:
+            self._products(group, phase, weights, frames, block.frames_between(*span), given.odd_call)
+            needed = set(self._input_operands)
+            if any(each.computes or each.reductions or needed.intersection(each.leaves) for each in phase.loops):
+                with group.share(block.count) as share, block.each_frame(*span, share) as (slot, step, index):
+                    frame = frames + index * self.frame.stride
+                    operands = self.fields(self.frame, frame, self._input_operands)
+                    places = {**operands, **self.available(given, x, slot, step), **self._results(self.frame, frame)}
+                    self._input_program.emit(phase, frame, places, list(operands.items()))
+
+    def _results(self, record: Record, pointer: Pointer) -> dict[Node, Place]:
+        """Where the products that use this kind of record leave their results."""
+        own = [fused for fused in self.products.values() if fused.record is record]
+        return {node: place for fused in own for node, place in fused.places(pointer).items()}
 
     def _products(
         self,
@@ -132,13 +168,14 @@ class ForwardScan(Scan):
         count: Index,
         flip: Truth,
     ) -> None:
-        for operand in (nodes[0].args[0] for nodes in phase.products):
-            self.products[operand].emit(group, weights[operand], rows, count, flip)
+        for first, *_ in self._groups(phase):
+            self.products[first].emit(group, weights[first], rows, count, flip)
 
     def _pointwise(
         self,
         phase: Phase,
         given: ScanInputs,
+        x: SequenceView,
         output: SequenceView,
         record: Pointer,
         frame: Pointer,
@@ -147,14 +184,13 @@ class ForwardScan(Scan):
     ) -> None:
         plan, block = self.plan, given.block
         states = self.fields(self.row, record, plan.states)
-        operands = self.fields(self.row, record, [each for each in plan.operands if each not in states])
-        places = {**operands, **states, **self.available(given, slot, step)}
-        for operand, fused in self.products.items():
-            places |= fused.places(frame if operand is INPUT else record)
+        operands = self.fields(self.row, record, [each for each in plan.step_operands if each not in states])
+        places = {**operands, **states, **self.available(given, x, slot, step)}
+        places |= {**self._results(self.frame, frame), **self._results(self.row, record)}
         targets = [*operands.items(), *self.saved_places(given, slot, step).items()]
         last = [*zip(plan.updates, states.values(), strict=True)]
         last.append((plan.updates[0], Place(block.at(output, slot, step), exact=True)))
         self.program.emit(phase, record, places, targets, last)
         if phase is self.program.phases[-1]:
             self.restart(block, slot, step + 1, record, plan.states)
-            self.width.prefetch(block.at(output, slot, step) + block.ahead(output), to_write=True)
+            self.output_width.prefetch(block.at(output, slot, step) + block.ahead(output), to_write=True)

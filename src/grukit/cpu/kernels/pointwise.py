@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,12 @@ class Place(NamedTuple):
         loaded = (self.pointer + column).load(count if self.exact else lanes).resized(lanes)
         return loaded if self.plus is None else loaded + self.plus.load(column, count, lanes)
 
+    def load_one(self) -> Value:
+        return self.pointer.load() if self.plus is None else self.pointer.load() + self.plus.load_one()
+
+    def store_one(self, value: Value) -> None:
+        self.pointer.store(value + self.load_one() if self.adds else value)
+
     def store(self, value: Value, column: Index, count: int, lanes: int) -> None:
         value = value + self.load(column, count, lanes) if self.adds else value.resized(lanes)
         (self.pointer + column).store(value.resized(count) if self.exact else value)
@@ -45,16 +52,27 @@ Writes = Sequence[tuple[Node, Place]]
 class RowLoops:
     """The fused loops of a schedule. It adds fields to `record` for the values that one loop leaves for another."""
 
-    def __init__(self, width: Width, phases: Sequence[Phase], record: Record, placed: Collection[Node] = ()) -> None:
-        """The caller says where to read what is given, the products, and the targets in `placed`."""
+    def __init__(
+        self,
+        width: Width,
+        phases: Sequence[Phase],
+        record: Record,
+        placed: Collection[Node] = (),
+        sizes: Callable[[Node], int] | None = None,
+    ) -> None:
+        """The caller says where to read what is given, the products, and the targets in `placed`.
+
+        Without `sizes`, every value has the size of `width`. With them, a value of size 1 is stored as one number.
+        """
         self.width, self.phases, self._record = width, phases, record
         self._loops = [each for phase in phases for each in phase.loops]
         made = [node for each in self._loops for node in (*each.computes, *each.reductions)]
         read = [node for each in self._loops for node in each.reads]
-        self._uniform = uniform(made + read)
+        self._sizes = sizes
+        self._uniform = uniform(made + read) if sizes is None else {node for node in made + read if sizes(node) == 1}
         self._handed_on = [node for node in dict.fromkeys(made) if node in read and node not in placed]
         for node in self._handed_on:
-            record.add(node, 1 if node in self._uniform else width.size)
+            record.add(node, 1 if node in self._uniform else self._size(node))
 
     def emit(
         self,
@@ -79,34 +97,57 @@ class RowLoops:
         for phase in self.phases:
             self.emit(phase, record, places, targets, last)
 
+    def _size(self, node: Node) -> int:
+        return self.width.size if self._sizes is None else self._sizes(node)
+
     def _emit_loop(self, each: FusedLoop, places: Mapping[Node, Any], writes: Writes) -> None:
-        width = self.width
+        """Scalars come first. Vectors of different sizes never meet, so each size then gets a loop of its own."""
         scalars: dict[Node, Value] = {}
         for node in each.reads:
             if node in self._uniform:
-                scalars[node] = places[node] if isinstance(places[node], Value) else places[node].pointer.load()
+                scalars[node] = places[node] if isinstance(places[node], Value) else places[node].load_one()
         evaluate([node for node in each.computes if node in self._uniform], scalars, self._apply)
-        totals = {node: Variable(self._filled(_REDUCTIONS[node.op][1])) for node in each.reductions}
+        by_size: dict[int, tuple[list[tuple[Node, Place]], list[Node]]] = defaultdict(lambda: ([], []))
+        singles: list[tuple[Node, Place]] = []
+        for node, place in writes:
+            single = place.single or (self._sizes is not None and node in self._uniform)
+            (singles if single else by_size[self._size(node)][0]).append((node, place))
+        for node in each.reductions:
+            by_size[self._size(node.args[0])][1].append(node)
+        for size, (stores, reductions) in by_size.items():
+            self._emit_vectors(self.width.sized(size), each, places, scalars, stores, reductions)
+        for node, place in singles:
+            place.store_one(scalars[node])
+
+    def _emit_vectors(
+        self,
+        width: Width,
+        each: FusedLoop,
+        places: Mapping[Node, Any],
+        scalars: Mapping[Node, Value],
+        writes: Writes,
+        reductions: Sequence[Node],
+    ) -> None:
+        totals = {node: Variable(self._filled(_REDUCTIONS[node.op][1])) for node in reductions}
+        reads, computes = (
+            [node for node in nodes if node not in scalars and self._size(node) == width.size]
+            for nodes in (each.reads, each.computes)
+        )
 
         def emit_vectors(column: Index, count: int) -> None:
             lanes = ceiling(count, width.lanes) * width.lanes
-            known = {node: places[node].load(column, count, lanes) for node in each.reads if node not in scalars}
+            known = {node: places[node].load(column, count, lanes) for node in reads}
             known |= scalars
-            evaluate(each.computes, known, self._apply)
+            evaluate(computes, known, self._apply)
             for node, place in writes:
-                if not place.single:
-                    place.store(known[node], column, count, lanes)
+                place.store(known[node], column, count, lanes)
             for node, total in totals.items():
                 combine, neutral = _REDUCTIONS[node.op]
                 valid = constant(Type("i1"), [lane < count for lane in range(lanes)])
                 parts = self._vectors(select(valid, known[node.args[0]], neutral))
                 total.value = combine(total.value, _combined(parts, combine))
 
-        if totals or any(not place.single for _, place in writes):
-            width.cover(emit_vectors, TOGETHER)
-        for node, place in writes:
-            if place.single:
-                place.pointer.store(scalars[node])
+        width.cover(emit_vectors, TOGETHER)
         for node, total in totals.items():
             result = folded(total.value, _REDUCTIONS[node.op][0])
             places[node].pointer.store(result * (1 / width.size) if node.op == "mean" else result)

@@ -1,19 +1,20 @@
 """The native entry points of one trainable layer. Each call packs the current weights, then runs the scan."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Value, as_value, define, select, subroutine, when
+from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Value, define, select, subroutine, when
 from grukit.cpu.codegen.jit import Library, generated
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record, whole_lines
 from grukit.cpu.kernels.backward import BackwardScan, Gradients
+from grukit.cpu.kernels.block_products import pack_piece
 from grukit.cpu.kernels.dot_products import Dot, NativeBfloat16
 from grukit.cpu.kernels.forward import ForwardScan
-from grukit.cpu.kernels.packed_products import Panels, pack, pack_transpose
 from grukit.cpu.kernels.row_block import RowBlock
 from grukit.cpu.kernels.scan import Scan, ScanInputs, States
 from grukit.cpu.programs.job import COMMON_FIELDS, Job, bind_job, flags_size, sequence_fields
@@ -21,8 +22,7 @@ from grukit.cpu.programs.python_entry import Argument
 from grukit.cpu.threads.cost_model import Split, is_long, split
 from grukit.cpu.threads.group import MEMBER_FLAG_BYTES, ThreadGroup, clear_flags
 from grukit.cpu.threads.launch import launch
-from grukit.equations.nodes import INPUT, Node
-from grukit.equations.plan import plan_of
+from grukit.equations.nodes import Node
 from grukit.graph import Recurrence
 
 # Nanoseconds that threads must save: a parallel-for takes a third of this, but milliseconds if a core is busy.
@@ -86,8 +86,8 @@ class LayerProgram(ABC):
         """The elements of one thread group's work area."""
 
     @abstractmethod
-    def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
-        """Pack one vector's worth of the rows of each matrix."""
+    def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, piece: Value) -> None:
+        """Pack one of the scan's `matrix_pieces` of each matrix."""
 
     @abstractmethod
     def _scan(self, pointer: Pointer, task: Value) -> None:
@@ -119,17 +119,17 @@ class LayerProgram(ABC):
 
     def _emit_work(self, everyone: ThreadGroup, pointer: Pointer) -> None:
         job = self._job(pointer)
-        with everyone.each(self.directions * self.scan.width.vectors) as task:
+        with everyone.each(self.directions * self.scan.matrix_pieces) as task:
             self._pack(pointer, task)
         with everyone.each(self.directions * job.groups * job.members) as task:
             subroutine(self._scan)(pointer, task)
 
     def _pack(self, pointer: Pointer, task: Value) -> None:
         job = self._job(pointer)
-        direction, block = task // self.scan.width.vectors, task % self.scan.width.vectors
+        direction, piece = task // self.scan.matrix_pieces, task % self.scan.matrix_pieces
         weights, packed = self._by_symbol(job, "weights", direction), self._packed_of(job, direction)
-        self._pack_matrices(job, weights, packed, block)
-        with when(block == 0):
+        self._pack_matrices(job, weights, packed, piece)
+        with when(piece == 0):
             self.scan.hoist(weights, packed + self.packed["constants"])
 
     def _packed_of(self, job: Job, direction: Value) -> Pointer:
@@ -146,14 +146,14 @@ class LayerProgram(ABC):
         pointers: dict[str, Pointer] = {}
         for index, (symbols, shape) in enumerate(zip(self.recurrence.layout, self.recurrence.shapes, strict=True)):
             array = job.address(field, direction * len(self.recurrence.layout) + index)
-            size = self.recurrence.hidden_size * (shape[1] if len(shape) == 2 else 1)
+            size = math.prod(shape) // len(symbols)
             pointers |= {symbol: array + position * size for position, symbol in enumerate(symbols)}
         return pointers
 
     def _states(self, job: Job, name: str, direction: Value) -> States:
-        arrays, hidden = [job.address(name, index) for index in range(self.states)], self.recurrence.hidden_size
-        own = [each + direction * job.batch * hidden for each in arrays]
-        return States(own, hidden, [each.is_given() for each in arrays])
+        arrays, sizes = [job.address(name, index) for index in range(self.states)], self.scan.sizes.states
+        own = [each + direction * job.batch * size for each, size in zip(arrays, sizes, strict=True)]
+        return States(own, sizes, [each.is_given() for each in arrays])
 
     def _scan_inputs(self, job: Job, block: RowBlock, direction: Value, spare: Pointer) -> ScanInputs:
         """Without `saved`, every frame's values go to `spare`."""
@@ -166,7 +166,7 @@ class LayerProgram(ABC):
             constants=self._packed_of(job, direction) + self.packed["constants"],
             initial=self._states(job, "initial", direction),
             started=job.address("initial").is_given(),
-            mask=job.address("mask") + direction * job.batch * self.recurrence.hidden_size,
+            mask=job.address("mask") + direction * job.batch * self.scan.sizes.mask,
             saved=Pointer(self.element, saved.name),
             saved_stride=select(saves, self.saved_width, 0),
             batch=job.batch,
@@ -182,31 +182,30 @@ class ForwardProgram(LayerProgram):
     ) -> None:
         """With `bfloat16`, the products round their factors to that and use the processor's instructions for it."""
         self._variant = f"{in_place=} {bfloat16=}"
-        plan, sizes = plan_of(recurrence.equations), (recurrence.input_size, recurrence.hidden_size)
+        plan, sizes = recurrence.plan, (recurrence.input_size, recurrence.hidden_size)
         scan = ForwardScan(
             plan, *sizes, (NativeBfloat16 if bfloat16 else Dot)(element), target, save=True, in_place=in_place
         )
         super().__init__(recurrence, scan, *sequence_fields("output"), *["final"] * len(plan.states))
-        for operand, fused in scan.products.items():
-            self.packed.add(operand, fused.matrices.size)
+        for key, fused in scan.products.items():
+            self.packed.add(key, fused.matrices.size)
 
     def _group_size(self, chosen: Split, steps: int) -> int:
         return whole_lines(self.saved_width, self.element) + self.scan.work_size(chosen.rows, chosen.chunks)
 
-    def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
-        for operand, fused in self.scan.products.items():
-            for index, node in enumerate(fused.nodes if isinstance(fused.matrices, Panels) else ()):
-                pack(fused.matrices, weights[node.value], packed + self.packed[operand], as_value(index), block)
+    def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, piece: Value) -> None:
+        for key, fused in self.scan.products.items():
+            pack_piece(fused.matrices, [weights[node.value] for node in fused.nodes], packed + self.packed[key], piece)
 
     def _scan(self, pointer: Pointer, task: Value) -> None:
         job = self._job(pointer)
         group, number, area = job.group_of(task)
         direction = number // job.groups
         weights = [
-            self._read_from(job, direction, operand, [node.value for node in fused.nodes], fused.matrices.size > 0)
-            for operand, fused in self.scan.products.items()
+            self._read_from(job, direction, key, [node.value for node in fused.nodes], fused.matrices.size > 0)
+            for key, fused in self.scan.products.items()
         ]
-        x, output = job.sequence("x"), job.sequence("output", direction * self.recurrence.hidden_size)
+        x, output = job.sequence("x"), job.sequence("output", direction * self.scan.output_width.size)
         final, work = self._states(job, "final", direction), area + whole_lines(self.saved_width, self.element)
         with job.each_block(group, number) as block:
             self.scan.emit(
@@ -219,28 +218,28 @@ class BackwardProgram(LayerProgram):
 
     def __init__(self, recurrence: Recurrence, element: str, target: Target, in_place: bool) -> None:
         self._whole, self._variant = in_place, f"{in_place=}"
-        plan = plan_of(recurrence.equations)
+        plan = recurrence.plan
         scan = BackwardScan(plan, recurrence.input_size, recurrence.hidden_size, element, target, in_place)
         states, arrays = len(plan.states), len(recurrence.reverse) * len(recurrence.layout)
         incoming = (*sequence_fields("output_gradient"), *["final_gradient"] * states)
         outgoing = (*sequence_fields("x_gradient"), *["initial_gradient"] * states, *["weight_gradients"] * arrays)
         super().__init__(recurrence, scan, *incoming, *outgoing)
-        for node, (_, panels) in scan.transposes.items():
+        for node, panels in scan.transposes.items():
             self.packed.add(node, panels.size)
 
     def _group_size(self, chosen: Split, steps: int) -> int:
         return self.scan.work_size(chosen.rows, chosen.chunks, steps)
 
-    def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, block: Value) -> None:
-        for node, (symbols, panels) in self.scan.transposes.items():
-            with when(node is not INPUT or job.address("x_gradient").is_given()):
-                for index, symbol in enumerate(symbols if isinstance(panels, Panels) else ()):
-                    pack_transpose(panels, weights[symbol], packed + self.packed[node], as_value(index), block)
+    def _pack_matrices(self, job: Job, weights: dict[str, Pointer], packed: Pointer, piece: Value) -> None:
+        for node, panels in self.scan.transposes.items():
+            with when(node not in self.scan.for_input_gradients or job.address("x_gradient").is_given()):
+                matrices = [weights[symbol] for symbol in node.value]
+                pack_piece(panels, matrices, packed + self.packed[node], piece, transposes=True)
 
     def _emit_work(self, everyone: ThreadGroup, pointer: Pointer) -> None:
         super()._emit_work(everyone, pointer)
         needed = self._job(pointer).address("weight_gradients").is_given()
-        with when(needed), everyone.each(self.directions * self.scan.width.vectors) as task:
+        with when(needed), everyone.each(self.directions * self.scan.matrix_pieces) as task:
             self._sum(pointer, task)
 
     def _scan(self, pointer: Pointer, task: Value) -> None:
@@ -248,12 +247,12 @@ class BackwardProgram(LayerProgram):
         group, number, area = job.group_of(task)
         direction = number // job.groups
         weights = {
-            node: self._read_from(job, direction, node, symbols, packed=panels.size > 0)
-            for node, (symbols, panels) in self.scan.transposes.items()
+            node: self._read_from(job, direction, node, node.value, packed=panels.size > 0)
+            for node, panels in self.scan.transposes.items()
         }
-        x_offset = select(job.address("x_gradient").is_given(), direction * job.frames * self.recurrence.input_size, 0)
+        x_offset = select(job.address("x_gradient").is_given(), direction * job.frames * self.recurrence.frame_size, 0)
         gradients = Gradients(
-            output=job.sequence("output_gradient", direction * self.recurrence.hidden_size),
+            output=job.sequence("output_gradient", direction * self.scan.output_width.size),
             final=self._states(job, "final_gradient", direction),
             x=job.sequence("x_gradient", x_offset),  # each direction has its own
             initial=self._states(job, "initial_gradient", direction),
@@ -267,10 +266,10 @@ class BackwardProgram(LayerProgram):
 
     def _sum(self, pointer: Pointer, task: Value) -> None:
         job = self._job(pointer)
-        direction, block = task // self.scan.width.vectors, task % self.scan.width.vectors
+        direction, piece = task // self.scan.matrix_pieces, task % self.scan.matrix_pieces
         first = job.group_area(direction * job.groups)
         results = self._by_symbol(job, "weight_gradients", direction)
-        self.scan.write_matrices(first, job.group_stride, job.groups, results, block)
-        with when(block == 0):
+        self.scan.write_matrices(first, job.group_stride, job.groups, results, piece)
+        with when(piece == 0):
             vectors = self._by_symbol(job, "weights", direction)
             self.scan.write_vectors(first, job.group_stride, job.groups, job.rows, vectors, results)

@@ -12,7 +12,7 @@ from grukit.equations.nodes import evaluate, having, ordered
 from grukit.graph.onnx_scan import Loop
 
 _OPERATORS = {op: op.capitalize() for op in ("add", "sub", "mul", "div", "neg", "tanh", "exp", "log", "sqrt", "less")}
-_OPERATORS |= {"less_equal": "LessOrEqual", "sigmoid": "Sigmoid"}
+_OPERATORS |= {"less_equal": "LessOrEqual", "sigmoid": "Sigmoid", "sin": "Sin", "cos": "Cos"}
 
 
 class OnnxGraphBuilder:

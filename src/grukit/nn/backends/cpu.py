@@ -22,7 +22,16 @@ from grukit.cpu.threads import pool
 from grukit.errors import ArgumentError
 from grukit.graph import Recurrence
 from grukit.nn.backends import memory
-from grukit.nn.backends.interface import Call, Gradients, Kernels, Results, checked_tensor, state_shape, warn_slow
+from grukit.nn.backends.interface import (
+    Call,
+    Gradients,
+    Kernels,
+    Results,
+    checked_tensor,
+    mask_shape,
+    state_shapes,
+    warn_slow,
+)
 
 DEVICE = torch.device("cpu")
 UNPACKED_FRAMES = 64  # a call with no more frames than this does not repay packing the weights; backward, half as many
@@ -110,9 +119,9 @@ class CpuKernels(Kernels):
     def _bind(self, backward: bool, threads: int, *fields: Any) -> NativeCall:
         """The arguments are in the order in which `_run` passes them."""
         sizes, recurrence, dtype = Sizes(*fields), self.recurrence, self._dtype
-        leading, directions, features = tuple(sizes.x[:-1]), len(recurrence.reverse), recurrence.input_size
-        frames, state = math.prod(leading), state_shape(recurrence, sizes.batch, sizes.is_cell)
-        output, states = (*leading, recurrence.output_size), [state] * len(self._no_states)
+        leading, directions, features = tuple(sizes.x[:-1]), len(recurrence.reverse), recurrence.frame_size
+        frames, states = math.prod(leading), state_shapes(recurrence, sizes.batch, sizes.is_cell)
+        output = (*leading, recurrence.output_size)
         known = {"parallel_for": _parallel_for(threads), "frames": frames}
 
         def tensors(field: str, shapes: Sequence[tuple[int, ...]], optional: bool = True) -> list[Argument]:
@@ -140,7 +149,7 @@ class CpuKernels(Kernels):
             *tensors("initial", states),
             *tensors("saved", [(frames, self.saved_width)], optional=not backward),
             _tensor("resets", torch.bool, (*leading, 1), optional=True, strided=True),
-            *tensors("mask", [state_shape(recurrence, sizes.batch, False)], not recurrence.equations.uses("mask")),
+            *tensors("mask", [mask_shape(recurrence, sizes.batch)], not recurrence.equations.uses("mask")),
             *[buffer(name, 8 * count, optional=True) for name, count in counts.items()],
         ]
         run = program.bind(sizes.steps, sizes.batch, threads, known, arguments) if sizes.batch else lambda *_: None

@@ -26,7 +26,7 @@ def accepts(recurrence: Recurrence, call: Call) -> bool:
     x, timeline = call.x, call.timeline
     if storage.torch_function(recurrence) is None or timeline.resets is not None or not x.numel():
         return False
-    widest = max(recurrence.input_size, len(recurrence.reverse) * len(call.weights[0]))
+    widest = max(recurrence.frame_size, len(recurrence.reverse) * len(call.weights[0]))
     if timeline.steps > MAX_STEPS or x.shape[:-1].numel() * widest > MAX_ELEMENTS:
         return False
     if timeline.lengths is not None and not timeline.lengths.all():

@@ -22,6 +22,7 @@ class Call(NamedTuple):
 
     x is (time, batch, input), or (frames, input) if the timeline is packed, and each state is (directions, batch,
     hidden). A cell's call has neither leading axis: x is (batch, input), and each state is (batch, hidden).
+    Several inputs lie side by side in x, and each state has its own size in place of the hidden one.
     """
 
     x: Tensor
@@ -111,8 +112,13 @@ def check_weights(recurrence: Recurrence, call: Call) -> None:
         checked_tensor(weight, shape, call.x.dtype, call.x.device)
 
 
-def state_shape(recurrence: Recurrence, batch: int, is_cell: bool) -> tuple[int, ...]:
-    return (batch, recurrence.hidden_size) if is_cell else (len(recurrence.reverse), batch, recurrence.hidden_size)
+def state_shapes(recurrence: Recurrence, batch: int, is_cell: bool) -> list[tuple[int, ...]]:
+    leading = (batch,) if is_cell else (len(recurrence.reverse), batch)
+    return [(*leading, size) for size in recurrence.sizes.states]
+
+
+def mask_shape(recurrence: Recurrence, batch: int) -> tuple[int, ...]:
+    return len(recurrence.reverse), batch, recurrence.sizes.mask
 
 
 def with_time_axis(run: Callable[[Call], Results], call: Call) -> Results:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from grukit.equations import Node
-from grukit.equations.nodes import FRESH, INPUT, MASK, evaluate, parameter, state
+from grukit.equations.nodes import FRESH, INPUT, evaluate, parameter, state
+from grukit.equations.plan import products_of_inputs
+from grukit.equations.sizes import Sizes
 from grukit.graph import Recurrence
 from grukit.nn.backends import precision
 from grukit.nn.backends.interface import Backend, Call, Results, check_weights, with_time_axis
@@ -42,20 +44,65 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
 def values(
     roots: Sequence[Node], weights: Mapping[str, Tensor], states: Sequence[Tensor], known: dict[Node, Tensor]
 ) -> list[Tensor]:
-    """Of some nodes, each shaped as a state. `known` gives the other leaves, and gains all that is computed."""
+    """Return the values of nodes that all have the size of the states, each shaped as a state.
+
+    `known` gives the other leaves, and gains all that is computed.
+    """
     like = states[0]
 
     def apply(each: Node, args: list[Tensor]) -> Tensor:
-        if each.op == "constant":
-            return torch.full((), each.value, dtype=like.dtype, device=like.device)
         if each.op == "product":
             operand = args[0] if each.args == (INPUT,) else args[0].expand_as(like)
             return torch.nn.functional.linear(operand, weights[each.value])
-        return OPERATIONS[each.op](*args)
+        return _pointwise(each, args, like)
 
     known |= {parameter(symbol): vector for symbol, vector in weights.items()}
     known |= {state(index): each for index, each in enumerate(states)}
     return [value.expand_as(like) for value in evaluate(roots, known, apply)]
+
+
+def sized_values(
+    roots: Sequence[Node], sizes: Sizes, weights: Mapping[str, Tensor], known: dict[Node, Tensor], like: Tensor
+) -> list[Tensor]:
+    """Return the values of nodes built on `sizes.updates`, each with its size after the leading axes of `like`.
+
+    `known` gives the leaves that are not parameters, and gains all that is computed.
+    """
+
+    def times(operand: Tensor, symbol: str, transposed: bool) -> Tensor:
+        matrix, blocks = weights[symbol], sizes.blocks[symbol]
+        if blocks == 1:
+            return operand @ (matrix if transposed else matrix.T)
+        stacked = matrix.unflatten(0, (blocks, -1))
+        return (operand.unflatten(-1, (blocks, 1, -1)) @ (stacked if transposed else stacked.mT)).flatten(-3)
+
+    def apply(each: Node, args: list[Tensor]) -> Tensor:
+        if each.op == "parameter":
+            return weights[each.value]
+        if each.op == "sized":
+            return args[0].expand(*args[0].shape[:-1], each.value)
+        if each.op == "product":
+            return times(torch.atleast_1d(args[0]), each.value, False)
+        if each.op == "transposed":
+            first, *rest = (
+                times(torch.atleast_1d(arg), name, True) for arg, name in zip(args, each.value, strict=True)
+            )
+            return sum(rest, start=first)
+        return _pointwise(each, args, like)
+
+    found = zip(roots, evaluate(roots, known, apply), strict=True)
+    return [value.expand(*like.shape[:-1], sizes(root)) for root, value in found]
+
+
+def inputs_in(recurrence: Recurrence, x: Tensor) -> dict[Node, Tensor]:
+    """Each of the cell's inputs, as a view of x."""
+    return dict(zip(recurrence.plan.inputs, x.split(list(recurrence.sizes.inputs), -1), strict=True))
+
+
+def _pointwise(each: Node, args: list[Tensor], like: Tensor) -> Tensor:
+    if each.op == "constant":
+        return torch.full((), each.value, dtype=like.dtype, device=like.device)
+    return OPERATIONS[each.op](*args)
 
 
 class PlainTorch(Backend):
@@ -67,12 +114,12 @@ class PlainTorch(Backend):
         return with_time_axis(self._run_sequence, call)
 
     def _run_sequence(self, call: Call) -> Results:
-        (output,), finals = watch(self.recurrence, call, self.recurrence.equations.updates[:1])
+        (output,), finals = watch(self.recurrence, call, self.recurrence.sizes.updates[:1])
         return output, *finals
 
 
 def watch(recurrence: Recurrence, call: Call, watched: Sequence[Node]) -> tuple[list[Tensor], list[Tensor]]:
-    """The values of some nodes at every step, each laid out as the output is, and the final states."""
+    """Return the values of nodes of `recurrence.sizes` at every step, laid out as the output, and the final states."""
     x, timeline = call.x, call.timeline
     check_weights(recurrence, call)
     if timeline.batch_sizes is not None:
@@ -90,7 +137,7 @@ def watch(recurrence: Recurrence, call: Call, watched: Sequence[Node]) -> tuple[
 def _direction(
     recurrence: Recurrence, call: Call, direction: int, watched: Sequence[Node]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    equations, reverse, arrays = recurrence.equations, recurrence.reverse[direction], len(recurrence.layout)
+    sizes, reverse, arrays = recurrence.sizes, recurrence.reverse[direction], len(recurrence.layout)
     x = call.x.to(precision.accumulator(call.x.dtype))
     time, batch, _ = x.shape
     own = call.weights[direction * arrays : (direction + 1) * arrays]
@@ -100,24 +147,25 @@ def _direction(
         valid = valid_steps(call.timeline.lengths, time, x.device)[..., None]
         x = torch.where(valid, x, 0)  # padding may hold NaN
         resets = None if resets is None else resets & valid
-    products = {
-        each: torch.nn.functional.linear(x, weights[each.value]).unbind()
-        for each in equations.nodes
-        if each.args == (INPUT,)
-    }
-    zeros = x.new_zeros(batch, recurrence.hidden_size)
-    states = [each[direction].to(x.dtype) for each in call.states] if call.states else [zeros] * len(equations.states)
+    inputs = inputs_in(recurrence, x)
+    ahead = [*inputs, *products_of_inputs(sizes.updates)]
+    frames = [each.unbind() for each in sized_values(ahead, sizes, weights, inputs, x)]
+    zeros = [x.new_zeros(batch, size) for size in sizes.states]
+    states = [each[direction].to(x.dtype) for each in call.states] if call.states else zeros
     fresh = x.new_full((batch, 1), 0 if call.states else 1)
     started = torch.zeros_like(fresh)
-    mask = {} if call.mask is None else {MASK: call.mask[direction].to(x.dtype)}
+    mask = (
+        {} if call.mask is None else {each: call.mask[direction, :, : each.value].to(x.dtype) for each in sizes.masks}
+    )
 
     steps = []
     for t in reversed(range(time)) if reverse else range(time):
         if resets is not None and t + reverse < time:  # going back, the boundary before a step is met after that step
             states = [torch.where(resets[t + reverse], 0, each) for each in states]
             fresh = torch.where(resets[t + reverse], 1, fresh)
-        known = {product: each[t] for product, each in products.items()} | {FRESH: fresh} | mask
-        found = values((*watched, *equations.updates), weights, states, known)
+        known = {node: each[t] for node, each in zip(ahead, frames, strict=True)} | {FRESH: fresh} | mask
+        known |= {state(index): each for index, each in enumerate(states)}
+        found = sized_values((*watched, *sizes.updates), sizes, weights, known, started)
         steps.append(found[: len(watched)])
         updated = found[len(watched) :]
         if valid is None:
@@ -127,6 +175,7 @@ def _direction(
             fresh = torch.where(valid[t], 0, fresh)
 
     if not time:  # empty, but a part of the graph
-        return [x @ weights[equations.input_matrices[0]].T] * len(watched), states
+        nothing = x.sum(-1, keepdim=True) * own[0].sum()
+        return [nothing.expand(-1, -1, sizes(each)) for each in watched], states
     stacked = [torch.stack(each) for each in zip(*(steps[::-1] if reverse else steps), strict=True)]
     return stacked if valid is None else [torch.where(valid, each, 0) for each in stacked], states

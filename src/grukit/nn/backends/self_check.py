@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from grukit.nn.backends.interface import Call, Kernels, state_shape
+from grukit.nn.backends.interface import Call, Kernels, mask_shape, state_shapes
 from grukit.nn.backends.plain import PlainTorch
 from grukit.nn.backends.timeline import Timeline
 
@@ -47,10 +47,10 @@ def _drawn_call(
     timeline = Timeline(STEPS, batch, lengths if form == "padded" else None, batch_sizes, resets).checked(leading[0])
     weights = [drawn(*shape, scale=shape[-1] ** -0.5 if shape[1:] else 1) for shape in recurrence.shapes]
     weights += [-each for each in weights] * (len(recurrence.reverse) - 1)
-    shape = state_shape(recurrence, batch, is_cell=False)
-    states = [] if form == "whole" else [drawn(*shape, low=0.1) for _ in recurrence.equations.states]
-    mask = drawn(*shape, low=0.5) if recurrence.equations.uses("mask") else None
-    x = drawn(*leading, recurrence.input_size)
+    shapes = state_shapes(recurrence, batch, is_cell=False)
+    states = [] if form == "whole" else [drawn(*shape, low=0.1) for shape in shapes]
+    mask = drawn(*mask_shape(recurrence, batch), low=0.5) if recurrence.equations.uses("mask") else None
+    x = drawn(*leading, recurrence.frame_size)
     return Call(x.to(dtype), [each.to(dtype) for each in weights], states, timeline, mask)
 
 

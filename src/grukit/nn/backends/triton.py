@@ -14,7 +14,16 @@ from grukit.extras import needs
 from grukit.gpu.scans import GpuScan, scans_of
 from grukit.graph import Recurrence
 from grukit.nn.backends import plain, precision
-from grukit.nn.backends.interface import Call, Gradients, Kernels, Results, check_weights, checked_tensor, state_shape
+from grukit.nn.backends.interface import (
+    Call,
+    Gradients,
+    Kernels,
+    Results,
+    check_weights,
+    checked_tensor,
+    mask_shape,
+    state_shapes,
+)
 from grukit.nn.backends.timeline import valid_steps
 from grukit.nn.storage import by_symbol
 
@@ -79,13 +88,13 @@ class TritonKernels(Kernels):
         with needs("gpu", "The Triton back end"):
             from grukit.gpu import launch
         launch.check_device(device.type)
-        self.dtype, self.equations, self.scans = dtype, recurrence.equations, scans_of(recurrence.equations)
-        self.hidden, self.directions = recurrence.hidden_size, len(recurrence.reverse)
-        self.saved_width = self.directions * self.scans.saved.width(self.hidden)
+        self.dtype, self.equations, self.scans = dtype, recurrence.equations, scans_of(recurrence.plan)
+        self.sizes, self.directions = recurrence.sizes, len(recurrence.reverse)
+        self.saved_width = self.directions * self.scans.saved.width()
         products = "tf32" if tf32 and dtype == torch.float32 else DTYPES[dtype]
         self.tolerance = TOLERANCES[products]
         scans = self.scans.forward, self.scans.backward
-        self._launchers = [launch.Launcher(scan, self.hidden, products, launch.interpreting()) for scan in scans]
+        self._launchers = [launch.Launcher(scan, products, launch.interpreting()) for scan in scans]
 
     def source(self) -> str:
         return "\n\n\n".join(source for launcher in self._launchers for source in launcher.sources.values())
@@ -94,7 +103,7 @@ class TritonKernels(Kernels):
         with self._prepared(call) as (rows, x, weights):
             output = None if call.is_cell else rows.table(self.recurrence.output_size, self.dtype)
             saved = rows.table(self.saved_width, torch.float32) if save else None
-            tables = {"projected": x @ self._input_matrix(weights).T, "output": output, "saved": saved}
+            tables = {"projected": self._projected(x, weights), "output": output, "saved": saved}
             states: Gradients = call.states or [None] * len(self.equations.states)
             finals = self._scan(self.scans.forward, call, rows, weights, states, tables)
         if output is None:
@@ -110,23 +119,24 @@ class TritonKernels(Kernels):
                 of_output = _readable(of_output, (*rows.leading, self.recurrence.output_size), self.dtype, x.device)
             wanted = (self.scans.for_input, needs_x or needs_weights), (self.scans.for_weights, needs_weights)
             tables = {
-                table.name: rows.table(self.directions * table.width(self.hidden), self.dtype)
+                table.name: rows.table(self.directions * table.width(), self.dtype)
                 for table, needed in wanted
                 if needed
             }
             arrays = {"saved": saved, "output_gradient": of_output, "for_input": None, "for_weights": None} | tables
             of_states = self._scan(self.scans.backward, call, rows, weights, seeds[1:], arrays)
-            of_x = (tables["for_input"] @ self._input_matrix(weights)).view(call.x.shape) if needs_x else None
-            if needs_weights and rows.padded:  # padding has a zero gradient, but zero times NaN is NaN
+            if rows.padded and (needs_weights or not self.scans.one_product):  # zero gradients times NaN would be NaN
                 x = torch.where(valid_steps(rows.lengths, rows.leading[0], x.device).view(-1, 1), x, 0)
-            of_weights = self._weight_gradients(x, weights, tables) if needs_weights else [None] * len(call.weights)
+            known = [self._columns(x, tables, direction) for direction in range(self.directions)]
+            of_x = self._input_gradient(x, weights, tables, known).view(call.x.shape) if needs_x else None
+            of_weights = self._weight_gradients(x, weights, known) if needs_weights else [None] * len(call.weights)
         return of_x, *of_weights, *of_states[: len(call.states)]
 
     @contextmanager
     def _prepared(self, call: Call) -> Iterator[tuple[_DeviceRows, Tensor, Weights]]:
         """The rows, x as (frames, input) and the weights. Triton launches on the current device, so that is x's."""
         device, rows, layout = call.x.device, _DeviceRows(call), self.recurrence.layout
-        x = checked_tensor(call.x, (*rows.leading, self.recurrence.input_size), self.dtype, device).flatten(0, -2)
+        x = checked_tensor(call.x, (*rows.leading, self.recurrence.frame_size), self.dtype, device).flatten(0, -2)
         check_weights(self.recurrence, call)
         on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
         with on_device, precision.without_autocast(x), torch.no_grad():
@@ -135,6 +145,34 @@ class TritonKernels(Kernels):
 
     def _input_matrix(self, weights: Weights) -> Tensor:
         return torch.cat([own[each.value] for own in weights for each in self.scans.plan.input_products])
+
+    def _projected(self, x: Tensor, weights: Weights) -> Tensor:
+        """The table of what the steps read of the inputs and their products."""
+        if self.scans.one_product:
+            return x @ self._input_matrix(weights).T
+        columns = self.scans.forward.source.columns
+        parts = [
+            plain.sized_values(columns, self.sizes, own, plain.inputs_in(self.recurrence, x), x) for own in weights
+        ]
+        return torch.cat([column for own in parts for column in own], 1)
+
+    def _columns(self, x: Tensor, tables: dict[str, Tensor], direction: int) -> dict[Node, Tensor]:
+        """The inputs, and what the backward scan has left for one direction, each as (frames, its size)."""
+        known = plain.inputs_in(self.recurrence, x)
+        for table in (self.scans.for_input, self.scans.for_weights):
+            if table.name in tables:
+                array = tables[table.name].view(len(x), self.directions, table.width())[:, direction]
+                known.update(zip(table.columns, array.split([*map(self.sizes, table.columns)], 1), strict=False))
+        return known
+
+    def _input_gradient(
+        self, x: Tensor, weights: Weights, tables: dict[str, Tensor], known: list[dict[Node, Tensor]]
+    ) -> Tensor:
+        if self.scans.one_product:
+            return tables["for_input"] @ self._input_matrix(weights)
+        roots = self.scans.plan.backward.input_gradients
+        parts = [plain.sized_values(roots, self.sizes, *each, x) for each in zip(weights, known, strict=True)]
+        return torch.stack([torch.cat(each, 1) for each in parts]).sum(0)
 
     def _scan(
         self,
@@ -146,26 +184,45 @@ class TritonKernels(Kernels):
         tables: dict[str, Tensor | None],
     ) -> list[Tensor]:
         """Fill the tables, and return what the scan has made of `carried`, in which None stands for zeros."""
-        device, shape = rows.device, (self.directions, rows.batch, self.hidden)
-        given_shape = state_shape(self.recurrence, rows.batch, call.is_cell)
+        device, shape = rows.device, (self.directions, rows.batch, scan.units)
+        given_shapes = state_shapes(self.recurrence, rows.batch, call.is_cell)
+
+        def widened(tensor: Tensor) -> Tensor:
+            """Bring the last axis to the kernels' number of units. A value of size 1 is repeated, and others padded."""
+            size = tensor.shape[-1]
+            if size in (1, scan.units):
+                return tensor.expand(*tensor.shape[:-1], scan.units)
+            return torch.nn.functional.pad(tensor, (0, scan.units - size))
+
+        def square(own: dict[str, Tensor], symbol: str) -> Tensor:
+            """A matrix as (operand's unit, result's unit). One that is block diagonal is written out in full."""
+            blocks = self.sizes.blocks[symbol]
+            matrix = own[symbol] if blocks == 1 else torch.block_diag(*own[symbol].chunk(blocks))
+            matrix = widened(matrix if scan.backward else matrix.T)
+            missing = scan.units - len(matrix)
+            return torch.nn.functional.pad(matrix, (0, 0, 0, missing)) if missing else matrix
 
         def planes(count: int) -> Tensor:
             return torch.empty(count, *shape, dtype=torch.float32, device=device)
 
         first = planes(len(scan.carried))
-        for plane, each in zip(first, carried, strict=True):
-            plane.zero_() if each is None else plane.copy_(checked_tensor(each, given_shape, torch.float32, device))
+        for plane, each, given in zip(first, carried, given_shapes, strict=True):
+            plane.zero_() if each is None else plane.copy_(widened(checked_tensor(each, given, torch.float32, device)))
         last = first
         if rows.steps and rows.batch:
             last, resets = planes(len(first)), call.timeline.resets
-            matrices = [own[symbol] for own in weights for symbol in self.equations.recurrent_matrices]
-            vectors = [own[symbol] for own in weights for symbol in self.equations.vectors]
+            matrices = [square(own, symbol) for own in weights for symbol in scan.matrices]
+            vectors = [widened(own[symbol]) for own in weights for symbol in self.equations.vectors]
+            mask = None
+            if self.sizes.mask:
+                mask = checked_tensor(call.mask, mask_shape(self.recurrence, rows.batch), torch.float32, device)
+                mask = widened(mask).resolve_neg().contiguous()
             self._launchers[scan.backward](
                 self.directions,
                 planes,
-                matrices=_stacked(matrices if scan.backward else [each.T for each in matrices]),
+                matrices=_stacked(matrices),
                 vectors=_stacked(vectors),
-                mask=_readable(call.mask, shape, torch.float32, device) if self.equations.uses("mask") else None,
+                mask=mask,
                 lengths=rows.lengths,
                 starts=rows.starts,
                 resets=None
@@ -179,29 +236,24 @@ class TritonKernels(Kernels):
                 stateless=int(not call.states),
                 **tables,
             )
-        return [each.view(given_shape).clone() for each in last]  # an operator's results may not share memory
+        finals = [each[..., : given[-1]].reshape(given) for each, given in zip(last, given_shapes, strict=True)]
+        return [each.clone(memory_format=torch.contiguous_format) for each in finals]  # results may not share memory
 
-    def _weight_gradients(self, x: Tensor, weights: Weights, tables: dict[str, Tensor]) -> list[Tensor]:
+    def _weight_gradients(self, x: Tensor, weights: Weights, known: list[dict[Node, Tensor]]) -> list[Tensor]:
         plan, gradients, found = self.scans.plan, self.scans.plan.backward, []
-        inputs = [each.value for each in plan.input_products]
-        of_inputs = (tables["for_input"].T @ x).view(self.directions, len(inputs), self.hidden, -1)
-        for direction, own in enumerate(weights):
-            columns: dict[Node, Tensor] = {}  # each (frames, hidden)
-            for table in (self.scans.for_input, self.scans.for_weights):
-                array = tables[table.name].view(len(x), self.directions, len(table.columns), self.hidden)
-                columns.update(zip(table.columns, array[:, direction].unbind(1), strict=True))
-            of = dict(zip(inputs, of_inputs[direction], strict=True))
-            for each in plan.products:
-                if each.value not in inputs:  # a recurrent matrix may serve in several products
-                    term = columns[gradients.product_gradients[each]].T @ columns[each.args[0]]
-                    of[each.value] = of[each.value] + term if each.value in of else term
-            totals = {
-                gradients.totals[each]: columns[gradient].sum(0, dtype=torch.float32)
-                for each, gradient in gradients.hoisted_gradients.items()
-            }
-            vectors = {symbol: own[symbol].float() for symbol in gradients.vector_gradients}
-            roots, like = list(gradients.vector_gradients.values()), x.new_empty(self.hidden, dtype=torch.float32)
-            of.update(zip(vectors, plain.values(roots, vectors, [like], totals), strict=True))
+        for own, columns in zip(weights, known, strict=True):
+            of: dict[str, Tensor] = {}
+            for each, gradient in gradients.product_gradients.items():  # a matrix may serve in several products
+                factors = plain.sized_values((gradient, each.args[0]), self.sizes, own, columns, x)
+                left, right = (factor.unflatten(1, (self.sizes.blocks[each.value], -1)) for factor in factors)
+                term = (left.permute(1, 2, 0) @ right.transpose(0, 1)).flatten(0, 1)
+                of[each.value] = of[each.value] + term if each.value in of else term
+            sums = gradients.step_sums | gradients.input_sums
+            summands = plain.sized_values(list(sums.values()), self.sizes, own, columns, x)
+            totals = {total: each.sum(0, dtype=torch.float32) for total, each in zip(sums, summands, strict=True)}
+            vectors = {symbol: own[symbol].float() for symbol in plan.equations.vectors}
+            roots, like = list(gradients.vector_gradients.values()), x.new_empty(1, dtype=torch.float32)
+            of.update(zip(vectors, plain.sized_values(roots, self.sizes, vectors, totals, like), strict=True))
             found += [torch.cat([of[symbol] for symbol in group]).to(self.dtype) for group in self.recurrence.layout]
         return found
 

@@ -26,6 +26,7 @@ Weights = dict[str, Tensor]
 
 def export(recurrence: Recurrence, call: Call) -> Results:
     """The results of `Backend.run` for a sequence."""
+    recurrence.equations.require_one_size("an ONNX export")
     if call.timeline.batch_sizes is not None:
         raise ArgumentError("ONNX has no packed sequences: to export, pass the layer a padded tensor and lengths")
     dtype, count, directions = precision.accumulator(call.x.dtype), len(recurrence.layout), len(recurrence.reverse)
@@ -46,7 +47,7 @@ def _node(
     native: Standard, recurrence: Recurrence, weights: list[Weights], x: Tensor, states: list[Tensor], lengths: Any
 ) -> tuple[Tensor, list[Tensor]]:
     hidden, directions, count = recurrence.hidden_size, len(recurrence.reverse), len(recurrence.equations.states)
-    zeros = x.new_zeros(hidden, recurrence.input_size), x.new_zeros(hidden, hidden), x.new_zeros(hidden)
+    zeros = x.new_zeros(hidden, recurrence.frame_size), x.new_zeros(hidden, hidden), x.new_zeros(hidden)
     parts = zip(*([torch.cat(part) for part in native.blocks(each, zeros)] for each in weights), strict=True)
     arrays = [*(torch.stack(each) for each in parts), None][:3]
     inputs = [x, *arrays, None if lengths is None else lengths.to(x.device, torch.int32), *states]

@@ -15,7 +15,7 @@ from grukit.errors import ArgumentError
 from grukit.graph import Recurrence
 from grukit.graph.lengths import padded_rows
 from grukit.nn.backends import choice, precision
-from grukit.nn.backends.interface import Call, Gradients, Kernels, Results, state_shape, warn_slow, with_time_axis
+from grukit.nn.backends.interface import Call, Gradients, Kernels, Results, state_shapes, warn_slow, with_time_axis
 from grukit.nn.backends.plain import PlainTorch
 from grukit.nn.backends.timeline import Timeline
 from grukit.nn.torch_hooks import autograd, onnx_export, private
@@ -135,9 +135,9 @@ def _forward_shapes(key: str, *arguments: Any) -> list[Tensor]:
     x, carried, batch = call.x, precision.accumulator(call.x.dtype), call.timeline.batch
     if call.timeline.batch_sizes is not None:
         batch = call.states[0].shape[1] if call.states else torch.library.get_ctx().new_dynamic_size()  # type: ignore[assignment]
-    shape = state_shape(recurrence, batch, call.is_cell)
+    shapes = state_shapes(recurrence, batch, call.is_cell)
     saved = (call.timeline.steps * call.timeline.batch, _kernels(key, x).saved_width) if save else (0,)
-    finals = [x.new_empty(shape, dtype=carried) for _ in recurrence.equations.states]
+    finals = [x.new_empty(shape, dtype=carried) for shape in shapes]
     output = [] if call.is_cell else [x.new_empty(*x.shape[:-1], recurrence.output_size)]
     return [*output, *finals, x.new_empty(saved, dtype=carried)]
 

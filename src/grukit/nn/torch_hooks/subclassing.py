@@ -13,7 +13,7 @@ import torch
 
 from grukit.nn.torch_hooks import tools
 
-TORCH_CLASSES = (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN, torch.nn.GRUCell)
+TORCH_CLASSES = (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN, torch.nn.GRUCell, torch.nn.LSTMCell, torch.nn.RNNCell)
 _TORCH_BASES = (torch.nn.RNNBase, torch.nn.RNNCellBase)
 
 

@@ -32,7 +32,8 @@ def _tolerantly(enter: Callable[..., None], *arguments: Any) -> None:
 
 
 def _multiply_adds(layer: Any, inputs: tuple[Any, ...]) -> int:
-    x = inputs[0].data if isinstance(inputs[0], PackedSequence) else inputs[0]
+    first = inputs[0][0] if type(inputs[0]) in (tuple, list) else inputs[0]  # of a cell's several inputs
+    x = first.data if isinstance(first, PackedSequence) else first
     return math.prod(x.shape[:-1]) * layer.multiply_adds
 
 

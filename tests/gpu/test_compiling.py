@@ -23,6 +23,7 @@ CASES = {
     90: [
         (("mgu", 128, "float16", RESETS), "f16"),
         (("sligru", 1000, "float32", {}), None),
+        (("fastgrnn", 40, "float32", {"rank": 3}), None),
     ],
 }
 if os.environ.get("GRUKIT_TEST_ALL"):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from grukit.equations.norm_folding import scale_and_shift
 from grukit.errors import ArgumentError
 from grukit.nn.backends import precision
 from grukit.nn.backends.timeline import valid_steps
@@ -74,6 +75,14 @@ def track(running: Sequence[Tensor], measured: Statistics, count: Count, momentu
         if not private.transformed():
             raise
         warnings.warn("batch norm's running statistics stay as they are inside vmap and grad", stacklevel=1)
+
+
+def folded(arrays: Sequence[Tensor], shifts: bool, dtype: torch.dtype) -> list[Tensor]:
+    """One direction's arrays, with each batch norm folded by its running statistics into its matrix and a bias."""
+    end = -4 if shifts else -3
+    matrix, gain, *shift, mean, variance = (each.to(dtype) for each in (arrays[0], *arrays[end:]))
+    scale, bias = scale_and_shift(gain, shift[0] if shift else None, mean, variance, torch.sqrt)
+    return [matrix * scale.unsqueeze(1), *arrays[1:end], bias]
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 
 from grukit.equations import Cell, Equations
-from grukit.equations.norm_folding import folded_batch_norm, inlined_batch_norm, scale_and_shift
+from grukit.equations.norm_folding import folded_batch_norm, inlined_batch_norm
 from grukit.equations.rewrites import with_drawn_zoneout, with_initial_states, with_recurrent_dropout
 from grukit.equations.sizes import InputSize, sizes_of
 from grukit.errors import ArgumentError, ArgumentTypeError, CellError
@@ -236,12 +236,7 @@ class Stack(torch.nn.Module):
 
     def unfreeze(self) -> None:
         """Let all symbols that `freeze` holds train again, from their frozen values."""
-        for name, chain in list(getattr(self, "parametrizations", {}).items()):
-            frozen = [isinstance(each, storage.Frozen) for each in chain]
-            if all(frozen):
-                parametrize.remove_parametrizations(self, name)
-            elif any(frozen):
-                raise ArgumentError(f"{name} has another parametrisation too: use torch's remove_parametrizations")
+        storage.unfreeze(self)
 
     def statistics(self, layer: int = 0, reverse: bool = False) -> dict[str, Tensor]:
         """Views of batch norm's running means and variances, such as `running_mean_W_z`. Most cells have none."""
@@ -337,7 +332,8 @@ class Stack(torch.nn.Module):
                 first = x[..., : arrays[0].shape[1]] if len(self._inputs) > 1 else x
                 arrays = self._with_batch_statistics(layer, arrays, first, timeline, tracks=watch is None)
             elif self._normalises and not inlines:
-                arrays = self._folded(arrays, precision.accumulator(x.dtype))
+                shifts, dtype = self._groups[-3].name == "norm_shift", precision.accumulator(x.dtype)
+                arrays = [each for own in self._by_direction(arrays) for each in batch_norm.folded(own, shifts, dtype)]
             if restarts:
                 arrays = self._with_initial_states(layer, arrays)
             mask = self._mask(x, timeline.batch, layer) if draws and self._masks else None
@@ -396,15 +392,6 @@ class Stack(torch.nn.Module):
                 batch_norm.track(own[-2:], measured, count, self.momentum)
             result += [matrix, *own[1:-2], *measured]
         return result * (1 + shares)
-
-    def _folded(self, arrays: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        """A layer's arrays with each batch norm folded, by its running statistics, into its matrix and a bias."""
-        end, result = -4 if self._groups[-3].name == "norm_shift" else -3, []
-        for own in self._by_direction(arrays):
-            matrix, gain, *shift, mean, variance = _as(dtype, [own[0], *own[end:]])
-            scale, bias = scale_and_shift(gain, shift[0] if shift else None, mean, variance, torch.sqrt)
-            result += [matrix * scale.unsqueeze(1), *own[1:end], bias]
-        return result
 
 
 private.let_dynamo_trace(Stack)

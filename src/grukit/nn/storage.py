@@ -7,9 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from grukit import cells
 from grukit.equations import CellError, Equations
+from grukit.errors import ArgumentError
 from grukit.graph import Recurrence
 from grukit.graph.torch_keys import OPTIONS_PREFIX, TORCH_GATES, TORCH_PREFIXES
 
@@ -179,3 +181,13 @@ class Frozen(torch.nn.Module):
 
     def forward(self, array: Tensor) -> Tensor:
         return torch.where(self.rows, self.values, array)
+
+
+def unfreeze(module: torch.nn.Module) -> None:
+    """Remove each `Frozen` from a module, and leave the frozen values in its parameters."""
+    for name, chain in list(getattr(module, "parametrizations", {}).items()):
+        frozen = [isinstance(each, Frozen) for each in chain]
+        if all(frozen):
+            parametrize.remove_parametrizations(module, name)
+        elif any(frozen):
+            raise ArgumentError(f"{name} has another parametrisation too: use torch's remove_parametrizations")

@@ -14,9 +14,7 @@ import torch
 import typer
 from matplotlib.figure import Figure
 
-from grukit.tasks import Processes, Settings, Splits, Task, Trainer, batching, plots
-from grukit.tasks.layers import recurrent
-from grukit.tasks.task import Scores
+from grukit.tasks import Processes, Settings, Splits, Task, Trainer, recurrent, shuffled
 
 LOWEST_SHOWN = 1e-20
 
@@ -55,7 +53,7 @@ class Adding(Task[torch.Tensor]):
         return LastOutput(self.settings.cell, self.settings.hidden)
 
     def batches(self, data: torch.Tensor, rng: np.random.Generator) -> list[np.ndarray]:
-        return batching.shuffled(data.shape[1], self.settings.batch, rng)
+        return shuffled(data.shape[1], self.settings.batch, rng)
 
     def default_epochs(self, batches: int) -> int:
         return 6
@@ -64,10 +62,10 @@ class Adding(Task[torch.Tensor]):
         x = data[:, rows]
         return (model(x) - sums(x)).square().sum(), len(rows)
 
-    def score(self, model: Any, data: torch.Tensor, final: bool) -> Scores:
+    def score(self, model: Any, data: torch.Tensor, final: bool) -> dict[str, float]:
         return {"mse": float((model(data) - sums(data)).square().mean())}
 
-    def baseline(self, data: torch.Tensor) -> Scores:
+    def baseline(self, data: torch.Tensor) -> dict[str, float]:
         return self.score(lambda x: 1, data, True)
 
 
@@ -101,7 +99,7 @@ def main(plot: Path, cells: str = "rnn,gru,mgu,lstm", steps: int = 600, epochs: 
         panel.set(title=title, xlabel="steps before the answer", ylim=(LOWEST_SHOWN, 1e2))
     panels[0].set(ylabel="size of the answer's gradient")
     panels[0].legend(frameon=False)
-    plots.save(figure, plot)
+    figure.savefig(plot, dpi=110)
 
 
 if __name__ == "__main__":

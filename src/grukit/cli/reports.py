@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
-    from grukit.tasks.runs.comparison import Comparison
+    import pandas as pd
+
     from grukit.tasks.trainer import Progress
 
 LOG_LINES = 10  # how often progress is printed where there is no terminal to draw a bar on
@@ -37,9 +38,7 @@ def progress_bar() -> Iterator[Callable[..., None]]:
 
         def show(state: "Progress", name: str = "") -> None:
             nonlocal printed
-            text = f"{name}  epoch {state.epoch + (state.batch > 0)}  loss {state.loss:.4g}".strip()
-            if state.history:
-                text += f"  validation {state.history[-1]['valid']:.4g}"
+            text = f"{name}  {state}".strip()
             if drawn:  # a complete bar would stop its clock while the test part is still being scored
                 bar.update(line, description=text, completed=min(state.done, 0.9999), total=1)
             elif (mark := (name, int(state.done * LOG_LINES))) != printed:
@@ -88,18 +87,17 @@ def print_pieces(pieces: Iterable[str]) -> None:
         print(piece, end="", flush=True)
 
 
-def print_comparison(comparison: "Comparison") -> None:
-    rows = []
-    for entry in comparison.entries:
-        means = entry.summary()
-        valid = f"{means['valid']:.4f}"
-        test = f"{means['test']:.4f}" + f" ± {means['test_spread']:.4f}" * (len(entry.test) > 1)
-        if entry.diverged:
-            valid, test = "", f"{entry.diverged} of {means['seeds']} diverged"
-        sizes = (str(entry.hidden), f"{entry.parameters:,}")
-        times = (f"{means['seconds']:.1f}", f"{entry.step_microseconds:.1f}")
-        rows.append((entry.cell, *sizes, valid, test, *times))
-    scores = (f"valid {comparison.metric}", f"test {comparison.metric}")
-    print_table(("cell", "hidden", "parameters", *scores, "training s", "µs per step"), rows)
-    print(f"\nBaseline ({comparison.baseline_name}): test {comparison.metric} {comparison.baseline:.4f}.")
-    print(f"The runs, this table and a plot are in {comparison.path}.")
+def print_comparison(table: "pd.DataFrame") -> None:
+    rows, metric = [], table.attrs["metric"]
+    for row in table.itertuples():
+        valid, test = f"{row.valid:.4f}", f"{row.test:.4f}" + f" ± {row.test_spread:.4f}" * (row.seeds > 1)
+        if row.diverged:
+            valid, test = "", f"{row.diverged} of {row.seeds} diverged"
+        times = (f"{row.seconds:.1f}", f"{row.step_microseconds:.1f}")
+        rows.append((row.cell, str(row.hidden), f"{row.parameters:,}", valid, test, *times))
+    print_table(
+        ("cell", "hidden", "parameters", f"valid {metric}", f"test {metric}", "training s", "µs per step"), rows
+    )
+    print()
+    for name, score in table.attrs["baselines"].items():
+        print(f"Baseline ({name}): test {metric} {score:.4f}.")

@@ -12,7 +12,7 @@ from grukit.cli import reports
 from grukit.extras import needs
 from grukit.tasks.settings import PredictOptions, Settings, option_specs, reading_options
 
-TaskName = Annotated[str, Argument(help="music, text, classify, transcribe, translate or forecast.")]
+TaskName = Annotated[str, Argument(help="music, text, classify, tag, regress, transcribe, translate or forecast.")]
 Data = Annotated[Path, Argument(help="The file or folder to learn from.")]
 RunFolder = Annotated[Path, Argument(help="The folder that `grukit train` wrote.")]
 Device = Annotated[str | None, Option(help="A torch device, such as cpu or cuda:1. Default: a GPU, if there is one.")]
@@ -111,7 +111,7 @@ def predict(
     device: Device = None,
     **options: Any,
 ) -> None:
-    """Use a trained run: continue music or text, classify, transcribe, translate or forecast."""
+    """Use a trained run: continue music or text, classify, tag, regress, transcribe, translate or forecast."""
     reports.print_pieces(tasks.Run(run, device).stream(input, overwrite=overwrite, **_given(options)))
 
 
@@ -145,8 +145,14 @@ def compare(
     **options: Any,
 ) -> None:
     """Train several cells at equal parameter counts, over several seeds, and give a table and a plot."""
+    if out is None and not resume:
+        with needs("tasks", "Training"):
+            from grukit.tasks.runs.comparison import fresh_folder
+
+        out = tasks.Processes(device).run_in_first(lambda: fresh_folder(task))
     with reports.progress_bar() as show:
         options = {"resume": resume, "overwrite": overwrite, "device": device, **_given(options)}
         comparison = tasks.compare(task, data, cells, seeds, out, on_progress=show, **options)
     if reports.is_first_process():
         reports.print_comparison(comparison)
+        print(f"The runs, this table and a plot are in {out}.")

@@ -1,5 +1,6 @@
 """The layers that the tasks build their models from."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,11 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from grukit import nn
 from grukit.cells import ONE_SIZE_CELLS
-from grukit.errors import ArgumentError
+from grukit.equations import Equations
+from grukit.errors import ArgumentError, RunError
+from grukit.tasks.settings import OwnCell, as_cell
 
+GRUD = "grud"  # the cell for gaps, which takes values, whether each was observed, and the time since it last was
 TORCH_GRU = "torch-gru"  # this cell name builds the same model on torch.nn.GRU, to measure against
 
 
@@ -45,16 +49,31 @@ class Dropout(torch.nn.Dropout):
         return x * draws.to(x.dtype).ge_(dropped - 2**15).mul_(2**16 / (2**16 - dropped))
 
 
-def recurrent(cell: str, input_size: int, hidden: int, layers: int = 1, dropout: float = 0.0, **options: Any) -> Any:
-    """Make recurrent layers of the cell with this name. `dropout` acts between them, and `options` are the class's."""
-    layer_class = {**nn.LAYERS, TORCH_GRU: TorchGRU}[check_cell(cell)]
-    return layer_class(input_size, hidden, layers, dropout=dropout if layers > 1 else 0.0, **options)
+def recurrent(cell: Any, input_size: Any, hidden: int, layers: int = 1, dropout: float = 0.0, **options: Any) -> Any:
+    """Make recurrent layers of a cell, as `Settings.cell` gives it: by name, or as a user's own.
+
+    `dropout` acts between the layers, and `options` are those of `nn.Recurrent`.
+
+    Example:
+        layer = tasks.recurrent(settings.cell, 2, settings.hidden, settings.layers, batch_first=True)
+    """
+    options["dropout"] = dropout if layers > 1 else 0.0
+    if (cell := check_cell(cell)) == GRUD and not isinstance(input_size, tuple):
+        raise ArgumentError("GRU-D is for numbers with gaps, in classify, tag and regress: choose another cell")
+    if not isinstance(cell, OwnCell):
+        return {**nn.LAYERS, TORCH_GRU: TorchGRU}[cell](input_size, hidden, layers, **options)
+    try:
+        equations = Equations.from_data(json.loads(cell.equations))
+    except (ValueError, RecursionError) as error:
+        raise RunError(f"the stored equations of the cell {cell} are damaged ({error}). Train again.") from error
+    return nn.Recurrent(equations, input_size, hidden, layers, **options)
 
 
-def check_cell(name: str) -> str:
-    """Return a cell's name in lower case, and refuse one that is unknown."""
-    if (cell := name.strip().lower()) not in (*ONE_SIZE_CELLS, TORCH_GRU):
-        raise ArgumentError(f"there is no cell {name!r}: choose from {', '.join(ONE_SIZE_CELLS)} or {TORCH_GRU}")
+def check_cell(given: Any) -> str | OwnCell:
+    """Return a cell in the form that the settings hold, and refuse a name that is unknown."""
+    names = (*ONE_SIZE_CELLS, GRUD)
+    if isinstance(cell := as_cell(given), str) and cell not in (*names, TORCH_GRU):
+        raise ArgumentError(f"there is no cell {given!r}: choose from {', '.join(names)} or {TORCH_GRU}")
     return cell
 
 

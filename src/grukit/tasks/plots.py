@@ -1,14 +1,18 @@
 """Learning curves and comparisons as PNG files. No window opens, and pyplot's global state is not touched."""
 
 import io
+import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from grukit.tasks import run_folder
+from grukit.tasks.data.messages import tell_user
 
 
 def save(figure: Figure, path: Path, kind: str = "plot") -> None:
@@ -39,6 +43,30 @@ def plot_curves(path: Path, curves: pd.DataFrame, best_epoch: float) -> None:
     axes.axvline(best_epoch, color="grey", linestyle="--", label="the weights that were saved")
     axes.legend(frameon=False)
     save(figure, path)
+
+
+def plot_confusion(path: Path, confusion: Mapping[str, Any] | None) -> None:
+    """Plot what each class of the test part was taken for. Without classes, only an earlier run's plot is removed."""
+    if is_own_plot(path, "confusion"):
+        path.unlink()
+    if confusion is None:
+        return
+    if os.path.lexists(path):
+        tell_user(f"{path} is not the run's own file, so no confusion plot is drawn. metrics.json has the counts.")
+        return
+    names, counts = [name[:30] for name in confusion["classes"]], np.array(confusion["counts"])
+    shares, side = counts / counts.sum(axis=1, keepdims=True).clip(min=1), max(5, 3 + 0.13 * len(names))
+    figure = Figure(figsize=(side, side), layout="constrained")
+    axes = figure.add_subplot(xlabel="predicted", ylabel="true", title="test part, shaded by the share of each row")
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set_xticks(range(len(names)), names, rotation=90, fontsize=7, parse_math=False)
+    axes.set_yticks(range(len(names)), names, fontsize=7, parse_math=False)
+    for row, column in np.argwhere(counts) if len(names) <= 20 else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # a script that the font lacks
+        save(figure, path, "confusion")
 
 
 def plot_comparison(

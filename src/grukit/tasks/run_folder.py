@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from grukit.errors import ArgumentError, ArgumentTypeError, RunError
 from grukit.formats import atomic
-from grukit.tasks.settings import InMemory, Settings, given_options
+from grukit.tasks.settings import InMemory, OwnCell, Settings, given_options
 
 SETTINGS = "settings.json"
 CHECKPOINT = "checkpoint.pt"
@@ -25,12 +25,13 @@ WEIGHTS = "weights.safetensors"  # the task's whole model, as a state dict
 MODEL = "model.safetensors"  # for grukit.load, where the task has such a form
 CURVES, CURVES_PLOT = "curves.csv", "curves.png"
 METRICS = "metrics.json"  # it is written last, and marks the run as finished
+CONFUSION_PLOT = "confusion.png"  # only some runs have it, so a file of this name may be the user's
 FILES = (METRICS, CURVES, CURVES_PLOT, MODEL, WEIGHTS, CHECKPOINT, SETTINGS)
 LOCK = ".lock"
 
 # A run keeps the format in which it was started, so that its split, its vocabulary and its scores never change. In
 # format 1, music's --split divides all parts of the data, translate leaves decomposed accents as they are, and BLEU
-# always counts n-grams up to 4.
+# always counts n-grams up to 4. classify has no linear model and no calibration, and tables are read as they were.
 RUN_FORMAT = 2
 
 START_AGAIN = "Train the run again, with --overwrite."
@@ -69,6 +70,8 @@ def write_record(folder: Path, record: RunRecord) -> None:
     settings = record.settings.given()
     for name, source in record.settings.sources.items():
         settings[name] = _stored_path(source, folder, record.format) if isinstance(source, str) else [source.name]
+    if isinstance(cell := record.settings.cell, OwnCell):
+        settings["cell"] = vars(cell)
     write_json(folder / SETTINGS, record._asdict() | {"settings": settings})
 
 
@@ -112,6 +115,8 @@ def read_record(folder: Path, remedy: str = START_AGAIN) -> RunRecord:
             settings[name] = InMemory("".join(map(str, source)))
         elif isinstance(source, str) and run_format > 1:
             settings[name] = os.path.normpath(os.path.join(os.path.realpath(folder), source))
+    if isinstance(cell := settings.get("cell"), dict):
+        settings["cell"] = OwnCell(str(cell.get("name")), str(cell.get("equations")))
     try:
         checked = Settings(settings.pop("task", None), settings.pop("data", None), **given_options(Settings, settings))
     except (ArgumentError, ArgumentTypeError) as error:

@@ -6,12 +6,13 @@ checks the values. This module imports no torch, and pydantic only when it check
 
 import codecs
 import copy
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from grukit.errors import ArgumentError, ArgumentTypeError, DataError
 
@@ -38,6 +39,28 @@ class InMemory:
                 "the run was trained on data in memory, which it does not keep. Give the data as the input."
             )
         return self.held
+
+
+@dataclass(frozen=True)
+class OwnCell:
+    """A user's `@cell`, as plain data. A run stores it, and so opens without the user's code."""
+
+    name: str
+    equations: str = field(repr=False)  # JSON
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def as_cell(value: Any) -> str | OwnCell:
+    """A cell's name in lower case, or the equations of a `@cell`."""
+    if isinstance(value, str | OwnCell):
+        return value.strip().lower() if isinstance(value, str) else value
+    from grukit.equations import Cell
+
+    if not isinstance(value, Cell):
+        raise ArgumentTypeError(f"a cell is a name or a function with @cell, not {type(value).__name__}")
+    return OwnCell(value.name, json.dumps(value.trace().to_data()))
 
 
 Source = PathLike | InMemory
@@ -115,7 +138,8 @@ class Settings:
         input, label, id, date, known: A column's name, or several names.
         encoding, sheet, header, decimal, missing, date_format: How files are written, where they do not show it.
         every, horizon, attention: Options of single tasks.
-        cell, hidden, layers, dropout: The model.
+        cell: A cell's name, or a function with `@cell`.
+        hidden, layers, dropout, bidirectional, blend: The rest of the model.
         batch, learning_rate, weight_decay, patience, epochs, minutes, seed: How it is trained, and for how long.
 
     Raises:
@@ -163,7 +187,15 @@ class Settings:
     attention: bool | None = _option(
         "translate: whether the decoder attends to the source.", "Model", task_specific=True
     )
-    cell: str = _option("A name from `grukit info`.", "Model", prepare=lambda name: str(name).strip().lower())
+    bidirectional: bool | None = _option(
+        "classify, tag, regress: whether the model also reads backwards, and so sees later steps.",
+        "Model",
+        task_specific=True,
+    )
+    blend: bool | None = _option(
+        "classify, tag, regress: whether the model is blended with a linear one.", "Model", task_specific=True
+    )
+    cell: str | OwnCell = _option("A name from `grukit info`.", "Model", typed_as=str)  # noqa: RUF009
     hidden: int = _option("Hidden units in each layer.", "Model", ge=1, le=MAX_HIDDEN)
     layers: int = _option("Recurrent layers.", "Model", ge=1, le=MAX_LAYERS)
     dropout: float = _option("The share of values dropped in training.", "Model", ge=0, le=0.99)
@@ -191,6 +223,7 @@ class Settings:
             raise ArgumentTypeError(
                 f"give the name of a task and a DataFrame, arrays or the path of a file or folder, not {found}"
             )
+        object.__setattr__(self, "cell", None if self.cell is None else as_cell(self.cell))
         _validate(self)
         if self.split is not None:
             self._check_split(self.split)
@@ -232,7 +265,11 @@ class Settings:
 
 @dataclass(frozen=True)
 class PredictOptions:
-    """The options of `grukit predict`. A task lists the task-specific ones that it takes in `Task.predict_options`."""
+    """The options of `grukit predict`. A task lists the task-specific ones that it takes in `Task.predict_options`.
+
+    Example:
+        print(*task.predict(model, PredictOptions("the gate", length=30)))
+    """
 
     input: str | InMemory | None = None  # a path, the text itself, or data in memory
     out: Path | None = _option("Write the result to this file.")  # noqa: RUF009 - it returns a dataclass field
@@ -289,7 +326,7 @@ def _validate(options: Settings | PredictOptions) -> None:
 
     declared: type = type(options)
     for name, spec in option_specs(declared).items():
-        if (value := getattr(options, name)) is not None and not isinstance(value, InMemory):
+        if (value := getattr(options, name)) is not None and not isinstance(value, InMemory | OwnCell):
             try:
                 checked = _validator(declared, name)(spec.prepare(value) if spec.prepare else value)
             except ValidationError as error:
@@ -303,5 +340,6 @@ def _validator(options: type, name: str) -> Callable[[Any], Any]:
     from pydantic import ConfigDict, Field, TypeAdapter
 
     spec, kind = option_specs(options)[name], options.__annotations__[name]
-    declared: Any = Annotated[str if spec.typed_as is Path else kind, Field(**spec.limits)]
+    kind = str if {InMemory, OwnCell} & {*get_args(kind)} else kind  # those two are checked where they are made
+    declared: Any = Annotated[kind, Field(**spec.limits)]
     return TypeAdapter(declared, config=ConfigDict(allow_inf_nan=False)).validate_python

@@ -83,7 +83,7 @@ class Task(ABC, Generic[Data]):
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
-        """Make an untrained model from `settings` and `fitted` alone. `layers.recurrent` makes its recurrent layers."""
+        """Make an untrained model from `settings` and `fitted` alone. `tasks.recurrent` makes its recurrent layers."""
 
     @abstractmethod
     def batches(self, data: Data, rng: np.random.Generator) -> list[np.ndarray]:
@@ -123,6 +123,14 @@ class Task(ABC, Generic[Data]):
     def calibrate(self, model: Any, valid: Data) -> None:
         """Adjust the best model on the validation part, before it is scored and saved."""
 
+    def details(self, model: Any, test: Data) -> dict[str, Any]:
+        """Further entries for metrics.json, about the test part."""
+        return {}
+
+    def trained_on(self, model: Any, data: Data) -> tuple[int, int] | None:
+        """How many of these examples the model has learnt from, and how many there are; None if it cannot tell."""
+        return None
+
     def streamable(self, model: Any) -> torch.nn.Module | None:
         """The model in a form that `grukit.save` takes, or None if it has no such form."""
         return None
@@ -136,4 +144,4 @@ def sampling(options: PredictOptions, temperature: float = 1.0) -> tuple[torch.G
 
 
 def higher_is_better(metric: str) -> bool:
-    return metric in ("accuracy", "bleu")
+    return metric in ("accuracy", "bleu", "f1", "r2")

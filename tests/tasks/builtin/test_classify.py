@@ -7,8 +7,8 @@ import pytest
 
 from grukit.errors import DataError
 from grukit.tasks import train
-from grukit.tasks.builtin.classify import Classify
 from grukit.tasks.builtin.encoders import BATCH_STEPS
+from grukit.tasks.builtin.labelling.classes import Classify
 from grukit.tasks.data.tables import reading as tables
 from grukit.tasks.settings import Settings
 
@@ -98,7 +98,7 @@ def test_one_long_text_does_not_blow_up_a_batch(reviews, tmp_path):
     task = Classify(Settings("classify", write(tmp_path / "data.csv", [*reviews, ("the " * 50_000, "long")])))
     data = task.prepare().train
     batches = task.batches(data, np.random.default_rng(0))
-    assert sorted(np.concatenate(batches)) == list(range(len(data.classes)))
+    assert sorted(np.concatenate(batches)) == list(range(len(data.targets)))
     assert data.inputs.lengths.max() == 50_000
     assert max(len(rows) * data.inputs.lengths[rows].max() for rows in batches) <= BATCH_STEPS
 

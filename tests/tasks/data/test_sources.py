@@ -104,7 +104,8 @@ def test_resuming_notices_a_changed_recording_wherever_it_is_listed(given, recor
 
 def test_a_run_without_a_hash_of_its_recordings_resumes_and_gets_one(recordings, tmp_path, as_format_1, caplog):
     table = recordings / "metadata.csv"
-    as_format_1(tasks.train("classify", table, tmp_path / "run", hidden=16, epochs=1).path)
+    with mock.patch("grukit.tasks.runs.training.RUN_FORMAT", 1):
+        as_format_1(tasks.train("classify", table, tmp_path / "run", hidden=16, epochs=1).path)
     assert tasks.train("classify", table, tmp_path / "run", resume=True, epochs=2).metrics["epochs"] == 2
     assert "checked from now on" in caplog.text
     for number in (1, 31):

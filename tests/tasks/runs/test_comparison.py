@@ -36,9 +36,8 @@ def test_cells_are_compared_at_equal_size_over_seeds(cli, scales, tmp_path, monk
     assert (root / "comparison.png").read_bytes().startswith(b"\x89PNG")
 
     assert "already holds a comparison" in cli("compare", "music", scales, *FLAGS, "--out", root)[2]
-    assert tasks.compare("music", scales, ["gru"], 2, root, resume=True, hidden=16, epochs=2).entries[0].summary()[
-        "test"
-    ] == float(rows["gru"]["test"])
+    resumed = tasks.compare("music", scales, ["gru"], 2, root, resume=True, hidden=16, epochs=2)
+    assert resumed["test"][0] == float(rows["gru"]["test"])
 
 
 @pytest.mark.parametrize("only_at_the_end", [False, True])
@@ -64,8 +63,8 @@ def test_an_unknown_cell_is_refused_before_any_training(cli, scales, tmp_path):
 
 def test_warming_up_leaves_a_run_as_train_gives_it(prose, tmp_path):
     options = {"hidden": 16, "layers": 1, "epochs": 1, "batch": 8}
-    (entry,) = tasks.compare("text", prose, ["gru"], 1, tmp_path / "compared", **options).entries
-    assert entry.test == [tasks.train("text", prose, tmp_path / "alone", **options).metrics["test"]["nll"]]
+    table = tasks.compare("text", prose, ["gru"], 1, tmp_path / "compared", **options)
+    assert list(table["test"]) == [tasks.train("text", prose, tmp_path / "alone", **options).metrics["test"]["nll"]]
 
 
 def test_the_adding_problem_is_solved_at_a_short_length(tmp_path, capsys):

@@ -10,7 +10,9 @@ from grukit.tasks.task import Task
 TASKS = {
     "music": "music:Music",
     "text": "text:Text",
-    "classify": "classify:Classify",
+    "classify": "labelling.classes:Classify",
+    "tag": "labelling.classes:Tag",
+    "regress": "labelling.numbers:Regress",
     "transcribe": "transcribe:Transcribe",
     "translate": "translate.task:Translate",
     "forecast": "forecast.task:Forecast",

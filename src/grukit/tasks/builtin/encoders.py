@@ -1,10 +1,11 @@
-"""The inputs of classify and transcribe: their vocabulary or scaling, their batches, and the first layers."""
+"""The inputs of the tasks on examples: their vocabulary or scaling, their batches, and the first layers."""
 
 import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,27 +16,38 @@ from grukit.errors import DataError
 from grukit.tasks.batching import by_length
 from grukit.tasks.data import audio
 from grukit.tasks.data.examples.examples import Examples
-from grukit.tasks.layers import recurrent
-from grukit.tasks.settings import Settings
+from grukit.tasks.data.messages import tell_user
+from grukit.tasks.run_folder import RUN_FORMAT
 
 PADDING, UNKNOWN = 0, 1
 MAX_WORDS = 30_000
-MAX_STEPS = 100_000  # of one text or array
+MAX_STEPS = 100_000  # of one text or array that has one label
 BATCH_STEPS = 2**17  # the most steps in a batch, padding included, which bounds the memory of training
 WORD = re.compile(r"\w+|[^\w\s]")
 CONTENT = {"text": "texts", "audio": "audio", "array": "arrays"}
 
 
-def fit_inputs(examples: Examples) -> dict[str, Any]:
-    """Learn from the training examples how to encode an input: the vocabulary, the sample rate or the scaling."""
+def fit_inputs(
+    examples: Examples, run_format: int = RUN_FORMAT, gaps: bool = False, whole: bool = True
+) -> dict[str, Any]:
+    """Learn from the training examples how to encode an input: the vocabulary, the sample rate or the scaling.
+
+    With `gaps`, the model is told which values are missing even if none is. `whole` says that no example was cut up.
+    """
     if examples.kind == "audio":
         return {"kind": "audio", "rate": audio.usual_rate(examples.inputs)}
     if examples.kind == "array":
-        return {"kind": "array", **_moments(examples.inputs)}
+        return {
+            "kind": "array",
+            **_moments(examples.inputs),
+            **(_timing(examples, gaps, whole) if run_format > 1 else {}),
+        }
     words = Counter(word for text in examples.inputs for word in _tokens(text, "word"))
     word_counts = [count for word, count in words.items() if word.isalnum()]
     # Names, gene sequences and scripts without spaces have few words that come twice.
-    unit = "word" if 2 * word_counts.count(1) < sum(word_counts) else "character"
+    unit = (
+        "word" if 2 * word_counts.count(1) < sum(word_counts) or isinstance(examples.inputs[0], tuple) else "character"
+    )
     counts = words if unit == "word" else Counter(token for text in examples.inputs for token in _tokens(text, unit))
     known = [token for token, count in counts.most_common(MAX_WORDS) if count > 1]
     return {"kind": "text", "unit": unit, "tokens": known}
@@ -50,8 +62,8 @@ class EncodedInputs:
                 f"{examples.source} holds {CONTENT[examples.kind]}, but the model takes {CONTENT[fitted['kind']]}."
             )
         self._items: Sequence[np.ndarray] | audio.LogMelStore = examples.inputs
-        self._type = np.int64 if examples.kind == "text" else np.float32
-        self._scaling = None
+        self._fitted, self._times = fitted, examples.times
+        self.texts = examples.inputs if examples.kind == "text" else None
         if examples.kind == "audio":
             self._items = audio.LogMelStore(examples.inputs, fitted["rate"])
             self.lengths = self._items.lengths
@@ -64,14 +76,41 @@ class EncodedInputs:
             raise DataError(
                 f"{examples.source} has {features} features a step, but the model takes {len(fitted['mean'])}."
             )
-        else:
-            self._scaling = np.array(fitted["mean"]), np.array(fitted["scale"])
+        elif missing := sum(np.isnan(item).sum() for item in examples.inputs if item.dtype.kind == "f"):
+            seen = "the value before each" + ", and that it is missing" * fitted.get("gaps", False)
+            tell_user(f"{examples.source}: {missing:,} value(s) are missing. The model sees {seen}.")
         self.lengths = np.array([len(item) for item in self._items], np.int64)
-        if self.lengths.max() > MAX_STEPS:
+        if self.lengths.max() > (limit := MAX_STEPS * (20 if fitted.get("by_step") else 1)):
             raise DataError(
-                f"{examples.source} has an example of {self.lengths.max():,} steps, and the limit is {MAX_STEPS:,}. "
+                f"{examples.source} has an example of {self.lengths.max():,} steps, and the limit is {limit:,}. "
                 "Cut it into parts."
             )
+
+    def steps(self, row: int) -> np.ndarray:
+        """One input as the model reads it.
+
+        Numbers are in standard units, and a missing one is the one before it. Where the data has gaps, they are
+        followed by whether each was observed and by the time since it last was, which are the three inputs of GRU-D.
+        """
+        fitted, values = self._fitted, self._items[row]
+        if fitted["kind"] != "array":
+            return values
+        values = (values - self._scaling[0]) / self._scaling[1]
+        count = np.arange(len(values))
+        times = count if self._times is None else (self._times[row] - self._times[row][0]) / fitted.get("gap", 1)
+        if "duration" in fitted:
+            values = np.column_stack([values, 2 * times / fitted["duration"] - 1])
+        observed = ~np.isnan(values)
+        if observed.all() and not fitted.get("gaps"):
+            return values
+        latest = np.maximum.accumulate(observed * count[:, None], axis=0)
+        filled = np.nan_to_num(np.take_along_axis(values, latest, axis=0))
+        since = times[:, None] - times[np.vstack([latest[:1], latest[:-1]])]
+        return np.hstack([filled, observed, np.log1p(since)]) if fitted.get("gaps") else filled
+
+    @cached_property
+    def _scaling(self) -> np.ndarray:
+        return np.array([self._fitted["mean"], self._fitted["scale"]])
 
     def batches(self, size: int, rng: np.random.Generator | None = None) -> list[np.ndarray]:
         """Batches of `size` rows of similar length, or of fewer rows where they would exceed BATCH_STEPS."""
@@ -84,11 +123,8 @@ class EncodedInputs:
 
     def batch(self, rows: np.ndarray, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows as (batch, time, ...), padded with zeros, and their lengths, which stay on the CPU."""
-        items, lengths = [self._items[row] for row in rows], self.lengths[rows]
-        steps = np.concatenate(items)
-        if self._scaling:
-            steps = (steps - self._scaling[0]) / self._scaling[1]
-        padded = np.zeros((len(rows), lengths.max(), *steps.shape[1:]), self._type)
+        steps, lengths = np.concatenate([self.steps(row) for row in rows]), self.lengths[rows]
+        padded = np.zeros((len(rows), lengths.max(), *steps.shape[1:]), np.float32 if self.texts is None else np.int64)
         padded[np.arange(lengths.max()) < lengths[:, None]] = steps
         return torch.from_numpy(padded).to(device), torch.from_numpy(lengths)
 
@@ -129,21 +165,18 @@ class AudioEncoder(torch.nn.Module):
 
 
 class ArrayEncoder(torch.nn.Module):
-    def __init__(self, features: int) -> None:
+    def __init__(self, fitted: dict[str, Any]) -> None:
         super().__init__()
-        self.size = features
+        self.has_gaps = fitted.get("gaps", False)
+        self.size = (len(fitted["mean"]) + ("duration" in fitted)) * (3 if self.has_gaps else 1)
 
     def forward(self, steps: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return steps, lengths
 
 
-def bidirectional(settings: Settings, input_size: int) -> Any:
-    """The recurrent layers that follow an encoder."""
-    sizes = input_size, settings.hidden, settings.layers
-    return recurrent(settings.cell, *sizes, settings.dropout, batch_first=True, bidirectional=True)
-
-
-def _tokens(text: str, unit: str) -> list[str]:
+def _tokens(text: str | tuple[str, ...], unit: str) -> list[str]:
+    if isinstance(text, tuple):  # the user's own tokens stay one step each
+        return [unicodedata.normalize("NFKC", token).casefold() for token in text]
     text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
     return WORD.findall(text) if unit == "word" else list(" ".join(text.split()))
 
@@ -152,10 +185,25 @@ def _moments(arrays: Sequence[np.ndarray]) -> dict[str, list[float]]:
     """Each feature's mean and deviation, over an even sample of about four million values."""
     stride = math.ceil(sum(array.size for array in arrays) / 2**22)
     steps = np.concatenate(arrays[::stride], dtype=np.float64)
-    deviation = steps.std(axis=0)
+    steps[:, np.isnan(steps).all(axis=0)] = 0
+    deviation = np.nanstd(steps, axis=0)
     if arrays[0].dtype == np.uint8:  # pixels share one unit, and those at the edge hardly vary
         deviation[:] = steps.std()
     return {
-        "mean": steps.mean(axis=0).tolist(),
-        "scale": np.where(np.ptp(steps, axis=0) > 0, deviation, deviation.max() or 1).tolist(),
+        "mean": np.nanmean(steps, axis=0).tolist(),
+        "scale": np.where(
+            np.nanmax(steps, axis=0) > np.nanmin(steps, axis=0), deviation, deviation.max() or 1
+        ).tolist(),
     }
+
+
+def _timing(examples: Examples, gaps: bool, whole: bool) -> dict[str, Any]:
+    """Whether values are missing or steps uneven; and, for timed steps, their usual gap and a sequence's duration."""
+    timing: dict[str, Any] = {"gaps": gaps or any(bool(np.isnan(item).any()) for item in examples.inputs)}
+    waits = np.concatenate([np.diff(times) for times in examples.times or [np.zeros(1)]])
+    if examples.times and waits.any():
+        timing["gap"] = gap = float(np.median(waits[waits > 0]))
+        timing["gaps"] |= bool(np.mean(abs(waits / gap - 1) > 0.15) > 0.01)  # months differ by less
+        if whole and len(examples.times) > 1:  # the time since the start is an input too, as an engine's age
+            timing["duration"] = float(waits.sum() / gap / len(examples.times))
+    return timing

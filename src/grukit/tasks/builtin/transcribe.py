@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional
 
 from grukit.errors import DataError
-from grukit.tasks.builtin.encoders import AudioEncoder, EncodedInputs, bidirectional, fit_inputs
+from grukit.tasks.builtin.encoders import AudioEncoder, EncodedInputs, fit_inputs
 from grukit.tasks.builtin.words import separate_words
 from grukit.tasks.data.audio import is_audio
 from grukit.tasks.data.examples.columns import ColumnReader
@@ -22,7 +22,7 @@ from grukit.tasks.data.examples.examples import Examples
 from grukit.tasks.data.examples.reading import read_examples, read_inputs, referenced_files, split_examples
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.splits import Splits
-from grukit.tasks.layers import Dropout
+from grukit.tasks.layers import Dropout, recurrent
 from grukit.tasks.settings import PredictOptions, Settings, Source
 from grukit.tasks.task import Scores, Task
 
@@ -42,7 +42,15 @@ class Transcriber(torch.nn.Module):
     def __init__(self, settings: Settings, characters: int) -> None:
         super().__init__()
         self.encoder = AudioEncoder(STRIDE, augment=settings.dropout > 0)
-        self.recurrent = bidirectional(settings, self.encoder.size)
+        self.recurrent = recurrent(
+            settings.cell,
+            self.encoder.size,
+            settings.hidden,
+            settings.layers,
+            settings.dropout,
+            batch_first=True,
+            bidirectional=True,
+        )
         self.dropout = Dropout(settings.dropout)
         self.output = torch.nn.Linear(2 * settings.hidden, characters + 1)
 
@@ -62,7 +70,7 @@ class Transcribe(Task[Speech]):
         "learning_rate": 3e-3,
         "patience": 40,  # CTC writes nothing but blanks for its first few hundred steps
     }
-    options = ("input", "label")
+    options = ("input", "label", "id")
     metric = chosen_by = "cer"
     baseline_name = "the commonest transcript"
 

@@ -101,14 +101,16 @@ def report_overlap(source: str, shared: int, total: int, unit: str) -> None:
         tell_user(f"{source}: left out {shared:,} {unit}(s) that the validation or test part also has.")
 
 
-def stratified(inputs: Sequence[Hashable], strata: Sequence[str], sizes: tuple[int, int, int]) -> list[np.ndarray]:
-    """The rows of each part. Copies of an input stay together, so that no test example was trained on.
+def stratified(
+    inputs: Sequence[Hashable], strata: Sequence[str], sizes: tuple[int, int, int], by_id: bool = False
+) -> list[np.ndarray]:
+    """The rows of each part. Copies of an input, or the rows of one id, stay together.
 
     The held-out parts come from the end of one fixed order, so they stay the same when training takes fewer rows.
     """
     numbers: dict[Hashable, int] = {}
     groups = np.array([numbers.setdefault(item, len(numbers)) for item in inputs])
-    if len(numbers) < min(MIN_DISTINCT, len(inputs)):
+    if len(numbers) < min(MIN_DISTINCT, len(inputs)) and not by_id:
         tell_user(
             f"there are only {len(numbers)} different inputs, so the test has copies of those that are trained on."
         )
@@ -123,7 +125,7 @@ def stratified(inputs: Sequence[Hashable], strata: Sequence[str], sizes: tuple[i
         position[stratum] = np.arange(len(stratum)) / len(stratum)
     order, count = np.argsort(position, kind="stable"), len(first_rows)
     train, valid, test = (max(1, round(size * count / len(inputs))) if size else 0 for size in sizes)
-    held_out = count - valid - test
+    held_out = max(0, count - valid - test)
     chosen = (
         order[: held_out if sum(sizes) == len(inputs) else min(train, held_out)],
         *np.split(order[held_out:], [valid]),

@@ -1,6 +1,7 @@
 """Comparing cells on the same data, at equal parameter counts and over several seeds."""
 
 import bisect
+import copy
 import itertools
 import math
 import os
@@ -21,6 +22,7 @@ import grukit
 from grukit.errors import ArgumentError, DivergenceError, RunError
 from grukit.extras import needs
 from grukit.tasks import run_folder
+from grukit.tasks.builtin import task_class
 from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.tables.writing import csv_text
 from grukit.tasks.layers import TORCH_GRU, check_cell, count_parameters, recurrent
@@ -28,28 +30,18 @@ from grukit.tasks.processes import Processes
 from grukit.tasks.run_folder import RunRecord
 from grukit.tasks.runs.outputs import check_run_folder, refuse_links, refuse_replacing
 from grukit.tasks.runs.training import PreparedTask, memory_advice, train_prepared
-from grukit.tasks.settings import MAX_HIDDEN, PathLike, Settings, given_options
+from grukit.tasks.settings import MAX_HIDDEN, OwnCell, PathLike, Settings, given_options
 from grukit.tasks.task import Task
 from grukit.tasks.trainer import Trainer
 
 TABLE, PLOT = "comparison.csv", "comparison.png"
+BASELINES = ("strong_baseline", "baseline")
 TIMED_STEPS = 100
 
 
 @dataclass
 class CellResult:
-    """One cell's results in a `Comparison`.
-
-    Attributes:
-        cell: The cell's name.
-        hidden, parameters: The hidden size that it was given, and the parameter count of its whole model.
-        valid, test, seconds: The scores and the training time of each seed that did not diverge.
-        diverged: The number of seeds that diverged.
-        step_microseconds: The time of one streaming step through its recurrent layers.
-
-    Example:
-        print(comparison.entries[0].summary()["test"])
-    """
+    """One cell's results. `valid`, `test` and `seconds` have an entry for each seed that did not diverge."""
 
     cell: str
     hidden: int
@@ -61,7 +53,7 @@ class CellResult:
     step_microseconds: float = math.nan
 
     def summary(self) -> dict[str, Any]:
-        """The cell's row of comparison.csv: means over the seeds, and the test score's sample standard deviation.
+        """The cell's row of the table: means over the seeds, and the test score's sample standard deviation.
 
         If any seed diverged, the scores are NaN, because a mean of the other seeds would flatter the cell.
         """
@@ -72,31 +64,10 @@ class CellResult:
         return vars(self) | means | {"test_spread": spread, "seeds": len(self.test) + self.diverged}
 
 
-@dataclass
-class Comparison:
-    """What `compare` returns.
-
-    Attributes:
-        path: The folder with the runs, comparison.csv and comparison.png.
-        metric: The name of the score, such as "accuracy".
-        baseline_name, baseline: The trivial predictor, and its score on the test part.
-        entries: A `CellResult` for each cell, in the order in which the cells were given.
-
-    Example:
-        print(comparison.baseline, {entry.cell: entry.test for entry in comparison.entries})
-    """
-
-    path: Path
-    metric: str
-    baseline_name: str
-    baseline: float
-    entries: list[CellResult]
-
-
 def compare(
     task: str,
-    data: PathLike,
-    cells: Sequence[str] = ("gru", "mgu", "lstm"),
+    data: Any,
+    cells: Sequence[Any] = ("gru", "mgu", "lstm"),
     seeds: int = 3,
     out: PathLike | None = None,
     *,
@@ -105,29 +76,32 @@ def compare(
     device: str | None = None,
     on_progress: Callable[..., None] | None = None,
     **options: Any,
-) -> Comparison:
+) -> pd.DataFrame:
     """Train several cells on the same data, at equal parameter counts and over several seeds, as `grukit compare` does.
 
     Args:
         task, data, resume, overwrite, device: As for `train`.
-        cells: The names of the cells.
+        cells: The cells' names, or functions with `@cell`.
         seeds: The number of runs of each cell.
-        out: The folder for the runs, the table and the plot. The default is a new folder under runs/.
+        out: The folder for the runs, the table and the plot. Without it, nothing is written.
         on_progress: A function that is called after every step with the run's `Progress`, and its name as `name=`.
         **options: The fields of `Settings`, apart from `cell`. `hidden` is the size of the first cell. Each other cell
-            gets the size at which its model is nearest to the first in parameters.
+            gets the size at which its model is nearest to the first in parameters. `blend` is off unless it is given.
 
     Returns:
-        A `Comparison`. A run that diverges raises no error, but leaves its cell without a mean score.
+        A row for each cell, with its `hidden` size and `parameters`; the mean `valid` and `test` scores and training
+        `seconds`; `test_spread`; the numbers of `seeds` and of those that `diverged`, which leave it without a score;
+        and `step_microseconds`, the time of a streaming step. `attrs` holds the "metric" and, by their names, the
+        test scores of the "baselines".
 
     Example:
-        comparison = tasks.compare("music", "chorales.json", ["gru", "lstm"], seeds=2, hidden=46)
-        print([entry.summary() for entry in comparison.entries])
+        print(tasks.compare("music", "chorales.json", ["gru", "lstm"], seeds=2, hidden=46))
     """
     with needs("tasks", "Plotting"):
         from grukit.tasks.plots import plot_comparison
 
-    cells = list(dict.fromkeys(map(check_cell, cells.split(",") if isinstance(cells, str) else cells)))
+    given: Sequence[Any] = cells.split(",") if isinstance(cells, str) else cells
+    cells = list(dict.fromkeys(map(check_cell, given)))
     if not cells or seeds < 1:
         raise ArgumentError("a comparison needs at least one cell and one seed")
     if resume and out is None:
@@ -135,49 +109,57 @@ def compare(
     processes = Processes(device)
     if "cell" in (asked := given_options(Settings, options)):
         raise ArgumentError("a comparison takes `cells`, and no `cell`")
-    settings = Settings(task, data, cell=cells[0], **asked)  # type: ignore[arg-type]
-    path = processes.run_in_first(partial(_fresh_folder, task)) if out is None else Path(out)
-    runs = {
-        (cell, seed): path / f"{cell}-seed{seed}"
-        for cell in cells
-        for seed in range(settings.seed, settings.seed + seeds)
-    }
-    resumed = processes.run_in_first(partial(_check_folder, path, list(runs.values()), settings, resume, overwrite))
+    if len({*map(str, cells)}) < len(cells):
+        raise ArgumentError(f"two of the cells {', '.join(map(str, cells))} have the same name: rename one")
+    settings, path = Settings(task, data, cell=cells[0], **asked), None if out is None else Path(out)
+    first_seed, resumed = settings.seed, None
+    names = {(cell, seed): f"{cell}-seed{seed}" for cell in cells for seed in range(first_seed, first_seed + seeds)}
+    if path:
+        folders = [path / name for name in names.values()]
+        resumed = processes.run_in_first(partial(_check_folder, path, folders, settings, resume, overwrite))
+    if "blend" in task_class(task).options and settings.blend is None and not (resumed and resumed.format == 1):
+        settings = replace(settings, blend=False)  # the linear model would hide how the cells differ
 
     prepared = PreparedTask.of(settings, processes, resumed)
     first = prepared.task
-    entries = {cell: CellResult(cell, *_matching_size(first, cell)) for cell in cells}
-    for (cell, seed), run_path in runs.items():
+    entries = {cell: CellResult(str(cell), *_matching_size(first, cell)) for cell in cells}
+    baselines = {first.baseline_name: float(first.baseline(prepared.splits.test)[first.metric])}
+    for (cell, seed), name in names.items():
         entry = entries[cell]
         variant = replace(prepared, task=_variant(first, cell=cell, hidden=entry.hidden, seed=seed))
-        show = partial(on_progress, name=run_path.name) if on_progress else None
+        show = partial(on_progress, name=name) if on_progress else None
         try:
             if seed == settings.seed:
                 _warm_up(variant, processes)
-            run = train_prepared(variant, run_path, processes, resume, overwrite, show)
+            run = train_prepared(variant, path and path / name, processes, resume, overwrite, show)
             if not math.isfinite(run.metrics["valid"][first.metric] + run.metrics["test"][first.metric]):
                 raise DivergenceError(f"its final {first.metric} is not finite.")
         except DivergenceError as error:
-            tell_user(f"{run_path.name} diverged, so {cell} gets no mean score: {error}")
+            tell_user(f"{name} diverged, so {cell} gets no mean score: {error}")
             entry.diverged += 1
             continue
+        baselines = {
+            run.metrics[key]["name"]: run.metrics[key]["test"][first.metric] for key in BASELINES if key in run.metrics
+        }
         entry.valid.append(run.metrics["valid"][first.metric])
         entry.test.append(run.metrics["test"][first.metric])
         entry.seconds.append(run.metrics["seconds"])
         if math.isnan(entry.step_microseconds):
             entry.step_microseconds = processes.run_in_first(partial(step_microseconds, cell, run.model))
 
-    def write_results() -> None:
-        summaries = [entry.summary() for entry in entries.values()]
-        run_folder.write(path / TABLE, csv_text(pd.DataFrame(summaries)))
-        plot_comparison(path / PLOT, summaries, [entry.test for entry in entries.values()], first.metric)
+    table = pd.DataFrame(summaries := [entry.summary() for entry in entries.values()])
+    table.attrs = {"metric": first.metric, "baselines": baselines}
 
-    processes.run_in_first(write_results)
-    baseline = first.baseline(prepared.splits.test)[first.metric]
-    return Comparison(path, first.metric, first.baseline_name, float(baseline), list(entries.values()))
+    def write_results(folder: Path) -> None:
+        run_folder.write(folder / TABLE, csv_text(table))
+        plot_comparison(folder / PLOT, summaries, [entry.test for entry in entries.values()], first.metric)
+
+    if path:
+        processes.run_in_first(partial(write_results, path))
+    return table
 
 
-def step_microseconds(cell: str, model: torch.nn.Module) -> float:
+def step_microseconds(cell: str | OwnCell, model: torch.nn.Module) -> float:
     """The time of `Stream.step` at batch 1, summed over the model's recurrent layers, each in one direction."""
     stacks: list[Any] = [
         module for module in model.modules() if hasattr(module, "num_layers") and hasattr(module, "step")
@@ -198,20 +180,22 @@ def step_microseconds(cell: str, model: torch.nn.Module) -> float:
 
 
 def _variant(task: Task, **changes: Any) -> Task:
-    return type(task)(replace(task.settings, **changes), task.fitted, task.device, task.run_format)
+    variant = copy.copy(task)  # with all that `prepare` has left in it
+    variant.settings, variant.carried = replace(task.settings, **changes), None
+    return variant
 
 
 def _warm_up(prepared: PreparedTask, processes: Processes) -> None:
     """Train and validate a spare model for a step, so that compiling a cell's kernels is not timed as training."""
     with memory_advice(), torch.random.fork_rng(devices=[]):
-        Trainer(_variant(prepared.task, minutes=1e-12), prepared.splits, processes).fit()
+        Trainer(_variant(prepared.task, minutes=1e-12), prepared.splits, processes).fit(lambda progress: None)
 
 
-def _matching_size(task: Task, cell: str) -> tuple[int, int]:
+def _matching_size(task: Task, cell: str | OwnCell) -> tuple[int, int]:
     """The hidden size at which a model with this cell is nearest in parameters to the task's, and its count."""
 
     @cache
-    def parameters(hidden: int, cell: str = cell) -> int:
+    def parameters(hidden: int, cell: str | OwnCell = cell) -> int:
         with torch.random.fork_rng(devices=[]):
             return count_parameters(_variant(task, cell=cell, hidden=hidden).build())
 
@@ -224,7 +208,7 @@ def _matching_size(task: Task, cell: str) -> tuple[int, int]:
     return hidden, parameters(hidden)
 
 
-def _fresh_folder(task: str) -> Path:
+def fresh_folder(task: str) -> Path:
     paths = (Path("runs", f"compare-{task}-{number}") for number in itertools.count(1))
     return next(path for path in paths if not os.path.lexists(path))
 

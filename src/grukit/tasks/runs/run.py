@@ -14,6 +14,8 @@ from grukit.errors import ArgumentError, ArgumentTypeError, RunError
 from grukit.extras import needs
 from grukit.tasks import run_folder
 from grukit.tasks.builtin import task_class
+from grukit.tasks.data.messages import tell_user
+from grukit.tasks.data.sources import source_fingerprint
 from grukit.tasks.data.tables.writing import csv_text
 from grukit.tasks.layers import TORCH_GRU
 from grukit.tasks.processes import find_device
@@ -126,7 +128,18 @@ class Run:
             raise ArgumentTypeError(f"there is no option {min(options)!r}: choose from {', '.join(reading_options())}")
         if not isinstance(source := as_source(data, "data"), str | InMemory):
             raise ArgumentTypeError(f"give a DataFrame, arrays or a path to score on, not {type(data).__name__}")
-        return all_scores(task, self.model, task.read(source))
+        part = task.read(source)
+        if (counts := task.trained_on(self.model, part)) is None:
+            if source_fingerprint(source, task.fingerprints) == self._record.sources.get("data"):
+                tell_user(
+                    f"{source} is what the run was trained on. Unless it brings its own test part, these scores "
+                    "flatter the model."
+                )
+        elif counts[0]:
+            tell_user(
+                f"{source}: {counts[0]:,} of its {counts[1]:,} examples were trained on, which flatters the scores."
+            )
+        return all_scores(task, self.model, part)
 
     def predict(self, input: Any = None, *, overwrite: bool = False, **options: Any) -> Any:
         """Use the model, as `grukit predict` does.
@@ -206,7 +219,7 @@ def all_scores(task: Task, model: torch.nn.Module, data: Any) -> dict[str, Score
 
 def write_results(out: Path, run: Run) -> None:
     with needs("tasks", "Plotting"):
-        from grukit.tasks.plots import plot_curves
+        from grukit.tasks.plots import plot_confusion, plot_curves
 
     (out / run_folder.METRICS).unlink(missing_ok=True)  # earlier scores must never stand beside the new weights
     run_folder.write_weights(out, run.model)
@@ -214,4 +227,5 @@ def write_results(out: Path, run: Run) -> None:
         grukit.save(streamable, out / run_folder.MODEL)
     run_folder.write(out / run_folder.CURVES, csv_text(run.curves))
     plot_curves(out / run_folder.CURVES_PLOT, run.curves, run.metrics["best_epoch"])
+    plot_confusion(out / run_folder.CONFUSION_PLOT, run.metrics.get("confusion"))
     run_folder.write_json(out / run_folder.METRICS, run.metrics)

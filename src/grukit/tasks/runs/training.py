@@ -66,7 +66,7 @@ def train(
     """Train a model, as `grukit train` does. The caller's random state is left alone.
 
     Args:
-        task: "music", "text", "classify", "transcribe", "translate" or "forecast".
+        task: "music", "text", "classify", "tag", "regress", "transcribe", "translate" or "forecast".
         data: The file or folder to learn from, a DataFrame, or a pair of inputs and labels.
         out: The folder for the run. If it holds a run already, `resume` or `overwrite` is needed. Without it,
             nothing is written until `Run.save` is called.
@@ -174,17 +174,18 @@ def _check_same_data(out: Path, started: RunRecord, now: RunRecord) -> None:
         tell_user(f"{out} has no hash of the files that its data refers to. They are checked from now on.")
 
 
+@torch.no_grad()
 def _finish(record: RunRecord, trainer: Trainer, model: torch.nn.Module) -> Run:
     """Calibrate and score the trained model."""
     task, progress, splits = trainer.task, trainer.progress, trainer.splits
-    with torch.no_grad():
-        task.calibrate(model, splits.valid)
+    task.calibrate(model, splits.valid)
     valid, test = (all_scores(task, model, part) for part in splits[1:])
     names = {"baseline": task.baseline_name, "strong_baseline": task.strong_baseline_name}
     metrics = {
         "valid": valid["model"],
         "test": test["model"],
         **{key: {"name": name, "valid": valid[key], "test": test[key]} for key, name in names.items() if key in test},
+        **task.details(model, splits.test),
         "parameters": count_parameters(model),
         "epochs": progress.history[-1]["epoch"],
         "best_epoch": progress.history[progress.best]["epoch"],

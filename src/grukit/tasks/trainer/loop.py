@@ -19,6 +19,7 @@ from grukit.errors import DivergenceError
 from grukit.tasks.data.splits import Splits
 from grukit.tasks.processes import Processes
 from grukit.tasks.task import Task, higher_is_better
+from grukit.tasks.trainer.notebook import notebook_display
 from grukit.tasks.trainer.optimiser import Optimiser, rate_factor
 
 CHECKPOINT_SECONDS = 2.0  # the least time between two checkpoints
@@ -51,6 +52,10 @@ class Progress:
     loss_count: float = 0.0
     history: list[dict[str, float]] = field(default_factory=list)
     best: int = 0
+
+    def __str__(self) -> str:
+        validation = f"  validation {self.history[-1]['valid']:.4g}" if self.history else ""
+        return f"epoch {self.epoch + (self.batch > 0)}  loss {self.loss:.4g}{validation}"
 
     @property
     def loss(self) -> float:
@@ -102,9 +107,10 @@ class Trainer:
     ) -> torch.nn.Module:
         """Train to the end, and return the model that did best on the validation part, in eval mode.
 
-        `on_progress` is called after every step. `save` is called with `state_dict()` every few seconds.
+        `on_progress` is called after every step; without it, a notebook shows a bar. `save` is called with
+        `state_dict()` every few seconds.
         """
-        progress = self.progress
+        progress, on_progress = self.progress, on_progress or notebook_display()
         self._origin = time.monotonic() - progress.seconds
         next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
         while not self._is_over():
@@ -116,7 +122,8 @@ class Trainer:
                 save(self.state_dict())
                 next_checkpoint = start + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / CHECKPOINT_SHARE)
             if on_progress:
-                on_progress(replace(progress, history=progress.history.copy()))
+                done = 1.0 if self._is_over() else progress.done
+                on_progress(replace(progress, done=done, history=progress.history.copy()))
         if progress.loss_count:  # the run resumed in the middle of an epoch, with a limit that had already passed
             self._validate()
         best = copy.deepcopy(self.optimiser.averaged)

@@ -67,6 +67,8 @@ def array_parts(path: Path, target: str, encoding: str | None) -> dict[str, Exam
 def memory_parts(data: InMemory, target: str) -> dict[str, Examples]:
     """Read a pair of inputs and labels, a dict of arrays with the names that a file would have, or inputs alone."""
     content = data.content
+    if isinstance(content, tuple) and all(isinstance(item, str) for item in content):
+        content = list(content)
     if isinstance(content, tuple) and len(content) != 2:
         raise DataError(f"{data} is a tuple of {len(content)}. Give a pair (x, y), or the inputs as a list.")
     if not isinstance(content, dict):
@@ -83,17 +85,17 @@ def _parts(named: dict[str, Any], source: str, target: str) -> dict[str, Example
     if len(groups) == 2 and not groups["train"]:
         groups = {"train": groups.popitem()[1]}
     return {
-        part: _examples(arrays, f"{source} ({part})" if len(groups) > 1 else source, target)
+        part: named_examples(arrays, f"{source} ({part})" if len(groups) > 1 else source, target)
         for part, arrays in groups.items()
     }
 
 
-def _examples(arrays: dict[str, Any], source: str, target: str) -> Examples:
+def named_examples(arrays: dict[str, Any], source: str, target: str) -> Examples:
     """Find the sequences, labels and lengths among the arrays by the names in KEYS, and check them."""
     values, labels, lengths = (next((arrays[key] for key in keys if key in arrays), None) for keys in KEYS.values())
     if values is None:
         raise DataError(f"{source} holds {', '.join(arrays) or 'nothing'}: call the sequences x and the labels y.")
-    values = _items(values, source, "x")
+    index, values = values.index if isinstance(values, pd.Series) else None, _items(values, source, "x")
     inputs: list[Any]
     if any(isinstance(item, str) for item in values):
         kind, inputs = "text", [as_text(item) for item in values]
@@ -103,7 +105,7 @@ def _examples(arrays: dict[str, Any], source: str, target: str) -> Examples:
     else:
         kind, inputs = "array", _sequences(values, lengths, source)
     labels = None if labels is None else _labels(_items(labels, source, "y"), inputs, source, target)
-    return Examples(source, kind, inputs, labels)  # type: ignore[arg-type]
+    return Examples(source, kind, inputs, labels, index=index)  # type: ignore[arg-type]
 
 
 def _items(values: Any, source: str, name: str) -> Any:
@@ -151,7 +153,7 @@ def without_padding(sequence: np.ndarray) -> np.ndarray:
 
 
 def _labels(labels: Any, inputs: list[Any], source: str, target: str) -> list[Any]:
-    count = len(inputs)
+    count, labels = len(inputs), labels[:, :, 0] if getattr(labels, "shape", ())[2:] == (1,) else labels
     if len(labels) == count and (target == "tags" or (target == "number" and max(map(np.size, labels)) > 1)):
         for number, (item, steps) in enumerate(zip(inputs, labels, strict=True)):
             if isinstance(item, str) or np.ndim(steps) != 1 or len(steps) < len(item):
@@ -214,7 +216,7 @@ def _ts_file(path: Path, target: str, encoding: str | None) -> Examples:
             raise DataError(f"{path}, line {number}: a value cannot be read ({str(error)[:80]}).") from error
         sequences.append(frame.to_numpy())
         times.append(frame.index.to_numpy(float))
-    examples = _examples({"x": sequences, "y": labels if labelled else None}, str(path), target)
+    examples = named_examples({"x": sequences, "y": labels if labelled else None}, str(path), target)
     return replace(
         examples, times=[at[: len(item)] for at, item in zip(times, examples.inputs, strict=True)] if stamped else None
     )

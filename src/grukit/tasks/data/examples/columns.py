@@ -10,15 +10,16 @@ import numpy as np
 import pandas as pd
 
 from grukit.errors import ArgumentError, DataError
-from grukit.tasks.data.examples.arrays import without_padding
+from grukit.tasks.data.examples.arrays import named_examples, without_padding
 from grukit.tasks.data.examples.examples import Examples
 from grukit.tasks.data.examples.folders import listed_recordings
-from grukit.tasks.data.examples.long_table import fit_long_table, sequence_examples, time_columns
+from grukit.tasks.data.examples.long_table import MAX_CATEGORIES, fit_long_table, sequence_examples, time_columns
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import read_text
 from grukit.tasks.data.tables.header import find_table
 from grukit.tasks.data.tables.numeric import numeric_columns, read_numbers
 from grukit.tasks.data.tables.reading import JSON, is_table, read_rows, read_table
+from grukit.tasks.data.tables.series import group_numbers
 from grukit.tasks.data.tables.table import SourceTable, TableOptions
 from grukit.tasks.run_folder import RUN_FORMAT
 from grukit.tasks.settings import InMemory, Settings, Source
@@ -45,15 +46,23 @@ class ColumnReader:
         if "input" not in self.fitted:
             self._choose_columns(table)
         label = table.find(self.fitted["label"])
+        if _holds_lists(table, label):  # a label for each step of the row's own sequence
+            columns = {"x": table.cells[self._inputs(table)[0]].tolist(), "y": table.cells[label].tolist()}
+            return named_examples(columns, str(table.path), self.target)
         labels = read_numbers(table, [label])[:, 0] if self.target == "number" else self._texts(table, label)
         if "sequences" in self.fitted:
             return sequence_examples(table, self.settings, self.fitted, labels, self.target)
         unlabelled = pd.isna(labels) | (labels == "")
         table, labels = table.without(unlabelled, f"with no value in column {label!r}"), labels[~unlabelled]
         inputs = self._inputs(table)
-        empty = np.all([table.text(name) == "" for name in inputs], axis=0)
+        empty = np.all(
+            [table.cells[name].isna() if _holds_lists(table, name) else table.text(name) == "" for name in inputs],
+            axis=0,
+        )
         table = table.without(empty, f"with no value in column {first_few(inputs)}")
-        return replace(self._row_examples(table, inputs), labels=labels[~empty].tolist())
+        ids = [name for wanted in self.settings.id or () for name in table.named([wanted.casefold()])]
+        groups = group_numbers(table, ids).tolist() if ids else None
+        return replace(self._row_examples(table, inputs), labels=labels[~empty].tolist(), groups=groups)
 
     def unlabelled(self, source: Source) -> Examples:
         """Read a table to predict for. Every row gets a prediction, even an empty text."""
@@ -75,8 +84,7 @@ class ColumnReader:
         index = source.content.index if isinstance(source, InMemory) else pd.RangeIndex(len(table))
         if "sequences" in self.fitted:
             return sequence_examples(table, self.settings, self.fitted, None, self.target, index)
-        examples = self._row_examples(table, self._inputs(table))
-        return replace(examples, keys=pd.DataFrame(index=index), rows=list(np.arange(len(table))[:, None]))
+        return replace(self._row_examples(table, self._inputs(table)), index=index)
 
     def _expected_names(self) -> list[str]:
         known = [*self.fitted["input"], self.fitted["label"]] if "input" in self.fitted else []
@@ -87,14 +95,18 @@ class ColumnReader:
         settings = self.settings
         inputs = given = [table.find(name) for name in settings.input or ()]
         label = table.find(settings.label[0]) if settings.label else None
+        ids = [table.find(name) for name in settings.id or ()]
         if self.target == "transcript":
-            inputs, label = _transcript_columns(table, given, label)
+            inputs, label = _transcript_columns(replace(table, cells=table.cells.drop(columns=ids)), given, label)
         else:
-            ids = [table.find(name) for name in settings.id or ()]
             free = [name for name in table.names if name not in (*given, *ids, table.row_names)]
             label = label or _label_column(table, free, bool(given), self.target)
             free = [name for name in free if name != label]
-            if ids or self.target == "tags" or settings.date:
+            if nested := [name for name in given or free if _holds_lists(table, name)]:
+                inputs = [_only(table, nested, "--input", "input")]
+            elif ids and self.target != "tags" and (whole := _whole_inputs(table, given or free)):
+                inputs = given or [_only(table, whole, "--input", "input")]  # the id only keeps examples together
+            elif ids or self.target == "tags" or settings.date:
                 inputs = fit_long_table(table, settings, self.fitted, given, free, label)
             else:
                 inputs = given or _input_columns(table, free)
@@ -143,6 +155,8 @@ class ColumnReader:
     def _row_examples(self, table: SourceTable, inputs: list[str]) -> Examples:
         """Each row as an example. Several columns of text are joined, and those of numbers are a series' steps."""
         source = str(table.path)
+        if _holds_lists(table, inputs[0]):
+            return named_examples({"x": table.cells[inputs[0]].tolist()}, source, self.target)
         if self.fitted.get("wide") or self.fitted.get("kind") == "array":
             return Examples(source, "array", [*map(without_padding, read_numbers(table, inputs)[:, :, None])], None)
         if len(inputs) == 1 and (recordings := listed_recordings(table, inputs[0])):
@@ -157,9 +171,27 @@ def _lists_audio(table: SourceTable, name: str) -> bool:
     return listed_recordings(replace(table, cells=table.cells.iloc[:200][[name]]), name) is not None
 
 
+def _holds_lists(table: SourceTable, name: str) -> bool:
+    """Whether a column of a frame, of Parquet or of JSON has a whole sequence in each cell."""
+    return isinstance(table.cells[name].iloc[0], list | tuple | np.ndarray)
+
+
+def _whole_inputs(table: SourceTable, names: Sequence[str]) -> list[str]:
+    """The columns whose cells are whole examples, and no steps: recordings, or texts of several words."""
+
+    def is_prose(cells: pd.Series) -> bool:
+        return cells.str.contains(r"[^\W\d] [^\W\d]").mean() > 0.5 and cells.nunique() > min(
+            MAX_CATEGORIES, len(cells) / 2
+        )
+
+    others = {*numeric_columns(table, names), *time_columns(table)}
+    texts = [name for name in names if name not in others]
+    return [name for name in texts if is_prose(table.text(name)) or _lists_audio(table, name)]
+
+
 def _label_column(table: SourceTable, free: list[str], has_input: bool, target: Target) -> str:
     free = [name for name in free if not (len(table.names) > 2 and table.counts_rows(name))]
-    labels = [name for name in table.named(LABELS) if name in free]
+    labels = [name for name in table.named(LABELS) or table.named(["labels", "tags"]) if name in free]
     if not labels and target == "number":
         labels = numeric_columns(table, free)
     elif not has_input and len(labels or free) == len(free) == 2:  # the label is the one that repeats
@@ -174,10 +206,8 @@ def _input_columns(table: SourceTable, free: list[str]) -> list[str]:
     numbers = numeric_columns(table, free)
     texts = [name for name in free if name not in numbers]
     are_steps = len(numbers) > 2 and len({re.sub(r"\d+", "", name) for name in numbers}) == 1
-    prose = [name for name in texts if table.text(name).str.contains(" ").mean() > 0.5 or _lists_audio(table, name)]
-    prose = [name for name in prose if name not in time_columns(table)]
     recurring = [name for name in free if 3 * table.text(name).nunique() <= len(table)]
-    if are_steps and not prose and not {*recurring} & {*texts}:
+    if are_steps and not _whole_inputs(table, texts) and not {*recurring} & {*texts}:
         return numbers
     if (
         numbers

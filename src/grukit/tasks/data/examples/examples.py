@@ -1,6 +1,6 @@
 """Examples in the one form that every reader gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -24,20 +24,22 @@ class Examples:
     labels: Sequence[Any] | None  # texts or numbers, or an array of those for each input
     referenced_files: Sequence[Path] = ()  # what the source refers to: a table's recordings, or IDX labels
     times: Sequence[np.ndarray] | None = None  # of each input's steps, in seconds or in the table's own unit
-    keys: pd.DataFrame | None = None  # for each row of a long table, its id and its time; for a frame, its index too
+    keys: pd.DataFrame | None = None  # for each row of a long table, its id and its time, under the frame's index
     rows: Sequence[np.ndarray] | None = None  # the positions in `keys` of each input's steps
     id_columns: Sequence[str] = ()
+    groups: Sequence[int] | None = None  # where each row is an example: the number of its --id
+    index: pd.Index | None = None  # where each row of a frame is an example: the frame's index
 
     def take(self, chosen: Sequence[int] | np.ndarray) -> "Examples":
-        present = {name: items for name in _BY_EXAMPLE if (items := getattr(self, name)) is not None}
-        changes: Any = {name: [items[row] for row in chosen] for name, items in present.items()}
-        return replace(self, **changes)
+        return self._rebuilt(lambda items: [items[row] for row in chosen])
 
     def cut(self, spans: Sequence[tuple[int, slice]]) -> "Examples":
         """New examples, each a span of the steps of one of these. Their labels must be by step."""
+        return self._rebuilt(lambda items: [items[row][span] for row, span in spans])
+
+    def _rebuilt(self, change: Callable[[Any], Any]) -> "Examples":
         present = {name: items for name in _BY_EXAMPLE if (items := getattr(self, name)) is not None}
-        changes: Any = {name: [items[row][span] for row, span in spans] for name, items in present.items()}
-        return replace(self, **changes)
+        return replace(self, index=None, **{name: change(items) for name, items in present.items()})
 
     @property
     def names(self) -> Sequence[object]:
@@ -61,22 +63,18 @@ class Examples:
 
     def table(self, columns: dict[str, Any], by_step: bool = False) -> pd.DataFrame:
         """Predictions beside what they are of. Those for the rows of a table come in its order, with its index."""
-        lengths = [len(item) for item in self.inputs] if by_step else []
+        lengths = np.array([len(item) if by_step else 1 for item in self.inputs])
+        owners = np.repeat(np.arange(len(lengths)), lengths)
         if self.keys is not None and self.rows is not None:
-            rows = np.concatenate(self.rows) if by_step else np.array([steps[0] for steps in self.rows])
-            keys = self.keys.iloc[rows] if by_step or not self.id_columns else self.keys[self.id_columns].iloc[rows]
-            if not (by_step or self.id_columns):
-                keys = keys.assign(input=self.names)
-        elif by_step:
-            steps = np.concatenate([np.arange(length) for length in lengths])
-            keys = pd.DataFrame({"input": np.repeat(np.arange(len(lengths)), lengths), "step": steps})
+            rows = np.concatenate([steps[:length] for steps, length in zip(self.rows, lengths, strict=True)])
+            keys = self.keys.iloc[rows] if by_step else self.keys[self.id_columns].iloc[rows].reset_index(drop=True)
         else:
-            keys = pd.DataFrame({"input": self.names})
-        keys = keys.rename(columns={name: f"{name}_given" for name in columns})
-        table = pd.concat([keys.reset_index(drop=True), pd.DataFrame(columns)], axis=1)
-        if self.rows is None or (self.id_columns and not by_step):
-            return table
-        return table.set_axis(keys.index).iloc[rows.argsort()]
+            rows, steps = np.arange(len(owners)), np.concatenate([*map(np.arange, lengths)])
+            keys = pd.DataFrame({"input": owners, "step": steps} if by_step else {"input": self.names})
+            keys = keys if self.index is None else keys.set_axis(self.index[owners])
+        table = keys.rename(columns={name: f"{name}_given" for name in columns}).reset_index(drop=True)
+        table = pd.concat([table, pd.DataFrame(columns)], axis=1).set_axis(keys.index)
+        return table.iloc[rows.argsort()] if by_step else table
 
 
-_BY_EXAMPLE = ("inputs", "labels", "times", "rows")
+_BY_EXAMPLE = ("inputs", "labels", "times", "rows", "groups")

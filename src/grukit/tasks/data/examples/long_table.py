@@ -122,7 +122,8 @@ def _labels(
 ) -> list[Any]:
     """A label for each step or, where no sequence has two different ones, for each sequence."""
     given = [own[_is_given(labels[own])] for own in rows]
-    changes = [own[labels[own] != labels[own[0]]][:1] for own in given if len(own)]
+    same = labels if target == "number" else np.array([label.casefold() for label in labels], object)
+    changes = [own[same[own] != same[own[0]]][:1] for own in given if len(own)]
     changed = np.concatenate([np.zeros(0, int), *changes])
     if layout.setdefault("by_step", target == "tags" or (target == "number" and bool(len(changed)))):
         return [labels[own] for own in rows]

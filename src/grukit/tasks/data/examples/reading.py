@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from grukit.errors import ArgumentError
+from grukit.errors import ArgumentError, DataError
 from grukit.tasks.data.audio import Recording, is_audio
 from grukit.tasks.data.examples.arrays import array_parts, is_arrays, memory_parts
 from grukit.tasks.data.examples.columns import ColumnReader
@@ -75,13 +75,18 @@ def referenced_files(parts: Splits[Examples]) -> list[Path]:
 
 
 def split_examples(
-    columns: ColumnReader, strata: Callable[[Examples], Sequence[str]], fingerprints: dict[Path, str]
+    columns: ColumnReader,
+    strata: Callable[[Examples], Sequence[str]],
+    fingerprints: dict[Path, str],
+    held_out: tuple[float, float] = (0.1, 0.1),
 ) -> Splits[Examples]:
     """Split DATA so that each stratum has the same share in every part. Parts that are given stay as they are."""
     settings = columns.settings
     whole, parts = given_parts(settings, read_parts(settings.data, columns), lambda file: read_parts(file, columns))
+    if settings.id and not (whole.id_columns or whole.groups):
+        raise ArgumentError(f"--id names a column of a table, and {whole.source} is not one")
     if whole.by_step and len(whole.inputs) == 1:  # one long sequence is split by time
-        ends = np.cumsum([0, *split_sizes(settings, len(whole.inputs[0]), "rows", given=parts)])
+        ends = np.cumsum([0, *split_sizes(settings, len(whole.inputs[0]), "rows", held_out, parts)])
         spans = [whole.cut([(0, slice(*ends[number : number + 2]))]) for number in range(3)]
         return Splits(*(parts.get(part) or span for part, span in zip(Splits._fields, spans, strict=True)))
     identities = identify(whole, fingerprints)
@@ -93,8 +98,15 @@ def split_examples(
         kept = [row for row, identity in enumerate(identities) if identity not in scored]
         report_overlap(whole.source, len(identities) - len(kept), len(identities), "example")
         whole, identities = whole.take(kept), [identities[row] for row in kept]
-    sizes = split_sizes(settings, len(identities), "examples", given=parts)
-    rows = stratified(identities, strata(whole), sizes)
+    sizes = split_sizes(settings, len(identities), "examples", held_out, parts)
+    rows = stratified(whole.groups or identities, strata(whole), sizes, bool(settings.id))
+    if not all(len(chosen) for chosen, size in zip(rows, sizes, strict=True) if size):
+        raise DataError(f"{whole.source} has too few different ids to train, validate and test on. It takes three.")
+    if whole.groups and len({*identities}) >= MIN_DISTINCT:  # one input may stand under several ids
+        scored = {identities[row] for row in np.concatenate(rows[1:])}
+        fresh = np.array([row for row in rows[0] if identities[row] not in scored], int)
+        report_overlap(whole.source, len(rows[0]) - len(fresh), len(rows[0]), "example")
+        rows[0] = fresh
     return Splits(*(parts.get(part) or whole.take(chosen) for part, chosen in zip(Splits._fields, rows, strict=True)))
 
 

@@ -146,7 +146,8 @@ def _choose_quoting(path: Path, text: str, separator: str) -> tuple[_Outline, bo
             )
         return bare, False
     all_in_quotes = all(re.fullmatch(r' *".*" *', cell) for cell in rows[0].split(separator))
-    if all_in_quotes or not bare.is_even or separator not in rows[-1]:
+    only_quoted_is_even = len({*quoted.counts[quoted.filled]}) == 1 < len({*bare.counts[bare.filled]})
+    if all_in_quotes or only_quoted_is_even or not bare.is_even or separator not in rows[-1]:
         return quoted, True
     if separator in "\t|":
         return bare, False  # two stray quotes would otherwise swallow the rows between them

@@ -25,6 +25,8 @@ def is_numeric(cells: Sequence[str] | pd.Series, missing: Collection[str] = ()) 
     """Whether most of the cells that are filled hold a number. The others are then mistakes, and get reported."""
     if pd.api.types.is_numeric_dtype(column := pd.Series(cells)):
         return bool(column.notna().any())
+    if len(column) and not pd.api.types.is_scalar(column.iloc[0]):
+        return False
     for stride in (len(column) // 200 + 1, 1):  # a sample will do, unless nearly all of the column is empty
         texts = [
             text for text in map(as_text, column.iloc[::stride]) if not (MISSING.fullmatch(text) or text in missing)

@@ -1,0 +1,57 @@
+"""The model of classify, tag and regress: an encoder, recurrent layers and a linear layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from grukit.tasks.builtin.labelling.linear import LinearModel
+from grukit.tasks.layers import GRUD, Dropout, recurrent
+from grukit.tasks.settings import Settings
+
+
+class Labeller(torch.nn.Module):
+    """Gives scores of (batch, outputs), or of (batch, time, outputs) if `pooling` is None.
+
+    Args:
+        pooling: How a sequence's states become one vector. "peak" is each unit's maximum over time, which finds a
+            feature wherever it is. "level" is their mean and the final state, which keep amounts.
+        linear: The linear model that is fitted after training, where the run has one.
+    """
+
+    def __init__(
+        self, encoder: Any, settings: Settings, outputs: int, pooling: str | None, linear: LinearModel | None
+    ) -> None:
+        super().__init__()
+        self.encoder, self.pooling, self.linear = encoder, pooling, linear
+        self.directions = 1 + (settings.bidirectional is not False)
+        self.inputs = 3 if settings.cell == GRUD and getattr(encoder, "has_gaps", False) else 1
+        sizes = (encoder.size // 3,) * 3 if self.inputs == 3 else encoder.size, settings.hidden, settings.layers
+        self.recurrent = recurrent(
+            settings.cell, *sizes, settings.dropout, batch_first=True, bidirectional=self.directions == 2
+        )
+        self.dropout = Dropout(settings.dropout)
+        self.output = torch.nn.Linear(self.directions * settings.hidden * (1 + (pooling == "level")), outputs)
+
+    def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        return self.decide(*self.encoder(x, lengths))
+
+    def decide(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        states, final = self.recurrent(x.chunk(self.inputs, dim=2) if self.inputs > 1 else x, lengths=lengths)
+        if self.pooling == "peak":  # the states are zero in the padding, so after the relu it has no effect
+            states = states.max(dim=1).values.relu()
+        elif self.pooling == "level":
+            last = (final[0] if isinstance(final, tuple) else final)[-self.directions :]
+            states = torch.cat([states.sum(dim=1) / lengths.to(states)[:, None], *last], dim=1)
+        return self.output(self.dropout(states))
+
+
+def adversarial_change(x: torch.Tensor, loss_at: Callable[[torch.Tensor], torch.Tensor], most: float) -> torch.Tensor:
+    """The change to each example's embeddings, up to this share of their size, that raises the loss fastest.
+
+    Training against it (Miyato et al., 2017) keeps the model from relying on a single rare word.
+    """
+    size = x.norm(dim=(1, 2), keepdim=True)
+    (slope,) = torch.autograd.grad(loss_at(x.requires_grad_()), x)
+    return functional.normalize(slope, dim=(1, 2)) * size * most * torch.rand_like(size)  # type: ignore[arg-type]

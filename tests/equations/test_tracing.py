@@ -42,7 +42,7 @@ def test_equations_print_with_their_own_names():
     ("name", "groups", "saved"),
     [("gru", [3], 4), ("gru0", [2, 1], 4), ("gru3", [1], 2), ("mgu", [1, 1], 3), ("ligru", [2], 3), ("mingru", [], 3)],
 )
-def test_the_plan_groups_products_and_keeps_little(name, groups, saved):
+def test_the_plan_groups_products_and_saves_few_activations(name, groups, saved):
     plan = plan_of(folded_batch_norm(cells.CELLS[name].trace()))
     assert [len(group) for phase in plan.forward(True) for group in phase.products] == groups
     assert len(plan.backward.saved) == saved
@@ -55,7 +55,11 @@ def test_gates_of_parameters_alone_leave_the_time_loop():
 
 
 MISTAKES = {
-    "only through a product": lambda p, x, h: tanh(x + p.U @ h),
+    "cannot be sliced": lambda p, x, h: tanh(x[:2] + p.U @ h),
+    "no .chunk: give each gate": lambda p, x, h: (p.W @ x).chunk(2),
+    "no .T: write a product": lambda p, x, h: x @ p.W.T,
+    "torch.cat: add one product": lambda p, x, h: p.W @ torch.cat([x, h]),
+    r"inputs=\(.x., .gap.\)": lambda p, x, gap, h: p.W @ x + gap * h,
     "left side of @": lambda p, x, h: p.W @ x + h @ p.U,
     r"r \* \(p.U @ h\)": lambda p, x, h: p.W @ x + 0.5 * p.U @ h,
     "== and != cannot see values": lambda p, x, h: p.W @ x if h != 0 else h,
@@ -65,7 +69,7 @@ MISTAKES = {
     "two shapes": lambda p, x, h: p.W @ x + p.W @ h,
     r"returns 1 value": lambda p, x, h, c: p.W @ x + c,
     "returns nothing": lambda p, x, h: None,
-    "must enter through a product": lambda p, x, h: sigmoid(p.U @ h),
+    "must use its input": lambda p, x, h: sigmoid(p.U @ h),
     "and numbers, not array": lambda p, x, h: p.W @ x + np.ones(3),
     "finite": lambda p, x, h: p.W @ x + math.inf,
     "takes an input product": lambda p, x, h: p.W @ x + batch_norm(p.U @ h, p.gain, p.shift),

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
+import pandas as pd
 import torch
 
 from grukit.tasks.data.splits import Splits
+from grukit.tasks.data.tables.table import TableOptions
 from grukit.tasks.run_folder import RUN_FORMAT
-from grukit.tasks.settings import PredictOptions, Settings, refuse_unused
+from grukit.tasks.settings import PredictOptions, Settings, Source, refuse_unused
 
 Data = TypeVar("Data")
 Scores = dict[str, float]
@@ -42,7 +44,8 @@ class Task(ABC, Generic[Data]):
     metric: ClassVar[str]  # the score that reports and comparisons show first
     chosen_by: ClassVar[str]  # the validation score that picks the best epoch
     baseline_name: ClassVar[str]
-    writes_out: ClassVar[bool] = False  # whether `predict` writes the file `out` itself, so that its text is only shown
+    strong_baseline_name = ""  # of a simple model that a practitioner would try first, where the task has one
+    writes_out: ClassVar[bool] = False  # whether `predict` writes `out` itself: music, or the plot of a table
     max_gradient_norm: ClassVar[float] = 1.0
     averaging: ClassVar[float] = 0.1  # the scored weights are an average over about this share of the steps so far
 
@@ -63,6 +66,10 @@ class Task(ABC, Generic[Data]):
         self.referenced_files: list[Path] = []  # `prepare` lists here the files that its data refers to
         self.carried: Any = None  # state that `loss` hands to the next batch; no checkpoint is taken while it is set
 
+    @property
+    def table_options(self) -> TableOptions:
+        return TableOptions.of(self.settings, self.run_format)
+
     @abstractmethod
     def prepare(self) -> Splits[Data]:
         """Read and split the data, and put what is learnt from the training part, such as a vocabulary, in `fitted`.
@@ -70,13 +77,13 @@ class Task(ABC, Generic[Data]):
         The split must not depend on the seed.
         """
 
-    def read(self, path: str) -> Data:
-        """Read all of a file as one part, encoded by `fitted`. Only `Run.evaluate` needs this."""
+    def read(self, source: Source) -> Data:
+        """Read a whole file, or data in memory, as one part, encoded by `fitted`. Only `Run.evaluate` needs this."""
         raise NotImplementedError
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
-        """Make an untrained model from `settings` and `fitted` alone. `layers.recurrent` makes its recurrent layers."""
+        """Make an untrained model from `settings` and `fitted` alone. `tasks.recurrent` makes its recurrent layers."""
 
     @abstractmethod
     def batches(self, data: Data, rng: np.random.Generator) -> list[np.ndarray]:
@@ -101,8 +108,12 @@ class Task(ABC, Generic[Data]):
     def baseline(self, data: Data) -> Scores:
         """The scores of a trivial predictor, which may use `fitted` and nothing else."""
 
-    def predict(self, model: Any, options: PredictOptions) -> Iterator[str]:
-        """Yield text for the user, with its newlines. The caller prints it, or writes it to `options.out`."""
+    def strong_baseline(self, model: Any, data: Data) -> Scores:
+        """The scores of the simple model that `strong_baseline_name` names. Its weights may be part of `model`."""
+        return {}
+
+    def predict(self, model: Any, options: PredictOptions) -> Iterator[str] | pd.DataFrame:
+        """Return a table, or yield text with its newlines. The caller prints it, or writes it to `options.out`."""
         raise NotImplementedError
 
     def uses_muon(self) -> bool:
@@ -111,6 +122,14 @@ class Task(ABC, Generic[Data]):
 
     def calibrate(self, model: Any, valid: Data) -> None:
         """Adjust the best model on the validation part, before it is scored and saved."""
+
+    def details(self, model: Any, test: Data) -> dict[str, Any]:
+        """Further entries for metrics.json, about the test part."""
+        return {}
+
+    def trained_on(self, model: Any, data: Data) -> tuple[int, int] | None:
+        """How many of these examples the model has learnt from, and how many there are; None if it cannot tell."""
+        return None
 
     def streamable(self, model: Any) -> torch.nn.Module | None:
         """The model in a form that `grukit.save` takes, or None if it has no such form."""
@@ -125,4 +144,4 @@ def sampling(options: PredictOptions, temperature: float = 1.0) -> tuple[torch.G
 
 
 def higher_is_better(metric: str) -> bool:
-    return metric in ("accuracy", "bleu")
+    return metric in ("accuracy", "bleu", "f1", "r2")

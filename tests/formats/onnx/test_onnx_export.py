@@ -9,6 +9,7 @@ from graphs import RandomGraph
 
 import grukit
 from grukit import nn
+from grukit.cells import ONE_SIZE_CELLS
 from grukit.equations import cell, elu, hard_sigmoid, leaky_relu, sigmoid, tanh
 from grukit.graph import layers_of
 from grukit.nn.conversion import to_graph
@@ -31,7 +32,7 @@ def exported(tmp_path):
     return export
 
 
-@pytest.mark.parametrize("name", nn.LAYERS)
+@pytest.mark.parametrize("name", ONE_SIZE_CELLS)
 def test_every_cell_at_any_time_and_batch(name, exported):
     layer = shaken(nn.LAYERS[name](3, 5, 2, bidirectional=True))
     model, operators = exported(layer)

@@ -143,7 +143,7 @@ class RecurrentLayer:
         constants = np.zeros(scan.constants.stride)
         with np.errstate(all="ignore"):
             for node, values in zip(hoisted, evaluate(hoisted, known, _on_arrays), strict=True):
-                constants[scan.constants[node] :][: scan.width.size] = values
+                constants[scan.constants[node] :][: scan.sizes(node)] = values
             offsets = [store.add(constants)]
         for fused in scan.products.values():
             assert isinstance(fused.matrices, Panels)

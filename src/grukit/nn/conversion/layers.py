@@ -17,11 +17,12 @@ from grukit.errors import ArgumentTypeError, ModelError
 from grukit.graph import Graph, chain
 from grukit.graph import layers as plain_data
 from grukit.nn.backends import plain, precision
-from grukit.nn.family import LAYERS, GRUCell
+from grukit.nn.family import LAYERS, SingleStep
 from grukit.nn.fusing import TWINS, twin_of
 from grukit.nn.recurrent import Recurrent
 from grukit.nn.sequential import Sequential
 from grukit.nn.stack import Stack
+from grukit.nn.storage import clear_options
 from grukit.nn.torch_hooks.private import forward_hooks
 
 # For each of a graph's activations: torch's class, and the attributes that are its parameters.
@@ -62,7 +63,7 @@ class Pointwise(torch.nn.Module):
         return ", ".join([self.activation.name, *map(str, self.activation.parameters)])
 
 
-_KNOWN = (*CHAINS, *VANISHING, Recurrent, GRUCell, *TWINS, torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm)
+_KNOWN = (*CHAINS, *VANISHING, Recurrent, SingleStep, *TWINS, torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm)
 _KNOWN_CLASSES = (*_KNOWN, Pointwise, torch.nn.PReLU, *(kind for kind, _ in ACTIVATIONS.values()))
 
 
@@ -220,6 +221,7 @@ def _layer_from(source: plain_data.RecurrentStack, batch_first: bool, made: dict
         if kind and kind.cell.trace(**options).updates == equations.updates:
             layer = kind(**settings, **options)
     layer = (layer or Recurrent(equations, **settings)).to_empty(device="cpu")
+    clear_options(layer)
     layer.dropout = source.dropout
     for index, weights in enumerate(source.weights):
         views = layer.views(index // source.directions, source.reverse[index % source.directions], layer)

@@ -21,6 +21,7 @@ _layers = itertools.count()  # The names in one layer's nodes must differ from t
 
 def export(recurrence: Recurrence, call: Call) -> Results:
     """The results of `Backend.run` for a sequence."""
+    recurrence.equations.require_one_size("an ONNX export")
     if call.timeline.batch_sizes is not None:
         raise ArgumentError("ONNX has no packed sequences: to export, pass the layer a padded tensor and lengths")
     dtype, count, timeline = precision.accumulator(call.x.dtype), len(recurrence.layout), call.timeline

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from grukit.errors import ArgumentError, DataError
 from grukit.tasks.data.messages import first_few, tell_user
-from grukit.tasks.settings import Settings
+from grukit.tasks.settings import Settings, Source
 
 Part = TypeVar("Part")
 
@@ -66,9 +65,15 @@ def part_named(name: str) -> str:
     return PART_NAMES.get(word.removesuffix("data").removesuffix("set").strip("_- "), NO_PART)
 
 
-def read_part(path: str | Path, read: Callable[[Path], Mapping[str, Part]], part: str) -> Part:
+def part_in_name(name: str) -> str:
+    """The part that one word of a name such as `Coffee_TRAIN.tsv` or `wiki.valid.txt` stands for, or NO_PART."""
+    parts = {PART_NAMES[word] for word in re.findall("[a-z]+", name.casefold()) if word in PART_NAMES}
+    return parts.pop() if len(parts) == 1 else NO_PART
+
+
+def read_part(path: Source, read: Callable[[Source], Mapping[str, Part]], part: str) -> Part:
     """Read all of a file or folder or, if it brings its own split, only this part."""
-    parts = read(Path(path))
+    parts = read(path)
     if len(parts) == 1:
         return next(iter(parts.values()))
     if part not in parts:
@@ -78,7 +83,7 @@ def read_part(path: str | Path, read: Callable[[Path], Mapping[str, Part]], part
 
 
 def given_parts(
-    settings: Settings, own: Mapping[str, Part], read: Callable[[Path], Mapping[str, Part]]
+    settings: Settings, own: Mapping[str, Part], read: Callable[[Source], Mapping[str, Part]]
 ) -> tuple[Part, dict[str, Part]]:
     """The data that is to be divided, and the parts that DATA's `own` split, --valid or --test has set apart."""
     parts = {name: part for name, part in own.items() if name != "train"}
@@ -96,14 +101,16 @@ def report_overlap(source: str, shared: int, total: int, unit: str) -> None:
         tell_user(f"{source}: left out {shared:,} {unit}(s) that the validation or test part also has.")
 
 
-def stratified(inputs: Sequence[Hashable], strata: Sequence[str], sizes: tuple[int, int, int]) -> list[np.ndarray]:
-    """The rows of each part. Copies of an input stay together, so that no test example was trained on.
+def stratified(
+    inputs: Sequence[Hashable], strata: Sequence[str], sizes: tuple[int, int, int], by_id: bool = False
+) -> list[np.ndarray]:
+    """The rows of each part. Copies of an input, or the rows of one id, stay together.
 
     The held-out parts come from the end of one fixed order, so they stay the same when training takes fewer rows.
     """
     numbers: dict[Hashable, int] = {}
     groups = np.array([numbers.setdefault(item, len(numbers)) for item in inputs])
-    if len(numbers) < min(MIN_DISTINCT, len(inputs)):
+    if len(numbers) < min(MIN_DISTINCT, len(inputs)) and not by_id:
         tell_user(
             f"there are only {len(numbers)} different inputs, so the test has copies of those that are trained on."
         )
@@ -118,7 +125,7 @@ def stratified(inputs: Sequence[Hashable], strata: Sequence[str], sizes: tuple[i
         position[stratum] = np.arange(len(stratum)) / len(stratum)
     order, count = np.argsort(position, kind="stable"), len(first_rows)
     train, valid, test = (max(1, round(size * count / len(inputs))) if size else 0 for size in sizes)
-    held_out = count - valid - test
+    held_out = max(0, count - valid - test)
     chosen = (
         order[: held_out if sum(sizes) == len(inputs) else min(train, held_out)],
         *np.split(order[held_out:], [valid]),

@@ -11,12 +11,13 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from grukit.equations import Node, elu, exp, log, maximum, minimum, sigmoid, sqrt, tanh, where
+from grukit.equations.functions import normal_cdf
 from grukit.errors import ModelError
 from grukit.formats.onnx.symbolic.rules import Call, rule
 from grukit.formats.onnx.symbolic.sizes import FreeAxisError, Size, computed
 from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
 from grukit.graph import Activation, Linear, Value
-from grukit.graph.activations import OVER_FEATURES, normal_cdf
+from grukit.graph.activations import OVER_FEATURES
 from grukit.graph.onnx.activation_operators import OPERATORS
 
 

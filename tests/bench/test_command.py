@@ -1,15 +1,19 @@
 """`grukit bench` from end to end, with its processes. What it measures is checked, and never how long that took."""
 
+import importlib.util
 import json
 import sys
 from xml.etree import ElementTree
 
+import onnx
 import pytest
+from formats.support import DATA
 
-from grukit.bench import runner
+from grukit.bench import example_models, model_files, runner
 from grukit.bench.cases import Shape
 from grukit.bench.runner import Runner
 from grukit.bench.sections import SECTIONS
+from grukit.formats.onnx.onnx_reader import graph_of
 
 TINY = "9,3,5,7"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -27,6 +31,36 @@ def test_tables_json_and_chart_with_a_missing_peer(bench, tmp_path, monkeypatch)
     assert [len(each) for each in row["rounds"].values()] == [2, 2]
     assert table["figures"][0]["values"] == [row["values"]["ONNX Runtime"] / row["values"]["grukit"]]
     assert ElementTree.parse(tmp_path / "b.svg").getroot().tag.endswith("svg")
+
+
+def test_a_model_file_with_a_carried_state(bench, tmp_path):
+    source = example_models.example("noise suppressor", "step", 0)
+    source.graph.output[0].name = next(each for each in source.graph.node if "state1_out" in each.output).output[0] = (
+        "next"
+    )
+    (path := tmp_path / "mine.onnx").write_bytes(source.SerializeToString())
+    code, out, _ = bench("--model", path, "--carry", "next=state1", "--json", tmp_path / "b.json")
+    assert code == 0 and "mine.onnx" in out
+    for table in json.loads((tmp_path / "b.json").read_bytes())["tables"]:
+        (row,) = table["rows"]
+        assert {*row["values"], *row["missing"]} == {"grukit", "ONNX Runtime", "OpenVINO", "tract"}
+
+
+def test_the_peers_get_any_other_file_as_grukit_exports_it(bench):
+    code, out, _ = bench("models", "--model", DATA / "keras2.h5")
+    assert code == 0 and "grukit's export" in out and "Single frames were not timed" in out and "µs" in out
+
+
+def test_a_peer_that_misreads_a_model_is_left_out_where_the_others_agree(unavailable):
+    if not importlib.util.find_spec("tract"):
+        unavailable("tract is not installed")
+    source = example_models.example("noise suppressor", "step", 0)
+    node = next(each for each in source.graph.node if each.op_type == "GRU")
+    node.attribute.append(onnx.helper.make_attribute("activations", ["Sigmoid", "Relu"]))  # tract 0.23 ignores this.
+    with Runner(threads=1, rounds=1, seconds=0) as timer:
+        row = timer.measure(SECTIONS["models"][0], model_files.prepared("step", "relu", graph_of(source), source, 0))
+    assert row.values.keys() >= {"grukit", "ONNX Runtime"} and not row.disagreements
+    assert ("tract" in row.failures) != ("tract" in row.values)
 
 
 def test_a_row_that_disagrees_is_not_timed_and_fails_the_command(bench, monkeypatch):
@@ -69,6 +103,8 @@ def test_first_calls_and_start_up_are_measured():
         (["--shape", "100,0,64,64"], "four positive sizes"),
         (["--shape", "100,-3,64,64"], "four positive sizes"),
         (["--shape", "1000000,1000,64,64"], "too large"),
+        (["steps", "--model", __file__], "belongs to the section models"),
+        (["models", "--carry", "a=b"], "to one --model"),
         (["--cell", "gru9"], "not 'gru9'"),
         (["--threads", "100000"], "may use only"),
         (["--device", "cuda:99"], "no GPU called"),

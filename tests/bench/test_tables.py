@@ -23,7 +23,10 @@ def test_a_section_is_in_the_help_and_refers_only_to_what_exists(name):
     for section in SECTIONS[name]:
         assert list(section.cases())
         assert {column.peer for column in section.columns.values()} <= PEERS.keys()
-        assert {each for figure in section.figures for each in (*figure.over, figure.under)} <= {*section.columns, None}
+        assert {each for figure in section.figures for each in (*figure.numerators, figure.denominator)} <= {
+            *section.columns,
+            None,
+        }
 
 
 def test_names_choose_sections():

@@ -1,1 +1,1 @@
-"""`grukit bench`: `sections` says what is compared, `peers` make the calls, `runner` and `worker` measure them."""
+"""The benchmark. `sections` says what is compared, `peers` makes the calls, and `runner` and `worker` time them."""

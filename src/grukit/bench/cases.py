@@ -1,8 +1,8 @@
-"""What is measured. Weights and inputs follow from a case's seed, so that each process makes the same for itself."""
+"""A measurement of one recurrent layer. Its weights and inputs follow from a seed, so every process makes the same."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from grukit.equations import Equations
 
 Job = Literal["train", "sequence", "step"]
 Weights = dict[str, np.ndarray]
-NOISY_FRAMES = 50  # before the silence of a silent case
+NOISY_FRAMES = 50  # A silent case starts with this many frames of noise.
+CHECKED_STEPS = 3  # A step's result is compared after this many, so that the state has an effect on it.
 
 
 class Shape(NamedTuple):
@@ -23,7 +24,7 @@ class Shape(NamedTuple):
     directions: int = 1
 
     def __str__(self) -> str:
-        return ",".join(map(str, self[:4])) + " both ways" * (self.directions == 2)
+        return ",".join(map(str, self[:4])) + " bidirectional" * (self.directions == 2)
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,19 @@ class Case:
         return replace(self, shape=self.shape._replace(**sizes))
 
     @property
-    def function(self) -> "Case":
-        """Equal for cases whose results must agree."""
+    def label(self) -> str:
+        return str(self.shape)
+
+    @property
+    def checked_calls(self) -> int:
+        return CHECKED_STEPS if self.job == "step" else 1
+
+    def as_data(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def agreement_key(self) -> "Case":
+        """This is equal for cases whose results must agree."""
         return replace(self, precision="float32", packed=False, lengths="" if self.lengths == "full" else self.lengths)
 
     @property
@@ -63,7 +75,7 @@ class Case:
         return 2 * time * batch * directions * hidden * columns * (3 if self.job == "train" else 1)
 
     def weights(self) -> list[Weights]:
-        """For each direction, by symbol: drawn as torch draws them, with gains near one."""
+        """Each direction's weights, by symbol. They are drawn as torch draws them, and gains are near one."""
         random, bound, equations = self._random(0), self.shape.hidden**-0.5, self.equations
 
         def drawn(symbol: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -96,17 +108,17 @@ class Case:
         return np.random.default_rng([self.seed, purpose])
 
 
-class Call(NamedTuple):
-    """One way in which a peer does a case. Only `run` is timed."""
+class TimedCall(NamedTuple):
+    """A peer's call for a case, in one of its settings. Only `run` is timed."""
 
     run: Callable[[], Any]
-    # What `run` returned, as arrays that peers can compare: the output, time first. After training also the gradient
-    # of x, and the norm of all the weights' gradients, which does not depend on how a peer lays them out.
+    # This turns what `run` returned into arrays that can be compared: the output, with time first. Training adds the
+    # gradient of x, and the norm of all the weights' gradients, which does not depend on how a peer lays them out.
     results: Callable[[Any], Sequence[Any]] = lambda output: [output]
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
-Ways = dict[str, Call]  # by their settings; a short trial picks the fastest
+Candidates = dict[str, TimedCall]  # by the name of their setting. A short trial picks the fastest.
 
 
 def stacked(weights: Weights, prefix: str, gates: str) -> np.ndarray:

@@ -14,7 +14,7 @@ def svg(tables: Sequence[Table], caption: str) -> bytes:
     bars: dict[str, Summary] = {}
     for table in tables:
         for summary in table.summaries():
-            peers = [name for name in summary.figure.over if any(name in row.values for row in table.rows)]
+            peers = [name for name in summary.figure.numerators if any(name in row.values for row in table.rows)]
             against = peers[0] if len(peers) == 1 else f"the faster of {' and '.join(peers)}"
             if summary.figure.mean:
                 bars.setdefault(f"{table.section.title}\nagainst {against}", summary)

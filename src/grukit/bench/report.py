@@ -1,9 +1,10 @@
-"""From measurements to figures beside their targets."""
+"""The tables that are made from the measurements."""
 
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from grukit.bench.cases import Case
 from grukit.bench.peers import ROOFLINE
 from grukit.bench.runner import Row
 from grukit.bench.sections import Figure, Section
@@ -14,7 +15,7 @@ class Summary(NamedTuple):
     values: list[float | None]  # by row
     mean: float
     worst: float
-    met: bool | None  # None: there is no target, or not all that it speaks of was measured
+    met: bool | None  # None if there is no target, or if one of its peers was not measured
 
 
 @dataclass
@@ -31,30 +32,32 @@ class Table:
             return None
         mean, worst = statistics.geometric_mean(known), (max if figure.is_cost else min)(known)
         pairs = [(got, target) for got, target in ((mean, figure.mean), (worst, figure.worst)) if target]
-        whole = all(name in row.values for row in self.rows for name in figure.over)
+        complete = all(name in row.values for row in self.rows for name in figure.numerators)
         met = all(got <= target if figure.is_cost else got >= target for got, target in pairs)
-        return Summary(figure, values, mean, worst, met if pairs and whole else None)
+        return Summary(figure, values, mean, worst, met if pairs and complete else None)
 
     def label(self, row: Row) -> str:
         case, section = row.case, self.section
-        parts = [case.cell] * (len(section.cells) > 1) + [case.job] * (len(section.jobs) > 1)
-        return " ".join([*parts, str(case.shape)])
+        cell = [case.cell] if isinstance(case, Case) and len(section.cells) > 1 else []
+        return " ".join([*cell, *[case.job] * (len(section.jobs) > 1), case.label])
 
     def cells(self) -> list[list[str]]:
-        """As text: the header and the rows."""
-        ratios = [summary for summary in self.summaries() if summary.figure.under]
+        """The header and the rows, as text."""
+        ratios = [summary for summary in self.summaries() if summary.figure.denominator]
         shown = {name for row in self.rows for name in row.values} - {each.figure.title for each in ratios}
         columns = [name for name in self.section.columns if name in shown]  # a ratio replaces the column of its name
-        spelled = _megabytes if self.section.method == "memory" else _duration
+        formatted = _megabytes if self.section.method == "memory" else _duration
 
         def measured(row: Row, name: str) -> str:
             if name not in row.values:
                 return ""
-            tail = f" ({spelled(row.tails[name])})" if name in row.tails else ""
-            rate = f" ({row.case.operations / row.values[name] / 1e9:.0f} GFLOP/s)" if ROOFLINE in columns else ""
-            return spelled(row.values[name]) + tail + rate
+            tail = f" ({formatted(row.tails[name])})" if name in row.tails else ""
+            operations = row.case.operations if isinstance(row.case, Case) and ROOFLINE in columns else 0
+            rate = f" ({operations / row.values[name] / 1e9:.0f} GFLOP/s)" if operations else ""
+            return formatted(row.values[name]) + tail + rate
 
-        lines = [["time,batch,input,hidden", *columns, *(each.figure.title for each in ratios)]]
+        first = "model" if self.section.whole_models else "time,batch,input,hidden"
+        lines = [[first, *columns, *(each.figure.title for each in ratios)]]
         for index, row in enumerate(self.rows):
             figures = [_ratio(each.values[index]) for each in ratios]
             lines.append([self.label(row), *(measured(row, name) for name in columns), *figures])
@@ -64,16 +67,19 @@ class Table:
         """For each figure: its title, geometric mean, worst row, their targets, and whether those are met."""
         lines = []
         for figure, _, mean, worst, met in self.summaries():
-            spelled, sign = _ratio if figure.under else _duration, "≤" if figure.is_cost else "≥"
-            targets = [f"{sign} {spelled(each)}" if each else "" for each in (figure.mean, figure.worst)]
+            formatted, sign = _ratio if figure.denominator else _duration, "≤" if figure.is_cost else "≥"
+            targets = [f"{sign} {formatted(each)}" if each else "" for each in (figure.mean, figure.worst)]
             verdict = {True: "met", False: "MISSED", None: ""}[met]
-            lines.append([figure.title, spelled(mean), targets[0], spelled(worst), targets[1], verdict])
+            lines.append([figure.title, formatted(mean), targets[0], formatted(worst), targets[1], verdict])
         return lines
 
     def notes(self) -> list[str]:
         missing = {name: package for row in self.rows for name, package in row.missing.items()}
         notes = ["In brackets: the 99.9th percentile."] * self.section.tails
         notes += [f"Skipped {name}: {package} is not installed." for name, package in missing.items()]
+        for row in self.rows:
+            notes += [f"Left {name} out at {self.label(row)}: {text}" for name, text in row.failures.items()]
+            notes += [f"{self.label(row)}: {text}" for text in getattr(row.case, "notes", ())]
         return notes + [f"Not timed at {self.label(row)}: {text}." for row in self.rows for text in row.disagreements]
 
     def as_data(self) -> dict[str, Any]:
@@ -83,13 +89,14 @@ class Table:
             for figure, values, mean, worst, met in self.summaries()
         ]
         unit = "bytes" if self.section.method == "memory" else "seconds"
-        return {"title": self.section.title, "unit": unit, "rows": list(map(asdict, self.rows)), "figures": figures}
+        rows = [vars(row) | {"case": row.case.as_data()} for row in self.rows]
+        return {"title": self.section.title, "unit": unit, "rows": rows, "figures": figures}
 
 
 def _value(figure: Figure, row: Row) -> float | None:
-    over = [row.values[name] for name in figure.over if name in row.values]
-    under = row.values.get(figure.under) if figure.under else 1
-    return min(over) / under if over and under and figure.where(row.case) else None
+    numerators = [row.values[name] for name in figure.numerators if name in row.values]
+    denominator = row.values.get(figure.denominator) if figure.denominator else 1
+    return min(numerators) / denominator if numerators and denominator and figure.where(row.case) else None
 
 
 def _ratio(value: float | None) -> str:

@@ -1,4 +1,4 @@
-"""The tables of the benchmark: their shapes, their contenders and their targets."""
+"""The tables of the benchmark: their shapes, their peers and their targets."""
 
 import math
 import random
@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from grukit.bench.cases import NOISY_FRAMES, Case, Job, Shape
+from grukit.bench.model_cases import SEQUENCE_FRAMES
 from grukit.bench.peers import ROOFLINE
 from grukit.cells import CELLS
 from grukit.errors import ArgumentError
@@ -34,7 +35,7 @@ SHAPES_PER_CELL = 2  # each pair of a cell and a shape compiles its own kernels
 
 class Column(NamedTuple):
     peer: str
-    change: Callable[[Case], Case] = lambda case: case
+    change: Callable[[Any], Any] = lambda case: case
 
 
 def varied(peer: str, **changes: Any) -> Column:
@@ -42,19 +43,20 @@ def varied(peer: str, **changes: Any) -> Column:
 
 
 class Figure(NamedTuple):
-    """The least of the columns `over`, divided by the column `under` if there is one."""
+    """The smallest of the columns in `numerators`, divided by the column `denominator` if there is one."""
 
     title: str
-    over: tuple[str, ...]
-    under: str | None = "grukit"
+    numerators: tuple[str, ...]
+    denominator: str | None = "grukit"
     mean: float | None = None  # the target for the geometric mean
     worst: float | None = None  # the target for every row
     is_cost: bool = False  # less is better
-    where: Callable[[Case], bool] = lambda case: True
+    where: Callable[[Any], bool] = lambda case: True
 
 
-def cost(column: str, under: str | None, most: float | None) -> Figure:
-    return Figure(f"{column} ÷ {under}" if under else column, (column,), under, worst=most, is_cost=True)
+def cost(column: str, denominator: str | None, limit: float | None) -> Figure:
+    title = f"{column} ÷ {denominator}" if denominator else column
+    return Figure(title, (column,), denominator, worst=limit, is_cost=True)
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,15 @@ class Section:
     where: Callable[[Shape], bool] = lambda shape: True
     cells: Sequence[str] = ("gru",)
     method: Literal["time", "memory", "first call"] = "time"
-    tails: bool = False  # show the 99.9th percentile too
+    tails: bool = False  # whether the 99.9th percentile is shown too
+    whole_models: bool = False  # whether the rows come from `model_cases`, and not from `cases`
 
     def cases(
         self, given: Sequence[Shape] = (), drawn: int = 0, only: Sequence[str] = (), **settings: Any
     ) -> Iterator[Case]:
-        """At the given and the drawn shapes, or else at its own, which several cells take in rotation.
+        """The cases at the given and the drawn shapes, or else at the section's own, which its cells take in turn.
 
-        `only` picks among several cells, which then have all the shapes.
+        `only` picks some of the section's cells, and each of those then has all the shapes.
         """
         cells = only if only and len(self.cells) > 1 else self.cells
         rotates = len(cells) > 1 and not only
@@ -91,8 +94,8 @@ def draw(job: Job, count: int, seed: int, where: Callable[[Shape], bool]) -> lis
     """Sizes that are uniform in their logarithm, with no more work in a call than the largest listed shape has."""
     source, shapes = random.Random(f"{job} {seed}"), list[Shape]()
 
-    def size(least: int, most: int) -> int:
-        return round(math.exp(source.uniform(math.log(least), math.log(most))))
+    def size(lowest: int, highest: int) -> int:
+        return round(math.exp(source.uniform(math.log(lowest), math.log(highest))))
 
     def work(shape: Shape) -> int:
         return shape.time * shape.batch * shape.hidden * (shape.input + shape.hidden)
@@ -108,8 +111,13 @@ def draw(job: Job, count: int, seed: int, where: Callable[[Shape], bool]) -> lis
 LAYER, RUNTIME = {"grukit": Column("layer")}, {"grukit": Column("runtime")}
 TORCH, LOOP = {"torch": Column("torch")}, {"torch loop": Column("torch loop")}
 ENGINES = {name: Column(name) for name in ("ONNX Runtime", "OpenVINO")}
+MODEL_PEERS = {name: Column(f"{name} on a model") for name in ("grukit", "ONNX Runtime", "OpenVINO", "tract")}
+_MODEL_JOBS: dict[str, Job] = {
+    "Whole models: one frame, on one thread": "step",
+    f"Whole models: {SEQUENCE_FRAMES} frames, on one thread": "sequence",
+}
 RAGGED = {"ragged": varied("layer", lengths="ragged"), "packed": varied("layer", lengths="ragged", packed=True)}
-OPTIONS = {  # each with the most that it may cost
+OPTIONS = {  # each with the highest cost that meets its target
     "lengths": (varied("layer", lengths="full"), 1.05),
     **{name: (column, 1.05) for name, column in RAGGED.items()},
     "resets": (varied("layer", resets=True), 1.1),
@@ -174,6 +182,10 @@ SECTIONS: dict[str, list[Section]] = {
             tails=True,
         )
     ],
+    "models": [
+        Section(title, (job,), MODEL_PEERS, [Figure("× fastest peer", tuple(MODEL_PEERS)[1:])], whole_models=True)
+        for title, job in _MODEL_JOBS.items()
+    ],
     "cells": [
         Section(
             "The other cells, forward and backward",
@@ -211,7 +223,7 @@ SECTIONS: dict[str, list[Section]] = {
             | {"torch int8": varied("torch int8", precision="int8")},
             [
                 Figure("× float32 peer", tuple(ENGINES), "int8", mean=3),
-                _against("torch int8", under="int8", mean=2),
+                _against("torch int8", denominator="int8", mean=2),
                 Figure("bfloat16 × peer", tuple(ENGINES), "bfloat16"),
             ],
             where=lambda shape: shape.hidden >= 256,
@@ -270,7 +282,7 @@ SECTIONS: dict[str, list[Section]] = {
             "nn.GRU against cuDNN, forward and backward",
             ("train",),
             LAYER | TORCH | {"packed": RAGGED["packed"], "torch packed": RAGGED["packed"]._replace(peer="torch")},
-            [_against("torch", mean=2, worst=1), _against("torch packed", under="packed", mean=2, worst=1)],
+            [_against("torch", mean=2, worst=1), _against("torch packed", denominator="packed", mean=2, worst=1)],
         ),
         Section(
             "The other cells on a GPU, forward and backward",

@@ -16,16 +16,16 @@ from pathlib import Path
 
 import numpy as np
 
-from grukit.bench.cases import Call, Case, Ways
+from grukit.bench.cases import Candidates, Case, TimedCall
+from grukit.bench.model_cases import ModelCase
 from grukit.bench.peers import PEERS
 
-CHECKED_STEPS = 3  # a step's result is compared once its state matters
-_offered: dict[str, Ways] = {}  # by column
-_chosen: dict[str, Call] = {}
+_prepared: dict[str, Candidates] = {}  # by column
+_chosen: dict[str, TimedCall] = {}
 
 
 def start(threads: int) -> None:
-    """Give every peer the same cores, and end with the parent."""
+    """Give every peer the same cores, and make the process end when its parent does."""
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     os.environ["OMP_NUM_THREADS"] = os.environ["NPROC"] = str(threads)  # XLA reads NPROC
@@ -38,17 +38,17 @@ def start(threads: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _ways(peer: str, case: Case) -> Ways:
+def _candidates(peer: str, case: Case | ModelCase) -> Candidates:
     return pkgutil.resolve_name(f"grukit.bench.peers.{PEERS[peer]}")(case)
 
 
-def _times(call: Call, seconds: float, least: int = 1) -> list[float]:
+def _times(call: TimedCall, seconds: float, min_calls: int = 1) -> list[float]:
     run, clock, times = call.run, time.perf_counter, list[float]()
     gc.disable()  # as timeit does
     with call.context():
         after = clock()
         end = after + seconds
-        while after < end or len(times) < least:
+        while after < end or len(times) < min_calls:
             before = clock()
             run()
             after = clock()
@@ -58,7 +58,7 @@ def _times(call: Call, seconds: float, least: int = 1) -> list[float]:
 
 
 @contextmanager
-def _apart(wanted: bool) -> Iterator[None]:
+def _pinned(wanted: bool) -> Iterator[None]:
     """Keep this thread on one core, and the process's other threads on the rest.
 
     Beside other work, Linux may leave two of a pool's threads on one core, where each spins while the other should run.
@@ -79,7 +79,8 @@ def _apart(wanted: bool) -> Iterator[None]:
 
 def _wait_for_quiet() -> None:
     """Thread pools spin after their work, and would take the cores from the next peer."""
-    nap = 0.011  # the time of other threads is only counted at a tick of the scheduler, up to 10 ms apart
+    # The time of other threads is only counted at the scheduler's ticks, which are up to 16 ms apart on Windows.
+    nap = 0.017
     for _ in range(100):
         used = time.process_time()
         time.sleep(nap)
@@ -87,59 +88,60 @@ def _wait_for_quiet() -> None:
             return
 
 
-def prepare(column: str, peer: str, case: Case) -> list[list[np.ndarray]]:
-    """Build and compile. Returns the flat results of each of the peer's ways."""
-    _offered[column], found = _ways(peer, case), []
-    for call in _offered[column].values():
+def prepare(column: str, peer: str, case: Case | ModelCase) -> list[list[np.ndarray]]:
+    """Build and compile the peer's candidates, and return the flat results of each."""
+    _prepared[column], found = _candidates(peer, case), []
+    for call in _prepared[column].values():
         with call.context():
-            outputs = [call.run() for _ in range(CHECKED_STEPS if case.job == "step" else 1)]
+            outputs = [call.run() for _ in range(case.checked_calls)]
             found.append([np.array(each).ravel() for each in call.results(outputs[-1])])
     _wait_for_quiet()
     return found
 
 
 def choose(column: str, seconds: float, pin: bool) -> str:
-    """Keep the fastest way, and return its name."""
-    ways, medians = _offered.pop(column), {}
-    for name, call in ways.items() if len(ways) > 1 else ():
-        with _apart(pin):
+    """Keep the fastest candidate, and return its name."""
+    candidates, medians = _prepared.pop(column), {}
+    for name, call in candidates.items() if len(candidates) > 1 else ():
+        with _pinned(pin):
             medians[name] = statistics.median(_times(call, seconds))
         _wait_for_quiet()
-    name = min(ways, key=lambda name: medians.get(name, 0))
-    _chosen[column] = ways[name]
+    name = min(candidates, key=lambda name: medians.get(name, 0))
+    _chosen[column] = candidates[name]
     return name
 
 
-def turn(column: str, seconds: float, least: int, pin: bool) -> np.ndarray:
-    """The time of each call."""
-    with _apart(pin):
-        times = _times(_chosen[column], seconds, least)
+def turn(column: str, seconds: float, min_calls: int, pin: bool) -> np.ndarray:
+    """Call the chosen candidate for that long, and return the time of each call."""
+    with _pinned(pin):
+        times = _times(_chosen[column], seconds, min_calls)
     _wait_for_quiet()
-    return np.array(times[1:] or times)  # the first has to wake the threads and fill the caches
+    return np.array(times[1:] or times)  # The first call has to wake the threads and fill the caches.
 
 
-def _once(peer: str, case: Case) -> float:
-    return _times(next(iter(_ways(peer, case).values())), 0)[0]
+def _time_one_call(peer: str, case: Case) -> float:
+    return _times(next(iter(_candidates(peer, case).values())), 0)[0]
 
 
 def first_call(peer: str, case: Case, cache: str) -> float:
-    """Seconds, with this kernel cache. A layer of another size goes first, so that imports are not counted."""
-    _once(peer, case.resized(hidden=case.shape.hidden + 1))
+    """The seconds that it takes with this kernel cache. Another layer goes first, so imports are not counted."""
+    _time_one_call(peer, case.resized(hidden=case.shape.hidden + 1))
     os.environ["GRUKIT_CACHE_DIR"] = cache
-    return _once(peer, case)
+    return _time_one_call(peer, case)
 
 
 def peak_memory(peer: str, case: Case) -> float:
-    """By how many bytes the first call at this size raises the resident memory, code aside. Needs Linux and glibc."""
+    """The bytes by which the first call raises the resident memory, without code. This needs Linux and glibc."""
 
     def status(field: str) -> int:
-        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text("utf-8"))[0])
 
-    _once(peer, case.resized(time=min(case.shape.time, 20), batch=min(case.shape.batch, 2)))  # loads the kernels
-    call = next(iter(_ways(peer, case).values()))
+    small = case.resized(time=min(case.shape.time, 20), batch=min(case.shape.batch, 2))
+    _time_one_call(peer, small)  # This loads the kernels.
+    call = next(iter(_candidates(peer, case).values()))
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse freed pages unseen
-    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise the call could reuse freed pages, which would not show.
+    Path("/proc/self/clear_refs").write_text("5", "ascii")  # restarts the high-water mark
     before = status("VmRSS") - status("RssFile")
     with call.context():
         _held = call.run()

@@ -5,12 +5,13 @@ import re
 import sys
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 
 import grukit
+from grukit.cli.files import carried, shaped
 from grukit.cli.reports import print_table
 from grukit.errors import ArgumentError
 from grukit.extras import needs
@@ -20,21 +21,30 @@ if TYPE_CHECKING:
     from grukit.bench.report import Table
 
 SECTIONS_HELP = (
-    "By default training, sequences and steps, in about a minute. Also cells, speechbrain, lstm, int8, one-step, "
-    "options, packed, silence, peak, memory, growth and start; or all."
+    "By default training, sequences and steps, in about a minute. Also models, cells, speechbrain, lstm, int8, "
+    "one-step, options, packed, silence, peak, memory, growth and start; or all."
 )
-MOST_VALUES = 2**28  # a gigabyte, of which the peers together hold some tens
-PACKAGES = ("torch", "jax", "onnxruntime", "openvino", "speechbrain", "llvmlite", "triton")
+MAX_VALUES = 2**28  # a gigabyte, of which the peers together hold some tens
+PACKAGES = ("torch", "jax", "onnxruntime", "openvino", "tract", "speechbrain", "llvmlite", "triton")
 
 
 def bench(
     names: Annotated[list[str] | None, typer.Argument(metavar="[SECTION]...", help=SECTIONS_HELP)] = None,
     shape: Annotated[
-        list[str] | None, typer.Option(help="TIME,BATCH,INPUT,HIDDEN instead of the listed shapes. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            help="TIME,BATCH,INPUT,HIDDEN instead of the listed shapes, or INPUT=SIZES of --model. Repeatable."
+        ),
     ] = None,
     drawn: Annotated[int, typer.Option(min=0, max=1000, help="Draw this many shapes instead of the listed.")] = 0,
     seed: Annotated[int, typer.Option(min=0, help="Of the drawn shapes, the weights and the inputs.")] = 0,
     cell: Annotated[list[str] | None, typer.Option(help="Of the other cells only this, at all shapes.")] = None,
+    model: Annotated[
+        list[Path] | None, typer.Option(exists=True, help="A model file to time in the section models. Repeatable.")
+    ] = None,
+    carry: Annotated[
+        list[str] | None, typer.Option(metavar="OUTPUT=INPUT", help="An output of --model that feeds its next step.")
+    ] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="For every peer. Default: all cores.")] = None,
     device: Annotated[str, typer.Option(help="cpu, or cuda for the GPU's tables.")] = "cpu",
     rounds: Annotated[int, typer.Option(min=1, help="In each, every peer has one turn.")] = 5,
@@ -50,8 +60,10 @@ def bench(
     from grukit.cpu.threads.pool import usable_cores
     from grukit.formats import atomic
 
-    chosen = [section for name in sections.named(names or [], device) for section in sections.SECTIONS[name]]
-    shapes, threads = [_shape(text) for text in shape or []], threads or usable_cores()
+    names = names or ["models"] * bool(model)
+    chosen = [section for name in sections.named(names, device) for section in sections.SECTIONS[name]]
+    input_shapes = [text for text in shape or [] if "=" in text]
+    shapes, threads = [_shape(text) for text in shape or [] if "=" not in text], threads or usable_cores()
     if threads > usable_cores():
         raise ArgumentError(f"--threads is {threads}, but this process may use only {usable_cores()} core(s)")
     if unknown := set(cell or []) - set(sections.OTHER_CELLS):
@@ -66,13 +78,27 @@ def bench(
             raise ArgumentError("there is nothing to plot: add a section that shows a speed-up, such as training")
         with needs("bench", "--plot"):
             from grukit.bench import chart
+    of_models = [section for section in chosen if section.whole_models]
+    if (model and not of_models) or ((carry or input_shapes) and len(model or []) != 1):
+        raise ArgumentError("--model belongs to the section models, and --carry and --shape INPUT=... to one --model")
+    model_cases = []
+    if of_models:
+        with needs("bench", "The section models"):
+            from grukit.bench import example_models, model_files
+        opened = [grukit.load(path, carry=carried(carry), shapes=shaped(input_shapes)) for path in model or []]
+        model_cases = [
+            case for each in zip(model or [], opened, strict=True) for case in model_files.cases(*each, seed)
+        ]
+        model_cases = model_cases if model else example_models.cases(seed)
     machine, versions = _machine(device, threads), _versions()
     print(f"{machine}\n{', '.join(f'{name} {version}' for name, version in versions.items())}", flush=True)
 
     tables, console = [], Console(stderr=True)
     with Runner(threads, rounds, seconds, pin) as runner:
         for section in chosen:
-            cases = list(section.cases(shapes, drawn, cell or [], device=device, threads=threads, seed=seed))
+            cases: list[Any] = [case for case in model_cases if case.job in section.jobs]
+            if not section.whole_models:
+                cases = list(section.cases(shapes, drawn, cell or [], device=device, threads=threads, seed=seed))
             tables.append(table := Table(section, []))
             for case in cases:
                 if console.is_terminal:  # no spinner: its thread would take turns on the peers' cores
@@ -104,8 +130,8 @@ def _shape(text: str) -> "Shape":
             f"--shape takes four positive sizes, TIME,BATCH,INPUT,HIDDEN as in 100,32,64,128: got {text!r}"
         )
     time, batch, features, hidden = sizes
-    if max(time * batch, hidden) * (features + hidden) > MOST_VALUES:
-        raise ArgumentError(f"--shape {text} is too large: its sequences or weights pass {MOST_VALUES:,} values")
+    if max(time * batch, hidden) * (features + hidden) > MAX_VALUES:
+        raise ArgumentError(f"--shape {text} is too large: its sequences or weights pass {MAX_VALUES:,} values")
     return Shape(time, batch, features, hidden)
 
 

@@ -1,4 +1,4 @@
-"""The contenders, ours among them. Each is a function from a `Case` to its `Ways`, and has a process to itself."""
+"""The programs that are timed, grukit among them. Each maps a case to its `Candidates`, and has its own process."""
 
 PEERS = {
     "layer": "layers:ours",
@@ -13,7 +13,11 @@ PEERS = {
     "JAX": "jax_scan:scan",
     "ONNX Runtime": "engines:onnx_runtime",
     "OpenVINO": "engines:openvino",
+    "grukit on a model": "whole_models:ours",
+    "ONNX Runtime on a model": "whole_models:onnx_runtime",
+    "OpenVINO on a model": "whole_models:openvino",
+    "tract on a model": "whole_models:tract",
     "FMA peak": "peak:multiply_adds",
 }
-ROOFLINE = "FMA peak"  # a bound, so its fastest call counts and not its median
-NEVER_PINNED = ("JAX", "OpenVINO")  # the one works in its pool alone, and the other places its own threads
+ROOFLINE = "FMA peak"  # This is a bound, so its fastest call counts, and not its median.
+NEVER_PINNED = ("JAX", "OpenVINO")  # JAX computes only in its pool, and OpenVINO places its own threads.

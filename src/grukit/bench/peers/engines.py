@@ -7,53 +7,71 @@ a step copies its frame in and its result out, and a sequence's result is neithe
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from grukit.bench.cases import Call, Case, Ways, stacked
+from grukit.bench.cases import Candidates, Case, TimedCall, stacked
 
 # Both engines would report their use to their makers. Without this module, OpenVINO takes a silent stand-in.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
-Arrays = dict[str, np.ndarray]  # x, a step's state h, and the output y, which is a step's next state
+Arrays = dict[str, np.ndarray]
 
 
-def onnx_runtime(case: Case) -> Ways:
+def onnx_runtime_session(model: bytes, threads: int) -> Any:
     import onnxruntime
 
-    def call(threads: int) -> Call:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(_onnx_model(case), options, providers=["CPUExecutionProvider"])
-        buffers, binding = _buffers(case), session.io_binding()
-        for name, array in buffers.items():
-            bind = binding.bind_ortvalue_output if name == "y" else binding.bind_ortvalue_input
-            bind(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
-        return _call(case, lambda: session.run_with_iobinding(binding), buffers)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4  # A failure is reported under the table.
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def bound_session(session: Any, buffers: Arrays) -> Callable[[], object]:
+    """A call that reads its inputs from the buffers, and writes its outputs to them."""
+    from onnxruntime import OrtValue
+
+    binding, inputs = session.io_binding(), {each.name for each in session.get_inputs()}
+    for name, array in buffers.items():
+        bind = binding.bind_ortvalue_input if name in inputs else binding.bind_ortvalue_output
+        bind(name, OrtValue.ortvalue_from_numpy(array))
+    return partial(session.run_with_iobinding, binding)
+
+
+def openvino_request(model: Any, threads: int) -> tuple[Callable[[], object], list[np.ndarray]]:
+    """A call, with the buffers of its inputs and then of its outputs."""
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    infer: Any = super(openvino.InferRequest, request).infer  # The wrapper takes 50 µs to look at its arguments.
+    return partial(infer, {}, True, True), [each.data for each in (*request.input_tensors, *request.output_tensors)]
+
+
+def onnx_runtime(case: Case) -> Candidates:
+    def call(threads: int) -> TimedCall:
+        buffers = _buffers(case)
+        return _call(case, bound_session(onnx_runtime_session(_onnx_model(case), threads), buffers), buffers)
 
     return {f"{threads} thread(s)": call(threads) for threads in {1, case.threads}}
 
 
-def openvino(case: Case) -> Ways:
+def openvino(case: Case) -> Candidates:
     import openvino
 
-    def call(threads: int) -> Call:
-        core = openvino.Core()
-        model = _openvino_cell(case) if case.job == "step" else core.read_model(_onnx_model(case))
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-        request = core.compile_model(model, "CPU", settings).create_infer_request()
-        tensors = [*request.input_tensors, *request.output_tensors]
-        buffers = {name: tensor.data for name, tensor in zip(_buffers(case), tensors, strict=True)}
-        infer: Any = super(openvino.InferRequest, request).infer  # the wrapper takes 50 µs to look at its arguments
-        return _call(case, lambda: infer({}, True, True), buffers)
+    def call(threads: int) -> TimedCall:
+        model = _openvino_cell(case) if case.job == "step" else openvino.Core().read_model(_onnx_model(case))
+        infer, arrays = openvino_request(model, threads)
+        return _call(case, infer, dict(zip(_buffers(case), arrays, strict=True)))
 
     return {f"{threads} thread(s)": call(threads) for threads in {1, case.threads}}
 
 
 def _buffers(case: Case) -> Arrays:
+    """The input x, a step's state h, and the output y, which is a step's next state."""
     time, batch, features, hidden, directions = case.shape
     state = (1, batch, hidden)
     others = {"h": state, "y": state} if case.job == "step" else {"y": (time, directions, batch, hidden)}
@@ -85,11 +103,11 @@ def _openvino_cell(case: Case) -> Any:
     return Model([opset13.gru_cell(x, h, *constants, hidden, linear_before_reset=True)], [x, h])
 
 
-def _call(case: Case, infer: Callable[[], object], buffers: Arrays) -> Call:
+def _call(case: Case, infer: Callable[[], object], buffers: Arrays) -> TimedCall:
     x, y = buffers["x"], buffers["y"]
     x[...] = case.x()
     if case.job == "sequence":
-        return Call(infer, lambda _: [y.swapaxes(1, 2)])
+        return TimedCall(infer, lambda _: [y.swapaxes(1, 2)])
     frame, state = x.copy(), buffers["h"]
     state[...] = 0
 
@@ -99,4 +117,4 @@ def _call(case: Case, infer: Callable[[], object], buffers: Arrays) -> Call:
         state[...] = y
         return y.copy()
 
-    return Call(step)
+    return TimedCall(step)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from grukit.bench.cases import Call, Case, Ways, stacked
+from grukit.bench.cases import Candidates, Case, TimedCall, stacked
 
 jax.config.update("jax_platforms", "cpu")
 
@@ -30,7 +30,7 @@ def _train(unroll: int, weights: list[Any], x: Any, gradient: Any) -> tuple[Any,
     return output, *backward(gradient)
 
 
-def scan(case: Case) -> Ways:
+def scan(case: Case) -> Candidates:
     (own,) = case.weights()
     weights = [jnp.asarray(stacked(own, prefix, "rzh").T) for prefix in ("W_", "U_", "b_i", "b_h")]
     x, gradient = jnp.asarray(case.x()), jnp.asarray(case.output_gradient())
@@ -42,4 +42,4 @@ def scan(case: Case) -> Ways:
     def run(unroll: int) -> tuple[Any, ...]:
         return jax.block_until_ready(_train(unroll, weights, x, gradient))
 
-    return {f"unroll={unroll}": Call(partial(run, unroll), results) for unroll in (1, 4)}
+    return {f"unroll={unroll}": TimedCall(partial(run, unroll), results) for unroll in (1, 4)}

@@ -1,4 +1,4 @@
-"""Modules of torch: grukit's, torch's own and SpeechBrain's."""
+"""The torch layers of grukit, of torch itself and of SpeechBrain."""
 
 import importlib.util
 import logging
@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from grukit import nn
-from grukit.bench.cases import Call, Case, Ways, stacked
+from grukit.bench.cases import Candidates, Case, TimedCall, stacked
 from grukit.bench.peers.training import configure, tensor, training
 from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
 
-def ours(case: Case) -> Ways:
+def ours(case: Case) -> Candidates:
     configure(case)
     _, _, features, hidden, directions = case.shape
     options: dict[str, Any] = {"layer_norm": case.layer_norm, "recurrent_dropout": case.recurrent_dropout}
@@ -34,27 +34,27 @@ def ours(case: Case) -> Ways:
     return _inference(case, layer)
 
 
-def our_cell(case: Case) -> Ways:
+def our_cell(case: Case) -> Candidates:
     return _inference(case, _with_torch_keys(case, nn.GRUCell(*case.shape[2:4])), is_cell=True)
 
 
-def torch_layer(case: Case) -> Ways:
+def torch_layer(case: Case) -> Candidates:
     layer = _torch_layer(case)
     return training(case, lambda x: layer(x)[0], layer.parameters()) if case.job == "train" else _inference(case, layer)
 
 
-def torch_cell(case: Case) -> Ways:
+def torch_cell(case: Case) -> Candidates:
     return _inference(case, _torch_cell(case), is_cell=True)
 
 
-def torch_int8(case: Case) -> Ways:
+def torch_int8(case: Case) -> Candidates:
     warnings.simplefilter("ignore")  # torch announces the end of this interface
     is_cell = case.job == "step"
     holder = torch.nn.Sequential(_torch_cell(case) if is_cell else _torch_layer(case))
     return _inference(case, torch.ao.quantization.quantize_dynamic(holder, dtype=torch.qint8)[0], is_cell)
 
 
-def speechbrain(case: Case) -> Ways:
+def speechbrain(case: Case) -> Candidates:
     os.environ["SB_DISABLE_QUIRKS"] = "allow_tf32"  # its import would turn TF32 on for this peer alone
     if "speechbrain" not in sys.modules and not importlib.util.find_spec("torchaudio"):
         sys.modules["torchaudio"] = types.ModuleType("torchaudio")  # imported, but not used by recurrent layers
@@ -93,12 +93,12 @@ def _with_torch_keys(case: Case, module: torch.nn.Module, endings: tuple[str, ..
     return module.to(case.device)
 
 
-def _inference(case: Case, module: torch.nn.Module, is_cell: bool = False) -> Ways:
+def _inference(case: Case, module: torch.nn.Module, is_cell: bool = False) -> Candidates:
     """A step starts from the state that the one before it left."""
     module.eval()
     x = tensor(case, case.x()[0] if is_cell else case.x())
 
-    def call(context: Any) -> Call:
+    def call(context: Any) -> TimedCall:
         state = None
 
         def cell_step() -> Tensor:
@@ -112,6 +112,6 @@ def _inference(case: Case, module: torch.nn.Module, is_cell: bool = False) -> Wa
             return output
 
         run = (lambda: module(x)[0]) if case.job == "sequence" else cell_step if is_cell else layer_step
-        return Call(run, lambda output: [output.cpu().numpy()], context)
+        return TimedCall(run, lambda output: [output.cpu().numpy()], context)
 
     return {context.__name__: call(context) for context in (torch.no_grad, torch.inference_mode)}

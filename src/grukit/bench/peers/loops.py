@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, addmm, lerp, relu, sigmoid, tanh
 from torch.nn.functional import batch_norm, layer_norm, linear
 
-from grukit.bench.cases import Case, Ways
+from grukit.bench.cases import Candidates, Case
 from grukit.bench.peers.training import configure, tensor, training
 
 Parameters = dict[str, Tensor]
@@ -77,7 +77,7 @@ LOOPS: dict[str, Callable[[Parameters, Tensor, Tensor], Iterator[Tensor]]] = {
 }
 
 
-def torch_loop(case: Case) -> Ways:
+def torch_loop(case: Case) -> Candidates:
     configure(case)
     p = {symbol: tensor(case, array).requires_grad_() for symbol, array in case.weights()[0].items()}
 

@@ -2,11 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from grukit.bench.cases import Call, Case, Ways
+from grukit.bench.cases import Candidates, Case, TimedCall
 from grukit.cpu.programs.peak import PeakProgram
 
 
-def multiply_adds(case: Case) -> Ways:
+def multiply_adds(case: Case) -> Candidates:
     program, pool = PeakProgram(), ThreadPoolExecutor(case.threads)
     turns = case.operations // (program.operations_per_turn * case.threads)
 
@@ -16,4 +16,4 @@ def multiply_adds(case: Case) -> Ways:
         for each in others:
             each.result()
 
-    return {"": Call(run, lambda _: [])}
+    return {"": TimedCall(run, lambda _: [])}

@@ -1,4 +1,4 @@
-"""`Model` and `Stream`."""
+"""One layer in grukit's `Model` and `Stream`."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import grukit
-from grukit.bench.cases import NOISY_FRAMES, Call, Case, Ways
+from grukit.bench.cases import NOISY_FRAMES, Candidates, Case, TimedCall
 from grukit.graph import RecurrentStack, chain
 
 FIRST_STEP = """
@@ -24,18 +24,18 @@ def _model(case: Case) -> grukit.Model:
     return grukit.Model(chain([layer]), case.precision, case.threads)
 
 
-def ours(case: Case) -> Ways:
+def ours(case: Case) -> Candidates:
     model, x, batch = _model(case), case.x(), case.shape.batch
     if case.job == "sequence":
-        return {"": Call(partial(model, x), lambda found: [found[0]])}
+        return {"": TimedCall(partial(model, x), lambda found: [found[0]])}
     stream, frame = (model.stream(), x[0, 0]) if batch == 1 else (model.stream(batch), x[0])
     if case.silent:
         stream.run(np.stack([frame] * NOISY_FRAMES))
         frame = np.zeros_like(frame)
-    return {"": Call(partial(stream.step, frame))}
+    return {"": TimedCall(partial(stream.step, frame))}
 
 
-def new_process(case: Case) -> Ways:
+def new_process(case: Case) -> Candidates:
     """Start Python, import grukit, load a model, take one step and exit."""
     folder = tempfile.TemporaryDirectory()  # lasts as long as `run`, which refers to it
 
@@ -43,4 +43,4 @@ def new_process(case: Case) -> Ways:
         return Path(folder.name, "model.safetensors")
 
     grukit.save(_model(case), path())
-    return {"": Call(lambda: subprocess.run([sys.executable, "-c", FIRST_STEP, path()], check=True), lambda _: [])}
+    return {"": TimedCall(lambda: subprocess.run([sys.executable, "-c", FIRST_STEP, path()], check=True), lambda _: [])}

@@ -1,4 +1,4 @@
-"""What all peers that are made of torch share."""
+"""What the peers that use torch share."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from grukit.bench.cases import Call, Case, Ways
+from grukit.bench.cases import Candidates, Case, TimedCall
 
 
 def configure(case: Case) -> None:
@@ -22,7 +22,7 @@ def tensor(case: Case, array: np.ndarray) -> Tensor:
 
 def training(
     case: Case, forward: Callable[[Any], Any], parameters: Iterable[Tensor], batch_first: bool = False
-) -> Ways:
+) -> Candidates:
     """Forward, then backward from a dense gradient of the output to the input and to every weight."""
 
     def laid_out(array: np.ndarray) -> Any:
@@ -53,4 +53,4 @@ def training(
         norm = torch.cat([each.flatten() for each in found[2:]]).double().norm()
         return [each.detach().cpu().numpy() for each in (time_first(found[0]), time_first(found[1]), norm)]
 
-    return {"": Call(run, results)}
+    return {"": TimedCall(run, results)}

@@ -190,3 +190,19 @@ def test_any_graph(kind, lengths, exported):
         if layers_of(graph) is None:
             fed |= {port.name: inputs[port.name].astype(int if port.integer else "f4") for port in graph.inputs}
             assert_close(model.run(list(expected), fed), list(expected.values()), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "lengths"),
+    [
+        *((each.cell, {"num_layers": 2, "bidirectional": True}, None) for each in nn.LAYERS.values()),
+        (grukit.cells.caru, {"batch_first": True, "initial_state": torch.ones(1, 5)}, None),
+        (grukit.cells.libru, {"bidirectional": True}, [6, 0, 2]),
+        (grukit.cells.gru, {"layer_norm": True, "reverse": True, "flip_output": True}, [6, 0, 2]),
+        (leaky, {"num_layers": 2}, None),
+    ],
+)
+def test_the_export_of_every_cell_comes_back_as_one_layer(source, options, lengths, tmp_path):
+    layer, x = shaken(nn.Recurrent(source, 3, 5, **options)), torch.tensor(noise(6, 3, 3))
+    grukit.save(layer, tmp_path / "m.onnx", lengths=bool(lengths))
+    assert_close(grukit.load(tmp_path / "m.onnx").to_torch()(x, lengths=lengths), layer(x, lengths=lengths), 1e-4)

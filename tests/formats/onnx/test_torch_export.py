@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import interpreter
 import numpy as np
 import onnx
 import pytest
@@ -73,12 +74,15 @@ def test_with_a_state_lengths_and_resets(dynamo, tmp_path):
     assert_close(actual, model(*map(torch.tensor, other)))
 
 
-def test_many_loops_in_one_torchscript_graph_keep_their_own_values(tmp_path):
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_many_loops_keep_their_own_values_and_come_back(dynamo, tmp_path):
     kinds = [nn.LiBRU, partial(nn.Recurrent, leaky), nn.CARU, partial(nn.SLiGRU, activation="selu")]
     model, x = Around(*(kind(3, 4, bidirectional=True) for kind in kinds)), noise(5, 3, 3)
     with torch.no_grad():
-        export(model, [noise(4, 2, 3)], {"x": {0: "time", 1: "batch"}}, tmp_path / "m.onnx", dynamo=False)
+        export(model, [noise(4, 2, 3)], {"x": {0: "time", 1: "batch"}}, tmp_path / "m.onnx", dynamo)
     assert_close(session(tmp_path / "m.onnx").run(None, {"x": x}), model(torch.tensor(x)), 1e-4)
+    back = interpreter.run(grukit.load(tmp_path / "m.onnx").graph, {"x": x})
+    assert_close(list(back.values()), model(torch.tensor(x)), 1e-4)
 
 
 @pytest.mark.parametrize("dynamo", [True, False])

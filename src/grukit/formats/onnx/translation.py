@@ -8,6 +8,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
 from grukit.errors import CellError, ModelError
+from grukit.formats.onnx.cell_loops import CellLoops
 from grukit.formats.onnx.onnx_file import OnnxFile, operator, subgraphs, titled
 from grukit.formats.onnx.operators import attention
 from grukit.formats.onnx.operators.pointwise import STORED_ONLY
@@ -17,9 +18,9 @@ from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
 from grukit.graph import Axes, Graph
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
-_UNROLL = "export one step with its state as an input and an output, or save the torch module with grukit.save"
+
 _UNQUANTISED = "use the model as it was before quantisation"
-_WAYS_ROUND = {"Loop": _UNROLL, "Scan": _UNROLL} | dict.fromkeys(("STFT", "DFT"), "give the model the spectra instead")
+_WAYS_ROUND = dict.fromkeys(("STFT", "DFT"), "give the model the spectra instead")
 _WAYS_ROUND |= dict.fromkeys(("QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"), _UNQUANTISED)
 
 
@@ -93,7 +94,7 @@ class Translation:
         self.file, self.reading = file, reading
         self.builder = TensorBuilder(lambda: file.stored, reading.declared)
         self._faults: list[tuple[str, ModelError]] = []
-        self._translated = 0
+        self._translated, self._loops = 0, CellLoops(self.builder, file)
         inputs = {name: self._input(name, axes) for name, axes in reading.axes.items()}
         results = self._run(file.model.graph, inputs)
         self.outputs = {each.name: result for each, result in zip(file.model.graph.output, results, strict=True)}
@@ -153,9 +154,13 @@ class Translation:
         lacking = any(name and each is None for name, each in zip(node.input, operands, strict=True))
         self.builder.name = node.name or node.output[0]
         try:
-            if kind not in (*RULES, "If") or (lacking and kind in STORED_ONLY and not self._only_sizes_lack()):
+            if kind not in (*RULES, "If", "Scan", "Loop") or (
+                lacking and kind in STORED_ONLY and not self._only_sizes_lack()
+            ):
                 way_round = f": {_WAYS_ROUND[kind]}" if kind in _WAYS_ROUND else ""
                 raise ModelError(f"{kind:.80} is not supported" + " on computed values" * (kind in RULES) + way_round)
+            if kind in ("Scan", "Loop"):
+                return [] if lacking and self._faults else self._loops.results(node, values)
             if lacking:
                 return []
             if kind == "If":

@@ -86,6 +86,11 @@ class NodeBuilder:
     def transposed(self, x: str, order: Sequence[int]) -> str:
         return x if list(order) == sorted(order) else self.Transpose(x, perm=[int(each) for each in order])
 
+    def padded(self, x: str, rank: int, axis: int, before: int, after: int, fill: float = 0.0) -> str:
+        """Pad's input `axes` would be shorter, but ONNX Runtime's optimiser overlooks it when it moves a transpose."""
+        pads = [side * (each == axis) for side in (before, after) for each in range(rank)]
+        return self.Pad(x, pads, float(fill)) if before or after else x
+
     def valid_steps(self, x: str, lengths: str, rank: int = 3) -> str:
         """(time, batch, 1...) bool: whether a step of x, which has time first, lies within its row's length."""
         steps = self.Unsqueeze(self.Range(0, self.Squeeze(self.sizes(x, 0, 1)), 1), list(range(1, rank)))

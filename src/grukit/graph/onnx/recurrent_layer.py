@@ -113,7 +113,7 @@ class LayerLowering:
         if given.resets:
             resets = g.Mul(given.resets, flags[VALID]) if flags else given.resets
             # Going back, the boundary before a step is met after that step.
-            flags[RESTART] = g.Slice(g.Pad(resets, [0, 0, 0, 1, 0, 0]), [1], [END], [0]) if reverse else resets
+            flags[RESTART] = g.Slice(g.padded(resets, 3, 0, 0, 1), [1], [END], [0]) if reverse else resets
         return flags
 
 

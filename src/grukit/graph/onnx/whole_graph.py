@@ -125,8 +125,7 @@ class _GraphLowering:
 
     def _window(self, window: Window, x: Tensor, given: Clock, clock: Clock) -> str:
         g, before, after = self.g, max(0, window.before), max(0, window.after)
-        padded = self._filled(x, given, window.fill)
-        padded = g.Pad(padded, [before, after], float(window.fill), [0]) if before or after else padded
+        padded = g.padded(self._filled(x, given, window.fill), 2 + len(x.shape), 0, before, after, window.fill)
         taps = []
         for offset in range(0, window.span, window.dilation):
             start, short = offset + before - window.before, window.span - 1 - offset + after - window.after
@@ -142,14 +141,16 @@ class _GraphLowering:
             body.output(g.name("next"), largest, shape)
         start = self._for_each_row(Tensor(g.constant(-np.inf), 0, x.shape)).name
         # ONNX Runtime's Scan needs at least one frame.
-        scanned = g.node("Scan", [start, g.Pad(x.name, [0, 1], "", [0])], 2, body=body.graph("step"), num_scan_inputs=1)
+        scanned = g.node(
+            "Scan", [start, g.padded(x.name, 2 + len(x.shape), 0, 0, 1)], 2, body=body.graph("step"), num_scan_inputs=1
+        )
         return g.Slice(scanned[1], [0], [-1], [0])
 
     def _last(self, x: Tensor, clock: Clock) -> str:
-        g = self.g
+        g, padded = self.g, self.g.padded(x.name, 2 + len(x.shape), 0, 1, 0)
         if not self.lengths:  # A sequence that windows have shortened may be empty.
-            return g.Gather(g.Pad(x.name, [1, 0], "", [0]) if clock.length(1) == 0 else x.name, -1)
-        rows = g.transposed(g.Pad(x.name, [1, 0], "", [0]), [1, 0, *range(2, 2 + len(x.shape))])
+            return g.Gather(padded if clock.length(1) == 0 else x.name, -1)
+        rows = g.transposed(padded, [1, 0, *range(2, 2 + len(x.shape))])
         return g.GatherND(rows, g.Unsqueeze(self.length(clock), [1]), batch_dims=1)
 
     def _reversed(self, x: Tensor, lengths: str) -> str:

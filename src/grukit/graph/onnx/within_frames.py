@@ -132,7 +132,7 @@ class WithinFrames:
         block = int(np.gcd.reduce([size, len(flat), *breaks, *flat[[0, *breaks]].clip(0)]))
         blocks = reshaped(g, x, (size // block, block)).name
         if flat.min() < 0:  # The index -1 finds a last block of zeros.
-            blocks = g.Pad(blocks, [0, 1], "", [leading])
+            blocks = g.padded(blocks, leading + 2, leading, 0, 1)
         taken = g.Gather(blocks, (flat[::block] // block).astype(np.int32), axis=leading)
         return reshaped(g, Tensor(taken, leading, (len(flat) // block, block)), index.shape).name
 
@@ -147,25 +147,25 @@ class WithinFrames:
             y = g.ConvTranspose(y, weight, strides=operation.spreads, **settings)
             for axis, (reach, (before, _)) in enumerate(zip(reaches, operation.pads, strict=True)):
                 size = (given[axis] - 1) * operation.spreads[axis] + 1 + reach
-                y = self._taken(y, axis + 2, size, reach - before, wanted[axis], operation.strides[axis])
+                y = self._taken(y, axes + 2, axis + 2, size, reach - before, wanted[axis], operation.strides[axis])
             y = g.Add(y, g.Reshape(*bias, [-1, *[1] * axes])) if bias else y
         else:
             pads = list(operation.pads or [(0, 0)])
             for axis, (before, after) in enumerate(pads):
                 if min(before, after) < 0:
                     y, pads[axis] = (
-                        self._taken(y, axis + 2, given[axis], -before, given[axis] + before + after, 1),
+                        self._taken(y, axes + 2, axis + 2, given[axis], -before, given[axis] + before + after, 1),
                         (0, 0),
                     )
             flat = [each for side in zip(*pads, strict=True) for each in side]
             y = g.Conv(y, weight, *bias, strides=operation.strides or None, pads=flat, **settings)
         return g.Reshape(g.transposed(y, [0, *range(2, len(given) + 2), 1]), with_leading(g, x, shape))
 
-    def _taken(self, x: str, axis: int, size: int, start: int, count: int, step: int) -> str:
+    def _taken(self, x: str, rank: int, axis: int, size: int, start: int, count: int, step: int) -> str:
         """Some positions along an axis, with zeros for those outside it."""
         end = start + (count - 1) * step + 1
         before, after = max(0, -start), max(0, end - size)
-        x = self.g.Pad(x, [before, after], "", [axis]) if before or after else x
+        x = self.g.padded(x, rank, axis, before, after)
         return self.g.Slice(x, [start + before], [end + before], [axis], [step])
 
 

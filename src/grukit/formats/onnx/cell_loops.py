@@ -1,0 +1,294 @@
+"""A Scan or Loop node whose body is a cell, read back into equations. This is how a cell without a native node returns.
+
+The body says everything, so nothing is taken on trust. The input products stand before the loop, and are read with it.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto
+
+from grukit.equations import Equations, Node
+from grukit.equations.nodes import FRESH, INPUT, ONE, POINTWISE, ZERO, evaluate, lift, node, parameter, rebuilt, state
+from grukit.equations.traced_cell import ARITIES, MAX_NODES
+from grukit.errors import CellError, ModelError
+from grukit.formats.common.foreign_weights import float_weights
+from grukit.formats.onnx.onnx_file import OnnxFile
+from grukit.formats.onnx.operators.recurrent import scanned
+from grukit.formats.onnx.symbolic.along_time import sliced
+from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.graph import RecurrentStack, Weights
+from grukit.graph.onnx.loops import VALID
+
+
+def _reciprocal(a: Node) -> Node:
+    """The export spells a sigmoid out where its logarithm is taken."""
+    spelled = a.op == "add" and a.args[1] is ONE and a.args[0].op == "exp" and a.args[0].args[0].op == "neg"
+    return node("sigmoid", a.args[0].args[0].args[0]) if spelled else 1 / a
+
+
+def _where(condition: Node, a: Node, b: Node) -> Node:
+    positive = condition.op == "less" and condition.args[0] is ZERO
+    return node("where", condition.args[1] if positive else condition, a, b)
+
+
+_FUNCTIONS: dict[str, Callable[..., Node]] = {
+    "Greater": operator.gt,
+    "LessOrEqual": operator.le,
+    "GreaterOrEqual": operator.ge,
+}
+_FUNCTIONS |= {"Reciprocal": _reciprocal, "Where": _where}
+_POINTWISE = {op.capitalize(): op for op in POINTWISE}
+
+
+class NoCellError(ModelError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"a Scan or Loop is not supported unless it is a recurrent cell, and {reason}: export one step with its "
+            "state as an input and an output, or save the torch module with grukit.save"
+        )
+
+
+class _Direction(NamedTuple):
+    stack: RecurrentStack
+    x: str
+    lengths: str
+    starts: list[Tensor]  # each (rows, size); empty for a fresh start
+    finals: Sequence[str]
+    output: str
+
+
+class CellLoops:
+    """Reads the loops of one file. A loop backwards joins the like one forwards before it, as a bidirectional layer."""
+
+    def __init__(self, b: TensorBuilder, file: OnnxFile) -> None:
+        self._b, self._file = b, file
+        self._nodes = list(file.model.graph.node)
+        self._places = {name: place for place, each in enumerate(self._nodes) for name in each.output}
+        self._forward: _Direction | None = None
+
+    def results(self, loop: NodeProto, values: MutableMapping[str, Any]) -> list[Any]:
+        try:
+            own = _LoopReading(self._file, self._nodes, self._places, loop, values).direction()
+        except (CellError, AttributeError, IndexError, KeyError, TypeError) as error:  # ONNX does not check a body
+            raise NoCellError(f"its body does not make equations ({error!s:.200})") from error
+        b, other, directions = self._b, self._forward, [own]
+        self._forward = own if own.stack.reverse == (False,) else None
+        stack = own.stack
+        if other and stack.reverse == (True,) and _alike(own, other):
+            directions = [other, own]
+            stack = RecurrentStack(stack.equations, other.stack.weights + stack.weights, (False, True))
+
+        def joined(parts: Sequence[Tensor]) -> Tensor:
+            return b.moved(lambda *frames: np.stack(frames), ((), *parts[0].axes), *parts)
+
+        starts = [joined(parts) for parts in zip(*(each.starts for each in directions), strict=True)]
+        y, *finals = scanned(b, stack, values[own.x], values[own.lengths] if own.lengths else None, starts)
+        for index, each in enumerate(directions):
+            output = b.moved(lambda frame, index=index: np.split(frame, len(directions), -1)[index], y.axes, y)
+            if each.stack.flip_output and not stack.flip_output:
+                output = sliced(b, output, 0, -1, -(2**62), -1)
+            values[each.output] = output
+            for name, final in zip(each.finals, finals, strict=False):
+                values[name] = b.moved(operator.itemgetter(index), final.axes[1:], final)
+        return [values.get(name) for name in loop.output]
+
+
+def _alike(a: _Direction, b: _Direction) -> bool:
+    return (
+        len({(each.stack.equations, each.stack.state_sizes, each.x, each.lengths, len(each.starts)) for each in (a, b)})
+        == 1
+    )
+
+
+class _LoopReading:
+    def __init__(
+        self,
+        file: OnnxFile,
+        nodes: list[NodeProto],
+        places: Mapping[str, int],
+        loop: NodeProto,
+        values: Mapping[str, Any],
+    ) -> None:
+        self._file, self._nodes, self._places, self._loop, self._values = file, nodes, places, loop, values
+        self._known: dict[str, Any] = {}  # by name: a node of the equations, or a stored array
+        self._weights: Weights = {}
+        self._symbols: dict[str, str] = {}
+
+    def direction(self) -> _Direction:
+        loop, body = self._loop, next((each.g for each in self._loop.attribute if each.name == "body"), GraphProto())
+        carried, sequences, reverse = self._of_scan(body) if loop.op_type == "Scan" else self._of_loop(body)
+        starts = [self._values[name] for name in loop.input[2 * (loop.op_type == "Loop") :][: len(carried)]]
+        if len(loop.output) != len(carried) + 1 or any(each.rank != 2 for each in starts):
+            raise NoCellError("it does not have states of the shape (batch, size) and one sequence of outputs")
+        lengths = {name: found for name in sequences.values() if (found := self._lengths_of(name))}
+        x = self._read_input_products({name for name in sequences.values() if name not in lengths})
+        steps = self._values[loop.input[0]] if loop.op_type == "Loop" else None
+        if (
+            self._values[x].rank != 3
+            or len(lengths) > 1
+            or (steps and not (steps.is_known and steps.frame.ravel().tolist() == [self._values[x].shape[0]]))
+        ):
+            raise NoCellError("it does not take each step of one sequence")
+        self._known |= {inner: VALID if outer in lengths else self._known[outer] for inner, outer in sequences.items()}
+        self._known |= {name: state(index) for index, name in enumerate(carried)}
+        self._known |= {each.name: self._file.array(each) for each in body.initializer}
+        for each in body.node:
+            self._read(each)
+        *updates, output = (self._operand(each.name) for each in body.output[-len(carried) - 1 :])
+        if lengths:  # Past its length, a row keeps its states and gives zeros.
+            kept = [*map(state, range(len(carried))), ZERO]
+            if any(
+                new.op != "where" or new.args[::2] != (VALID, old)
+                for new, old in zip([*updates, output], kept, strict=True)
+            ):
+                raise NoCellError("it does something else than stop at each row's length")
+            *updates, output = (each.args[1] for each in (*updates, output))
+        if output is not updates[0]:
+            raise NoCellError("its output is not its first state")
+        if updates[-1] is ZERO and len(updates) > 1 and starts[-1].shape[1] == 1:  # the flag of a fresh start
+            flag = starts.pop()
+            updates = evaluate(updates[:-1], {state(len(starts)): FRESH if flag.number else ZERO}, rebuilt)
+            if flag.number == 1 and all(each.number == 0 for each in starts):
+                starts = []
+            elif flag.number != 0:
+                raise NoCellError("an input decides which rows start afresh")
+        equations = Equations("scanned", ("h", *(f"state{index}" for index in range(1, len(updates)))), tuple(updates))
+        stack = RecurrentStack(
+            equations, ({symbol: self._weights[symbol] for symbol in equations.symbols},), (reverse,)
+        )
+        # A Loop goes forwards through reversed sequences, so its own output is last step first.
+        stack = replace(stack, flip_output=reverse and loop.op_type == "Loop")
+        return _Direction(stack, x, "".join(lengths.values()), starts, loop.output[:-1], loop.output[-1])
+
+    def _of_scan(self, body: GraphProto) -> tuple[list[str], dict[str, str], bool]:
+        """The body's names for the states, the outer sequence of each name for a frame, and whether they go backwards."""
+        settings = {each.name: list(each.ints) or [each.i] for each in self._loop.attribute}
+        count, names = settings["num_scan_inputs"][0], [each.name for each in body.input]
+        directions = {each for side in ("input", "output") for each in settings.get(f"scan_{side}_directions", [0])}
+        axes = [each for side in ("input", "output") for each in settings.get(f"scan_{side}_axes", [])]
+        if len(directions) > 1 or any(axes) or not len(names) == len(self._loop.input) > count > 0:
+            raise NoCellError("it does not go through all its sequences along their first axis and in one direction")
+        return names[:-count], dict(zip(names[-count:], self._loop.input[-count:], strict=True)), 1 in directions
+
+    def _of_loop(self, body: GraphProto) -> tuple[list[str], dict[str, str], bool]:
+        names = [each.name for each in body.input]
+        step, running, carried = names[0], names[1], names[2:]
+        goes_on = [
+            list(each.input) for each in body.node if each.op_type == "Identity" and body.output[0].name in each.output
+        ]
+        condition = self._values[self._loop.input[1]].number if self._loop.input[1] else 1
+        if condition != 1 or (goes_on or [[body.output[0].name]]) != [[running]]:
+            raise NoCellError("it may stop early")
+        gathers = [each for each in body.node if each.op_type == "Gather" and each.input[1] == step]
+        sequences = {each.output[0]: each.input[0] for each in gathers if not self._file.attributes(each).get("axis")}
+        turned = {inner: source for inner, outer in sequences.items() if (source := self._reversal_of(outer))}
+        if not sequences or len(turned) not in (0, len(sequences)):
+            raise NoCellError("it does not go through its sequences in one direction")
+        self._known[running] = ONE
+        return carried, turned or sequences, bool(turned)
+
+    def _producer(self, name: str, kind: str) -> NodeProto | None:
+        found = self._nodes[self._places[name]] if name in self._places else None
+        return found if found and found.op_type == kind and not found.domain else None
+
+    def _reversal_of(self, name: str) -> str | None:
+        if (source := self._producer(name, "Slice")) and len(source.input) == 5:
+            start, end, axis, step = (self._values[each].number for each in source.input[1:])
+            return source.input[0] if (start, axis, step) == (-1, 0, -1) and (end or 0) < -(2**31) else None
+        return None
+
+    def _lengths_of(self, name: str) -> str | None:
+        """The lengths, if this sequence is 1 for each step before a row's length."""
+        less = (cast := self._producer(name, "Cast")) and self._producer(cast.input[0], "Less")
+        if less and (lengths := self._producer(less.input[1], "Unsqueeze")):
+            steps, rows = (self._values[each] for each in less.input)
+            if (
+                isinstance(steps.frame, np.ndarray)
+                and steps.rank == 3
+                and rows.shape[1:] == (1,)
+                and steps.shape[1:] == (1, 1)
+            ):
+                counts = (
+                    steps.slope == 1 and not steps.frame.any()
+                    if steps.axes[0]
+                    else (steps.frame.ravel() == np.arange(steps.shape[0])).all()
+                )
+                return lengths.input[0] if counts else None
+        return None
+
+    def _read_input_products(self, frontier: set[str]) -> str:
+        """Go back from the sequences, last node first, until they all come from one input through products."""
+        taken: list[NodeProto] = []
+        while (
+            len(frontier) > 1
+            or not taken
+            or any(each.op_type != "MatMul" for each in taken if frontier & set(each.input))
+        ):
+            latest = max(frontier, key=lambda name: self._places.get(name, -1), default="")
+            if latest not in self._places or len(taken) > MAX_NODES:
+                raise NoCellError("its sequences are not made from one input by matrix products")
+            taken.append(each := self._nodes[self._places[latest]])
+            operands = each.input[:1] if each.op_type == "Expand" else each.input
+            frontier = (frontier - {latest}) | {name for name in operands if not self._values[name].is_stored}
+        self._known[x := frontier.pop()] = INPUT
+        for each in reversed(taken):
+            self._read(each)
+        return x
+
+    def _read(self, source: NodeProto) -> None:
+        kind, inputs, result = source.op_type, source.input, source.output[0]
+        if result in self._known or kind == "Shape":  # A shape only serves an Expand, which the equations imply.
+            return
+        attributes = self._file.attributes(source) if not source.domain else None
+        if attributes is None:
+            raise NoCellError(f"{kind:.80} has no place in a cell")
+        if kind == "Constant" and "value" in attributes:
+            self._known[result] = self._file.array(source.attribute[0].t)
+        elif kind in ("Identity", "Expand") or (
+            kind == "Cast" and attributes["to"] in (TensorProto.FLOAT, TensorProto.DOUBLE)
+        ):
+            self._known[result] = self._value(inputs[0])
+        elif kind == "MatMul" and isinstance(matrix := self._value(inputs[1]), np.ndarray):
+            operand = self._operand(inputs[0])
+            symbol = self._symbol(
+                "W" if operand is INPUT else "U", inputs[1], float_weights(inputs[1], matrix.T, None, None)
+            )
+            self._known[result] = node("product", operand, value=symbol)
+        elif (
+            kind == "ReduceMean"
+            and attributes.get("keepdims", 1)
+            and list(self._value(inputs[1]) if inputs[1:] else attributes["axes"]) == [-1]
+        ):
+            self._known[result] = node("mean", self._operand(inputs[0]))
+        elif kind in _FUNCTIONS:
+            self._known[result] = _FUNCTIONS[kind](*map(self._operand, inputs))
+        elif kind in _POINTWISE and len(inputs) == ARITIES[_POINTWISE[kind]]:
+            self._known[result] = node(_POINTWISE[kind], *map(self._operand, inputs))
+        else:
+            raise NoCellError(f"this use of {kind:.80} has no place in a cell")
+
+    def _value(self, name: str) -> Any:
+        if name in self._known:
+            return self._known[name]
+        if not (outer := self._values.get(name)) or not outer.is_stored:
+            raise NoCellError(f"its body reads {name!r:.80}, which is neither a step of a sequence nor stored")
+        return outer.frame
+
+    def _operand(self, name: str) -> Node:
+        value = self._value(name)
+        if isinstance(value, Node):
+            return value
+        if value.size == 1:
+            return lift(float(value.item()))
+        if value.size != value.shape[-1]:
+            raise NoCellError(f"its stored {name!r:.80} differs between the rows")
+        return parameter(self._symbol("v", name, float_weights(name, value.reshape(-1), None)))
+
+    def _symbol(self, stem: str, name: str, array: np.ndarray) -> str:
+        symbol = self._symbols.setdefault(stem + name, f"{stem}_{len(self._symbols)}")
+        self._weights[symbol] = array
+        return symbol

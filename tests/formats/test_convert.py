@@ -4,15 +4,18 @@ import os
 import re
 import sys
 
+import numpy as np
 import pytest
 import torch
 from formats.keras import models
 from formats.keras.models import STEPS, reconfigured, saved, sequential
-from formats.support import DATA, command, noise, one_node, shaken
+from formats.support import DATA, command, noise, one_node, onnx_model, shaken
+from onnx import helper
 
 import grukit
 from grukit.formats.keras import weight_layouts
 from grukit.formats.pytorch import torch_modules
+from grukit.runtime import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore:::keras")
 IN_KERAS, IN_ORT = "the source in Keras", "the source in ONNX Runtime"
@@ -129,3 +132,31 @@ def test_keras_never_gets_a_file_that_names_a_users_code(initializer, keras, tmp
     result = command("convert", path, "m.onnx")
     assert difference(result, REBUILT) < 1e-5 and not loaded
     assert "might run code" in result[1] and "Not checked: how grukit reads the file" in result[1]
+
+
+def two_of_each():
+    """One step with two inputs, two outputs of very different sizes, and a state that is not named NAME_out."""
+    node = helper.make_node
+    nodes = [node("Add", ["a", "State"], ["sum"]), node("Tanh", ["sum"], ["StateN"])]
+    nodes += [node("Mul", ["b", "scale"], ["large"]), node("Mul", ["State", "b"], ["small"])]
+    shapes = {"a": [1, 4], "b": [1, 4], "State": [1, 4]}
+    return onnx_model(nodes, shapes, ["large", "small", "StateN"], {"scale": np.float32(1e6)})
+
+
+@pytest.mark.parametrize("target", ["m.safetensors", "m.onnx"])
+def test_several_inputs_outputs_and_a_carry(target, written):
+    source = written(two_of_each())
+    result = command("convert", source, target, "--carry", "StateN=State")
+    assert difference(result, IN_ORT) < 1 and "(1, 4) and (1, 4), over 8 calls" in result[1]
+    assert ("needs --carry StateN=State again" in result[1]) == (target == "m.onnx")
+    text = command("inspect", target)[1]
+    assert ("Carried: StateN to State" in text) == (target != "m.onnx") and "delay of 0 frames" in text
+    assert "--carry takes OUTPUT=INPUT" in command("convert", source, "n.onnx", "--carry", "StateN")[1]
+    assert "cannot carry 'staten'" in command("convert", source, "n.onnx", "--carry", "staten=State")[1]
+
+
+def test_a_fault_in_a_small_output_shows_once_the_state_is_carried(written, monkeypatch):
+    right = Model.run
+    monkeypatch.setattr(Model, "run", lambda *each: right(*each) | {"small": np.zeros((1, 4))})
+    code, text = command("convert", written(two_of_each()), "m.safetensors", "--carry", "StateN=State")
+    assert code == 1 and "in 'small'" in text and not os.path.exists("m.safetensors")

@@ -93,12 +93,13 @@ def test_an_export_with_lengths_comes_back(kind, options, tmp_path):
 
 
 @pytest.mark.parametrize("operator", ["Equal", "Less"])
-def test_another_mask_than_that_of_the_lengths_is_refused(operator, written, tmp_path):
+def test_another_mask_than_that_of_the_lengths_is_not_taken_for_it(operator, written, tmp_path):
     grukit.save(nn.Sequential(nn.GRU(3, 5), torch.nn.Linear(5, 2)), tmp_path / "m.onnx", lengths=True)
     model = onnx.load(tmp_path / "m.onnx")
     next(node for node in model.graph.node if node.op_type == operator).op_type = "Greater"
-    with pytest.raises(ValueError, match=r"'Where'.*does not fit a plain chain"):
-        grukit.load(written(model))
+    inputs = {"input": noise(4, 2, 3), "lengths": np.array([4, 2])}
+    expected = session(model.SerializeToString()).run(["output"], inputs)
+    assert_close(grukit.load(written(model)).run(inputs)["output"], expected)
 
 
 @cell

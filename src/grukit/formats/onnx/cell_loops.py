@@ -165,7 +165,7 @@ class _LoopReading:
         return _Direction(stack, x, "".join(lengths.values()), starts, loop.output[:-1], loop.output[-1])
 
     def _of_scan(self, body: GraphProto) -> tuple[list[str], dict[str, str], bool]:
-        """The body's names for the states, the outer sequence of each name for a frame, and whether they go backwards."""
+        """The body's names for the states, the sequence behind each of its frames, and whether they go backwards."""
         settings = {each.name: list(each.ints) or [each.i] for each in self._loop.attribute}
         count, names = settings["num_scan_inputs"][0], [each.name for each in body.input]
         directions = {each for side in ("input", "output") for each in settings.get(f"scan_{side}_directions", [0])}

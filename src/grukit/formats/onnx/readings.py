@@ -86,11 +86,12 @@ def chain_readings(file: OnnxFile) -> Iterator[Reading]:
     """As one sequence, with states and lengths. Layers in a row suit any length and batch, whatever the file fixes."""
     nodes, _ = needed(file.model.graph)
     recurrent = [node for node in nodes if operator(node) in recurrent_nodes.GATES]
+    loops = [node for node in nodes if operator(node) in ("Scan", "Loop")]
     shapes = {name: declared_shape(value) for name, value in file.inputs.items()}
     for name, shape in shapes.items():
         tokens = kind_of_input(file, name) == "i"
         shape = [None] * (3 - tokens) if shape is None else shape
-        if len(shape) != 3 - tokens or (len(shapes) > 1 and not recurrent):
+        if len(shape) != 3 - tokens or (len(shapes) > 1 and not recurrent + loops):
             continue
         others = {key: each for key, each in shapes.items() if key != name}
         lengths = [key for key, each in others.items() if kind_of_input(file, key) == "i" and len(each or [1]) == 1]

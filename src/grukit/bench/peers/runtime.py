@@ -1,4 +1,4 @@
-"""`Model` and `Stream`."""
+"""One layer in grukit's `Model` and `Stream`."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import grukit
-from grukit.bench.cases import NOISY_FRAMES, Case, TimedCall, Ways
+from grukit.bench.cases import NOISY_FRAMES, Candidates, Case, TimedCall
 from grukit.graph import RecurrentStack, chain
 
 FIRST_STEP = """
@@ -24,7 +24,7 @@ def _model(case: Case) -> grukit.Model:
     return grukit.Model(chain([layer]), case.precision, case.threads)
 
 
-def ours(case: Case) -> Ways:
+def ours(case: Case) -> Candidates:
     model, x, batch = _model(case), case.x(), case.shape.batch
     if case.job == "sequence":
         return {"": TimedCall(partial(model, x), lambda found: [found[0]])}
@@ -35,7 +35,7 @@ def ours(case: Case) -> Ways:
     return {"": TimedCall(partial(stream.step, frame))}
 
 
-def new_process(case: Case) -> Ways:
+def new_process(case: Case) -> Candidates:
     """Start Python, import grukit, load a model, take one step and exit."""
     folder = tempfile.TemporaryDirectory()  # lasts as long as `run`, which refers to it
 

@@ -1,19 +1,16 @@
 """`grukit bench` from end to end, with its processes. What it measures is checked, and never how long that took."""
 
-import importlib.util
 import json
 import sys
 from xml.etree import ElementTree
 
-import onnx
 import pytest
 from formats.support import DATA
 
-from grukit.bench import example_models, model_files, runner
+from grukit.bench import example_models, runner
 from grukit.bench.cases import Shape
 from grukit.bench.runner import Runner
 from grukit.bench.sections import SECTIONS
-from grukit.formats.onnx.onnx_reader import graph_of
 
 TINY = "9,3,5,7"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -49,18 +46,6 @@ def test_a_model_file_with_a_carried_state(bench, tmp_path):
 def test_the_peers_get_any_other_file_as_grukit_exports_it(bench):
     code, out, _ = bench("models", "--model", DATA / "keras2.h5")
     assert code == 0 and "grukit's export" in out and "Single frames were not timed" in out and "µs" in out
-
-
-def test_a_peer_that_misreads_a_model_is_left_out_where_the_others_agree(unavailable):
-    if not importlib.util.find_spec("tract"):
-        unavailable("tract is not installed")
-    source = example_models.example("noise suppressor", "step", 0)
-    node = next(each for each in source.graph.node if each.op_type == "GRU")
-    node.attribute.append(onnx.helper.make_attribute("activations", ["Sigmoid", "Relu"]))  # tract 0.23 ignores this.
-    with Runner(threads=1, rounds=1, seconds=0) as timer:
-        row = timer.measure(SECTIONS["models"][0], model_files.prepared("step", "relu", graph_of(source), source, 0))
-    assert row.values.keys() >= {"grukit", "ONNX Runtime"} and not row.disagreements
-    assert ("tract" in row.failures) != ("tract" in row.values)
 
 
 def test_a_row_that_disagrees_is_not_timed_and_fails_the_command(bench, monkeypatch):

@@ -9,7 +9,7 @@ from grukit.bench import chart
 from grukit.bench.cases import Case, Shape
 from grukit.bench.peers import PEERS
 from grukit.bench.report import Table
-from grukit.bench.runner import Row, disagreements
+from grukit.bench.runner import Row, disagreements, misreadings
 from grukit.bench.sections import OTHER_CELLS, SECTIONS, SHAPES, named
 from grukit.cli.bench import SECTIONS_HELP
 
@@ -66,6 +66,12 @@ def test_results_of_the_same_function_must_agree(changes, factor, agrees):
     entries = {"theirs": ("torch", replace(CASE, **changes)), "ours": ("layer", CASE)}
     found = disagreements(entries, {"ours": [[values], [values]], "theirs": [[values * factor]]})
     assert (not found) == agrees
+
+
+def test_a_peer_is_left_out_only_where_another_confirms_grukit():
+    right, wrong, entries = [np.ones(3)], [np.zeros(3)], dict.fromkeys(("ours", "a", "b"), ("runtime", CASE))
+    assert list(misreadings(entries, {"ours": [right], "a": [right], "b": [wrong, wrong]})) == ["b"]
+    assert not misreadings(entries, {"ours": [wrong], "a": [right], "b": [right]})
 
 
 def table_of(section, *values, **notes):

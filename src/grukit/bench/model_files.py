@@ -22,7 +22,7 @@ def cases(path: Path, model: grukit.Model, seed: int) -> Iterator[ModelCase]:
     else:
         notes.append("The peers run grukit's export to ONNX, which another exporter may beat.")
         if layers := layers_of(graph):  # The export gives the input and output of a chain the names that `chain` does.
-            graph = chain(layers, graph.batch_first)
+            graph = chain(layers, graph.batch_first, [node.name for node in graph.nodes])
         with tempfile.TemporaryDirectory() as folder:
             grukit.save(model, exported := Path(folder, "model.onnx"))
             source = onnx.load(exported)

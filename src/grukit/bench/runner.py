@@ -59,6 +59,13 @@ def disagreements(entries: Entries, results: Mapping[str, list[list[np.ndarray]]
     return found
 
 
+def misreadings(entries: Entries, results: Mapping[str, list[list[np.ndarray]]]) -> dict[str, str]:
+    """The peers that differ from the first column, provided that another peer confirms it."""
+    ours, *peers = results
+    found = {name: disagreements(entries, {each: results[each] for each in (ours, name)}) for name in peers}
+    return {} if all(found.values()) else {name: f"{each[0]}." for name, each in found.items() if each}
+
+
 class Runner:
     def __init__(self, threads: int, rounds: int, seconds: float, pin: bool = False) -> None:
         self.threads, self.rounds, self.seconds, self.pin = threads, rounds, seconds, pin
@@ -97,15 +104,10 @@ class Runner:
                 row.missing[name] = _package(error)
             except CannotRunError as error:
                 row.failures[name] = str(error)
+        if isinstance(row.case, ModelCase):
+            row.failures |= misreadings(entries, results)
+            results = {name: each for name, each in results.items() if name not in row.failures}
         row.disagreements = disagreements(entries, results)
-        if isinstance(row.case, ModelCase) and len(row.disagreements) < len(results) - 1:
-            # Another peer confirms grukit's result, so a peer that differs has misread the model, and is left out.
-            ours, *peers = results
-            for name in peers:
-                if found := disagreements(entries, {each: results[each] for each in (ours, name)}):
-                    row.failures[name] = f"{found[0]}."
-                    del results[name]
-            row.disagreements = []
         if row.disagreements:
             return
         pins = {name: self.pin and entries[name][0] not in NEVER_PINNED for name in results}

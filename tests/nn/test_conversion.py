@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 from grukit import nn
 from grukit.equations import tanh
-from grukit.graph import Activation, chain, layers_of
+from grukit.graph import Activation, GraphBuilder, chain, layers_of
 from grukit.nn.conversion import to_graph, to_torch
 
 
@@ -134,3 +134,16 @@ def test_any_graph_becomes_a_module_that_trains(kind, lengths, monkeypatch):
                 assert all(each.grad is None or each.grad.isfinite().all() for each in module.parameters())
                 torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
                 torch.optim.SGD(module.parameters(), 0.1).step()
+
+
+def test_a_module_of_one_step_carries_its_state_through_a_sequence():
+    b = GraphBuilder()
+    x, total = b.input("x", (1, 2)), b.input("total", (1, 2))
+    b.output("y", b.pointwise(lambda a, before: a * before, x, total), (1, 2))
+    b.output("total_out", b.pointwise(lambda a, before: a + before, x, total), (1, 2))
+    module, steps = to_torch(b.finish({"total_out": "total"})), torch.arange(8.0).reshape(4, 1, 2)
+    output, state = module(steps[1:], module(steps[0])[1])
+    close(output, steps[1:] * steps.cumsum(0)[:-1])
+    close(state["total"], steps.sum(0))
+    with pytest.raises(ValueError, match=r"'x' must have the shape \(1, 2\), not \(1, 3\)"):
+        module(torch.zeros(1, 3))

@@ -72,9 +72,14 @@ class CellLoops:
 
     def results(self, loop: NodeProto, values: MutableMapping[str, Any]) -> list[Any]:
         try:
-            own = _LoopReading(self._file, self._nodes, self._places, loop, values).direction()
-        except (CellError, AttributeError, IndexError, KeyError, TypeError) as error:  # ONNX does not check a body
+            self._add(_LoopReading(self._file, self._nodes, self._places, loop, values).direction(), values)
+        except ModelError:
+            raise
+        except (CellError, AttributeError, LookupError, TypeError, ValueError) as error:  # A body may hold anything.
             raise NoCellError(f"its body does not make equations ({error!s:.200})") from error
+        return [values.get(name) for name in loop.output]
+
+    def _add(self, own: _Direction, values: MutableMapping[str, Any]) -> None:
         b, other, directions = self._b, self._forward, [own]
         self._forward = own if own.stack.reverse == (False,) else None
         stack = own.stack
@@ -94,7 +99,6 @@ class CellLoops:
             values[each.output] = output
             for name, final in zip(each.finals, finals, strict=False):
                 values[name] = b.moved(operator.itemgetter(index), final.axes[1:], final)
-        return [values.get(name) for name in loop.output]
 
 
 def _alike(a: _Direction, b: _Direction) -> bool:

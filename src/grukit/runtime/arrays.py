@@ -1,15 +1,27 @@
 """Users' arrays, checked and brought into the form that kernels read."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from grukit.cpu.programs.job import aligned_bytes
 from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.graph import Graph, Port
 from grukit.graph.lengths import RowTables, padded_rows
 
 FLOAT, TOKEN = np.dtype(np.float32), np.dtype(np.int32)
+ALIGNED_FROM = 1024
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype = FLOAT) -> np.ndarray:
+    """On a cache line, unless they are so few that finding one would take longer than using them."""
+    if (size := math.prod(shape)) < ALIGNED_FROM:
+        return np.zeros(shape, dtype)
+    array = aligned_bytes(dtype.itemsize * size).view(dtype).reshape(shape)
+    array[...] = 0
+    return array
 
 
 def as_array(values: Any, name: str) -> np.ndarray:

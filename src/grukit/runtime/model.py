@@ -11,7 +11,7 @@ from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.extras import needs
 from grukit.graph import Accumulate, Graph, Window, layers_of, timing
 from grukit.graph.quantization import PRECISIONS
-from grukit.runtime.arrays import FLOAT
+from grukit.runtime.arrays import FLOAT, zeros
 from grukit.runtime.engine import Engine
 from grukit.runtime.stream import Stream
 
@@ -86,7 +86,7 @@ class Model:
         """
         engine = self._engine
         call, arrays = engine.prepared(x, self._threads)
-        rows = np.zeros((call.batch, engine.state_size), FLOAT)
+        rows = zeros((call.batch, engine.state_size))
         if state is not None:
             call.states.write(state, rows)
         outputs = call.outputs(rows, arrays, lengths)
@@ -106,7 +106,7 @@ class Model:
         held = [name for _, name in graph.carries] + [name for name, _ in graph.state_names]
         state = {name: given.pop(name) for name in held if name in given}
         call, arrays = engine.prepared(given, self._threads)
-        rows, states = np.zeros((call.batch, engine.state_size), FLOAT), call.states
+        rows, states = zeros((call.batch, engine.state_size)), call.states
         states.write_named(state, rows)
         outputs = dict(zip(engine.output_names, call.outputs(rows, arrays, lengths), strict=True))
         outputs |= states.read_named(rows)

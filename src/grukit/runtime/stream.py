@@ -1,14 +1,12 @@
 """A model run frame by frame."""
 
-import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from grukit.cpu.programs.job import aligned_bytes
 from grukit.errors import ArgumentError
-from grukit.runtime.arrays import FLOAT, TOKEN, by_name, numbers, tokens
+from grukit.runtime.arrays import FLOAT, TOKEN, by_name, numbers, tokens, zeros
 from grukit.runtime.engine import Engine
 from grukit.runtime.layouts import FREE, Shape, without_ones
 
@@ -29,12 +27,10 @@ class Stream:
     def __init__(self, engine: Engine, state: np.ndarray, threads: int) -> None:
         self._engine, self._threads, graph = engine, threads, engine.graph
         self._rows, self._batch = state.shape[:-1], state.size // state.shape[-1]
-        self._state = _aligned(state.shape)
+        self._state = zeros(state.shape)
         self._state[...] = state
-        self._inputs = [
-            _aligned((*self._rows, *port.shape), TOKEN if port.integer else FLOAT) for port in engine.inputs
-        ]
-        self._outputs = [_aligned((*self._rows, *port.shape)) for port in graph.free_outputs]
+        self._inputs = [zeros((*self._rows, *port.shape), TOKEN if port.integer else FLOAT) for port in engine.inputs]
+        self._outputs = [zeros((*self._rows, *port.shape)) for port in graph.free_outputs]
         self._output = self._outputs[0]
         self._shaped: dict[tuple[int, Shape], tuple[np.ndarray, list[np.ndarray]]] = {}
         # The kernel itself reads a frame that is one vector of floats, which matters where a step takes a microsecond.
@@ -97,7 +93,8 @@ class Stream:
         call, arrays = self._engine.prepared(frames, self._threads, bool(self._rows))
         if call.batch != self._batch:
             raise ArgumentError(f"frames must have a batch of {self._batch}, as the stream has, not {call.batch}")
-        state = self._state.copy()  # an interrupted call changes nothing
+        state = zeros(self._state.shape)  # an interrupted call changes nothing
+        state[...] = self._state
         outputs = call.outputs(state, arrays)
         self._state[...] = state
         return outputs[0] if len(outputs) == 1 else dict(zip(self._engine.output_names, outputs, strict=True))
@@ -133,12 +130,6 @@ class Stream:
                 "for the same model and batch, or pass a state that the model returned to `model.stream(state=...)`"
             )
         self._state[...] = array
-
-
-def _aligned(shape: Shape, dtype: np.dtype = FLOAT) -> np.ndarray:
-    array = aligned_bytes(dtype.itemsize * math.prod(shape)).view(dtype).reshape(shape)
-    array[...] = 0
-    return array
 
 
 def _check_frame(given: Shape, wanted: Shape, name: str) -> None:

@@ -14,6 +14,7 @@ from grukit.cpu.codegen.ir import (
     Pointer,
     Truth,
     Type,
+    Variable,
     constant,
     index_type,
     larger,
@@ -72,6 +73,20 @@ def clamped(number: Any, highest: int) -> Index:
 @subroutine
 def _copy(width: Width, source: Pointer, destination: Pointer) -> None:
     width.copy(source, destination)
+
+
+@subroutine
+def _fill(width: Width, number: float, destination: Pointer) -> None:
+    width.cover(lambda column, count: (destination + column).store(constant(Type("float", count), number)))
+
+
+@subroutine
+def _read_ring(
+    width: Width, taps: int, dilation: int, frames: int, ring: Pointer, oldest: Index, result: Pointer
+) -> None:
+    with loop(0, taps) as tap:
+        slot = oldest + tap * dilation
+        width.copy(ring + select(slot >= frames, slot - frames, slot) * width.size, result + tap * width.size)
 
 
 class FrameStage:
@@ -173,22 +188,27 @@ class FrameStage:
 
     def _delay(self, step: Delay, tick: Tick) -> None:
         (source,), (result,), window = step.reads, step.writes, step.window
-        width, ring, frames = self._width(source.size), tick.at(step.ring or source), 1
+        width, taps, dilation = self._width(source.size), window.taps, window.dilation
         if step.ring:
-            frames = (step.ring.size - 1) // source.size
+            ring, frames = tick.at(step.ring), (step.ring.size - 1) // source.size
             place = ring + (step.ring.size - 1)
+            newest = Variable(clamped(place.load(), frames - 1))
             with when(tick.is_due(step.source)):  # the ring turns past the row's end too, so that ages stay right
-                newest = clamped(place.load(), frames - 1) + 1
-                newest = select(newest == frames, 0, newest)
-                place.store(newest.to("float"))
+                newest.value = select(newest.value == frames - 1, 0, newest.value + 1)
+                place.store(newest.value.to("float"))
                 with when(tick.has_frame(step.source)):
-                    _copy(width, tick.at(source), ring + newest * source.size)
-        with when(tick.has_frame(step.result)), loop(0, window.taps) as tap:
-            frame = tick.frame(step.result) * window.stride + (tap * window.dilation - window.before)
-            inside = (frame >= 0) & ((tick.whole == 0) | (frame < tick.frames(step.source)))
-            target = tick.at(result) + tap * source.size
-            with when(inside):
-                slot = clamped(place.load(), frames - 1) + 1 + tap * window.dilation if step.ring else 0
-                _copy(width, ring + select(slot >= frames, slot - frames, slot) * source.size, target)
-            with when(inside == 0):
-                width.cover(lambda column, count: (target + column).store(constant(Type("float", count), window.fill)))
+                    _copy(width, tick.at(source), ring + newest.value * source.size)
+        with when(tick.has_frame(step.result)):
+            first = tick.frame(step.result) * window.stride - window.before
+
+            def outside(frame: Index) -> Truth:
+                return (frame < 0) | (tick.whole & (frame >= tick.frames(step.source)))
+
+            if step.ring:
+                _read_ring(width, taps, dilation, frames, ring, newest.value + 1, tick.at(result))
+            else:
+                with when(outside(first) == 0):
+                    _copy(width, tick.at(source), tick.at(result))
+            padded = outside(first) | outside(first + (window.span - 1))
+            with when(padded), loop(0, taps) as tap, when(outside(first + tap * dilation)):
+                _fill(width, window.fill, tick.at(result) + tap * source.size)

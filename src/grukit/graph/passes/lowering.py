@@ -14,11 +14,12 @@ from grukit.graph.builder import layers_of
 from grukit.graph.layers import Activation, Embedding, LayerNorm, Linear
 from grukit.graph.model_graph import MAX_WORKING_VALUES, Graph, GraphNode, Port
 from grukit.graph.passes import scans
+from grukit.graph.passes.memory import padded
 from grukit.graph.passes.phases import Lowered, PhaseBuilder
 from grukit.graph.passes.steps import Buffer, Deliver, Dense, Lookup, Program, View
 from grukit.graph.timing import PLAIN, delay, obstacle
 
-BLOCK_WEIGHTS = 8192  # from here on, taking many frames through a matrix at once repays a stage of its own
+BLOCK_WEIGHTS = 2048  # from here on, taking many frames through a matrix at once repays a stage of its own
 MOST_BLOCK_STAGES = 64  # each takes far longer to compile than a nest, and has a stage of frames after it
 
 
@@ -54,9 +55,10 @@ class Lowering:
             self._output(value, index)
         self._carry()
         counter = builder.remembered(1).offset if builder.timings - {PLAIN} or builder.horizon > 1 else None
-        self.program = Program(
-            builder.phases, builder.buffers, max(builder.state_size, 1), counter, builder.timings, builder.horizon
-        )
+        # What follows the scans' states starts on cache lines, and should do so in every row.
+        beyond_scans = builder.state_size > (self.places[-1].stop if self.places else 0)
+        state_size = padded(builder.state_size) if beyond_scans else max(builder.state_size, 1)
+        self.program = Program(builder.phases, builder.buffers, state_size, counter, builder.timings, builder.horizon)
 
     def _input(self, port: Port) -> Lowered:
         builder, size = self._builder, port.type.size

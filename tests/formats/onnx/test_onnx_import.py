@@ -126,25 +126,71 @@ def test_transposes_around_a_chain_make_it_batch_first(shape, written):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    "options",
     [
-        ({"before": [make_node("Sin", ["in"], ["a"]), make_node("Cos", ["a"], ["X"])]}, "operation 'Sin'"),
-        ({"after": [make_node("Add", ["S", "S"], ["out"], "skip")]}, r"'Add' \('skip'\).*joins two branches"),
-        ({"after": [make_node("Softmax", ["S"], ["out"], axis=0)]}, "'Softmax'.*not act on the features"),
-        ({"after": [make_node("Gather", ["S", "one"], ["out"])]}, "'Gather'"),
-        ({"after": [make_node("Slice", ["S", "one", "two"], ["out"])], "two": [2]}, "only a part of the sequence"),
-        ({"after": [make_node("Transpose", ["S"], ["out"], **SWAP)]}, "'Transpose'.*not laid out as its input"),
-        ({"after": [make_node("Relu", ["Y_h"], ["out"])]}, "'Relu'.*acts on a state"),
-        ({"after": [make_node("Relu", ["S"], ["out"])], "outputs": ["out", "S"]}, "returns 2 sequences"),
-        ({"after": [make_node("Relu", ["in"], ["out"])], "outputs": ["out", "Y_h"]}, "side branch"),
-        ({"before": [make_node("Reshape", ["in", "s"], ["X"])], "s": [6, 2, 3], "shape": (2, 6, 3)}, "splits the time"),
+        {"after": [make_node("Add", ["S", "S"], ["out"])]},
+        {"after": [make_node("Softmax", ["S"], ["out"], axis=0)]},
+        {"after": [make_node("Slice", ["S", "one", "two"], ["out"])], "two": [2]},
+        {"after": [make_node("Transpose", ["S"], ["out"], **SWAP)]},
+        {"after": [make_node("Relu", ["S"], ["out"])], "outputs": ["out", "S"]},
+        {"after": [make_node("Relu", ["in"], ["out"])], "outputs": ["out", "Y_h"]},
+        {"outputs": ["out", "Y_h"]},
+        {"before": [make_node("Reshape", ["in", "s"], ["X"])], "s": [6, 2, 3], "shape": (2, 6, 3)},
     ],
 )
-def test_load_names_the_first_operation_outside_a_plain_chain(options, message, written):
-    path = written(around(**options))
-    with pytest.raises(ValueError, match=f"{message}.*load_layers.*'node'"):
+def test_graphs_run_by_their_own_names(options, written):
+    path, x = written(around(**options)), noise(2, 6, 3)
+    found, theirs = grukit.load(path).run({"in": x}), session(path)
+    assert_close([found[each.name] for each in theirs.get_outputs()], theirs.run(None, {"in": x}))
+
+
+def test_all_that_is_not_supported_is_named_at_once(written):
+    before = [make_node("Sin", ["in"], ["a"]), make_node("Cos", ["a"], ["X"])]
+    path = written(around(before, [make_node("Loop", ["S"], ["out"])]))
+    with pytest.raises(ValueError, match=r"'Sin'.*'Cos'.*'Loop'.*export one step.*load_layers.*'node'"):
         grukit.load(path)
     assert_close(grukit.load(path, layer="node")(X), node_result(one_node(), X=X))
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_an_if_on_a_shape_takes_its_branch(index, written):
+    def branch(kind):
+        return make_graph([make_node(kind, ["S"], [kind])], kind, [], [make_tensor_value_info(kind, 1, None)])
+
+    after = [
+        make_node("Shape", ["S"], ["size"], start=2),
+        make_node("Equal", ["size", "wanted"], ["which"]),
+        make_node("If", ["which"], ["out"], then_branch=branch("Relu"), else_branch=branch("Neg")),
+    ]
+    path = written(around(after=after, wanted=[5 + index]))
+    assert_close(grukit.load(path).run({"in": X})["out"], session(path).run(None, {"in": X})[0])
+
+
+@pytest.mark.parametrize(
+    "name", ["gtcrn/gtcrn", "gtcrn/gtcrn_simple", "dtln/model_1", "dtln/model_2", "silero-vad/silero_vad_16k_op15"]
+)
+def test_public_steps_over_carried_frames(name, shared):
+    path = shared / f"models/{name}.onnx"
+    theirs, silero = session(path), "silero" in name
+    (first, *states), (result, *finals) = theirs.get_inputs(), theirs.get_outputs()
+    carry = {final.name: state.name for final, state in zip(finals, states, strict=False)}
+    model = grukit.load(path, carry=None if "gtcrn" in name else carry)
+    fed = {each.name: np.zeros([1 if n == "batch" else n for n in each.shape], np.float32) for each in states}
+    fed |= {"sr": np.array(16000)} if silero else {}
+    stream = model.stream()
+    for frame in noise(300, *([1, 576] if silero else first.shape), scale=0.3):
+        fed[first.name] = frame
+        y, *carried = theirs.run(None, fed)
+        assert_close([np.ravel(stream.step(frame.squeeze())), model.run(fed)[result.name]], [y.ravel(), y], 1e-4)
+        fed |= dict(zip(carry.values(), carried, strict=True))
+
+
+def test_deepfilternets_encoder(shared):
+    path = shared / "models/deepfilternet3/enc.onnx"
+    fed = {"feat_erb": noise(1, 1, 300, 32, scale=0.3), "feat_spec": noise(1, 2, 300, 96, scale=0.3)}
+    model = grukit.load(path)
+    assert model.delay == 0
+    assert_close(list(model.run(fed).values()), session(path).run(None, fed), 1e-4)
 
 
 def test_weights_and_a_state_that_other_nodes_compute(written):
@@ -245,7 +291,7 @@ def test_a_clip_that_bounds_nothing(bound, written):
 def test_missing_external_data_is_not_blamed_on_the_chain(tmp_path):
     onnx.save(one_node(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, location="m.data")
     (tmp_path / "m.data").unlink()
-    with pytest.raises(ValueError, match=r"m\.onnx: layer 'node': its external data cannot be read"):
+    with pytest.raises(ValueError, match=r"m\.onnx: its external data cannot be read"):
         grukit.load(tmp_path / "m.onnx")
 
 

@@ -35,12 +35,17 @@ def graph_of_module(module: torch.nn.Module, example: Any, time_axis: Any = None
         with library_errors("the module fails on the example: {}"):
             outputs = _outputs(module, inputs)
         batches = _batch_axes(module, inputs, times)
-        try:
-            return _checked(module, inputs, list(outputs), times, batches)
-        except ModelError:
-            if all(each is None for each in batches):
-                raise
-        return _checked(module, inputs, list(outputs), times, [None] * len(inputs))  # with the example's batch
+        # The TorchScript exporter takes seconds where the other takes minutes, but it knows fewer operations and
+        # freezes more sizes. The last resort keeps the example's batch.
+        attempts = [(batches, False), (batches, True)]
+        attempts += [([None] * len(inputs), False)] * any(each is not None for each in batches)
+        faults: list[ModelError] = []
+        for rows, dynamo in attempts:
+            try:
+                return _checked(module, inputs, list(outputs), times, rows, dynamo)
+            except ModelError as error:
+                faults.append(error)
+    raise faults[0]
 
 
 def _tensors(example: Any) -> list[Tensor]:
@@ -88,7 +93,7 @@ def _other_case(
             if time is not None:
                 x = x.index_select(time, torch.arange(2 * x.shape[time] + more, device=x.device) % x.shape[time])
             if batch is not None:
-                x = x.index_select(batch, (torch.arange(2 * x.shape[batch] + 1, device=x.device) // 2).clamp(max=x.shape[batch] - 1))  # fmt: skip
+                x = x.index_select(batch, torch.arange(2 * x.shape[batch] + 1, device=x.device) % x.shape[batch])
             if x.is_floating_point() and not ((x == 0) | (x == 1)).all():  # Masks stay masks.
                 x = x * (0.5 + torch.rand(x.shape, generator=generator)).to(x)
             elif x.is_floating_point() and not x.any():
@@ -118,7 +123,12 @@ def _names(stem: str, count: int) -> list[str]:
 
 
 def _checked(
-    module: torch.nn.Module, inputs: list[Tensor], outputs: list[str], times: Sequence[Any], batches: Sequence[Any]
+    module: torch.nn.Module,
+    inputs: list[Tensor],
+    outputs: list[str],
+    times: Sequence[Any],
+    batches: Sequence[Any],
+    dynamo: bool,
 ) -> Graph:
     names = _names("input", len(inputs))
     free = [{time: "time", batch: "batch"} for time, batch in zip(times, batches, strict=True)]
@@ -126,16 +136,16 @@ def _checked(
         name: tuple(roles.get(axis, size) for axis, size in enumerate(x.shape))  # type: ignore[misc]
         for name, x, roles in zip(names, inputs, free, strict=True)
     }
-    file = _traced(module, inputs, axes, outputs)
+    other = _other_case(module, inputs, times, batches)
+    if other is None:
+        raise ModelError("the module fails at another length: check time_axis, or leave it out to keep the length")
+    file = _traced(module, other[0] if dynamo else inputs, axes, outputs, dynamo)  # Dynamo fixes a size of 1.
     try:
         graph = Translation(file, Reading(axes)).graph()
     except ModelError as error:
         raise ModelError(
             f"the module cannot be saved: {error}" + f". {_FROZEN}" * ("fixed size" in str(error))
         ) from error
-    other = _other_case(module, inputs, times, batches)
-    if other is None:
-        raise ModelError("the module fails at another length: check time_axis, or leave it out to keep the length")
     model = Model(graph)
     for given, expected in ((inputs, _outputs(module, inputs)), other):
         found = model.run({name: _array(x) for name, x in zip(names, given, strict=True)})
@@ -196,12 +206,20 @@ def _as_node(index: int, stack: RecurrentStack, call: Any, is_step: bool = False
     if call.timeline.resets is not None or call.timeline.batch_sizes is not None:
         raise ModelError("a layer in it is given resets or a packed sequence: pass a padded tensor and lengths")
     x, *states = (each[None] if call.is_cell else each for each in (call.x, *call.states))
-    y, *finals = _StackNode.apply(index, lambda: stack, x, call.timeline.lengths, *states)
+    operands = [x, call.timeline.lengths, *states]
+    shapes = [(*x.shape[:2], stack.output_size), *((len(stack.weights), x.shape[1], n) for n in stack.state_sizes)]
+    if torch.jit.is_tracing():
+        y, *finals = _StackNode.apply(index, lambda: stack, *operands)
+    else:
+        y, *finals = torch.onnx.ops.symbolic_multi_out(
+            "grukit::Stack", operands, {"index": index}, dtypes=[x.dtype] * len(shapes), shapes=shapes, version=1
+        )
     return [each[0] for each in finals] if call.is_cell else [y, *finals]
 
 
-def _traced(module: torch.nn.Module, inputs: list[Tensor], axes: dict[str, Axes], outputs: list[str]) -> OnnxFile:
-    """The TorchScript exporter takes seconds where the other takes minutes, and keeps torch's recurrent layers whole."""
+def _traced(
+    module: torch.nn.Module, inputs: list[Tensor], axes: dict[str, Axes], outputs: list[str], dynamo: bool
+) -> OnnxFile:
     layers = [each for each in module.modules() if isinstance(each, Stack)]
     stacks = [replace(to_graph(each).recurrent[0], flip_output=False) for each in layers]  # The trace holds the flip.
     free = {
@@ -212,10 +230,18 @@ def _traced(module: torch.nn.Module, inputs: list[Tensor], axes: dict[str, Axes]
         for index, (layer, stack) in enumerate(zip(layers, stacks, strict=True)):
             vars(layer)["_run"] = partial(_as_node, index, stack)
             undo.callback(vars(layer).pop, "_run")
-        options: dict[str, Any] = {"input_names": list(axes), "output_names": outputs, "dynamic_axes": free}
+        options: dict[str, Any] = {"input_names": list(axes), "output_names": outputs, "opset_version": 20}
         example = tuple(x.clone() for x in inputs)
-        torch.onnx.export(module, example, content, dynamo=False, opset_version=20, **options)  # type: ignore[arg-type]
-    file = _TracedFile(onnx.load_from_string(content.getvalue()))
+        if dynamo:
+            shapes = torch.export.ShapesCollection()
+            for x, roles in zip(example, free.values(), strict=True):
+                shapes[x] = dict.fromkeys(roles, torch.export.Dim.DYNAMIC)
+            options["dynamic_shapes"] = shapes.dynamic_shapes(module, example)
+            model = torch.onnx.export(module, example, verbose=False, **options).model_proto  # type: ignore[union-attr]
+        else:
+            torch.onnx.export(module, example, content, dynamo=False, dynamic_axes=free, **options)  # type: ignore[arg-type]
+            model = onnx.load_from_string(content.getvalue())
+    file = _TracedFile(model)
     file.stacks = stacks
     for name, x in zip(axes, inputs, strict=True):  # The exporter drops an input that nothing reads.
         kind = onnx.helper.np_dtype_to_tensor_dtype(_array(x).dtype)

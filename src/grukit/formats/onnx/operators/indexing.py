@@ -67,17 +67,23 @@ def padded(
         return along_time.windowed(b, Window(before=before, after=after, fill=float(fill)), x, axis)
     size, widths = x.frame.shape[axis], (max(before, 0), max(after, 0))
     b.reserve([size + sum(widths), math.prod(x.frame.shape) // max(size, 1)])
-    places = np.arange(size)[max(-before, 0) : size + min(after, 0)]
     if mode != "constant":
-        return b.moved(lambda frame: frame.take(np.pad(places, widths, mode), axis), x.axes, x)
-    places, edge = np.pad(places, widths, constant_values=size), (*x.frame.shape[:axis], 1, *x.frame.shape[axis + 1 :])
+        kept = np.arange(size)[max(-before, 0) : size + min(after, 0)]
+        return b.moved(lambda frame: frame.take(np.pad(kept, widths, mode), axis), x.axes, x)
+    places, edge = np.arange(-before, size + after), (*x.frame.shape[:axis], 1, *x.frame.shape[axis + 1 :])
+    places[(places < 0) | (places >= size)] = size
 
     def filled(frame: np.ndarray, value: Any = -1) -> np.ndarray:
         return np.concatenate([frame, np.broadcast_to(value, edge)], axis).take(places, axis)
 
     if not fill and not x.is_known:
         return Tensor(b.move(filled, b.value(x)), x.axes, x.kind)
-    return b.moved(filled, x.axes, x, Tensor.of(np.array(fill, x.frame.dtype if x.is_known else np.float32)))
+    return b.moved(
+        filled,
+        x.axes,
+        x,
+        Tensor.of(np.array(fill, x.frame.dtype if x.is_known and math.isfinite(fill) else np.float32)),
+    )
 
 
 @rule("Slice")

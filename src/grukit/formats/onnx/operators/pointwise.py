@@ -151,12 +151,13 @@ def _as_layer(b: TensorBuilder, name: str, *operands: Tensor) -> Tensor | None:
             continue
         made, sources = b.producers.get(b.compact(x).number, (None, ()))
         if name == "Add" and isinstance(made, Linear) and y.is_stored and not x.axes[-1]:
-            if math.prod(y.shape[:-1]) == 1 and y.frame.size in (1, made.output_size):
-                bias = np.resize(y.frame, made.output_size) + (0 if made.bias is None else made.bias)
-                return replace(x, frame=b.reshape(b.add(Linear(made.weight, bias), *sources), x.frame.shape))
-        elif name == "Mul" and made == Activation("sigmoid") and isinstance(y.frame, Value):
-            if (x.axes, x.frame.shape, sources) == (y.axes, y.frame.shape, (b.compact(y),)):
-                return b.on_features(Activation("silu"), y)
+            if math.prod(y.shape[:-1]) != 1 or y.frame.size not in (1, made.output_size):
+                continue
+            bias = np.resize(y.frame, made.output_size) + (0 if made.bias is None else made.bias)
+            return replace(x, frame=b.reshape(b.add(Linear(made.weight, bias), *sources), x.frame.shape))
+        gates = name == "Mul" and made == Activation("sigmoid") and isinstance(y.frame, Value) and not y.row_slope
+        if gates and (x.axes, x.frame.shape, sources) == (y.axes, y.frame.shape, (b.compact(y),)):
+            return b.on_features(Activation("silu"), y)
     return None
 
 
@@ -202,8 +203,8 @@ def power(b: TensorBuilder, call: Call) -> Tensor:
 
 @rule("Clip")
 def clip(b: TensorBuilder, call: Call) -> Tensor:
-    x, names = call[0], {1: "min", 2: "max"}
-    bounds = {i: call[i] if call.has(i) else number(call.get(n)) for i, n in names.items() if call.has(i) or n in call.attributes}  # fmt: skip
+    x, bounds = call[0], {index: call[index] for index in (1, 2) if call.has(index)}
+    bounds |= {index: number(call.get(name)) for index, name in ((1, "min"), (2, "max")) if name in call.attributes}
     low, high = (bounds.get(index, number(sign * np.inf)).number for index, sign in ((1, -1), (2, 1)))
     if x.kind == "f" and not x.is_known and low is not None and high is not None and low <= high:
         return b.on_features(Activation("clip", (max(low, -3.4e38), min(high, 3.4e38))), x)
@@ -262,7 +263,7 @@ def cast(b: TensorBuilder, call: Call) -> Tensor:
         return folded(b, lambda a: np.asarray(a).astype(wide if x.frame.dtype == object else dtype), kind, x)
     if kind == "b" and x.kind != "b":
         return b.combined(lambda a: 1 - (a <= 0) * (a >= 0), x, kind="b")
-    if (kind, x.kind) == ("i", "f") or dtype.itemsize < 4 and x.kind != "b":
+    if (kind, x.kind) == ("i", "f") or (dtype.itemsize < 4 and x.kind != "b"):
         raise ModelError(f"it rounds computed values to {dtype}: export the model in float32, with tokens as integers")
     return replace(x, kind=kind)
 

@@ -12,7 +12,7 @@ from grukit.formats.onnx.operators import recurrent_nodes
 from grukit.formats.onnx.symbolic.rules import Call, rule
 from grukit.formats.onnx.symbolic.sizes import FreeAxisError
 from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
-from grukit.graph import RecurrentStack, Scan
+from grukit.graph import RecurrentStack, Scan, Value
 
 
 @rule(*recurrent_nodes.GATES)
@@ -29,7 +29,9 @@ def recurrent(b: TensorBuilder, call: Call) -> list[Tensor]:
     assert x
     y, *finals = scanned(b, stack, x, call[4] if call.has(4) else None, states)
     y = b.moved(lambda frame: frame.reshape(*frame.shape[:2], stack.directions, -1), (*y.axes, ()), y)
-    return [y, *(b.permuted(each, (1, 0, 2)) for each in finals)] if batch_first else [b.permuted(y, (0, 2, 1, 3)), *finals]  # fmt: skip
+    if batch_first:
+        return [b.permuted(y, (1, 0, 2, 3)), *(b.permuted(each, (1, 0, 2)) for each in finals)]
+    return [b.permuted(y, (0, 2, 1, 3)), *finals]
 
 
 @rule("grukit.Stack")
@@ -47,11 +49,11 @@ def scanned(
     x.require_fixed(2)
     leading = (*[rows] * (rows > 1), *[steps] * (not along_time))
 
-    def stepped(each: Tensor, *features: int) -> object:
+    def stepped(each: Tensor, *features: int) -> Value:
         spread = (steps, rows, *(features or [1]))
-        return b.move(lambda i: np.broadcast_to(i, spread).swapaxes(0, 1).reshape(*leading, *features), b.value(each))
+        return b.move(lambda i: np.broadcast_to(i, spread).swapaxes(0, 1).reshape((*leading, *features)), b.value(each))
 
-    operands: list = [stepped(replace(x, frame=b.sequence_of(x), slope=0) if along_time else x, x.shape[2])]
+    operands = [stepped(replace(x, frame=b.sequence_of(x), slope=0) if along_time else x, x.shape[2])]
     valid = _valid_steps(b, x, lengths) if lengths else None
     operands += [stepped(valid)] if valid else []
     stack, starts = _starts(b, stack, x, states)
@@ -78,7 +80,7 @@ def _valid_steps(b: TensorBuilder, x: Tensor, lengths: Tensor) -> Tensor | None:
 
 def _starts(
     b: TensorBuilder, stack: RecurrentStack, x: Tensor, states: Sequence[Tensor | None]
-) -> tuple[RecurrentStack, list]:
+) -> tuple[RecurrentStack, list[Value]]:
     """Stored states that all rows share go into the stack. Any others become operands."""
     if not any(states):
         return stack, []

@@ -1,0 +1,147 @@
+"""Whole torch modules: saved with an example, and as torch's exporters write them."""
+
+import importlib.util
+
+import interpreter
+import numpy as np
+import onnx
+import pytest
+import torch
+from formats.support import assert_close, flat, leaky, noise, shaken
+from torch import nn
+from torch.nn import functional
+
+import grukit
+from grukit.formats.onnx.onnx_reader import graph_of
+from grukit.formats.onnx.torch_module import graph_of_module
+
+pytestmark = [pytest.mark.usefixtures("plain_torch"), pytest.mark.filterwarnings("ignore")]  # the exporters' own
+
+
+class Net(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.layers)
+
+
+def gru(**options):
+    return nn.GRU(4, 4, batch_first=True, **options)
+
+
+def future(x):
+    return torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+
+
+def padding(x, lengths):
+    return torch.arange(x.shape[1])[None] >= lengths[:, None]
+
+
+def attend(x, hide):
+    return hide(x @ x.transpose(1, 2) / 2).softmax(-1) @ x
+
+
+def pooled(x, rnn, score):
+    y = rnn(x)[0]
+    return (score(y).softmax(1) * y).sum(1), y.sum(1) / y.shape[1], y.max(1).values, y[:, 0], y[:, -1], y.flip(1)
+
+
+def causal(x, first, second, norm):
+    y = norm(first(functional.pad(x.transpose(1, 2), (4, 0))))
+    return functional.glu(second(functional.gelu(y))[..., :-2], 1).transpose(1, 2)
+
+
+def masked(x, lengths, rnn):
+    y, valid = rnn(x)[0], ~padding(x, lengths)[..., None]
+    last = y.gather(1, (lengths - 1)[:, None, None].expand(-1, 1, 4))
+    return (y * valid).sum(1) / lengths[:, None], last, attend(y, lambda s: s.masked_fill(~valid.transpose(1, 2), -1e9))
+
+
+def heads(x):
+    y = x.unflatten(-1, (2, 2)).transpose(1, 2)
+    return functional.scaled_dot_product_attention(y, y.tanh(), y, is_causal=True).transpose(1, 2).flatten(2)
+
+
+MODULES = {
+    "pooled": lambda: Net(pooled, gru(), nn.Linear(4, 1)),
+    "causal": lambda: Net(causal, nn.Conv1d(4, 4, 3, dilation=2), nn.Conv1d(4, 4, 3, padding=2), nn.BatchNorm1d(4)),
+    "strided": lambda: Net(
+        lambda x, f: f(x.transpose(1, 2)), nn.Sequential(nn.Conv1d(4, 4, 3, 2), nn.GroupNorm(2, 4), nn.MaxPool1d(2))
+    ),
+    "final states": lambda: Net(
+        lambda x, f: torch.cat([f(x)[1][0][-2], f(x)[1][1][-1]], 1), nn.LSTM(4, 3, 2, True, True, 0, True)
+    ),
+    "causal attention": lambda: Net(lambda x: attend(x, lambda scores: scores.masked_fill(future(x), -torch.inf))),
+    "heads": lambda: Net(heads),
+    "multihead": lambda: Net(lambda x, f: f(x, x, x)[0], nn.MultiheadAttention(4, 2, batch_first=True)),
+    "transformer": lambda: Net(lambda x, f: f(x), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)),
+    "masked": lambda: Net(masked, gru()),
+    "indexed by lengths": lambda: Net(lambda x, lengths: x[torch.arange(x.shape[0]), lengths - 1]),
+}
+FROZEN = ("multihead", "transformer")  # by the TorchScript exporter
+
+
+def arguments(name, batch, steps):
+    x, lengths = torch.tensor(noise(batch, steps, 4)), torch.arange(batch) * 2 + steps - 2 * batch
+    return (x, lengths) if name in ("masked", "indexed by lengths") else (x,)
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamo"),
+    [*((name, False) for name in MODULES if name not in FROZEN), ("heads", True), ("multihead", True)],
+)
+def test_what_the_exporters_write(name, dynamo, tmp_path):
+    module, example = shaken(MODULES[name]()), arguments(name, 2, 9)
+    free = dict(zip(("x", "lengths"), [{0: "batch", 1: "time"}, {0: "batch"}][: len(example)], strict=False))
+    options = {"dynamic_shapes": (tuple(free.values()),)} if dynamo else {"dynamic_axes": free}
+    torch.onnx.export(module, example, tmp_path / "m.onnx", input_names=list(free), dynamo=dynamo, **options)
+    graph, other = graph_of(onnx.load(tmp_path / "m.onnx")), arguments(name, 3, 14)
+    assert graph.inputs[0].axes == ("batch", "time", 4)
+    found = interpreter.run(graph, dict(zip(free, flat(other), strict=True)))
+    assert_close(list(found.values()), module(*other), 1e-4)
+
+
+def test_grukits_layers_and_cells_stay_scans():
+    def forward(x, h, lengths, first, second, cell):
+        y, state = first(x, h, lengths)
+        return second(y)[0], cell(state[0])
+
+    layers = grukit.nn.CARU(4, 3, 2, batch_first=True), grukit.nn.Recurrent(leaky, 3, 2, batch_first=True)
+    module = shaken(Net(forward, *layers, grukit.nn.GRUCell(3, 2))).train()
+    graph = graph_of_module(module, (torch.randn(1, 5, 4), torch.randn(2, 1, 3), torch.tensor([4])), (1, None, None))
+    assert [each.equations.name for each in graph.recurrent] == ["caru", "leaky", "gru"] and module.training
+    other = noise(3, 8, 4), noise(2, 3, 3), np.array([8, 2, 5])
+    found = interpreter.run(graph, {f"input_{index}": each for index, each in enumerate(other)})
+    assert_close(list(found.values()), module.eval()(*map(torch.tensor, other)))
+
+
+def test_the_other_exporter_steps_in():
+    module = shaken(
+        Net(lambda x, rnn, f: f(rnn(x.mT)[0]), grukit.nn.MGU(4, 4, batch_first=True), MODULES["transformer"]())
+    )
+    graph, x = graph_of_module(module, torch.randn(1, 4, 5), 2), noise(2, 4, 7)
+    assert_close(interpreter.run(graph, {"input": x})["output"], module(torch.tensor(x)), 1e-4)
+
+
+def test_a_length_that_tracing_freezes_is_refused(tmp_path):
+    def function(x):
+        return sum(x[:, t] for t in range(x.shape[1]))
+
+    with pytest.raises(ValueError, match="frozen by tracing"):
+        grukit.save(Net(function), tmp_path / "m.safetensors", example=torch.zeros(1, 3, 2), time_axis=1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_offline_gtcrn_streams(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    spec = importlib.util.spec_from_file_location("gtcrn", shared / "models/gtcrn/gtcrn.py")
+    spec.loader.exec_module(source := importlib.util.module_from_spec(spec))
+    module, x = source.GTCRN().eval(), torch.tensor(noise(1, 257, 200, 2))
+    module.load_state_dict(torch.load(shared / "models/gtcrn/model_trained_on_dns3.tar", "cpu")["model"])
+    grukit.save(module, tmp_path / "m.safetensors", example=x[:, :, :20], time_axis=2)
+    model = grukit.load(tmp_path / "m.safetensors")
+    stream = model.stream()
+    assert model.delay == 0
+    assert_close(np.stack([stream.step(frame) for frame in x[0].numpy().swapaxes(0, 1)], 1), module(x)[0], 1e-4)

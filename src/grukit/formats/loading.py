@@ -9,6 +9,7 @@ from typing import Any
 from grukit.errors import ArgumentError, ArgumentTypeError, ModelError
 from grukit.formats.common.carrying import with_carries
 from grukit.formats.common.file_errors import NoChainError, errors_in
+from grukit.formats.common.free_sizes import FreeSizeError, SizedOnCall
 from grukit.formats.common.model_reader import ImportedModel, ModelReader
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.formats.detection import open_reader
@@ -61,9 +62,16 @@ def load(
     """
     settings = UnrecordedSettings(unrecorded, defaults)
     with open_reader(Path(path)) as reader:
-        graph = read_model(reader, layer, settings, carry, shapes).graph
+        precision = reader.precision if precision is None else precision
+        try:
+            graph = read_model(reader, layer, settings, carry, shapes).graph
+        except FreeSizeError as error:
+            if batch_first is not None:
+                raise
+            settings.refuse_unused()
+            return SizedOnCall(error, precision, threads)
         settings.refuse_unused()
-    return Model(with_layout(graph, batch_first), reader.precision if precision is None else precision, threads)
+    return Model(with_layout(graph, batch_first), precision, threads)
 
 
 def load_layers(
@@ -131,6 +139,8 @@ def read_model(
     reader.carry, reader.shapes = carry, shapes
     try:
         imported = reader.whole(unrecorded)
+    except FreeSizeError:
+        raise
     except NoChainError as error:
         if not reader.names:
             raise NoChainError(f"no recurrent layer was found in it, and {error}") from error

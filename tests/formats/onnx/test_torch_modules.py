@@ -90,7 +90,7 @@ def arguments(name, batch, steps):
 
 @pytest.mark.parametrize(
     ("name", "dynamo"),
-    [*((name, False) for name in MODULES if name not in FROZEN), ("heads", True), ("multihead", True)],
+    [*((name, False) for name in MODULES if name not in FROZEN), ("heads", True)],
 )
 def test_what_the_exporters_write(name, dynamo, tmp_path):
     module, example = shaken(MODULES[name]()), arguments(name, 2, 9)

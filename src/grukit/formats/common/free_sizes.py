@@ -33,7 +33,7 @@ class SizedOnCall(Model):
     """Stands for one `Model` for each size. Its other attributes are those of the last that was called."""
 
     def __init__(self, source: FreeSizeError, precision: str, threads: int | None) -> None:
-        self._source, self.precision = source, precision
+        self._source, self._precision = source, precision
         self._model = lru_cache(KEPT_SIZES)(lambda shapes: Model(source.sized(dict(shapes)), precision, threads))
         self._last: Model | None = None
 
@@ -43,6 +43,10 @@ class SizedOnCall(Model):
         if self._last is None:
             raise ArgumentError(f"call the model first, or load it again: {self._source}")
         return getattr(self._last, name)
+
+    @property
+    def precision(self) -> str:
+        return self._precision
 
     def __repr__(self) -> str:
         return f"Model(of free sizes, with the inputs {dict(self._source.inputs)})"
@@ -82,18 +86,17 @@ class _SizedOnStep:
         if self._stream is None:
             leading += self._batch is not None
             self._stream = self._model.sized_for(x, lambda _, shape: shape[leading:]).stream(self._batch, self._state)
-            self.step = self._stream.step  # type: ignore[method-assign]
         return self._stream
 
-    def step(self, frame: Any, *more: Any, **options: Any) -> Any:
-        return self._started(frame, 0).step(frame, *more, **options)
+    def step(self, frame: Any) -> Any:
+        return self._started(frame, 0).step(frame)
 
-    def run(self, frames: Any, *more: Any, **options: Any) -> Any:
-        return self._started(frames, 1).run(frames, *more, **options)
+    def run(self, frames: Any) -> Any:
+        return self._started(frames, 1).run(frames)
 
-    def reset(self, *rows: Any, **options: Any) -> None:
+    def reset(self, rows: Any = None) -> None:
         if self._stream is not None:
-            self._stream.reset(*rows, **options)
+            self._stream.reset(rows)
         else:
             self._state = None
 

@@ -82,8 +82,6 @@ def _translated(file: OnnxFile, carry: Carry, shapes: Shapes | None) -> tuple[Gr
     """Layers in a row if it is that, else with its free axes as time and batch, else with the sizes that are given."""
     if shapes:
         return _first_that_suits(file, readings.sized_readings(file, shapes), carry, sized=True)
-    names = [each.name for each in file.model.graph.output if each.name.endswith("_out")]
-    carries = {name: name[:-4] for name in names if name[:-4] in file.inputs} if carry is None else carry
     if not carry:
         for reading in readings.chain_readings(file):
             with suppress(ModelError):
@@ -92,6 +90,13 @@ def _translated(file: OnnxFile, carry: Carry, shapes: Shapes | None) -> tuple[Gr
     try:
         return _first_that_suits(file, readings.free_readings(file), carry)
     except FreeAxisError as error:
+        outputs = [each.name for each in file.model.graph.output]
+        by_name = {f"{name}_out": name for name in list(file.inputs)[1:] if f"{name}_out" in outputs}
+        carries = by_name if carry is None else carry
+        if carries.keys() - set(outputs) or set(carries.values()) - file.inputs.keys():
+            raise ModelError(
+                f"cannot carry {carries!r:.200}: the outputs are {outputs}, the inputs {[*file.inputs]}"
+            ) from None
         raise FreeSizeError(str(error), readings.declared_axes(file), carries, partial(_sized, file, carry)) from None
 
 

@@ -19,7 +19,7 @@ from grukit.formats.common.file_errors import library_errors
 from grukit.formats.onnx.onnx_file import OnnxFile, operator
 from grukit.formats.onnx.translation import Reading, Translation
 from grukit.graph import Axes, Graph, RecurrentStack
-from grukit.nn.conversion import to_graph
+from grukit.nn.conversion.layers import recurrent_of
 from grukit.nn.stack import Stack
 from grukit.runtime import Model
 
@@ -221,7 +221,7 @@ def _traced(
     module: torch.nn.Module, inputs: list[Tensor], axes: dict[str, Axes], outputs: list[str], dynamo: bool
 ) -> OnnxFile:
     layers = [each for each in module.modules() if isinstance(each, Stack)]
-    stacks = [replace(to_graph(each).recurrent[0], flip_output=False) for each in layers]  # The trace holds the flip.
+    stacks = [replace(recurrent_of(each), flip_output=False) for each in layers]  # The trace holds the flip.
     free = {
         name: {axis: role for axis, role in enumerate(each) if isinstance(role, str)} for name, each in axes.items()
     }

@@ -110,7 +110,7 @@ def _leaves(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Any]]:
 
 def layer_of(module: Any) -> plain_data.Layer:
     if isinstance(module, (Stack, *TWINS)):
-        return _recurrent_of(module)
+        return recurrent_of(module)
     if isinstance(module, torch.nn.Linear):
         return plain_data.Linear(array_of(module.weight), array_of(module.bias))
     if isinstance(module, torch.nn.Embedding):
@@ -141,7 +141,7 @@ def _activation_of(module: Any) -> plain_data.Activation:
     return plain_data.Activation(name, tuple(float(getattr(module, attribute)) for attribute in attributes))
 
 
-def _recurrent_of(module: Any) -> plain_data.RecurrentStack:
+def recurrent_of(module: Any) -> plain_data.RecurrentStack:
     stack = module if isinstance(module, Stack) else twin_of(module)
     weights: list[plain_data.Weights] = []
     for layer in range(stack.num_layers):

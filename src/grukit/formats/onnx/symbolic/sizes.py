@@ -79,7 +79,8 @@ def factors(size: int | Size) -> tuple[int, tuple[Free, ...]]:
         return size, ()
     for values, parts in ((size.values, ()), (size.values / _ROWS, (BATCH,))):
         jumps = np.flatnonzero(np.diff(values)) + 1
-        count, found = int(values[0]), parts
+        count = int(values[0])
+        found: tuple[Free, ...] = parts
         if len(jumps) > 1:
             count, rate = int(values[jumps[0]] - values[0]), int(jumps[1] - jumps[0])
             extra = int(values[jumps[0]]) // max(count, 1) * rate - int(_STEPS[jumps[0]])

@@ -176,7 +176,10 @@ class TensorBuilder(GraphBuilder):
             # A tensor of one number fits any order of the parts, so the others decide.
             free = sorted((x for x in ranked if x.axes[index]), key=lambda x: x.number is not None)
             axis = free[0].axes[index] if free else ()
-            for x in ranked if free else ():
+            for place, x in enumerate(ranked if free else ()):
+                if x.is_stored and x.shape[index] == self.declared.get(axis[0]) and len(axis) == 1:  # type: ignore[arg-type]
+                    row = x.frame.take([0], index)  # A file with fixed shapes has stored it for each row.
+                    x = ranked[place] = replace(x, frame=row) if (x.frame == row).all() else x
                 same = x.axes[index] == axis or (x.number is not None and x.shape[index] == size_of(axis))
                 if not same and x.shape[index] != 1:
                     raise FreeAxisError(f"its operands do not match on the axis {index}, whose size is free")

@@ -27,8 +27,6 @@ def test_onnx(name, count, shared):
         alone.attribute.extend(node.attribute)
         x, stored = noise(40, 2, model.input_size), {name: weights[name] for name in node.input[1:4]}
         assert_close(model(x), node_result(onnx_model([alone], {"X": x.shape}, ["Y", "Y_h"], stored), X=x), 5e-5)
-    with pytest.raises(ValueError, match=r"the operation '(Pad|Pow|Gather)'"):
-        grukit.load(path)
 
 
 @pytest.mark.parametrize(

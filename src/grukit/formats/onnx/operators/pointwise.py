@@ -72,7 +72,7 @@ FUNCTIONS = {
     "Sin": Function(np.sin),
     "Cos": Function(np.cos),
 }
-STORED_ONLY = {name for name, function in FUNCTIONS.items() if not function.as_equations} | {"Mod", "ReduceProd"}
+STORED_ONLY = {"Sin", "Cos", "Round"}  # Unlike Floor and Ceil, these have no use in the arithmetic of shapes.
 _CHOOSING = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Max", "Min")
 
 

@@ -105,3 +105,14 @@ def test_what_torch_exports_opens_whole(dynamo, library, tmp_path):
     assert loaded.batch_first
     torch.testing.assert_close(back[1].state_dict(), model.gru.state_dict(), rtol=0, atol=0)
     assert_close(flat(back(torch.tensor(tokens)))[0], model(torch.tensor(tokens))[0], 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_loops_at_fixed_sizes_in_torchscript(dtype, tmp_path):
+    model = Padded(nn.GRU(3, 4), nn.CARU(3, 4, reverse=True)).to(dtype)
+    x, resets = torch.tensor(noise(5, 2, 3), dtype=dtype), noise(5, 2, seed=3) > 0.6
+    model.forward = lambda x, lengths, resets: Padded.forward(model, x, None, lengths, resets)
+    inputs = {"x": x.numpy(), "lengths": np.array([5, 2]), "resets": resets}
+    export(model, inputs.values(), {name: {} for name in inputs}, tmp_path / "m.onnx", dynamo=False)
+    inputs["lengths"] = np.array([0, 4])
+    assert_close(session(tmp_path / "m.onnx").run(None, inputs), model(*map(torch.tensor, inputs.values())))

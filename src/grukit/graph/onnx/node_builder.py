@@ -77,8 +77,8 @@ class NodeBuilder:
         return helper.make_graph(nodes[::-1], name, self.inputs, self.outputs, constants)
 
     def sizes(self, x: str, start: int, end: int) -> str:
-        """A part of x's shape."""
-        return self.Shape(x, start=start, end=end) if self.opset >= 15 else self.Slice(self.Shape(x), [start], [end])
+        """A part of x's shape. The TorchScript exporter would overlook Shape's own `start` and `end`."""
+        return self.Slice(self.Shape(x), [start], [end], [0])
 
     def joined(self, values: Sequence[Any], axis: int) -> str:
         return self.Concat(*values, axis=axis) if len(values) > 1 else values[0]

@@ -75,16 +75,6 @@ class RowBlock:
             own_lengths[slot] = looked_up(lengths, row, steps)
         return RowBlock(count, steps, first, stride, rows, own_lengths)
 
-    def window(self, start: Index, size: Index) -> "RowBlock":
-        """The part that lies within `size` steps from `start`."""
-        steps = smaller(size, self.steps - start)
-        lengths = None
-        if self.lengths is not None:
-            lengths = on_stack(index_type(), MOST_BLOCK_ROWS)
-            with loop(0, self.count) as slot:
-                lengths[slot] = smaller(larger(self.lengths[slot] - start, 0), steps)
-        return RowBlock(self.count, steps, self.first, self.stride, self.rows, lengths)
-
     def row(self, slot: Index) -> Index:
         return slot if self.rows is None else self.rows[slot]
 

@@ -21,6 +21,7 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorPro
 
 _UNQUANTISED = "use the model as it was before quantisation"
 _WAYS_ROUND = dict.fromkeys(("STFT", "DFT"), "give the model the spectra instead")
+_WAYS_ROUND["TopK"] = "if it sorts a packed sequence, pack with enforce_sorted=True or give a grukit layer lengths"
 _WAYS_ROUND |= dict.fromkeys(("QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"), _UNQUANTISED)
 
 
@@ -154,9 +155,10 @@ class Translation:
         lacking = any(name and each is None for name, each in zip(node.input, operands, strict=True))
         self.builder.name = node.name or node.output[0]
         try:
-            if kind not in (*RULES, "If", "Scan", "Loop") or (
-                lacking and kind in STORED_ONLY and not self._only_sizes_lack()
-            ):
+            doubtful = lacking and not self._only_sizes_lack()  # Its operands are missing, so only its kind can tell.
+            if kind in ("Scan", "Loop") and doubtful:
+                raise ModelError("it is read only if its body is a cell: otherwise, export one step of it")
+            if kind not in (*RULES, "If", "Scan", "Loop") or (doubtful and kind in STORED_ONLY):
                 way_round = f": {_WAYS_ROUND[kind]}" if kind in _WAYS_ROUND else ""
                 raise ModelError(f"{kind:.80} is not supported" + " on computed values" * (kind in RULES) + way_round)
             if kind in ("Scan", "Loop"):

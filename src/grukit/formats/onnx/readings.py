@@ -37,7 +37,7 @@ def free_readings(file: OnnxFile) -> Iterator[Reading]:
         return
     for swapped, alone in product((False, True), ("by name", "batch", "time")):
         named: dict[str, Any] = {}
-        axes = {}
+        axes: dict[str, Any] = {}
         for name in sorted(shapes, key=lambda each: -len(free[each])):
             timely = [bool(_TIME_NAMES.search(each)) for each in free[name]]
             if len(timely) == 2:
@@ -56,19 +56,22 @@ def free_readings(file: OnnxFile) -> Iterator[Reading]:
 
 def sized_readings(file: OnnxFile, given: Mapping[str, Sequence[int]]) -> Iterator[Reading]:
     """With the sizes that some inputs' shapes give: for all axes but the batch, and at last for all."""
-    shapes, named, filled = declared_axes(file), {}, {}
+    shapes, filled = declared_axes(file), {}
+    named: dict[Any, int] = {}
     for name, shape in given.items():
         if name not in shapes:
             raise ArgumentError(f"it has no input {name!r:.80}, only {list(shapes)!r:.300}")
         filled[name] = _fitted(name, shapes[name], tuple(shape))
         named |= {a: n for a, n in zip(shapes[name], filled[name], strict=True) if isinstance(a, str) and a}
-    axes = {name: filled.get(name) or tuple(named.get(a, a) for a in shape) for name, shape in shapes.items()}  # type: ignore[arg-type]
+    axes: dict[str, Any] = {
+        name: filled.get(name) or tuple(named.get(a, a) for a in shape) for name, shape in shapes.items()
+    }
     if unknown := [name for name, shape in axes.items() if any(isinstance(each, str) for each in shape)]:
         raise ArgumentError(f"the shape of {unknown[0]!r:.80} is not known: give that input, or its shape in `shapes`")
     for free in free_readings(file):
-        pairs = {name: list(zip(free.axes[name], sizes, strict=True)) for name, sizes in axes.items()}
-        yield Reading({name: tuple(a if a == "batch" else n for a, n in each) for name, each in pairs.items()})  # type: ignore[misc]
-    yield Reading(axes)  # type: ignore[arg-type]
+        pairs: dict[str, Any] = {name: list(zip(free.axes[name], sizes, strict=True)) for name, sizes in axes.items()}
+        yield Reading({name: tuple(a if a == "batch" else n for a, n in each) for name, each in pairs.items()})
+    yield Reading(axes)
 
 
 def _fitted(name: str, declared: tuple[int | str, ...], shape: tuple[int, ...]) -> tuple[int, ...]:

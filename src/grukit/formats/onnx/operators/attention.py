@@ -38,7 +38,7 @@ def triangle(b: TensorBuilder, call: Call) -> Tensor:
     x.require_fixed(x.axis(-2), x.axis(-1))
     b.reserve(x.shape[-2:])
     return pointwise.apply(
-        b, "Where", Tensor.of(np.tri(*x.shape[-2:], offset - upper, dtype=bool) != upper), x, _zero(x)
+        b, "Where", Tensor.of(np.tri(x.shape[-2], x.shape[-1], offset - upper, dtype=bool) != upper), x, _zero(x)
     )
 
 

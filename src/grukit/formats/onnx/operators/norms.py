@@ -47,8 +47,8 @@ def layer_norm(b: TensorBuilder, call: Call) -> list[Tensor]:
     axes = range(x.axis(call.get("axis", -1)), x.rank)
     shape, affine = x.shape[axes[0] :], [each for each in call.inputs[1:] if each]
     if not any(x.axes[axes[0] :]) and all(each.is_stored and each.rank <= len(axes) for each in affine):
-        arrays = [np.broadcast_to(each.frame, shape).flatten() for each in affine]
-        result = over_axes(b, LayerNorm(math.prod(shape), *arrays, epsilon=epsilon), x, axes)  # type: ignore[misc]
+        gain, shift, *_ = *(np.broadcast_to(each.frame, shape).flatten() for each in affine), None
+        result = over_axes(b, LayerNorm(math.prod(shape), gain, shift, epsilon), x, axes)
     else:
         result = apply(b, "Mul", _normalised(b, x, axes, epsilon), call[1])
         result = apply(b, "Add", result, call[2]) if call.has(2) else result

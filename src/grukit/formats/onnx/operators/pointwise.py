@@ -94,7 +94,9 @@ def apply(b: TensorBuilder, name: str, *operands: Tensor) -> Tensor:
         raise ModelError("it is supported on stored values only" + " and on floats" * (name == "Div"))
     if name in ("Tanh", "Sigmoid"):
         return b.on_features(Activation(name.lower()), operands[0])
-    shortcuts = (_on_range(b, name, *operands), _as_layer(b, name, *operands)) if len(operands) == 2 else ()
+    shortcuts: tuple[Tensor | None, ...] = (
+        (_on_range(b, name, *operands), _as_layer(b, name, *operands)) if len(operands) == 2 else ()
+    )
     if name == "Where" and (choice := operands[0].number) is not None:
         shortcuts = (_broadcast(b, operands[1 if choice else 2], *operands),)
     return next(filter(None, shortcuts), None) or b.combined(as_equations, *operands, kind=kind)
@@ -215,7 +217,7 @@ def clip(b: TensorBuilder, call: Call) -> Tensor:
 
 @rule(*{each.name for name, each in OPERATORS.items() if name not in OVER_FEATURES} - {*FUNCTIONS, "Identity", "Selu"})
 def activation(b: TensorBuilder, call: Call) -> Tensor:
-    given = {"approximate": "none"} | call.attributes
+    given: dict[str, Any] = {"approximate": "none"} | call.attributes
     for name, each in OPERATORS.items():
         if each.name == call.operator and each.fixed.items() <= given.items():
             parameters = tuple(given.get(key, default) for key, default in each.parameters.items())

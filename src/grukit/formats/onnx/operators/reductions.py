@@ -15,7 +15,7 @@ from grukit.formats.onnx.symbolic import along_time
 from grukit.formats.onnx.symbolic.rules import Call, rule
 from grukit.formats.onnx.symbolic.sizes import BATCH, FreeAxisError, free_parts
 from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
-from grukit.graph import Accumulate, Activation, Linear, Reverse
+from grukit.graph import Accumulate, Activation, Linear, Operation, Reverse
 
 # What is applied first, the reduction, and what is applied last.
 REDUCTIONS = {
@@ -115,6 +115,7 @@ def running_sum(b: TensorBuilder, call: Call) -> Tensor:
         earlier = np.tri(x.shape[axis], k=-bool(exclusive), dtype=np.float32)
         return replace(over_axes(b, Linear(earlier.T if backward else earlier), x, [axis]), kind=x.kind)
     result = x
-    for operation in [Reverse(), Accumulate("sum"), Reverse()] if backward else [Accumulate("sum")]:
+    turn: list[Operation] = [Reverse()] if backward else []
+    for operation in (*turn, Accumulate("sum"), *turn):
         result = along_time.applied(b, operation, result, axis)
     return apply(b, "Sub", result, x) if exclusive else result

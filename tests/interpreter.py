@@ -152,7 +152,7 @@ def _spread(value, frames):
     return np.broadcast_to(value, (frames, *value.shape[1:]))
 
 
-def _expressions(roots, states, inputs=(), weights=None, fresh=None):
+def _expressions(roots, states, inputs=(), weights=None, fresh=None, blocks=None):
     def apply(node, args):
         match node.op:
             case "constant":
@@ -167,7 +167,11 @@ def _expressions(roots, states, inputs=(), weights=None, fresh=None):
                 return weights[node.value].astype(float)
             case "product":
                 matrix = weights[node.value].astype(float)
-                return (args[0] + np.zeros(matrix.shape[1])) @ matrix.T
+                count = (blocks or {}).get(node.value, 1)
+                parts = np.split(args[0] + np.zeros(count * matrix.shape[1]), count, -1)
+                return np.concatenate([a @ b.T for a, b in zip(parts, np.split(matrix, count), strict=True)], -1)
+            case "sized":
+                return args[0]
             case "batch_norm":
                 mean, variance = (weights[f"running_{each}_{node.args[0].value}"] for each in ("mean", "var"))
                 return (args[0] - mean) / np.sqrt(variance.astype(float) + 1e-5) * args[1] + args[2]
@@ -201,6 +205,7 @@ def _scan(scan, operands, frames):
     stepped = [each[:, None] if scan.along_time else np.moveaxis(each, -2, 0) for each in stepped]  # steps first
     inputs, rows = stepped[:count], stepped[0].shape[1:-1]
     mask = stepped[-1] != 0 if scan.masked else np.ones((*stepped[0].shape[:-1], 1), bool)
+    blocks = dict.fromkeys(stack.equations.block_matrices, stack.equations.blocks)
     initial = operands[count + scan.masked :] or stack.initial
     finals = [np.zeros((*rows, len(stack.weights), size)) for size in stack.state_sizes]
     for final, start in zip(finals, initial or (), strict=False):
@@ -212,7 +217,7 @@ def _scan(scan, operands, frames):
             outputs.append(np.zeros((len(mask), *rows, stack.state_sizes[0])))
             for step in range(len(mask))[:: -1 if backward else 1]:
                 frame = [each[step] for each in inputs]
-                new = _expressions(stack.equations.updates, states, frame, stack.weights[index], fresh)
+                new = _expressions(stack.equations.updates, states, frame, stack.weights[index], fresh, blocks)
                 states = [np.where(mask[step], after, before) for after, before in zip(new, states, strict=True)]
                 fresh, outputs[-1][step] = np.where(mask[step], 0, fresh), states[0]
             for final, value in zip(finals, states, strict=True):

@@ -19,7 +19,7 @@ from grukit.cpu.programs import job, training
 from grukit.cpu.threads.cost_model import Split
 from grukit.equations import CellError, Equations, cell, mean, sin, sized, tanh
 from grukit.equations.plan import plan_of
-from grukit.errors import ArgumentError, ArgumentTypeError, ModelError
+from grukit.errors import ArgumentError, ArgumentTypeError
 
 SHORT, LONG = [4, 0, 3], [30, 7, 1, 22, 30]  # the kernels pack their weights only for the long call
 
@@ -180,7 +180,7 @@ def test_a_frozen_symbol_escapes_gradients_and_weight_decay():
     assert set(layer.state_dict()) == keys
 
 
-def test_mistakes_in_sizes_and_inputs_are_named(tmp_path):
+def test_mistakes_in_sizes_and_inputs_are_named():
     with pytest.raises(CellError, match=r"cells.py, line \d+\): sizes disagree: x, of size 4, meets a state"):
         nn.Recurrent(sized_cases.EXAMPLES["sru"], 4, 8)
     with pytest.raises(CellError, match=r"line \d+\): sizes disagree: . *, of size \d, meets|m, of size"):
@@ -195,5 +195,3 @@ def test_mistakes_in_sizes_and_inputs_are_named(tmp_path):
         nn.AUGRU(4, 8)(torch.ones(3, 2, 5))
     with pytest.raises(ArgumentError, match="the input a has the shape"):
         nn.AUGRU(4, 8)((torch.ones(3, 2, 4), torch.ones(3, 2, 2)))
-    with pytest.raises(ModelError, match="cannot hold the cell augru"):
-        grukit.save(nn.AUGRU(4, 8), tmp_path / "model.safetensors")

@@ -12,7 +12,7 @@ from grukit.equations.functions import sized
 from grukit.equations.nodes import INPUT, POINTWISE, Node, evaluate, having, input_node, lift, node, ordered
 from grukit.equations.sizes import InputSize, sizes_of
 from grukit.equations.spelling import spelled
-from grukit.errors import CellError, ModelError
+from grukit.errors import CellError
 
 MAX_NODES = 1000
 MAX_STATES = 8
@@ -143,14 +143,6 @@ class Equations:
         """Whether the cell has one input, which enters only through products, and all else has the hidden size."""
         pointwise = INPUT in self.updates or any(INPUT in each.args for each in self.nodes if each.op != "product")
         return len(self.inputs) == 1 and not pointwise and not self.uses("sized")
-
-    def require_one_size(self, holder: str) -> None:
-        if not self.has_one_size or self.blocks > 1:
-            listed = "".join(f", {name}={value}" for name, value in self.options)
-            raise ModelError(
-                f"{holder} cannot hold the cell {self.name}{listed}: it has further inputs, an input outside "
-                "a product, values of other sizes, or blocks. Store its state dict instead"
-            )
 
     @cached_property
     def vectors(self) -> tuple[str, ...]:

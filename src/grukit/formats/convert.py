@@ -194,8 +194,8 @@ def _in_onnx_runtime(content: bytes, graph: Graph, lengths: bool) -> Run:
             axis: size for port in graph.inputs for axis, size in zip(port.axes, fed[port.name].shape, strict=True)
         }
         full = np.full(sizes.get("batch", 1), sizes.get("time", 1))
-        if layers_of(graph):  # A chain is written with names of its own.
-            fed = {"input": fed.popitem()[1]} | ({"lengths": full} if lengths else {})
+        if layers_of(graph):  # A chain is written with names of its own, unless its cell names several inputs.
+            fed = (fed if len(fed) > 1 else {"input": fed.popitem()[1]}) | ({"lengths": full} if lengths else {})
             return {graph.outputs[0].name: onnx_reference.run(content, fed)["output"]}
         return onnx_reference.run(
             content, fed | ({graph.lengths or "lengths": full} if lengths or graph.lengths else {})

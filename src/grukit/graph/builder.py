@@ -187,40 +187,51 @@ class GraphBuilder:
 
 
 def chain(layers: Sequence[Layer], batch_first: bool = False, names: Sequence[str] | None = None) -> Graph:
-    """Layers in a row, from "input" to "output". By default each node is named after its position."""
+    """Layers in a row, from "input" to "output". By default each node is named after its position.
+
+    If the first layer's cell has several inputs, the graph has those, under the cell's names for them.
+    """
     builder = GraphBuilder()
     leading: Axes = ("batch", "time") if batch_first else ("time", "batch")
     first = next((layer for layer in layers if not isinstance(layer, Activation)), None)
     if first is None:
         raise ModelError("a model needs a layer that says how many features it takes")
     if isinstance(first, Embedding):
-        value = builder.input("input", leading, integer=True)
+        values = [builder.input("input", leading, integer=True)]
+    elif isinstance(first, RecurrentStack) and len(first.input_sizes) > 1:
+        named = zip(first.equations.inputs, first.input_sizes, strict=True)
+        values = [builder.input(name, (*leading, size)) for name, size in named]
     else:
-        value = builder.input("input", (*leading, first.input_size))
+        values = [builder.input("input", (*leading, first.input_size))]
+    for layer in layers[1:]:
+        if isinstance(layer, RecurrentStack) and len(layer.input_sizes) > 1:
+            raise ModelError(f"{layer.equations.name} has several inputs, so in a chain it can only be the first layer")
     for position, layer in enumerate(layers):
         builder.name = names[position] if names else str(position)
-        value = builder.add(layer, value)
-    builder.output("output", value, (*leading, *value.shape))
+        values = [builder.add(layer, *values)]
+    builder.output("output", values[0], (*leading, *values[0].shape))
     return builder.finish()
 
 
 def layers_of(graph: Graph) -> tuple[Layer, ...] | None:
-    """The layers of a graph that `chain` could have made, whatever its names, or else None."""
-    if len(graph.inputs) != 1 or len(graph.outputs) != 1 or not graph.nodes:
+    """The layers of a graph that `chain` could have made, or else None. Only several inputs' names matter."""
+    if len(graph.outputs) != 1 or not graph.nodes:
         return None
-    (source,), (result,) = graph.inputs, graph.outputs
+    (result,), names = graph.outputs, tuple(port.name for port in graph.inputs)
+    if len(names) > 1 and names not in [stack.equations.inputs for stack in graph.recurrent[:1]]:
+        return None
     layers: list[Layer] = []
-    value = source.value
+    values = tuple(range(len(names)))
     for node, results in graph:
         match node.operation:
-            case Scan(stack, along_time=True):
+            case Scan(stack, along_time=True, masked=False, given_state=False):
                 layers.append(stack)
             case Linear() | Embedding() | LayerNorm() | Activation():
                 layers.append(node.operation)
             case _:
                 return None
-        if node.operands != (value,) or len(graph.types[results[0]].shape) != 1:
+        if node.operands != values or len(graph.types[results[0]].shape) != 1:
             return None
-        value = results[0]
-    laid_out = source.axes[:2] == result.axes[:2] and set(source.axes[:2]) == {"batch", "time"}
-    return tuple(layers) if laid_out and result.value == value else None
+        values = (results[0],)
+    laid_out = all(port.axes[:2] == result.axes[:2] for port in graph.inputs)
+    return tuple(layers) if laid_out and set(result.axes[:2]) == {"batch", "time"} and result.value in values else None

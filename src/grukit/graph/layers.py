@@ -9,7 +9,8 @@ from grukit.equations import Equations, Node
 from grukit.equations.functions import NORM_EPSILON
 from grukit.equations.nodes import lift, state
 from grukit.equations.norm_folding import folded_batch_norm, scale_and_shift
-from grukit.errors import ModelError
+from grukit.equations.sizes import Sizes, sizes_of
+from grukit.errors import CellError, ModelError
 from grukit.graph.activations import OVER_FEATURES, UNIT_BY_UNIT
 
 MAX_LAYERS = 256  # in one stack
@@ -47,9 +48,11 @@ class RecurrentStack:
     weights: tuple[Weights, ...]
     reverse: tuple[bool, ...] = (False,)  # of each direction: (False,), (True,) or (False, True)
     flip_output: bool = False  # each row's valid outputs are returned last step first, as Keras's go_backwards does
-    initial: tuple[np.ndarray, ...] | None = None  # each (layers × directions, hidden), for a call without a state
+    initial: tuple[np.ndarray, ...] | None = None  # each (layers × directions, size), for a call without a state
     dropout: float = 0.0  # these two only matter to training
     recurrent_dropout: float = 0.0
+    # The size of each input, and the hidden size. The weights of a cell with `has_one_size` tell them.
+    declared_sizes: tuple[tuple[int, ...], int] | None = None
 
     def __post_init__(self) -> None:
         if self.reverse not in ((False,), (True,), (False, True)):
@@ -62,11 +65,9 @@ class RecurrentStack:
             raise ModelError(f"a stack may have at most {MAX_LAYERS} layers")
         if self.flip_output and self.reverse != (True,):
             raise ModelError("only a layer that runs in reverse alone can return its output reversed")
-        self.equations.require_one_size("a model file")
         if self.equations.uses("mask") or not (0 <= self.dropout <= 1 and 0 <= self.recurrent_dropout < 1):
             raise ModelError("dropout must be given as a probability, not as part of the equations")
-        first = self.equations.input_matrices[0]
-        check_weights(first, self.weights[0].get(first), (None, None))
+        self._check_sizes()
         for index, weights in enumerate(self.weights):
             shapes = self.shapes(index // self.directions)
             if weights.keys() != shapes.keys():
@@ -76,8 +77,23 @@ class RecurrentStack:
         if self.initial is not None:
             if len(self.initial) != len(self.equations.states):
                 raise ModelError(f"{self.equations.name} needs {len(self.equations.states)} initial state(s)")
-            for each in self.initial:
-                check_weights("the initial state", each, (len(self.weights), self.hidden_size))
+            for each, size in zip(self.initial, self.state_sizes, strict=True):
+                check_weights("the initial state", each, (len(self.weights), size))
+
+    def _check_sizes(self) -> None:
+        if self.declared_sizes is None:
+            if not self.equations.has_one_size:
+                raise ModelError(f"{self.equations.name} needs the sizes of its inputs, and its hidden size")
+            first = self.equations.input_matrices[0]
+            check_weights(first, self.weights[0].get(first), (None, None))
+        if not all(1 <= size <= MAX_FEATURES for size in (*self.input_sizes, self.hidden_size)):
+            raise ModelError(f"the sizes of a cell run from 1 to {MAX_FEATURES:,}, unlike {self.declared_sizes!r:.80}")
+        try:
+            first_layer, last_layer = self.sizes(0), self.sizes(self.num_layers - 1)
+        except CellError as error:
+            raise ModelError(str(error)) from None
+        if first_layer.states != last_layer.states:
+            raise ModelError(f"the layers of this stack of {self.equations.name} would have states of unlike sizes")
 
     @property
     def directions(self) -> int:
@@ -89,34 +105,44 @@ class RecurrentStack:
 
     @property
     def hidden_size(self) -> int:
+        if self.declared_sizes:
+            return self.declared_sizes[1]
         return self.weights[0][self.equations.input_matrices[0]].shape[0]
 
     @property
     def input_size(self) -> int:
-        return self.weights[0][self.equations.input_matrices[0]].shape[1]
+        """Of the first input."""
+        return self.input_sizes[0]
 
     @property
     def output_size(self) -> int:
-        return self.directions * self.hidden_size
+        return self.directions * self.state_sizes[0]
 
     @property
     def input_sizes(self) -> tuple[int, ...]:
         """Of each of the cell's inputs."""
-        return (self.input_size,)
+        if self.declared_sizes:
+            return self.declared_sizes[0]
+        return (self.weights[0][self.equations.input_matrices[0]].shape[1],)
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
         """Of each of the cell's states."""
-        return (self.hidden_size,) * len(self.equations.states)
+        return self.sizes(0).states
 
     @property
     def shares_directions(self) -> bool:
         return self.directions == 2 and all(a is b for a, b in zip(self.weights[::2], self.weights[1::2], strict=True))
 
+    def sizes(self, layer: int) -> Sizes:
+        """A later layer reads the output of the one before as its first input, and the same further inputs."""
+        first, *further = self.input_sizes
+        return sizes_of(self.equations, (self.output_size if layer else first, *further), self.hidden_size)
+
     def shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
         """Of everything in one direction's weights."""
-        shapes = self.equations.shapes(self.output_size if layer else self.input_size, self.hidden_size)
-        return shapes | dict.fromkeys(statistics(self.equations), (self.hidden_size,))
+        shapes, norms = self.sizes(layer).shapes, self.equations.batch_norms
+        return shapes | {name: shapes[norm.matrix][:1] for norm in norms for name in (norm.mean, norm.variance)}
 
     def folded(self) -> "RecurrentStack":
         """The same function, with each batch norm's running statistics folded into its matrix and a bias."""

@@ -124,6 +124,8 @@ def standard(equations: Equations) -> Standard | None:
     """The node that computes these equations, if there is one. Batch norms must have been folded."""
     if not equations.recurrent_matrices or len(equations.states) > 2:
         return None  # without a recurrent product, the node's would be all zeros and most of its work
+    if not equations.has_one_size or equations.blocks > 1:
+        return None
     forms = _Forms(equations)
     candidates = forms.lstm() if len(equations.states) == 2 else (*forms.rnn(), *forms.gru())
     for found in candidates:

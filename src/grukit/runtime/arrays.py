@@ -66,12 +66,16 @@ def row_tables(lengths: Any, batch: int, steps: int) -> RowTables:
 
 
 def by_name(given: Any, ports: Sequence[Port], graph: Graph) -> list[Any]:
-    """What was given for each of these inputs: in a dict, or bare if there is only one."""
+    """What was given for each of these inputs: in a dict, in a tuple of them all, or bare if there is only one."""
     names = [port.name for port in ports]
     if not isinstance(given, Mapping):
-        if len(ports) > 1:
-            raise ArgumentError(f"the model has several inputs: give a dict with the keys {names}")
-        return [given]
+        if len(ports) == 1:
+            return [given]
+        if isinstance(given, tuple) and len(given) == len(ports):
+            return list(given)
+        raise ArgumentError(
+            f"the model has several inputs: give a dict with the keys {names}, or a tuple in that order"
+        )
     if missing := [name for name in names if name not in given]:
         raise ArgumentError(f"the input {missing[0]!r} is missing: the model needs {names}")
     if len(given) > len(names) and (unknown := given.keys() - {port.name for port in graph.free_inputs}):

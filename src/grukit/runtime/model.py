@@ -78,7 +78,7 @@ class Model:
         Args:
             x: in the source's shape, which for layers is (time, batch, features), or (batch, time, features) if
                 `batch_first`. The batch axis may be left out. Before an embedding, a frame is one integer. A model that
-                is one step also takes a sequence of steps along a new first axis.
+                is one step also takes a sequence of steps along a new first axis. Several inputs may be a tuple too.
             state: (layers × directions, batch, hidden), or a tuple of those for a cell with several states. Unless the
                 model is one layer, a tuple with one such entry for each layer that runs along time. If the model
                 carries outputs to inputs, a dict of those inputs instead. By default the model starts afresh.

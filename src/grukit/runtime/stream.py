@@ -51,7 +51,8 @@ class Stream:
     def step(self, frame: Any) -> Any:
         """Take one frame, such as (features,) or one token, and return a new array, such as (outputs,).
 
-        Several inputs or outputs are dicts. Axes of size 1 may be left out, and are then left out of the outputs.
+        Several inputs are a dict or a tuple, and several outputs a dict. Axes of size 1 may be left out, and are then
+        left out of the outputs.
         """
         if self._vectors:
             self._advance(frame)

@@ -140,7 +140,7 @@ def changed(**tensors):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lambda: torch.nn.LSTM(3, 4, proj_size=2).state_dict(), "proj_size"),
+        (lambda: torch.nn.GRU(3, 4).state_dict() | {"weight_hr_l0": torch.zeros(4, 4)}, "weight_hr_l0"),
         (lambda: parametrizations.weight_norm(torch.nn.GRU(3, 4), "weight_hh_l0").state_dict(), "parametrizations"),
         (lambda: nn.MGU(3, 4).state_dict(), "one of grukit's own layers"),
         (lambda: nn.GRU(3, 4, layer_norm=True).state_dict(), "one of grukit's own layers"),

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from grukit.cpu.codegen.ir import Index, Pointer, Truth, as_value, loop, select, when
 from grukit.cpu.codegen.vectors import Width
 from grukit.cpu.kernels.dot_products import Dot
@@ -42,6 +44,12 @@ class Blocks:
     def size(self) -> int:
         """The elements that the packed weights take: the panels of one block after those of another."""
         return self.pieces * self.one.size
+
+    def packed(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
+        """Pack the matrices ahead of time, and return them as float32 words."""
+        assert isinstance(self.one, Panels)
+        by_block = zip(*(np.split(each, self.pieces) for each in matrices), strict=True)
+        return np.concatenate([self.one.packed(blocks) for blocks in by_block])
 
     def multiply(
         self, weights: Sequence[Pointer], operand: Rows, result: Rows, rows: Index, share: Share, flip: Truth

@@ -7,6 +7,7 @@ import numpy as np
 from grukit.cpu.codegen.ir import Index, Pointer, Truth, loop, select, smaller, when
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record, Width, whole_lines
+from grukit.cpu.kernels.block_products import Blocks
 from grukit.cpu.kernels.dot_products import Dot
 from grukit.cpu.kernels.forward import ForwardScan, FusedProducts
 from grukit.cpu.kernels.packed_products import Panels
@@ -130,8 +131,8 @@ class RecurrentLayer:
     def __init__(self, stage: Recurrent, store: WeightStore, dot: Dot, target: Target) -> None:
         stack, layer, place = stage.stack, stage.layer, stage.place
         self._stack, self._layer, self._place = stack, layer, place
-        input_size = stack.output_size if layer else stack.input_size
-        self.scan = ForwardScan(plan_of(stack.equations), input_size, stack.hidden_size, dot, target, save=False)
+        sizes = stack.sizes(layer).inputs, stack.hidden_size
+        self.scan = ForwardScan(plan_of(stack.equations, *sizes), *sizes, dot, target, save=False)
         own = stack.weights[layer * stack.directions :][: 1 if stack.shares_directions else stack.directions]
         offsets = [self._stored(weights, store) for weights in own]
         self._offsets, self._direction_stride = offsets[0], offsets[-1][0] - offsets[0][0]
@@ -146,7 +147,7 @@ class RecurrentLayer:
                 constants[scan.constants[node] :][: scan.sizes(node)] = values
             offsets = [store.add(constants)]
         for fused in scan.products.values():
-            assert isinstance(fused.matrices, Panels)
+            assert isinstance(fused.matrices, Panels | Blocks)
             offsets.append(store.add(fused.matrices.packed([weights[node.value] for node in fused.nodes])))
         return offsets
 
@@ -158,7 +159,7 @@ class RecurrentLayer:
         return self.scan.work_size(rows, chunks)
 
     def emit(self, scope: Scope, source: SequenceView, result: SequenceView) -> None:
-        stack, block, place, hidden = self._stack, scope.block, self._place, self._stack.hidden_size
+        stack, block, place, width = self._stack, scope.block, self._place, self._place.sizes[0]
         flags = scope.state + place.flag
         group, area = scope.group.only_if(scope.by_direction == 0), self.work_size(block.count, scope.chunks)
         with scope.group.only_if(scope.by_direction).each(stack.directions) as direction:
@@ -171,7 +172,7 @@ class RecurrentLayer:
                 replace(block, reverse=reverse), constants, carried, started_rows=flags, odd_call=scope.odd_call
             )
             last = self._layer == stack.num_layers - 1
-            output = result._replace(pointer=result.pointer + direction * hidden, by_step=stack.flip_output and last)
+            output = result._replace(pointer=result.pointer + direction * width, by_step=stack.flip_output and last)
             weights = [[each] for each in panels]
             work = scope.work + select(scope.by_direction, direction * area, 0)
             self.scan.emit(group, given, weights, source, output, carried, work, scope.chunks)
@@ -183,4 +184,6 @@ class RecurrentLayer:
 def _on_arrays(node: Node, args: list[np.ndarray]) -> np.ndarray:
     if not args:
         return np.array(node.value)
+    if node.op == "sized":  # NumPy broadcasts
+        return args[0]
     return np.vectorize(lambda *values: on_floats(node, list(values)), otypes=[float])(*args)

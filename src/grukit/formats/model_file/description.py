@@ -35,6 +35,8 @@ class RecurrentEntry(Entry, tag="recurrent"):
     initial: bool
     dropout: float
     recurrent_dropout: float
+    # The size of each input, and the hidden size. They are left out if the first input matrix tells them.
+    sizes: tuple[tuple[int, ...], int] | msgspec.UnsetType = msgspec.UNSET
 
 
 class LinearEntry(Entry, tag="linear"):

@@ -131,6 +131,7 @@ class ModelFileReader(ModelReader):
             tuple(self._take(f"{prefix}initial.{index}") for index in states) if entry.initial else None,
             entry.dropout,
             entry.recurrent_dropout,
+            entry.sizes or None,
         )
 
     def _take(self, name: str) -> np.ndarray:

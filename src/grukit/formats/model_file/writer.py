@@ -97,6 +97,7 @@ def _described(operation: Operation | RecurrentStack, numbers: Numbers) -> tuple
                 initial=layer.initial is not None,
                 dropout=float(layer.dropout),
                 recurrent_dropout=float(layer.recurrent_dropout),
+                sizes=msgspec.UNSET if layer.equations.has_one_size else (layer.input_sizes, layer.hidden_size),
             )
             prefixes = d.prefixes(layer.num_layers, layer.reverse, layer.shares_directions)
             for prefix, weights in zip(prefixes, layer.weights, strict=True):

@@ -102,6 +102,8 @@ def _state_names(
 def _stacked(first: RecurrentStack, second: RecurrentStack) -> RecurrentStack | None:
     if first.flip_output or len({(each.equations, each.reverse, each.hidden_size) for each in (first, second)}) > 1:
         return None
+    if second.declared_sizes:
+        return None
     blanks = [np.zeros((len(each.equations.states), len(each.weights), each.hidden_size)) for each in (first, second)]
     states = np.concatenate([first.initial or blanks[0], second.initial or blanks[1]], axis=1, dtype=np.float32)
     return replace(second, weights=first.weights + second.weights, initial=tuple(states) if states.any() else None)

@@ -30,16 +30,15 @@ def read(arrays: Mapping[str, np.ndarray], unrecorded: UnrecordedSettings) -> Im
     unchecked = "whether the module was torch's own, and not another class with the same keys"
     unchecked += ", and how grukit applies the pruning masks" * any(key.endswith("_mask") for key in arrays)
     arrays = _unpruned(arrays)
-    if any(key.startswith("weight_hr") for key in arrays):
-        raise ModelError("an LSTM with proj_size is not supported")
     if any(key.startswith(("weight_x", "weight_h_", "weight_norm_x", "gain", "initial_state")) for key in arrays):
         raise ModelError(OWN_LAYER)
     count = sum(bool(re.fullmatch(r"weight_ih_l\d+", key)) for key in arrays)
     layers = [f"_l{index}" for index in range(count)] or [""]  # The keys of a cell have no suffix.
     directions = ["", "_reverse"] if any(key.endswith("_reverse") for key in arrays) else [""]
     bias = any(key.startswith("bias") for key in arrays)
-    names = list(TORCH_PREFIXES)[: 4 if bias else 2]
-    expected = [name + layer + direction for layer in layers for direction in directions for name in names]
+    names, projects = list(TORCH_PREFIXES)[: 4 if bias else 2], "weight_hr_l0" in arrays
+    ends = [layer + direction for layer in layers for direction in directions]
+    expected = [name + end for end in ends for name in names + ["weight_hr"] * projects]
     if unknown := [key for key in arrays if key not in expected]:
         raise ModelError(
             f"its key {unknown[0]!r:.80} is not torch.nn.GRU's: remove any reparametrisation before saving"
@@ -48,24 +47,30 @@ def read(arrays: Mapping[str, np.ndarray], unrecorded: UnrecordedSettings) -> Im
         raise ModelError(f"its key {missing[0]} is missing")
 
     rows, hidden = float_weights(expected[1], arrays[expected[1]], None, None).shape
+    options: dict[str, Any] = {}
+    if projects:
+        options["proj_size"], hidden = float_weights("weight_hr_l0", arrays["weight_hr_l0"], hidden, rows // 4).shape
     if not hidden or rows / hidden not in _BY_GATE_COUNT:
         raise ModelError(f"its {expected[1]} of the shape {(rows, hidden)} is that of no GRU, LSTM or RNN")
     kind, gates = _BY_GATE_COUNT[rows // hidden]
     weights: list[Weights] = []
-    for end in (layer + direction for layer in layers for direction in directions):
+    for end in ends:
         weights.append({})
         for name in names:
             shape = (rows, None) if name.startswith("weight") else (rows,)
             weights[-1] |= by_gate(TORCH_PREFIXES[name], gates, float_weights(name + end, arrays[name + end], *shape))
-    options = {}
+        if projects:
+            weights[-1]["W_hr"] = float_weights("weight_hr" + end, arrays["weight_hr" + end], None, None)
+    activation = None
     if kind == "RNN":
-        options = unrecorded.ask(activation="tanh")
-        if options["activation"] not in ("tanh", "relu"):
-            raise ArgumentError(f"the activation of torch's RNN is 'tanh' or 'relu', not {options['activation']!r:.60}")
-    equations = traced(cells.CELLS[kind.lower()], bias, **{key: Activation(each) for key, each in options.items()})
-    layer = RecurrentStack(equations, tuple(weights), (False, True)[: len(directions)])
+        activation = unrecorded.ask(activation="tanh")["activation"]
+        if activation not in ("tanh", "relu"):
+            raise ArgumentError(f"the activation of torch's RNN is 'tanh' or 'relu', not {activation!r:.60}")
+        options["activation"] = Activation(activation)
+    equations, sizes = traced(cells.CELLS[kind.lower()], bias, **options), ((arrays[expected[0]].shape[1],), hidden)
+    layer = RecurrentStack(equations, tuple(weights), (False, True)[: len(directions)], declared_sizes=sizes)
     state = {key + "_l0" * (layers == [""]): array for key, array in arrays.items()}
-    run = partial(_run_in_torch, kind, layer, state, options.get("activation"))
+    run = partial(_run_in_torch, kind, layer, state, activation)
     return ImportedModel(
         chain((layer,)), [Reference(f"the stored tensors in PyTorch's {kind}", of_chain(run), unchecked)]
     )
@@ -85,6 +90,8 @@ def _run_in_torch(kind: str, layer: RecurrentStack, state: Weights, activation: 
     settings: dict[str, object] = {"bias": bool(layer.equations.biases), "bidirectional": layer.directions == 2}
     if activation:
         settings["nonlinearity"] = activation
+    if "W_hr" in layer.equations.symbols:
+        settings["proj_size"] = layer.state_sizes[0]
     with running_reference():
         import torch
 

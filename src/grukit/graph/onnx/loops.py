@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from grukit.equations import Equations, Node, where
 from grukit.equations.nodes import FRESH, ZERO, evaluate, having, ordered, parameter, rebuilt, state
+from grukit.equations.sizes import Sizes
 
 # Given for each step and row, as 1 or 0: whether the step is within the row's length, and whether a reset precedes it.
 VALID, RESTART = parameter("?valid"), parameter("?restart")
@@ -16,7 +17,7 @@ class Loop(NamedTuple):
     output: Node
 
 
-def loop(equations: Equations, padded: bool, resets: bool = False, holds: bool = False) -> Loop:
+def loop(equations: Equations, sizes: Sizes, padded: bool, resets: bool = False, holds: bool = False) -> Loop:
     """A step that is not valid keeps the states. Its output is zero or, with `holds`, the first of them."""
     leaves = [state(index) for index in range(len(equations.states))] + [FRESH] * equations.uses("fresh")
     carried = [state(index) for index in range(len(leaves))]
@@ -24,7 +25,7 @@ def loop(equations: Equations, padded: bool, resets: bool = False, holds: bool =
         leaf: where(RESTART, int(leaf is FRESH), each) if resets else each
         for leaf, each in zip(leaves, carried, strict=True)
     }
-    updates = [*evaluate(equations.updates, seen, rebuilt), ZERO][: len(carried)]
+    updates = [*evaluate(sizes.updates, seen, rebuilt), ZERO][: len(carried)]
     output = updates[0]
     if padded:
         output = where(VALID, output, carried[0] if holds else 0)

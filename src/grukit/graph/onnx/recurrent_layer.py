@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from onnx import TensorProto
 
 from grukit.equations import Equations, Node
-from grukit.equations.nodes import MASK, evaluate, having, ordered
+from grukit.equations.nodes import evaluate, having, ordered
+from grukit.equations.sizes import Sizes
 from grukit.graph.onnx.loops import RESTART, VALID, Loop, loop
 from grukit.graph.onnx.node_builder import END, NodeBuilder
 from grukit.graph.onnx_nodes import Standard, standard
@@ -24,14 +25,13 @@ class LayerValues(NamedTuple):
     lengths: str = ""  # (batch,) int64
     mask: str = ""  # (time, batch, 1): a step with 0 keeps the states, and its output is the first of them
     resets: str = ""  # (time, batch, 1)
-    dropout: str = ""  # (directions, batch, hidden)
+    dropout: str = ""  # (directions, batch, `Sizes.mask`)
 
 
 @dataclass(frozen=True)
 class LayerLowering:
     equations: Equations  # with batch norms folded
-    shapes: Mapping[str, tuple[int, ...]]  # of the weights
-    state_sizes: Sequence[int]
+    sizes: Sizes
     reverse: tuple[bool, ...]
     needs_loop: bool  # The native nodes have no masks and no resets, and ONNX Runtime's have no float64.
 
@@ -42,14 +42,18 @@ class LayerLowering:
     def operands(self, weights: Sequence[Mapping[str, Any]], library: Any) -> list[Any]:
         """The weights of each direction, as the nodes take them. `library` is NumPy or torch."""
         if not self.native:
-            return [
-                own[symbol].T if own[symbol].ndim == 2 else own[symbol] for own in weights for symbol in self.shapes
-            ]
+            return [self._transposed(symbol, own[symbol]) for own in weights for symbol in self.sizes.shapes]
         matrices = self.equations.input_matrices[0], self.equations.recurrent_matrices[0]
         zeros = [library.zeros_like(weights[0][symbol]) for symbol in matrices]
         blocks = (self.native.blocks(own, (zeros[0], zeros[1], zeros[0][:, 0])) for own in weights)
         directions = [[library.concatenate(part) for part in each] for each in blocks]
         return [library.stack(part) for part in zip(*directions, strict=True)]
+
+    def _transposed(self, symbol: str, array: Any) -> Any:
+        """A block-diagonal matrix becomes (blocks, columns, rows)."""
+        if (blocks := self.sizes.blocks.get(symbol, 1)) > 1:
+            return array.reshape(blocks, -1, array.shape[1]).swapaxes(1, 2)
+        return array.T if array.ndim == 2 else array
 
     def emit(self, g: NodeBuilder, given: LayerValues) -> list[str]:
         """The output, (time, batch, directions × size), and then the final states."""
@@ -59,10 +63,10 @@ class LayerLowering:
         return [g.joined(outputs, 2), *(g.joined([g.Unsqueeze(each, [0]) for each in own], 0) for own in finals)]
 
     def _node(self, g: NodeBuilder, native: Standard, given: LayerValues) -> list[str]:
-        hidden, lengths = self.state_sizes[0], given.lengths and g.Cast(given.lengths, to=TensorProto.INT32)
+        hidden, lengths = self.sizes.states[0], given.lengths and g.Cast(given.lengths, to=TensorProto.INT32)
         inputs = [*given.inputs, *[*given.weights, ""][:3], lengths, *given.states]
         y, *finals = g.node(
-            native.operator, inputs, 1 + len(self.state_sizes), **native.attributes(hidden, self.reverse)
+            native.operator, inputs, 1 + len(self.sizes.states), **native.attributes(hidden, self.reverse)
         )
         if lengths and given.states:  # For a row without steps, ONNX Runtime returns zeros and not the given state.
             empty = g.Unsqueeze(g.Equal(given.lengths, 0), [1])
@@ -73,25 +77,28 @@ class LayerLowering:
 
     def _scan(self, g: NodeBuilder, direction: int, given: LayerValues) -> list[str]:
         reverse, flags = self.reverse[direction], self._flags(g, self.reverse[direction], given)
-        plan = loop(self.equations, VALID in flags, RESTART in flags, holds=bool(given.mask))
-        weights = dict(zip(self.shapes, given.weights[direction * len(self.shapes) :], strict=False))
-        cell = _CellNodes(plan, len(self.state_sizes), self.shapes, weights)
+        plan = loop(self.equations, self.sizes, VALID in flags, RESTART in flags, holds=bool(given.mask))
+        weights = dict(zip(self.sizes.shapes, given.weights[direction * len(self.sizes.shapes) :], strict=False))
+        cell = _CellNodes(plan, self.sizes, weights)
         inputs = {each: given.inputs[each.value or 0] for each in self.equations.nodes if each.op == "input"}
-        sequences = dict(zip(plan.ahead, cell.emit(g, plan.ahead, inputs), strict=True)) | flags
+        sequences = dict(zip(plan.ahead, cell.emit(g, plan.ahead, inputs, 2), strict=True)) | flags
 
         def filled(value: Any, size: int) -> str:
             return g.Expand(value, g.Concat(g.sizes(given.inputs[0], 1, 2), [size], axis=0))
 
-        start = [g.Gather(each, direction) for each in given.states] or [filled(0.0, each) for each in self.state_sizes]
+        start = [g.Gather(each, direction) for each in given.states] or [
+            filled(0.0, each) for each in self.sizes.states
+        ]
         if self.equations.uses("fresh"):
             start.append(filled(given.fresh or float(not given.states), 1))
         body, roots = g.inner(), [*plan.updates, plan.output]
         known = {each: body.input(g.name("step"), g.real, [None, None]) for each in (*plan.carried, *sequences)}
         likes = [known[each] for each in (*plan.carried, plan.carried[0])]
-        known |= {MASK: g.Gather(given.dropout, direction)} if given.dropout else {}
-        for root, value, like in zip(roots, cell.emit(body, roots, known), likes, strict=True):
+        for mask in self.sizes.masks:
+            known[mask] = g.Slice(g.Gather(given.dropout, direction), [0], [mask.value], [1])
+        for root, value, like in zip(roots, cell.emit(body, roots, known, 1), likes, strict=True):
             body.output(
-                g.name("next"), value if root in cell.wide else body.Expand(value, body.Shape(like)), [None, None]
+                g.name("next"), value if root in cell.by_row else body.Expand(value, body.Shape(like)), [None, None]
             )
         *finals, y = g.node(
             "Scan",
@@ -102,7 +109,7 @@ class LayerLowering:
             scan_input_directions=[int(reverse)] * len(sequences),
             scan_output_directions=[int(reverse)],
         )
-        return [y, *finals[: len(self.state_sizes)]]
+        return [y, *finals[: len(self.sizes.states)]]
 
     def _flags(self, g: NodeBuilder, reverse: bool, given: LayerValues) -> dict[Node, str]:
         """The loop's sequences that say which steps are valid, and which restart."""
@@ -120,25 +127,30 @@ class LayerLowering:
 class _CellNodes:
     """Emits the equations of one direction. `weights` names a value for each symbol, with matrices transposed."""
 
-    def __init__(
-        self, plan: Loop, states: int, shapes: Mapping[str, tuple[int, ...]], weights: Mapping[str, str]
-    ) -> None:
-        roots, self._shapes, self._weights = [*plan.updates, plan.output], shapes, weights
+    def __init__(self, plan: Loop, sizes: Sizes, weights: Mapping[str, str]) -> None:
+        roots, self._sizes, self._weights = [*plan.updates, plan.output], sizes, weights
         self._under_logarithm = any(each.op == "log" for each in ordered(roots))
-        # The values that have an entry for each row and unit. The others broadcast.
-        self.wide = having(
-            roots,
-            lambda each, args: each.op == "input" or each in plan.carried[:states] or (each.op != "mean" and any(args)),
-        )
+        # The values that have an entry for each row. The others are vectors or numbers, which broadcast.
+        self.by_row = having(roots, lambda each, args: each.op in ("input", "state", "mask") or any(args))
 
-    def emit(self, g: NodeBuilder, roots: Sequence[Node], known: dict[Node, str]) -> list[str]:
-        return evaluate(roots, known, lambda each, args: self._node(g, each, args))
+    def emit(self, g: NodeBuilder, roots: Sequence[Node], known: dict[Node, str], leading: int) -> list[str]:
+        """The inputs and states have `leading` axes before their features."""
+        return evaluate(roots, known, lambda each, args: self._node(g, each, args, leading * (each in self.by_row)))
 
-    def _node(self, g: NodeBuilder, node: Node, args: list[str]) -> str:
-        if node.op == "parameter":
-            return self._weights[node.value]
-        if node.op not in ("product", "mean"):
-            return g.pointwise(node, args, self._under_logarithm)
-        size = 1 if node.op == "mean" else self._shapes[node.value][-1]
-        operand = args[0] if node.args[0] in self.wide else g.Expand(args[0], [size])
-        return g.ReduceMean(operand, [-1]) if node.op == "mean" else g.MatMul(operand, self._weights[node.value])
+    def _node(self, g: NodeBuilder, node: Node, args: list[str], leading: int) -> str:
+        match node.op:
+            case "parameter":
+                return self._weights[node.value]
+            case "sized":
+                return g.Expand(args[0], [node.value])
+            case "mean":
+                return g.ReduceMean(args[0], [-1])
+            case "product":
+                return self._product(g, node.value, args[0] if leading else g.Expand(args[0], [1]), leading)
+        return g.pointwise(node, args, self._under_logarithm)
+
+    def _product(self, g: NodeBuilder, symbol: str, operand: str, leading: int) -> str:
+        blocks, (rows, depth), kept = self._sizes.blocks[symbol], self._sizes.shapes[symbol], [0] * leading
+        if blocks == 1:
+            return g.MatMul(operand, self._weights[symbol])
+        return g.Reshape(g.MatMul(g.Reshape(operand, [*kept, blocks, 1, depth]), self._weights[symbol]), [*kept, rows])

@@ -234,7 +234,7 @@ class _GraphLowering:
     def _layers(self, stack: RecurrentStack, masked: bool) -> list[tuple[LayerLowering, list[str]]]:
         stack, layers = stack.folded(), []
         for layer in range(stack.num_layers):
-            lowering = LayerLowering(stack.equations, stack.shapes(layer), stack.state_sizes, stack.reverse, masked)
+            lowering = LayerLowering(stack.equations, stack.sizes(layer), stack.reverse, masked)
             arrays = lowering.operands(stack.weights[layer * stack.directions : (layer + 1) * stack.directions], np)
             layers.append((lowering, [self.g.constant(each) for each in arrays]))
         return layers

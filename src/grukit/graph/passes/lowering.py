@@ -33,7 +33,7 @@ class Lowering:
     """A graph without a time axis becomes one whose every call is a tick."""
 
     def __init__(self, graph: Graph, precision: str) -> None:
-        self._graph, self._is_chain = graph, layers_of(graph) is not None
+        self._graph, self._precision, self._is_chain = graph, precision, layers_of(graph) is not None
         self.places = scans.state_places(graph)
         self._builder = builder = PhaseBuilder(precision, self.places[-1].stop if self.places else 0)
         self._unplaced, self._terms = iter(self.places), 0
@@ -113,6 +113,8 @@ class Lowering:
             case op.Scan(stack, along_time=True):
                 weights = sum(each.size for own in stack.weights for each in own.values())
                 in_blocks = True in stack.reverse or self._in_blocks(weights)
+                # The stages multiply by block-diagonal matrices only in float32.
+                in_blocks &= stack.equations.blocks == 1 or self._precision == "float32"
                 return scans.along_time(builder, operation, operands, next(self._unplaced), in_blocks)
             case op.Scan():
                 return scans.within_frame(builder, operation, operands)

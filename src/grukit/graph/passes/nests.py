@@ -239,18 +239,24 @@ class NestBuilder:
         result = self._write(self._nest(split, terms=terms.reshape(*split, -1), combine=combine), state(0))
         return np.expand_dims(result.reshape(sizes).transpose(np.argsort(kept)), tuple(axes))
 
-    def products(self, operand: View, matrices: Sequence[np.ndarray]) -> list[View]:
-        """Of one operand's last axis, as one nest."""
-        operand = np.broadcast_to(operand, (*operand.shape[:-1], matrices[0].shape[1]))
-        terms = self.in_one_buffer(operand).reshape(-1, 1, operand.shape[-1])
-        joined = self.product(terms, np.concatenate(matrices)).reshape(*operand.shape[:-1], -1)
-        return np.split(joined, np.cumsum([len(each) for each in matrices[:-1]], dtype=int), -1)
+    def products(self, operand: View, matrices: Sequence[np.ndarray], blocks: int = 1) -> list[View]:
+        """Of one operand's last axis, as one nest. A block-diagonal matrix stacks its blocks along axis 0."""
+        rows, depth = operand.shape[:-1], matrices[0].shape[1]
+        terms = self.in_one_buffer(np.broadcast_to(operand, (*rows, blocks * depth))).reshape(-1, blocks, depth)
+        by_block = np.concatenate([each.reshape(blocks, -1, depth) for each in matrices], 1)
+        joined = self.product(terms, by_block.reshape(-1, depth)).reshape(*rows, blocks, -1)
+        ends = np.cumsum([len(each) // blocks for each in matrices[:-1]], dtype=int)
+        return [each.reshape(*rows, -1) for each in np.split(joined, ends, -1)]
 
     def equations(
-        self, roots: Sequence[Node], leaves: Mapping[Node, View], weights: Mapping[str, np.ndarray] | None = None
+        self,
+        roots: Sequence[Node],
+        leaves: Mapping[Node, View],
+        weights: Mapping[str, np.ndarray] | None = None,
+        blocks: Mapping[str, int] | None = None,
     ) -> list[View]:
         """Expressions that may hold parameters, and products and reductions along the last axis."""
-        known, nodes, weights = dict(leaves), ordered(roots, leaves), weights or {}
+        known, nodes, weights, blocks = dict(leaves), ordered(roots, leaves), weights or {}, blocks or {}
         shapes = {node: view.shape for node, view in known.items()}
 
         def computed(node: Node) -> View:
@@ -264,9 +270,13 @@ class NestBuilder:
             if node.op == "parameter":
                 known[node] = self.constant(weights[node.value])
             elif node.op == "product" and node not in known:
+                count, depth = blocks.get(node.value, 1), weights[node.value].shape[1]
                 fellows = [each for each in nodes if each.op == "product" and each.args == node.args]
-                results = self.products(computed(node.args[0]), [weights[each.value] for each in fellows])
+                fellows = [e for e in fellows if (blocks.get(e.value, 1), weights[e.value].shape[1]) == (count, depth)]
+                results = self.products(computed(node.args[0]), [weights[each.value] for each in fellows], count)
                 known |= dict(zip(fellows, results, strict=True))
+            elif node.op == "sized":  # Whatever reads it broadcasts.
+                known[node] = computed(node.args[0])
             elif node.op in REDUCTIONS:
                 view = np.atleast_1d(computed(node.args[0]))
                 known[node] = self.reduce(view, "sum" if node.op == "mean" else "max", [view.ndim - 1])

@@ -37,6 +37,12 @@ def _input_leaves(equations: Equations, inputs: Sequence[View]) -> dict[Node, Vi
     return {each: inputs[each.value or 0] for each in equations.nodes if each.op == "input"}
 
 
+def _unsized(value: Node) -> Node:
+    while value.op == "sized":
+        (value,) = value.args
+    return value
+
+
 def _step(
     builder: PhaseBuilder,
     equations: Equations,
@@ -54,8 +60,8 @@ def _step(
     if mask is not None:
         known[flag := state(len(states))] = mask
         updates = [where(abs(flag) <= 0, state(index), each) for index, each in enumerate(updates)]
-    results = builder.equations(updates, known, weights)
-    unchanged = [update in known for update in updates]  # such a state would be read after it is overwritten
+    results = builder.equations(updates, known, weights, dict.fromkeys(equations.block_matrices, equations.blocks))
+    unchanged = [_unsized(update) in known for update in updates]  # They would be read after they are overwritten.
     return [
         np.broadcast_to(builder.copied(new) if same else new, old.shape)
         for new, old, same in zip(results, states, unchanged, strict=True)
@@ -80,13 +86,13 @@ def along_time(
             builder.store(builder.pointwise(where(state(0), state(1), state(2)), flag, own, start), own)
         builder.store(builder.constant(1), flag)
         stepped[0] = stepped[0]._replace(phase=max(stepped[0].phase, builder.phase))
-    if in_blocks and place.rows == 1 and len(stepped) == 1:
-        source = builder.contiguous(builder.joined(stepped)[0])
+    if in_blocks and place.rows == 1 and not scan.masked:
         for layer in range(stack.num_layers):
+            source = builder.contiguous(np.concatenate(builder.joined(stepped), -1))  # the inputs, side by side
             result = builder.buffer(stack.output_size)
             builder.add_stage(Recurrent(stack, layer, place, reads=[source], writes=[result]))
-            source = result
-        output = builder.here(source.view.reshape(*rows, -1))
+            stepped[0] = builder.here(result.view.reshape(*rows, -1))
+        output = stepped[0]
     else:
         output = _tick_by_tick(builder, stack, stepped, scan.masked, states, flag)
     return [output, *(Lowered(np.moveaxis(each, 0, -2), None, output.phase + 1) for each in states)]

@@ -55,7 +55,8 @@ class GraphModule(torch.nn.Module):
         """Return the output and the final state. Several inputs or outputs are dicts."""
         graph = self.graph
         if not isinstance(x, Mapping):
-            x = {graph.free_inputs[0].name: x}
+            names = [port.name for port in graph.free_inputs]
+            x = dict(zip(names, x if isinstance(x, tuple) and len(x) == len(names) > 1 else [x], strict=False))
         if not graph.timed and all(np.ndim(x.get(each.name, 0)) > len(each.axes) for each in graph.free_inputs[:1]):
             steps = []
             for step in range(len(x[graph.free_inputs[0].name])):

@@ -153,7 +153,11 @@ def recurrent_of(module: Any) -> plain_data.RecurrentStack:
     initial = tuple(map(array_of, getattr(stack, "initial_states", ()))) or None
     flip_output = getattr(stack, "flip_output", False)
     dropouts = stack.dropout, stack.recurrent_dropout
-    return plain_data.RecurrentStack(stack.equations, tuple(weights), stack.directions, flip_output, initial, *dropouts)
+    inputs = stack.input_size if isinstance(stack.input_size, tuple) else (stack.input_size,)
+    sizes = None if stack.equations.has_one_size else (inputs, stack.hidden_size)
+    return plain_data.RecurrentStack(
+        stack.equations, tuple(weights), stack.directions, flip_output, initial, *dropouts, declared_sizes=sizes
+    )
 
 
 def array_of(tensor: Tensor | None) -> Any:
@@ -204,7 +208,7 @@ def _layer_from(source: plain_data.RecurrentStack, batch_first: bool, made: dict
     equations = source.equations
     initial = None if source.initial is None else tuple(map(_tensor, source.initial))
     settings: dict[str, Any] = made | {
-        "input_size": source.input_size,
+        "input_size": source.input_sizes if len(source.input_sizes) > 1 else source.input_size,
         "hidden_size": source.hidden_size,
         "num_layers": source.num_layers,
         "batch_first": batch_first,
@@ -218,7 +222,8 @@ def _layer_from(source: plain_data.RecurrentStack, batch_first: bool, made: dict
     layer: Recurrent | None = None
     options, kind = dict(equations.options), LAYERS.get(equations.name)
     with suppress(CellError):  # the options only describe: a "custom" activation is none that can be passed
-        if kind and kind.cell.trace(**options).updates == equations.updates:
+        traced = kind.cell.trace(**options) if kind else None
+        if kind and traced and (traced.updates, traced.blocks) == (equations.updates, equations.blocks):
             layer = kind(**settings, **options)
     layer = (layer or Recurrent(equations, **settings)).to_empty(device="cpu")
     clear_options(layer)

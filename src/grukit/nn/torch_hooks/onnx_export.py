@@ -21,15 +21,14 @@ _layers = itertools.count()  # The names in one layer's nodes must differ from t
 
 def export(recurrence: Recurrence, call: Call) -> Results:
     """The results of `Backend.run` for a sequence."""
-    recurrence.equations.require_one_size("an ONNX export")
     if call.timeline.batch_sizes is not None:
         raise ArgumentError("ONNX has no packed sequences: to export, pass the layer a padded tensor and lengths")
     dtype, count, timeline = precision.accumulator(call.x.dtype), len(recurrence.layout), call.timeline
     arrays = [each.detach().to(dtype) for each in call.weights]
     weights = [by_symbol(recurrence.layout, arrays[start : start + count]) for start in range(0, len(arrays), count)]
-    double = dtype == torch.float64
+    x, sizes, double = call.x.detach().to(dtype), recurrence.sizes.inputs, dtype == torch.float64
     tensors = {  # by the fields of `LayerValues`
-        "inputs": [call.x.detach().to(dtype)],
+        "inputs": list(x.split(list(sizes), -1)) if len(sizes) > 1 else [x],
         "weights": _lowering(recurrence, double or timeline.resets is not None).operands(weights, torch),
         "states": [each.detach().to(dtype) for each in call.states],
         "lengths": [] if timeline.lengths is None else [timeline.lengths.to(call.x.device)],
@@ -47,13 +46,7 @@ def export(recurrence: Recurrence, call: Call) -> Results:
 def _lowering(recurrence: Recurrence, needs_loop: bool) -> Any:
     from grukit.graph.onnx.recurrent_layer import LayerLowering  # The exporters need the onnx package too.
 
-    equations = recurrence.equations
-    shapes = equations.shapes(recurrence.input_size, recurrence.hidden_size)
-    return LayerLowering(equations, shapes, _state_sizes(recurrence), recurrence.reverse, needs_loop)
-
-
-def _state_sizes(recurrence: Recurrence) -> tuple[int, ...]:
-    return (recurrence.hidden_size,) * len(recurrence.equations.states)
+    return LayerLowering(recurrence.equations, recurrence.sizes, recurrence.reverse, needs_loop)
 
 
 def _nodes(layer: str, opset: int) -> Any:
@@ -78,7 +71,7 @@ def _nodes(layer: str, opset: int) -> Any:
 def _placeholders(layer: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Only the shapes of the results reach the exported graph."""
     recurrence, x = Recurrence.from_key(json.loads(layer)[0]), tensors[0]
-    finals = [x.new_zeros(len(recurrence.reverse), x.shape[1], size) for size in _state_sizes(recurrence)]
+    finals = [x.new_zeros(len(recurrence.reverse), x.shape[1], size) for size in recurrence.sizes.states]
     return [x.new_zeros(x.shape[0], x.shape[1], recurrence.output_size), *finals]
 
 

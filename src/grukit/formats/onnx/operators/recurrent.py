@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -44,7 +45,10 @@ def traced_stack(b: TensorBuilder, call: Call) -> list[Tensor]:
 def scanned(
     b: TensorBuilder, stack: RecurrentStack, x: Tensor, lengths: Tensor | None, states: Sequence[Tensor | None]
 ) -> list[Tensor]:
-    """The output, (steps, rows, features) like x, and the final states, (layers × directions, rows, size)."""
+    """The output, (steps, rows, features) like x, and the final states, (layers × directions, rows, size).
+
+    A cell's several inputs lie side by side in x.
+    """
     along_time, (steps, rows, _) = x.is_time(0), x.frame.shape
     x.require_fixed(2)
     leading = (*[rows] * (rows > 1), *[steps] * (not along_time))
@@ -54,6 +58,9 @@ def scanned(
         return b.move(lambda i: np.broadcast_to(i, spread).swapaxes(0, 1).reshape((*leading, *features)), b.value(each))
 
     operands = [stepped(replace(x, frame=b.sequence_of(x), slope=0) if along_time else x, x.shape[2])]
+    if len(stack.input_sizes) > 1:
+        bounds = pairwise(accumulate(stack.input_sizes, initial=0))
+        operands = [b.move(operator.itemgetter((..., slice(*each))), operands[0]) for each in bounds]
     valid = _valid_steps(b, x, lengths) if lengths else None
     operands += [stepped(valid)] if valid else []
     stack, starts = _starts(b, stack, x, states)

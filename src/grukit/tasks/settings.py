@@ -115,6 +115,16 @@ def _columns(help: str) -> Any:
     return _option(f"{help} May be repeated.", "Data", typed_as=list[str], prepare=as_names, task_specific=True)
 
 
+def _quantiles(value: Any) -> list[float]:
+    try:
+        levels = [float(level) for level in (value.split(",") if isinstance(value, str) else _texts(value))]
+    except ValueError:
+        levels = []
+    if not (levels and all(0 < level < 1 for level in levels)):
+        raise ArgumentError(f"--quantiles takes numbers between 0 and 1, such as 0.05,0.95, not {value!r}")
+    return levels
+
+
 def _codec(name: Any) -> str:
     """Python's own name for an encoding. A byte-order mark is always understood."""
     try:
@@ -137,7 +147,7 @@ class Settings:
         split: The sizes of the training, validation and test parts, as three counts or three fractions.
         input, label, id, date, known: A column's name, or several names.
         encoding, sheet, header, decimal, missing, date_format: How files are written, where they do not show it.
-        every, horizon, attention: Options of single tasks.
+        every, horizon, season, context, quantiles, attention: Options of single tasks.
         cell: A cell's name, or a function with `@cell`.
         hidden, layers, dropout, bidirectional, blend: The rest of the model.
         batch, learning_rate, weight_decay, patience, epochs, minutes, seed: How it is trained, and for how long.
@@ -171,6 +181,18 @@ class Settings:
         task_specific=True,
     )
     horizon: int | None = _option("forecast: how many steps ahead.", "Data", task_specific=True, ge=1)
+    season: int | None = _option(
+        "forecast: the steps in one cycle, or 1 for none. Default: from the dates.", "Data", task_specific=True, ge=1
+    )
+    context: int | None = _option("forecast: how many past steps the model reads.", "Model", task_specific=True, ge=1)
+    quantiles: tuple[float, ...] | None = _option(
+        "forecast: the quantiles to give besides the median. Default: 0.1,0.9.",
+        "Model",
+        typed_as=str,
+        prepare=_quantiles,
+        task_specific=True,
+        max_length=99,
+    )
     encoding: str | None = _option("Default: UTF-8, UTF-16 or Windows-1252.", READING, prepare=_codec)
     sheet: str | None = _option("The sheet of a workbook. Default: the largest one that is visible.", READING)
     header: bool | None = _option("Whether a table's first full row names its columns.", READING)
@@ -279,6 +301,9 @@ class PredictOptions:
     )
     seed: int | None = _option("music, text: makes the sample repeatable.", task_specific=True, ge=0, le=MAX_SEED)
     beam: int | None = _option("translate: the width of the search.", task_specific=True, ge=1, le=100)
+    backtest: bool | None = _option(
+        "forecast: give past forecasts beside what happened, over the test part or the input.", task_specific=True
+    )
     run: Path | None = None  # the run's folder, if it has one, for the files that a task writes when there is no `out`
     overwrite: bool = False
 

@@ -1,7 +1,7 @@
 """What the trainer needs from a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -130,6 +130,13 @@ class Task(ABC, Generic[Data]):
     def trained_on(self, model: Any, data: Data) -> tuple[int, int] | None:
         """How many of these examples the model has learnt from, and how many there are; None if it cannot tell."""
         return None
+
+    def finish(self, model: Any, splits: Splits[Data], train_on: Callable[[Data], None]) -> dict[str, Any]:
+        """Change the model after it is scored and before it is saved, and return further entries for metrics.json.
+
+        `train_on(data)` trains `model` further, for half as many steps as led to its weights.
+        """
+        return {}
 
     def streamable(self, model: Any) -> torch.nn.Module | None:
         """The model in a form that `grukit.save` takes, or None if it has no such form."""

@@ -196,6 +196,7 @@ def _finish(record: RunRecord, trainer: Trainer, model: torch.nn.Module) -> Run:
         "threads": torch.get_num_threads(),
         "processes": trainer.processes.count,
     }
+    metrics |= task.finish(model, splits, partial(trainer.train_further, model))
     curves = pd.DataFrame(progress.history).set_axis(
         ["epoch", "seconds", "training_loss", f"valid_{task.chosen_by}"], axis=1
     )

@@ -150,6 +150,25 @@ class Trainer:
         progress.loss_count += count or 1.0
         self._measure_done()
 
+    @torch.enable_grad()
+    def train_further(self, model: torch.nn.Module, data: Any) -> None:
+        """Train the model that `fit` returned on other data, in this process alone and without validation.
+
+        It takes half as many steps as led to the model, since nothing is left to show when it starts to overfit.
+        """
+        task, progress = self.task, self.progress
+        steps = math.ceil(progress.history[progress.best]["epoch"] * len(self.batches) / 2)
+        optimiser = Optimiser(task, copy.deepcopy(model).train().requires_grad_(True))
+        rng = np.random.default_rng([task.settings.seed, progress.step])
+        torch.manual_seed(task.settings.seed)
+        batches = (rows for _ in range(steps) for rows in task.batches(data, rng))
+        for step, rows in zip(range(steps), batches, strict=False):
+            loss, count = task.loss(optimiser.model, data, rows)
+            rate = rate_factor(step, steps, step / steps)
+            if not optimiser.step(optimiser.gradients(loss), count or 1.0, rate, step):
+                raise self._diverged("gradient")
+        model.load_state_dict(optimiser.averaged.state_dict())
+
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint: all that `load_state_dict` needs to carry the run on."""
         return {"progress": asdict(self.progress), "optimiser": self.optimiser.state_dict(), "best": self.best_weights}

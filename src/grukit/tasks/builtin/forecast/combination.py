@@ -1,0 +1,73 @@
+"""The weighted mean of the network and exponential smoothing. Held-out rows set the weight and the intervals."""
+
+import math
+
+import numpy as np
+import scipy.special
+import torch
+
+from grukit.tasks.builtin.forecast.model import Forecaster
+from grukit.tasks.builtin.forecast.smoothing import smooth, smoothing_context
+from grukit.tasks.builtin.forecast.windows import Windows
+
+SHARES = np.linspace(0, 1, 21)
+SHARE_DOUBT = 0.15  # the standard deviation of the belief in the network's share, before any validation
+HALF_TRUST = 6  # with this many horizons of training windows, that belief is a quarter. With many it is a half.
+WIDTH_PRIOR = 5  # the independent values that it takes to correct an interval half of the way
+
+
+def network_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> np.ndarray:
+    """The median, the quantiles and the mean in the data's units, as (outputs, windows, horizon)."""
+    past, known, offset, size = data.batch(examples)
+    inputs = (torch.from_numpy(part).to(model.echo.device) for part in (past, known))
+    return offset + size * model(*inputs).cpu().double().numpy()
+
+
+def smoothing_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> np.ndarray:
+    """The same outputs from exponential smoothing, whose errors are taken to be normal."""
+    season, horizon = data.fitted["season"], data.fitted["horizon"]
+    middle, error = smooth(data.history(examples, smoothing_context(season)), season, horizon)
+    return (
+        data.future_effects(examples) + middle + error * scipy.special.ndtri([0.5, *model.levels, 0.5])[:, None, None]
+    )
+
+
+def combined_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> np.ndarray:
+    forecast, share = network_forecast(model, data, examples), float(model.share)
+    if share < 1:
+        forecast = share * forecast + (1 - share) * smoothing_forecast(model, data, examples)
+    forecast[1:-1] = forecast[0] + (forecast[1:-1] - forecast[0]) * model.widening.cpu().numpy()[examples[:, 1], 0]
+    return forecast
+
+
+def choose_share(model: Forecaster, data: Windows, chunks: list[np.ndarray]) -> None:
+    """Weigh the errors of each share against a prior belief, which decides alone where few rows are held out."""
+    errors = np.zeros(len(SHARES))
+    for examples in chunks:
+        network, smoothed = (method(model, data, examples)[0] for method in (network_forecast, smoothing_forecast))
+        unit = data.units[examples[:, :1], examples[:, 1:2]]
+        misses, step = (smoothed - data.future(examples)) / unit, (network - smoothed) / unit
+        errors += [np.nansum(abs(misses + share * step)) for share in SHARES]
+    trained = data.fitted["windows"] / data.fitted["horizon"]
+    prior = (SHARES - 0.5 * trained / (trained + HALF_TRUST)) / SHARE_DOUBT
+    evidence = _independent_values(data, data.examples) * np.log(errors + 1e-300)  # of errors with Laplace's law
+    model.share.fill_(SHARES[np.argmin(evidence + prior**2 / 2)])
+
+
+def widen(model: Forecaster, data: Windows, chunks: list[np.ndarray], cautious: bool) -> None:
+    """Scale each target's interval to hold its share of the values: only part of the way if `cautious` and few."""
+    model.widening.fill_(1)
+    parts = []
+    for examples in chunks:
+        (middle, lower, *_, upper, _), future = combined_forecast(model, data, examples), data.future(examples)
+        parts.append(abs(future - middle) / np.where(future > middle, upper - middle, middle - lower).clip(min=1e-200))
+    distances, targets = np.concatenate(parts), np.concatenate(chunks)[:, 1]
+    for target in np.unique(targets):
+        factor = np.nanquantile(distances[targets == target], model.levels[-1] - model.levels[0], method="higher")
+        count = _independent_values(data, data.examples[data.examples[:, 1] == target])
+        model.widening[target] = np.clip(factor, 1e-3, 1e3) ** (count / (count + WIDTH_PRIOR * cautious))
+
+
+def _independent_values(data: Windows, examples: np.ndarray) -> float:
+    """Windows share much of their errors with those that overlap them, and with other series' at the same time."""
+    return len(examples) / math.sqrt(data.fitted["horizon"] * len(np.unique(examples[:, :2], axis=0)))

@@ -14,6 +14,8 @@ SHARES = np.linspace(0, 1, 21)
 SHARE_DOUBT = 0.15  # the standard deviation of the belief in the network's share, before any validation
 HALF_TRUST = 6  # with this many horizons of training windows, that belief is a quarter. With many it is a half.
 WIDTH_PRIOR = 5  # the independent values that it takes to correct an interval half of the way
+WIDTH_ERROR = 0.6  # the standard error of that correction's logarithm from one value. No more than this is held back.
+LONG_SERIES, CLEAR_GAIN = 2000, 0.02  # with this many windows from each series, smoothing must gain this much to join
 
 
 def network_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> np.ndarray:
@@ -48,7 +50,12 @@ def choose_share(model: Forecaster, data: Windows, chunks: list[np.ndarray]) -> 
         unit = data.units[examples[:, :1], examples[:, 1:2]]
         misses, step = (smoothed - data.future(examples)) / unit, (network - smoothed) / unit
         errors += [np.nansum(abs(misses + share * step)) for share in SHARES]
-    trained = data.fitted["windows"] / data.fitted["horizon"]
+    fitted = data.fitted
+    is_long = fitted["windows"] >= LONG_SERIES * fitted["targets"] * len(fitted["ids"])
+    if is_long and errors.min() > (1 - CLEAR_GAIN) * errors[-1]:  # a gain this small may not outlast the period
+        model.share.fill_(1)
+        return
+    trained = fitted["windows"] / fitted["horizon"]
     prior = (SHARES - 0.5 * trained / (trained + HALF_TRUST)) / SHARE_DOUBT
     evidence = _independent_values(data, data.examples) * np.log(errors + 1e-300)  # of errors with Laplace's law
     model.share.fill_(SHARES[np.argmin(evidence + prior**2 / 2)])
@@ -65,7 +72,8 @@ def widen(model: Forecaster, data: Windows, chunks: list[np.ndarray], cautious: 
     for target in np.unique(targets):
         factor = np.nanquantile(distances[targets == target], model.levels[-1] - model.levels[0], method="higher")
         count = _independent_values(data, data.examples[data.examples[:, 1] == target])
-        model.widening[target] = np.clip(factor, 1e-3, 1e3) ** (count / (count + WIDTH_PRIOR * cautious))
+        change, doubt = math.log(np.clip(factor, 1e-3, 1e3)), cautious * WIDTH_ERROR / math.sqrt(count)
+        model.widening[target] = math.exp(change - np.clip(change * WIDTH_PRIOR / (count + WIDTH_PRIOR), -doubt, doubt))
 
 
 def _independent_values(data: Windows, examples: np.ndarray) -> float:

@@ -107,7 +107,7 @@ def test_uneven_gaps_and_missing_readings_are_learnt_from(cell):
         np.cumsum(rng.integers(5, 20, 1800) * (1 + 3 * (kind == 1))), "min"
     )
     frame.loc[(kind == 2) & (rng.random(1800) < 0.6), "pulse"] = np.nan
-    run = tasks.train("classify", frame, id="patient", cell=cell, blend=False, **QUICK)
+    run = tasks.train("classify", frame, id="patient", cell=cell, layers=2, blend=False, **QUICK)
     assert run.metrics["test"]["accuracy"] > 0.85
 
 

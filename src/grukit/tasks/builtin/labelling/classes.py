@@ -18,19 +18,32 @@ from grukit.tasks.builtin.labelling.task import LabelledInputs, Labelling
 from grukit.tasks.data.examples.columns import Target
 from grukit.tasks.data.examples.examples import Examples
 from grukit.tasks.data.messages import first_few, tell_user
+from grukit.tasks.data.splits import Splits
 from grukit.tasks.task import Scores
 
 UNSEEN = -1  # the class of a label that training never had
 SMOOTHING = 0.05
 BLEND_SPREAD = 0.35  # how far, as a logarithm, a factor is expected to lie from its share of its own model's best
+FEW = 200  # validation examples
 CONFUSED_CLASSES = 100  # the confusion matrix has the commonest classes only
 
 
 class Classify(Labelling):
     target: ClassVar[Target] = "class"
     pooling = "peak"
-    metric = chosen_by = "accuracy"
+    metric = "accuracy"
     baseline_name = "the commonest class"
+
+    @property
+    def chosen_by(self) -> str:  # type: ignore[override]
+        return self.fitted.get("chosen_by", "accuracy")
+
+    def prepare(self) -> Splits[LabelledInputs]:
+        """Accuracy on a few examples is too coarse to pick an epoch by. On texts, the loss picks too early a one."""
+        splits = super().prepare()
+        if self.run_format > 1 and self.fitted["kind"] == "array" and 0 < (splits.valid.flat_targets >= 0).sum() < FEW:
+            self.fitted["chosen_by"] = "log_loss"
+        return splits
 
     def fit_labels(self, train: Examples) -> None:
         spellings: dict[str, Counter[str]] = {}

@@ -26,11 +26,15 @@ class Labeller(torch.nn.Module):
         super().__init__()
         self.encoder, self.pooling, self.linear = encoder, pooling, linear
         self.directions = 1 + (settings.bidirectional is not False)
-        self.inputs = 3 if settings.cell == GRUD and getattr(encoder, "has_gaps", False) else 1
-        sizes = (encoder.size // 3,) * 3 if self.inputs == 3 else encoder.size, settings.hidden, settings.layers
-        self.recurrent = recurrent(
-            settings.cell, *sizes, settings.dropout, batch_first=True, bidirectional=self.directions == 2
-        )
+        layout = {"batch_first": True, "bidirectional": self.directions == 2}
+        cell, size, layers, self.upper = settings.cell, encoder.size, settings.layers, None
+        self.inputs = 3 if cell == GRUD and getattr(encoder, "has_gaps", False) else 1
+        if self.inputs == 3:  # only the first layer has gaps to fill, so any above it are plain GRUs
+            size, layers, above = (size // 3,) * 3, 1, layers - 1
+            if above:
+                width = self.directions * settings.hidden
+                self.upper = recurrent("gru", width, settings.hidden, above, settings.dropout, **layout)
+        self.recurrent = recurrent(cell, size, settings.hidden, layers, settings.dropout, **layout)
         self.dropout = Dropout(settings.dropout)
         self.output = torch.nn.Linear(self.directions * settings.hidden * (1 + (pooling == "level")), outputs)
 
@@ -39,6 +43,8 @@ class Labeller(torch.nn.Module):
 
     def decide(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         states, final = self.recurrent(x.chunk(self.inputs, dim=2) if self.inputs > 1 else x, lengths=lengths)
+        if self.upper is not None:
+            states, final = self.upper(self.dropout(states), lengths=lengths)
         if self.pooling == "peak":  # the states are zero in the padding, so after the relu it has no effect
             states = states.max(dim=1).values.relu()
         elif self.pooling == "level":

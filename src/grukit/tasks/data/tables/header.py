@@ -23,7 +23,9 @@ def find_table(rows: CellRows, options: TableOptions, expect: Collection[str]) -
     start = next((n for n, cell in enumerate(cells[:, 0]) if not f"{cell} ".startswith(COMMENT) or cell == "#"), 0)
     first = start + int((widths[start:] >= usual(widths[start:])).argmax())  # titles are narrower than the table
     is_data = _is_data(cells[first].tolist(), cells[first + 1 : first + SAMPLE_ROWS], expect)
-    if first and _lacks_a_name_for_row_names(rows, first) and (is_data or cells[first, 0] == "1"):
+    is_new = options.run_format > 1  # a run of format 1 keeps the header that it was trained with
+    is_data = is_data or (is_new and _has_values(cells[first].tolist(), cells[first + 1 : first + 6], expect))
+    if is_new and first and _lacks_a_name_for_row_names(rows, first) and (is_data or cells[first, 0] == "1"):
         cells[first - 1] = ["", *cells[first - 1, :-1]]
         rows.counts[first - 1] += 1
         first, is_data = first - 1, False
@@ -37,7 +39,7 @@ def find_table(rows: CellRows, options: TableOptions, expect: Collection[str]) -
             f"{rows.path}: line {rows.lines[first]} is data and no header, so the columns are called 1, 2 and so on. "
             "If it is a header, add --header."
         )
-    header = range(first, first) if is_data else _header_rows(cells, first)
+    header = _header_rows(cells, first) if is_new and not is_data else range(first, first + (not is_data))
     last = len(cells)
     if widths[-1] == 1 < usual(widths) and _hold_values(cells[header.stop :, :1])[0]:
         while last > header.stop + 1 and widths[last - 1] == 1 and not _is_value(cells[last - 1, 0]):
@@ -140,15 +142,20 @@ def _is_data(cells: list[str], below: np.ndarray, expect: Collection[str]) -> bo
     for cell, column in zip(cells, below.T.tolist(), strict=True):
         file = FILE_NAME.fullmatch(cell)
         same_type = bool(column and file and column[0].endswith(file[1]))
-        same_code = re.search(r"[^\W\d]\d\d", cell) and {_shape(cell)} == {*map(_shape, column[:5])}  # LJ001-0001
-        alike.append(bool(cell and column.count(cell) > 1) or same_type or bool(same_code))
+        alike.append(bool(cell and column.count(cell) > 1) or same_type)
         if cell.casefold() in expect and not alike[-1]:
             return False
-    return any(alike) or any(re.fullmatch(r"-?\d+\.\d{2,}|\d{4}-\d\d-\d\d[ T].*", cell) for cell in names)
+    return any(alike)
 
 
-def _shape(cell: str) -> str:
-    return re.sub(r"\d", "0", cell)
+def _has_values(cells: list[str], below: np.ndarray, expect: Collection[str]) -> bool:
+    """Whether a first row has what is no name: a decimal, a time, or a code like those below it, as in LJ001-0001."""
+    for cell, column in zip(cells, below.T, strict=True):
+        shapes = {re.sub(r"\d", "0", text) for text in (cell, *column)}
+        is_code = len(column) and re.search(r"[^\W\d]\d\d", cell) and len(shapes) == 1
+        if is_code or re.fullmatch(r"-?\d+\.\d{2,}|\d{4}-\d\d-\d\d[ T].*", cell):
+            return not any(name.casefold() in expect for name in cells)
+    return False
 
 
 def _is_total(cells: np.ndarray) -> bool:

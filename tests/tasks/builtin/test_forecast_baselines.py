@@ -3,7 +3,7 @@ import pytest
 import scipy.signal
 
 from grukit.tasks.builtin.forecast.regression import fit_effects
-from grukit.tasks.builtin.forecast.smoothing import smooth
+from grukit.tasks.builtin.forecast.smoothing import median_forecast, smooth
 
 
 @pytest.mark.parametrize("season", [4, 7])
@@ -29,6 +29,15 @@ def test_smoothing_is_near_the_best_forecast_of_its_own_model(rate):
     forecast, error = smooth(values[:, :150], 1, 6)
     assert abs(values[:, 150:] - forecast).mean() < 1.05 * abs(values[:, 150:] - levels[:, 149:150]).mean()
     assert (abs(values[:, 150:] - forecast) < 1.2816 * error).mean() == pytest.approx(0.8, abs=0.04)
+
+
+def test_steady_growth_is_carried_on_in_proportion_unless_the_series_touches_zero():
+    growth = 1.02 ** np.arange(72)
+    past = np.stack([growth[:60], growth[:60] - 1])
+    mean = smooth(past, 1, 12)[0]
+    median = median_forecast(past, 1, mean)
+    assert abs(median[0] - growth[60:]).mean() < 0.7 * abs(mean[0] - growth[60:]).mean()
+    np.testing.assert_array_equal(median[1], mean[1])
 
 
 def test_an_effect_is_found_and_an_input_that_only_drifts_gets_none():

@@ -7,7 +7,7 @@ import scipy.special
 import torch
 
 from grukit.tasks.builtin.forecast.model import Forecaster
-from grukit.tasks.builtin.forecast.smoothing import smooth, smoothing_context
+from grukit.tasks.builtin.forecast.smoothing import median_forecast, smooth, smoothing_context
 from grukit.tasks.builtin.forecast.windows import Windows
 
 SHARES = np.linspace(0, 1, 21)
@@ -28,10 +28,10 @@ def network_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> 
 def smoothing_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> np.ndarray:
     """The same outputs from exponential smoothing, whose errors are taken to be normal."""
     season, horizon = data.fitted["season"], data.fitted["horizon"]
-    middle, error = smooth(data.history(examples, smoothing_context(season)), season, horizon)
-    return (
-        data.future_effects(examples) + middle + error * scipy.special.ndtri([0.5, *model.levels, 0.5])[:, None, None]
-    )
+    past = data.history(examples, smoothing_context(season))
+    mean, error = smooth(past, season, horizon)
+    quantiles = median_forecast(past, season, mean) + error * scipy.special.ndtri([0.5, *model.levels])[:, None, None]
+    return data.future_effects(examples) + np.concatenate([quantiles, mean[None]])
 
 
 def combined_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from grukit.tasks.settings import Settings
 PATCHES = 20  # the number of past patches that the model reads, where the series is long enough
 MAX_SEASON = 1000
 MIN_ROWS = 8
+MANY_SERIES = 30
 QUANTILES = (0.1, 0.9)
 
 
@@ -36,8 +37,8 @@ def fit_shape(settings: Settings, data: list[Series], ends: np.ndarray, run_form
         season = 1
     horizon = settings.horizon or (season if season > 1 else min(10, longest // 4))
     patch = season * math.ceil(horizon / (PATCHES * season))
-    # One series must leave most of its rows to cut windows from. Many series give enough windows anyway.
-    reach = int(np.quantile([len(part) for part in parts], 0.75)) // (2 if len(parts) > 1 else 3)
+    # A few series must leave most of their rows to cut windows from. Many series give enough windows anyway.
+    reach = int(np.quantile([len(part) for part in parts], 0.75)) // (1 if len(parts) >= MANY_SERIES else 3)
     patches = math.ceil(settings.context / patch) if settings.context else max(1, min(PATCHES, reach // patch))
     if settings.context and settings.context % patch:
         tell_user(f"the model reads {patch} steps at a time, so --context is rounded up to {patch * patches}.")

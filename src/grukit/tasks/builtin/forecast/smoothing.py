@@ -17,6 +17,7 @@ THETA_SHARE = 0.75  # the rest goes to the damped trend
 STRIDE = 8  # the steps over which a change is taken, to judge how steady a trend is
 LEAST_DRIFT, HALF_DRIFT = 0.25, 5  # the least share of the slope in Theta, and the evidence that adds half of the rest
 LEADS, FAR_SHARE = 16, 0.7  # a window holds this many leads, and errors at the lead weigh this much in its likelihood
+CLEAR_OF_ZERO = 0.05  # the least value, as a share of the mean, in a window whose logarithms are smoothed too
 DOUBT = 0.5  # the error of the trend, as a share of the past slope
 FEW_VALUES = 6  # errors of fit understate those of forecasts, by about this many values' share of a window
 
@@ -44,6 +45,19 @@ def smooth(past: np.ndarray, season: int, horizon: int) -> tuple[np.ndarray, np.
     forecast, error = _level_and_trend((adjusted - centre) / size, horizon)
     ahead = factors[:, steps:]
     return (centre + size * forecast) * ahead + shifts[:, steps:], size * error * ahead / np.sqrt(freedom)
+
+
+def median_forecast(past: np.ndarray, season: int, mean: np.ndarray) -> np.ndarray:
+    """Average `smooth`'s forecast with that of the logarithms, in windows that stay well above 0.
+
+    Such series tend to grow in proportion to their size, and to have their median below their mean.
+    """
+    median, rows = mean.copy(), ~(past <= CLEAR_OF_ZERO * abs(_mean(past))).any(axis=1)
+    if rows.any():
+        logarithm = smooth(np.log(past[rows]), season, mean.shape[1])[0]
+        most = 2 * np.maximum(mean[rows], np.nan_to_num(past[rows]).max(axis=1, keepdims=True))  # no runaway growth
+        median[rows] = (mean[rows] + np.exp(np.minimum(logarithm, np.log(most + 1e-300)))) / 2
+    return median
 
 
 def _mean(values: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:

@@ -219,6 +219,29 @@ def test_known_inputs_must_reach_into_the_future(chain, chain_run, caplog):
     assert "'3' ends early" in caplog.text
 
 
+def test_a_plan_of_future_rows_follows_the_runs_data(chain, chain_run):
+    plan = chain.groupby("shop").tail(7)
+    for given in (plan, plan[["shop", "day", "price"]]):
+        pd.testing.assert_frame_equal(chain_run.predict(given), chain_run.predict(), rtol=1e-3)
+    with pytest.raises(DataError, match="one step after 2020-07-18"):
+        chain_run.predict(plan[1:])
+
+
+def test_a_known_column_may_hold_words(shop, caplog):
+    events = np.random.default_rng(0).choice(["", "", "", "Fair", "strike"], 600)
+    truth = shop["sales"] + 30 * (events == "Fair") - 50 * (events == "strike")
+    run = train("forecast", shop[["date"]].assign(sales=truth, event=events), known="event", **QUICK)
+    plan = pd.DataFrame({"date": pd.date_range("2021-08-23", periods=4), "event": ["fair", None, "strike", "flood"]})
+    expected = weekly(np.arange(600, 604)) + np.array([30, 0, -50, 0])
+    np.testing.assert_allclose(run.predict(plan)["sales"], expected, atol=3)
+    assert "'flood' in column 'event' is new" in caplog.text
+
+
+def test_an_array_is_a_series(shop):
+    run = train("forecast", shop["sales"].to_numpy(), **QUICK)
+    np.testing.assert_allclose(run.predict(shop["sales"][:300].tolist())["value"], weekly(np.arange(300, 307)), atol=3)
+
+
 def test_all_ids_are_cut_at_one_date_and_nothing_later_reaches_training(chain, tmp_path):
     options = {"id": "shop", "label": "sales", "known": "price", "split": (120, 40, 40)}
     later = chain["day"] >= pd.Timestamp("2020-01-01") + pd.Timedelta(days=120)
@@ -310,7 +333,8 @@ def test_flat_sparse_and_tiny_series_get_finite_forecasts():
     frame = pd.concat(pd.DataFrame({"item": name, "sold": values}) for name, values in kinds.items())
     run = train("forecast", frame.reset_index(drop=True), id="item", horizon=3, **QUICK)
     forecast = run.predict().set_index("item")
-    assert np.isfinite([*forecast.to_numpy().flat, *run.metrics["test"].values()]).all()
+    assert forecast.loc["one", "sold_lower"].isna().all()
+    assert np.isfinite([*forecast.drop("one").to_numpy().flat, *run.metrics["test"].values()]).all()
     np.testing.assert_allclose(forecast["sold"].groupby("item").max()[list(kinds)], [0, 7, 0, 3], atol=0.1)
 
 

@@ -76,6 +76,7 @@ class Forecaster(torch.nn.Module):
         self.register_buffer("coefficients", torch.zeros(shape, dtype=torch.float64), persistent=shape[2] > 0)
         if run_format > 1:  # with these, a run needs none of its data
             self.forecast, self.history, self.backtest = StoredTable(), StoredTable(), StoredTable()
+        self.tails = StoredTable() if known else None  # each id's last rows, for a plan to follow
 
     def forward(self, past: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
         """Map a `Batch` to (outputs, batch, horizon): the median, the quantiles at `levels`, and the mean."""

@@ -19,6 +19,7 @@ from grukit.tasks.settings import PredictOptions
 
 PLOTTED = 12  # the most series in a plot
 PLOT_KIND = "forecast"
+FEWEST_VALUES = 3  # fewer show no spread from which to make an interval
 DIGITS = 5  # the decimals that are kept, after the first of the series' standard deviation
 
 
@@ -33,10 +34,12 @@ def forecast_table(model: Forecaster, data: Windows, starts: np.ndarray, backtes
     forecast = np.concatenate([combined_forecast(model, data, chunk) for chunk in data.chunks(examples)], axis=1)
     for row, (number, target, origin) in enumerate(examples):
         past = data.spans[number].series.values[:origin, target]
-        unsigned = data.fitted["unsigned"][target] and not (past < 0).any()
+        unsigned = (data.fitted["unsigned"][target] or data.spans[number].series.id) and not (past < 0).any()
         digits = DIGITS - int(np.floor(np.log10(data.units[number, target])))
         values = forecast[:, row].clip(min=0 if unsigned else -np.inf).round(digits) + 0.0  # the sum has no -0
         forecast[:, row] = np.nan if np.isnan(past).all() else values
+        if (~np.isnan(past)).sum() < FEWEST_VALUES:
+            forecast[1:-1, row] = np.nan
     outputs = [forecast[0], forecast[1], forecast[-2], *forecast[-1:][: bool(model.skew)], *forecast[2:-2]]
     values = np.stack(outputs + [data.future(examples)] * backtest, axis=2).reshape(len(starts), targets, horizon, -1)
     rows = values.transpose(0, 2, 1, 3)[np.arange(horizon) < starts[:, 2:]].reshape(-1, targets * values.shape[3])

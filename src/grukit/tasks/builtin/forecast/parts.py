@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from grukit.errors import ArgumentError, DataError
 from grukit.tasks.data.messages import first_few, tell_user
@@ -11,7 +12,7 @@ from grukit.tasks.data.splits import split_sizes
 from grukit.tasks.data.tables.series import Series, read_series
 from grukit.tasks.data.tables.table import TableOptions
 from grukit.tasks.data.tables.time_grid import Spacing, format_times
-from grukit.tasks.settings import Settings, Source
+from grukit.tasks.settings import InMemory, Settings, Source
 
 HELD_OUT = (0.1, 0.2)
 
@@ -34,6 +35,32 @@ def key(series: Series) -> str:
     return ", ".join(map(str, series.id.values()))
 
 
+def tail(series: Series, steps: int) -> np.ndarray:
+    """The last observed rows of a series, with each one's time as a number in a first column."""
+    rows = np.arange(max(0, series.observed - steps), series.observed)
+    return np.column_stack([series.grid.at(rows).astype(float), series.values[rows]])
+
+
+def _after(tail: np.ndarray, plan: Series, source: Source) -> Series:
+    grid = plan.grid
+    if plan.date_columns and not np.isclose(grid.at(np.array([-1])).astype(float)[0], tail[-1, 0], rtol=1e-13):
+        last = format_times(tail[-1:, 0].astype(grid.at(np.array([0])).dtype))[0]
+        raise DataError(
+            f"{f'{key(plan)} in ' * bool(plan.id)}{source} has future rows only, so it must start one step after "
+            f"{last}, where the run's data ends. Otherwise give the past rows too."
+        )
+    start = grid.start - len(tail) * grid.spacing.step if plan.date_columns else tail[0, 0]
+    return replace(plan, values=np.concatenate([tail[:, 1:], plan.values]), grid=replace(grid, start=start))
+
+
+def _as_frame(source: InMemory) -> pd.DataFrame:
+    values = np.asarray(source.content, object)
+    if values.ndim not in (1, 2):
+        raise DataError(f"{source} has the shape {values.shape}. Give (steps,) or (steps, series), or a DataFrame.")
+    names = ["value"] if values.ndim == 1 else [f"value{number}" for number in range(values.shape[1])]
+    return pd.DataFrame(values, columns=names).infer_objects()
+
+
 @dataclass(frozen=True)
 class SeriesReader:
     """Reads DATA and later files. All but `first` and `ends` need the columns and the sizes in `fitted`."""
@@ -52,16 +79,16 @@ class SeriesReader:
         targets, inputs = (settings.label, settings.input or ()) if settings.label else (settings.input, ())
         if both := {name.casefold() for name in known} & {name.casefold() for name in (*(targets or ()), *inputs)}:
             raise ArgumentError(f"{first_few(sorted(both))} is given to --known and to --label or --input: choose one")
-        return self._series(settings.data, targets, (*inputs, *dict.fromkeys(known)))
+        return self._series(settings.data, targets, inputs)
 
-    def later(self, source: Source) -> list[Series]:
-        """Read a table with the columns and the spacing of DATA."""
+    def later(self, source: Source, tails: dict[str, np.ndarray] | None = None) -> list[Series]:
+        """Read a table with the columns and the spacing of DATA. A series of future rows only follows its `tail`."""
         fitted = self.fitted
         columns, targets = fitted["columns"], fitted["targets"]
         stored = Spacing(*fitted["spacing"]) if "spacing" in fitted else None
-        found = self._series(
-            source, columns[:targets], columns[targets:], date_order=fitted["date_order"], spacing=stored
-        )
+        inputs = columns[targets : len(columns) - fitted.get("known", 0)]
+        earlier = {"date_order": fitted["date_order"], "spacing": stored, "words": fitted.get("words", {})}
+        found = self._series(source, columns[:targets], inputs, tails, **earlier)
         spacing = found[0].grid.spacing
         if spacing.unit and spacing.interval != fitted["interval"] and fitted["date_columns"]:
             raise DataError(
@@ -130,9 +157,19 @@ class SeriesReader:
         alone = len(spans) == 1 and spans[0].start == self.on_its_own(spans[0].series).start
         return Part(spans, f"{source}" + f", after the {spans[0].start} rows that are looked back on," * alone)
 
-    def _series(self, source: Source, targets: Any, covariates: Any, **stored: Any) -> list[Series]:
+    def _series(
+        self, source: Source, targets: Any, inputs: Any, tails: dict[str, np.ndarray] | None = None, **stored: Any
+    ) -> list[Series]:
         layout = {name: getattr(self.settings, name) for name in ("id", "date", "date_format", "every")}
-        found = read_series(source, targets, covariates, options=self.options, **layout, **stored)
+        if isinstance(source, InMemory) and isinstance(source.content, np.ndarray | list):
+            source = replace(source, held=_as_frame(source))
+        known = self.settings.known or ()
+        found = read_series(source, targets, inputs, known=known, options=self.options, **layout, **stored)
+        if tails:
+            found = [
+                each if each.observed or key(each) not in tails else _after(tails[key(each)], each, source)
+                for each in found
+            ]
         kept = [series for series in found if self.length(series)]
         if not kept:
             raise DataError(

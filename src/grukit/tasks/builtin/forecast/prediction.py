@@ -9,8 +9,9 @@ import pandas as pd
 
 from grukit.errors import ArgumentError, DataError
 from grukit.tasks.builtin.forecast.model import Forecaster
-from grukit.tasks.builtin.forecast.output import forecast_table, history_table
-from grukit.tasks.builtin.forecast.parts import SeriesReader, Span, key
+from grukit.tasks.builtin.forecast.output import FEWEST_VALUES, forecast_table, history_table
+from grukit.tasks.builtin.forecast.parts import SeriesReader, Span, key, tail
+from grukit.tasks.builtin.forecast.smoothing import smoothing_context
 from grukit.tasks.builtin.forecast.windows import Windows
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.tables.series import Series
@@ -26,7 +27,7 @@ class Predictor:
         """The forecast from the end of each series, and the rows before it that a plot shows."""
         reader, settings = self.reader, self.reader.settings
         if source:
-            return self._from_ends(reader.later(source), source)
+            return self._from_ends(reader.later(source, self._tails()), source)
         found = [isinstance(path, str) and os.path.exists(path) for path in settings.sources.values()]
         if all(found) or reader.options.run_format == 1:  # the files may have grown since training
             return self._from_ends(reader.own_series(), settings.data)
@@ -37,6 +38,11 @@ class Predictor:
         return table, self.model.history.read()
 
     def store_forecast(self, data: Sequence[Series]) -> None:
+        if self.model.tails:
+            steps = max(self.reader.fitted["context"], smoothing_context(self.reader.fitted["season"]))
+            self.model.tails.write(
+                pd.concat(pd.DataFrame(tail(series, steps)).assign(id=key(series)) for series in data)
+            )
         if any(map(self._known_steps, data)):
             table, history = self._from_ends(data, self.reader.settings.data)
             self.model.forecast.write(table)
@@ -79,8 +85,15 @@ class Predictor:
             raise DataError(f"{source}: the column '{name}' has no values to forecast from.")
         if count := empty.any(axis=1).sum():
             tell_user(f"{source}: {count:,} series have a column with no values, which gets no forecast.")
+        if young := [key(span.series) or str(source) for span in spans if span.start < FEWEST_VALUES]:
+            tell_user(f"{first_few(young)}: a series of fewer than {FEWEST_VALUES} values gets no interval.")
         windows = Windows.of(fitted, spans, self.model.effects)
         return forecast_table(self.model, windows, np.array(starts), backtest=False), history_table(windows)
+
+    def _tails(self) -> dict[str, np.ndarray]:
+        if not self.model.tails or (table := self.model.tails.read()) is None:
+            return {}
+        return {name: rows.iloc[:, :-1].to_numpy() for name, rows in table.groupby(table.columns[-1])}
 
     def _known_steps(self, series: Series) -> int:
         """The steps of the horizon for which a series has all its known inputs."""
@@ -91,6 +104,6 @@ class Predictor:
 
     def _no_future(self, source: Source) -> DataError:
         return DataError(
-            f"{source} has no future values of {first_few(self.reader.settings.known or ())}. Give `predict` the past "
-            f"rows and {self.reader.fitted['horizon']} more, which hold these values and leave the others empty."
+            f"{source} has no future values of {first_few(self.reader.settings.known or ())}. Give `predict` a table "
+            f"that has them for the next {self.reader.fitted['horizon']} steps, alone or below the past rows."
         )

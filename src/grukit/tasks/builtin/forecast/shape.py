@@ -61,7 +61,7 @@ def fit_shape(settings: Settings, data: list[Series], ends: np.ndarray, run_form
         return fitted
     daily = spacing.interval in ("1 day", "1 working day") and season < YEAR / 2
     spans = (series.grid.at(np.array([0, end])) for series, end in zip(data, ends[:, 2], strict=True))
-    return fitted | {"known": len({*(settings.known or ())}), "yearly": daily and any(map(spans_years, spans))}
+    return fitted | {"known": first.known, "words": first.words, "yearly": daily and any(map(spans_years, spans))}
 
 
 def quantile_levels(settings: Settings) -> list[float]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ MAX_STEPS_PER_ROW = 10  # sparser rows are not taken for an even series with gap
 SPREADSHEET_EPOCH = np.datetime64("1899-12-30", "us")
 SERIAL_NAME = re.compile("date|stamp|^(month|week|day)$", re.IGNORECASE)  # columns that may hold serial dates
 ROW_NUMBERS = ("no", "no.", "nr", "id", "index", "row", "#")
+MAX_WORDS = 100  # in a --known column of text, where each word becomes an input of its own
 MAX_VALUE = 1e100  # its square still sums in float64
 
 
@@ -35,6 +36,8 @@ class Series:
     date_columns: list[str]
     date_order: str | None
     id: dict[str, object]  # the value of each --id column
+    known: int  # the number of last columns whose future is known
+    words: dict[str, list[str]]  # for known columns of text: the words that have each become a column of 0 and 1
 
     @property
     def observed(self) -> int:
@@ -55,6 +58,8 @@ def read_series(
     targets: Sequence[str] | None = None,
     covariates: Sequence[str] = (),
     *,
+    known: Sequence[str] = (),
+    words: dict[str, list[str]] | None = None,
     id: Sequence[str] | None = None,
     date: Sequence[str] | None = None,
     date_format: str | None = None,
@@ -63,13 +68,17 @@ def read_series(
     spacing: Spacing | None = None,
     options: TableOptions = DEFAULT_OPTIONS,
 ) -> list[Series]:
-    """Read the `targets`, which by default are all other columns of numbers, and after them the `covariates`.
+    """Read the `targets`, which by default are all other columns of numbers, then `covariates` and `known`.
 
-    There is one `Series` for each id, or one in all. `date_order` and `spacing` are those of an earlier file.
+    There is one `Series` for each id, or one in all. `date_order`, `spacing` and `words` are those of an earlier file.
+    A later file may be a plan, which has the `known` columns and no target.
     """
     expected = [name.casefold() for name in (*DATE_NAMES, *DATE_PARTS, *(targets or ()), *(date or ()), *(id or ()))]
-    table = read_table(source, expected, options)
-    ids, extra = [table.find(name) for name in id or ()], [table.find(name) for name in covariates]
+    table = read_table(source, [*expected, *map(str.casefold, known)], options)
+    if known and targets and words is not None and not table.named([name.casefold() for name in targets]):
+        table = replace(table, cells=table.cells.assign(**dict.fromkeys([*targets, *covariates], np.nan)))
+    known = list(dict.fromkeys(map(table.find, known)))
+    ids, extra = [table.find(name) for name in id or ()], [*map(table.find, covariates), *known]
     dated = [table.find(name) for name in date] if date else [n for n in date_columns(table) if n not in ids]
     if not dated and len(table.names) > 1:
         dated = [name for name in table.names[:1] if table.counts_rows(name)]
@@ -80,10 +89,14 @@ def read_series(
         table = table.without(blank, f"with nothing in column {name!r}")
     groups = group_numbers(table, ids)
     times, order = read_times(table, dated, groups, date_format, date_order)
-    values = read_numbers(table, names)
+    words = _words(table, known) if words is None else words
+    names = [name for name in names if name not in map(table.find, words)]
+    values = np.column_stack([read_numbers(table, names), *(_indicators(table, *item) for item in words.items())])
+    flags = [f"{name}={word}" for name, each in words.items() for word in each]
+    names, known_count = [*names, *flags], len(known) - len(words) + len(flags)
     for row, column in np.argwhere(abs(values) > MAX_VALUE)[:1]:
         raise DataError(f"{table.where(row)}: the value of {names[column]!r} is above the limit of {MAX_VALUE:g}.")
-    if missing := {name: gaps for name, gaps in zip(names, np.isnan(values).sum(0), strict=True) if gaps}:
+    if missing := {name: gaps for name, gaps in zip(names, np.isnan(values).sum(0), strict=True) if gaps % len(values)}:
         counts = first_few(f"{name}: {gaps}" for name, gaps in missing.items())
         tell_user(
             f"{table.path}: values are missing ({counts}). The model sees the value before each, and is not scored on "
@@ -99,8 +112,28 @@ def read_series(
     for run, (grid, steps), key in zip(runs, placed, keys, strict=True):
         even = np.full((int(steps[-1]) + 1, len(names)), np.nan)
         even[steps.astype(np.int64)] = values[run]
-        found.append(Series(names, count, even, grid, dated, order, key))
+        found.append(Series(names, count, even, grid, dated, order, key, known_count, words))
     return found
+
+
+def _words(table: SourceTable, names: Sequence[str]) -> dict[str, list[str]]:
+    """The words of those columns that hold text. An empty cell is no word, as on a day that is no holiday."""
+    texts = [name for name in names if name not in numeric_columns(table, names)]
+    words = {name: sorted({*table.text(name).str.casefold()} - {""}) for name in texts}
+    for name, found in words.items():
+        if not 0 < len(found) <= MAX_WORDS:
+            raise DataError(
+                f"{table.path}: column {name!r} has {len(found):,} different texts. --known takes numbers, or from 1 "
+                f"to {MAX_WORDS} words."
+            )
+    return words
+
+
+def _indicators(table: SourceTable, name: str, words: list[str]) -> np.ndarray:
+    texts = table.text(table.find(name)).str.casefold()
+    if new := sorted({*texts} - {"", *words}):
+        tell_user(f"{table.path}: {first_few(new)} in column {name!r} is new to the model, and counts as empty.")
+    return texts.to_numpy()[:, None] == np.array(words, object)
 
 
 def group_numbers(table: SourceTable, ids: Sequence[str]) -> np.ndarray:

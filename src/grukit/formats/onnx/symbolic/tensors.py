@@ -158,7 +158,9 @@ class TensorBuilder(GraphBuilder):
 
     def unsqueezed(self, x: Tensor, added: Sequence[int]) -> Tensor:
         rank, old = x.rank + len(added), iter(x.axes)
-        places = np.lib.array_utils.normalize_axis_tuple(tuple(added), rank)
+        places = tuple(axis % rank for axis in added if -rank <= axis < rank)
+        if len(set(places)) != len(added):
+            raise ModelError(f"it adds the axes {list(added)}, which are not distinct axes of a result with {rank}")
         axes = [() if axis in places else next(old, ()) for axis in range(rank)]
         return self.moved(lambda frame: np.expand_dims(frame, places), axes, x)
 

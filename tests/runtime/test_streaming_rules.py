@@ -183,3 +183,17 @@ def test_one_query_attends_to_a_sequence_that_starts_with_padding():
     graph, x, lengths = built(function), rng.normal(size=(37, 3, 6)), [37, 0, 2]
     want = interpreter.run(graph, {"x": x}, lengths)["y"]
     np.testing.assert_allclose(Model(graph)(x, lengths=lengths)[0], want, atol=1e-5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_over_more_keys_than_are_taken_at_once(causal):
+    def function(builder, x):
+        heads = builder.move(lambda a: a.reshape(2, 3), x)
+        keys = builder.add(g.Window(before=1, fill=0.5), heads) if not causal else heads
+        keys = builder.move(lambda a: a.reshape(-1, 2, 3)[0, ::-1], keys)
+        values = builder.move(lambda a: np.resize(a, (2, 11)), keys)
+        return builder.add(g.Attend(causal), heads, keys, values, builder.move(lambda a: a.flat[0], keys))
+
+    graph, x, lengths = built(function), 2 * rng.normal(size=(300, 3, 6)), [129, 300, 16]
+    want = interpreter.run(graph, {"x": x}, lengths)["y"]
+    np.testing.assert_allclose(Model(graph)(x, lengths=lengths)[0], want, atol=1e-4)

@@ -37,7 +37,7 @@ def tile(
     dot: Dot,
     lanes: int,
     operands: Sequence[Pointer],
-    operand_step: int,
+    operand_step: Index,
     columns: Sequence[Pointer],
     column_step: int,
     steps: Index,

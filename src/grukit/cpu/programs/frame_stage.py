@@ -1,6 +1,5 @@
 """The stage that takes each frame of each row through its steps, tick by tick."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -26,10 +25,12 @@ from grukit.cpu.codegen.ir import (
 )
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width
+from grukit.cpu.kernels.frames.attention import AttentionKernel, RowFrames
 from grukit.cpu.kernels.frames.nest import nest
 from grukit.cpu.kernels.frames.tiling import TiledNest
 from grukit.cpu.programs.block_stages import WeightStore
-from grukit.graph.passes.steps import Buffer, Delay, Deliver, Frames, Lookup, Loop, Nest, Revisit, Step
+from grukit.cpu.threads.group import ThreadGroup
+from grukit.graph.passes.steps import Attention, Buffer, Delay, Deliver, Frames, Lookup, Loop, Mirror, Nest, Step
 from grukit.graph.timing import PLAIN, Timing
 
 
@@ -38,6 +39,8 @@ class Tick:
     """Where one row stands."""
 
     pointer: Callable[[Buffer, Index], Pointer]  # to a buffer's frame at a time of the call
+    stride: Callable[[Buffer], Index]  # from there to its frame at the next time
+    group: ThreadGroup
     weights: Pointer
     time: Index = 0  # counted from the start of the call
     earlier: Index = 0  # the ticks of a stream before this call
@@ -63,6 +66,12 @@ class Tick:
     def frames(self, timing: Timing) -> Index:
         """Of a whole row."""
         return select(self.length > 0, larger(self.length + timing.extra, 0) // timing.rate, 0)
+
+    def row(self, buffer: Buffer) -> RowFrames:
+        """All frames of a whole row. A value without time has one."""
+        if (timing := buffer.timing) is None:
+            return RowFrames(self.at(buffer), 0, 1)
+        return RowFrames(self.pointer(buffer, timing.latency), timing.rate * self.stride(buffer), self.frames(timing))
 
 
 def clamped(number: Any, highest: int) -> Index:
@@ -123,8 +132,8 @@ class FrameStage:
                     settings = result
                 case Loop(turns):
                     settings = turns
-                case Revisit(frames, which, count):
-                    settings = frames, which, count
+                case Attention(heads, causal):
+                    settings = heads, causal, [each.timing for each in buffers]
             own = type(step).__name__, step.timing, self._offsets.get(step), settings
             return own, list(map(placed, buffers)), list(map(outlined, step.body))
 
@@ -157,24 +166,15 @@ class FrameStage:
                 case Loop(turns):
                     with loop(0, turns) as turn:
                         self._emit_steps(step.body, replace(tick, turn=turn))
-                case Revisit():
-                    self._revisit(step, tick)
-
-    def _revisit(self, step: Revisit, tick: Tick) -> None:
-        timing, first, stop = step.frames, 0, tick.frames(step.frames)
-        if step.timing and step.which == "so far":
-            stop = smaller(stop, tick.frame(step.timing) + 1)
-        elif step.which == "mirrored":
-            stop = stop - tick.frame(timing)
-            first = stop - 1
-        with loop(first, stop, step.count) as start:
-            with loop(0, step.count) as index:
-                time = smaller(start + index, stop - 1) * timing.rate + timing.latency
-                for source, copy in zip(step.reads, step.writes, strict=False):
-                    _copy(self._width(source.size), tick.pointer(source, time), tick.at(copy) + index * source.size)
-                for ended in step.writes[len(step.reads) :]:
-                    tick.at(ended)[index] = select(start + index < stop, constant(Type("float"), 0), -math.inf)
-            self._emit_steps(step.body, tick)
+                case Mirror(timing=Timing() as timing):
+                    (source,), (result,) = step.reads, step.writes
+                    frames = tick.row(source)
+                    _copy(self._width(source.size), frames.at(frames.length - 1 - tick.frame(timing)), tick.at(result))
+                case Attention():
+                    operands, (result, work) = list(map(tick.row, step.reads)), step.writes
+                    kernel = AttentionKernel(step, operands, tick.row(result), tick.at(work), self._target)
+                    with loop(0, operands[0].length, kernel.lanes) as first, when(tick.group.running):
+                        kernel.emit(first)
 
     def _width(self, size: int) -> Width:
         return Width.fitting(size, "float", self._target)

@@ -207,7 +207,13 @@ class GraphKernel:
             count = scope.state[scope.block.row(slot) * self.state_size + self._counter]
             earlier = select(call.whole, 0, clamped(count, self._horizon + self._period))
         pointer, length = partial(self._pointer, call, slot), as_value(scope.block.length(slot))
-        return Tick(pointer, scope.weights, 0, earlier, length, call.whole, self._counter is not None)
+
+        def stride(buffer: Buffer) -> Index:
+            return 0 if buffer.space == "scratch" else self._sequence(call, buffer).time_stride
+
+        return Tick(
+            pointer, stride, scope.group, scope.weights, 0, earlier, length, call.whole, self._counter is not None
+        )
 
     def _scratch(self, call: _Call) -> Pointer:
         return call.scope.work + self.buffer_size(call.scope.block.count, call.window)

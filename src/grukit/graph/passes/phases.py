@@ -1,17 +1,30 @@
 """Builds a program along time: it puts each step in its phase, and keeps what one tick leaves to the next."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from grukit.equations import exp, maximum, where
+from grukit.equations import maximum, where
 from grukit.equations.nodes import state
 from grukit.errors import ModelError
 from grukit.graph.model_graph import MAX_WORKING_VALUES
 from grukit.graph.operations import Window
 from grukit.graph.passes.nests import COLUMNS, NestBuilder
-from grukit.graph.passes.steps import OFFSET_MASK, Buffer, Delay, Dense, Frames, Recurrent, Revisit, Stage, View
+from grukit.graph.passes.steps import (
+    KEYS_AT_ONCE,
+    OFFSET_MASK,
+    Attention,
+    Buffer,
+    Delay,
+    Dense,
+    Frames,
+    Mirror,
+    Recurrent,
+    Stage,
+    View,
+)
 from grukit.graph.timing import Timing, latest
 
 
@@ -101,43 +114,22 @@ class PhaseBuilder(NestBuilder):
         self.store(view, kept)
         return Lowered(kept, None, self.phase + 1)
 
-    def _revisit(self, values: Sequence[Lowered], which: Any, count: int) -> tuple[Revisit, list[View], int]:
-        """A loop over sequences of one clock, its views of `count` frames of each, and the phase that ends them."""
-        views = [self.packed(each) for each in self.joined(values)]
-        assert self.timing
-        step = Revisit(self.timing, which, count, reads=[self.buffers_of(each)[0] for each in views])
-        step.writes = [self.buffer(count * each.size) for each in views]
-        copies = [to.view.reshape(count, -1)[:, of & OFFSET_MASK] for to, of in zip(step.writes, views, strict=True)]
-        return step, copies, self.phase
-
     def reversed(self, value: Lowered) -> Lowered:
         if value.timing is None:
             return value
-        step, (view,), phase = self._revisit([value], "mirrored", 1)
-        self.enter(value.timing, phase + 1)
-        step.timing = self.timing
-        self.add(step)
-        return self.here(view[0])
+        view = self.packed(self.joined([value])[0])
+        self.enter(value.timing, self.phase + 1)
+        result = self.buffer(view.size)
+        self.add(Mirror(timing=self.timing, reads=self.buffers_of(view), writes=[result]))
+        return self.here(result.view[view & OFFSET_MASK])
 
     def attended(self, query: Lowered, memory: Sequence[Lowered], causal: bool) -> Lowered:
-        """The softmax is summed up for a few keys at a time, and rescaled whenever a larger score comes."""
-        step, (keys, values, *bias), phase = self._revisit(memory, "so far" if causal else "all", COLUMNS)
-        self.enter(query.timing, max(query.phase, phase + 1))
-        step.timing = self.timing
-        step.writes.append(ended := self.buffer(COLUMNS))
-        heads = (1, *values.shape[1:-1], 1)
-        starts = np.full(heads, np.finfo(np.float32).min), np.zeros(heads), np.zeros((1, *values.shape[1:]))
-        running = peak, weights, total = [self.copied(self.constant(each)) for each in starts]
-        a, b, c = map(state, range(3))
-        with self.inside(step.body):
-            scores = self.reduce(self.pointwise(a * b, keys, query.view), "sum", [len(heads) - 1])
-            for each in (ended.view, *bias):
-                scores = self.pointwise(a + b, scores, each.reshape(-1, *[1] * (len(heads) - 1)))
-            higher = self.pointwise(maximum(a, b), self.reduce(scores, "max", [0]), peak)
-            new, old = (self.pointwise(exp(a - b), each, higher) for each in (scores, peak))
-            added = self.reduce(new, "sum", [0]), self.reduce(self.pointwise(a * b, values, new), "sum", [0])
-            sums = [self.pointwise(a + b * c, *each, old) for each in zip(added, running[1:], strict=True)]
-            for update, target in zip((higher, *sums), running, strict=True):
-                self.store(update, target)
-        self.add(step)
-        return self.here(self.pointwise(a / where(b <= 0, 1, b), total, weights)[0])
+        """All queries of a row are taken together, between two passes over the ticks."""
+        queries, phase = self.contiguous(self.joined([query])[0]), self.phase
+        reads, shape = [queries, *map(self.contiguous, self.joined(memory))], memory[1].view.shape
+        self.enter(None, max(phase, self.phase))
+        result = self.buffer(math.prod(shape), timing=query.timing)
+        work = self.buffer(COLUMNS * (query.view.shape[-1] + shape[-1] + KEYS_AT_ONCE))
+        self.add(Attention(math.prod(shape[:-1]), causal and bool(query.timing), reads=reads, writes=[result, work]))
+        self.enter(query.timing, self.phase)
+        return self.here(result.view.reshape(shape))

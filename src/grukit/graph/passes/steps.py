@@ -17,6 +17,7 @@ from grukit.graph.timing import Timing
 View = np.ndarray
 OFFSET_BITS = 32
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
+KEYS_AT_ONCE = 128  # of an `Attention`: their scores and one head's values stay in the nearest cache
 
 # scratch: within one frame of one stage; sequence: a frame for each tick, between stages; row: one for each row of a
 # call; state: what a stream remembers; port: the caller's arrays; alias: a part of `parent` that moves with a loop.
@@ -103,16 +104,16 @@ class Loop(Step):
 
 
 @dataclass(eq=False)
-class Revisit(Step):
-    """A loop over the sequences that it reads, which an earlier phase has finished.
+class Mirror(Step):
+    """Copies the frame that is as far from the end of a finished sequence as the current one is from its start."""
 
-    Each turn copies the next `count` frames of each to the buffer that it writes, and runs the body. A further buffer
-    gets a number for each frame: 0, or minus infinity where a frame is repeated because the sequence has ended.
-    """
 
-    frames: Timing
-    which: Literal["all", "so far", "mirrored"]
-    count: int = 1
+@dataclass(eq=False)
+class Attention(Step):
+    """Reads finished sequences of queries, keys, values and perhaps biases. It writes a sequence, and its own work."""
+
+    heads: int
+    causal: bool
 
 
 @dataclass(frozen=True)

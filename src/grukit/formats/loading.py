@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grukit.errors import ArgumentError, ArgumentTypeError, ModelError
+from grukit.errors import ArgumentError, ModelError
 from grukit.formats.common.carrying import with_carries
 from grukit.formats.common.file_errors import NoChainError, errors_in
 from grukit.formats.common.free_sizes import FreeSizeError, SizedOnCall
@@ -134,9 +134,7 @@ def read_model(
             raise ArgumentError(f"it has no recurrent layer {layer!r}, only {_listed(reader.names)}")
         with errors_in(f"layer {layer!r:.200}"):
             return reader.layer(layer, unrecorded)
-    if not all(isinstance(each, Mapping | None) for each in (carry, shapes)):
-        raise ArgumentTypeError("carry and shapes are dicts, such as {'stateN': 'state'} and {'input': (1, 576)}")
-    reader.carry, reader.shapes = carry, shapes
+    reader.describe(carry, shapes)
     try:
         imported = reader.whole(unrecorded)
     except FreeSizeError:

@@ -52,7 +52,7 @@ def summarise(
     unrecorded = UnrecordedSettings(settings, describing=True)
     with detection.open_reader(path) as reader:
         summary = FileSummary(reader.format, reader.conventions, reader.precision)
-        reader.carry, reader.shapes = carry, shapes
+        reader.describe(carry, shapes)
         try:
             with errors_in("It does not open whole"):
                 whole = reader.whole(unrecorded)

@@ -1,18 +1,21 @@
 """Models with a free size that is neither time nor batch. Their graph is made when a call's arrays give that size."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy, deepcopy
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from grukit.errors import ArgumentError
+from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.formats.common.file_errors import NoChainError
 from grukit.graph import Graph
-from grukit.runtime import Model
+from grukit.runtime import Model, Stream
+from grukit.runtime.arrays import FLOAT, numbers
 
 Shapes = Mapping[str, Sequence[int]]
 KEPT_SIZES = 8  # compiled models, of the sizes that were last used
+_NO_SIZE_YET = "before a frame has shown the sizes: step first, or load the model with shapes"
 
 
 class FreeSizeError(NoChainError):
@@ -28,14 +31,20 @@ class FreeSizeError(NoChainError):
         super().__init__(f"it needs the shapes of its inputs (shapes={{NAME: shape}}, or --shape), because {reason}")
         self.reason, self.inputs, self.carries, self.sized = reason, inputs, carries, sized
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FreeSizeError, (self.reason, self.inputs, self.carries, self.sized)
+
 
 class SizedOnCall(Model):
     """Stands for one `Model` for each size. Its other attributes are those of the last that was called."""
 
     def __init__(self, source: FreeSizeError, precision: str, threads: int | None) -> None:
-        self._source, self._precision = source, precision
+        self._source, self._precision, self._most_threads = source, precision, threads
         self._model = lru_cache(KEPT_SIZES)(lambda shapes: Model(source.sized(dict(shapes)), precision, threads))
         self._last: Model | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SizedOnCall, (self._source, self._precision, self._most_threads)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_last" not in vars(self):
@@ -59,6 +68,8 @@ class SizedOnCall(Model):
         return self._last
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        if not isinstance(inputs, Mapping):
+            raise ArgumentTypeError(f"run takes a dict of arrays with the keys {list(self._source.inputs)}")
         return self.sized_for(inputs).run(inputs)
 
     def __call__(self, x: Any, state: Any = None, lengths: Any = None) -> tuple[Any, Any]:
@@ -76,16 +87,27 @@ class SizedOnCall(Model):
 
 
 class _SizedOnStep:
-    """A `Stream`, which is made when the first frame shows its size."""
+    """A `Stream`, which is made when the first frame shows its size. Until then, a fresh state is an empty array."""
 
-    def __init__(self, model: SizedOnCall, batch: int | None, state: Any) -> None:
-        self._model, self._batch, self._state = model, batch, state
-        self._stream: Any = None
+    def __init__(self, model: SizedOnCall, batch: int | None, start: Any) -> None:
+        self._model, self._batch = model, batch
+        self._start, self._assigned = deepcopy(start), np.zeros(0, FLOAT)  # a call's state, and a stream's
+        self._stream: Stream | None = None
 
-    def _started(self, x: Any, leading: int) -> Any:
+    def __copy__(self, _: object = None) -> "_SizedOnStep":
+        twin = _SizedOnStep(self._model, self._batch, self._start)
+        twin._assigned, twin._stream = self._assigned.copy(), copy(self._stream)
+        return twin
+
+    __deepcopy__ = __copy__
+
+    def _started(self, x: Any, leading: int) -> Stream:
         if self._stream is None:
             leading += self._batch is not None
-            self._stream = self._model.sized_for(x, lambda _, shape: shape[leading:]).stream(self._batch, self._state)
+            stream = self._model.sized_for(x, lambda _, shape: shape[leading:]).stream(self._batch, self._start)
+            if self._assigned.size:
+                stream.state = self._assigned
+            self._stream = stream
         return self._stream
 
     def step(self, frame: Any) -> Any:
@@ -97,16 +119,23 @@ class _SizedOnStep:
     def reset(self, rows: Any = None) -> None:
         if self._stream is not None:
             self._stream.reset(rows)
-        else:
-            self._state = None
+        elif rows is None:
+            self._start, self._assigned = None, np.zeros(0, FLOAT)
+        elif self._start is not None or self._assigned.size:
+            raise ArgumentError(f"single rows cannot be reset {_NO_SIZE_YET}")
 
     @property
-    def state(self) -> Any:
-        return self._state if self._stream is None else self._stream.state
+    def state(self) -> np.ndarray:
+        if self._stream is None and self._start is not None:
+            raise ArgumentError(f"the state cannot be read {_NO_SIZE_YET}")
+        return self._assigned.copy() if self._stream is None else self._stream.state
 
     @state.setter
-    def state(self, state: Any) -> None:
+    def state(self, saved: Any) -> None:
+        array = numbers(saved, "the state")
         if self._stream is None:
-            self._state = state
+            self._start, self._assigned = None, array.astype(FLOAT)
+        elif array.size:
+            self._stream.state = array
         else:
-            self._stream.state = state
+            self._stream.reset()

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.graph import Graph, Layer
 
@@ -59,9 +61,20 @@ class ModelReader(ABC):
     names: list[str]  # the names of its recurrent layers, in the file's order
     precision = "float32"
     external_files: Sequence[Path] = ()  # other files that hold a part of the model
-    # The caller's `carry` and `shapes`, which are set before `whole` is called.
+    takes_shapes = False
     carry: Mapping[str, str] | None = None
     shapes: Mapping[str, Sequence[int]] | None = None
+
+    def describe(self, carry: Mapping[str, str] | None, shapes: Mapping[str, Sequence[int]] | None) -> None:
+        """Take the caller's `carry` and `shapes`, before `whole` is called."""
+        if not all(isinstance(each, Mapping | None) for each in (carry, shapes)):
+            raise ArgumentTypeError("carry and shapes are dicts, such as {'stateN': 'state'} and {'input': (1, 576)}")
+        for name, shape in (shapes or {}).items():
+            if not isinstance(shape, tuple | list) or not all(isinstance(size, Integral) for size in shape):
+                raise ArgumentTypeError(f"the shape of {name!r:.80} must be a tuple of integers, not {shape!r:.80}")
+        if shapes and not self.takes_shapes:
+            raise ArgumentError(f"shapes (--shape) is only for the free sizes of an ONNX file, not for {self.format}")
+        self.carry, self.shapes = carry, shapes
 
     @abstractmethod
     def layer(self, name: str, unrecorded: UnrecordedSettings) -> ImportedModel:

@@ -95,6 +95,9 @@ class OnnxFile:
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, {"": self.opset, "ai.onnx": self.opset}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OnnxFile, (self.model, self._folder)
+
     def attributes(self, node: NodeProto) -> dict[str, Any]:
         """A node's attributes, after ONNX has checked the node against the declaration of its operator."""
         if operator(node) != node.op_type or subgraphs(node):

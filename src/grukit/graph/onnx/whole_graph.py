@@ -40,6 +40,7 @@ class _GraphLowering:
         self.tokens: dict[int, str] = {}
         self.values = [self._input(port) for port in graph.inputs]
         self.clean: set[str] = set()  # the values that are known to be zero past each row's length
+        self.maxima: dict[str, Tensor] = {}  # what each running maximum runs over
         if lengths:
             g.input(lengths, INT64, ["batch" if graph.batched else 1])
         for node, results in graph:
@@ -111,8 +112,12 @@ class _GraphLowering:
                 )
             case Window():
                 name = self._window(operation, operands[0], clocks[0], clock or Clock())
-            case Accumulate(kind):
-                name = self.g.CumSum(operands[0].name, 0) if kind == "sum" else self._running_maximum(operands[0])
+            case Accumulate("sum"):
+                name = self.g.CumSum(operands[0].name, 0)
+            case Accumulate():
+                self.maxima[name := self._running_maximum(operands[0])] = operands[0]
+            case Last() if operands[0].name in self.maxima:  # This needs no loop.
+                name, leading = self._maximum(self.maxima[operands[0].name], clocks[0]), 1
             case Last():
                 name, leading = self._last(operands[0], clocks[0]), 1
             case Reverse():
@@ -145,6 +150,13 @@ class _GraphLowering:
             "Scan", [start, g.padded(x.name, 2 + len(x.shape), 0, 0, 1)], 2, body=body.graph("step"), num_scan_inputs=1
         )
         return g.Slice(scanned[1], [0], [-1], [0])
+
+    def _maximum(self, x: Tensor, clock: Clock) -> str:
+        """Over time. As with any last frame, that of an empty sequence is zero."""
+        g, rank = self.g, 2 + len(x.shape)
+        largest = g.ReduceMax(g.padded(self._filled(x, clock, -np.inf), rank, 0, 1, 0, -np.inf), [0], keepdims=0)
+        ones = self._filled(x._replace(name=g.Expand(1.0, g.Shape(x.name))), clock, 0.0)
+        return g.Where(g.Greater(g.ReduceSum(ones, [0], keepdims=0), 0.0), largest, 0.0)
 
     def _last(self, x: Tensor, clock: Clock) -> str:
         g, padded = self.g, self.g.padded(x.name, 2 + len(x.shape), 0, 1, 0)

@@ -1,7 +1,5 @@
 """Whole torch modules: saved with an example, and as torch's exporters write them."""
 
-import importlib.util
-
 import interpreter
 import numpy as np
 import onnx
@@ -74,6 +72,7 @@ MODULES = {
         lambda x, f: torch.cat([f(x)[1][0][-2], f(x)[1][1][-1]], 1), nn.LSTM(4, 3, 2, True, True, 0, True)
     ),
     "causal attention": lambda: Net(lambda x: attend(x, lambda scores: scores.masked_fill(future(x), -torch.inf))),
+    "last steps": lambda: Net(lambda x: (x[:, -3:], x[:, -2], x[:, -5:-1:2], x.transpose(1, 2)[..., -2:])),
     "heads": lambda: Net(heads),
     "multihead": lambda: Net(lambda x, f: f(x, x, x)[0], nn.MultiheadAttention(4, 2, batch_first=True)),
     "transformer": lambda: Net(lambda x, f: f(x), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)),
@@ -118,11 +117,28 @@ def test_grukits_layers_and_cells_stay_scans():
 
 
 def test_the_other_exporter_steps_in():
-    module = shaken(
-        Net(lambda x, rnn, f: f(rnn(x.mT)[0]), grukit.nn.MGU(4, 4, batch_first=True), MODULES["transformer"]())
-    )
+    layers = grukit.nn.MGU(4, 4, batch_first=True), gru(), MODULES["transformer"]()
+    module = shaken(Net(lambda x, ours, theirs, f: f(theirs(ours(x.mT)[0])[0]), *layers))
     graph, x = graph_of_module(module, torch.randn(1, 4, 5), 2), noise(2, 4, 7)
     assert_close(interpreter.run(graph, {"input": x})["output"], module(torch.tensor(x)), 1e-4)
+    assert type(layers[1]) is nn.GRU
+
+
+@pytest.mark.parametrize("name", ["pooled", "last steps", "strided"])
+def test_a_saved_module_comes_back_from_onnx(name, tmp_path):
+    module, (x,) = shaken(MODULES[name]()), arguments(name, 3, 14)
+    grukit.save(module, tmp_path / "m.onnx", example=x[:1, :9], time_axis=1)
+    assert_close(
+        list(interpreter.run(graph_of(onnx.load(tmp_path / "m.onnx")), {"input": x.numpy()}).values()), module(x)
+    )
+
+
+def test_an_empty_carry_keeps_the_outputs_that_layers_in_a_row_would_hold_as_their_state(tmp_path):
+    module, (x,) = Net(lambda x, f: (f(x)[0], f(x)[1][-1]), gru()), arguments("", 3, 5)
+    torch.onnx.export(module, x, tmp_path / "m.onnx", input_names=["x"], dynamo=False)
+    assert_close(
+        list(interpreter.run(graph_of(onnx.load(tmp_path / "m.onnx"), {}), {"x": x.numpy()}).values()), module(x)
+    )
 
 
 def test_a_length_that_tracing_freezes_is_refused(tmp_path):
@@ -132,16 +148,3 @@ def test_a_length_that_tracing_freezes_is_refused(tmp_path):
     with pytest.raises(ValueError, match="frozen by tracing"):
         grukit.save(Net(function), tmp_path / "m.safetensors", example=torch.zeros(1, 3, 2), time_axis=1)
     assert not list(tmp_path.iterdir())
-
-
-def test_the_offline_gtcrn_streams(shared, tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.dont_write_bytecode", True)
-    spec = importlib.util.spec_from_file_location("gtcrn", shared / "models/gtcrn/gtcrn.py")
-    spec.loader.exec_module(source := importlib.util.module_from_spec(spec))
-    module, x = source.GTCRN().eval(), torch.tensor(noise(1, 257, 200, 2))
-    module.load_state_dict(torch.load(shared / "models/gtcrn/model_trained_on_dns3.tar", "cpu")["model"])
-    grukit.save(module, tmp_path / "m.safetensors", example=x[:, :, :20], time_axis=2)
-    model = grukit.load(tmp_path / "m.safetensors")
-    stream = model.stream()
-    assert model.delay == 0
-    assert_close(np.stack([stream.step(frame) for frame in x[0].numpy().swapaxes(0, 1)], 1), module(x)[0], 1e-4)

@@ -31,6 +31,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 class OnnxReader(ModelReader):
     conventions = "gate order z, r, h (LSTM: i, o, f, c); two biases; the reset before unless linear_before_reset=1"
+    takes_shapes = True
 
     def __init__(self, path: Path) -> None:
         self._file = OnnxFile.read(path)
@@ -82,7 +83,7 @@ def _translated(file: OnnxFile, carry: Carry, shapes: Shapes | None) -> tuple[Gr
     """Layers in a row if it is that, else with its free axes as time and batch, else with the sizes that are given."""
     if shapes:
         return _first_that_suits(file, readings.sized_readings(file, shapes), carry, sized=True)
-    if not carry:
+    if carry is None:
         for reading in readings.chain_readings(file):
             with suppress(ModelError):
                 if graph := _chain(file, reading):

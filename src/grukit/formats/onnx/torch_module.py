@@ -20,6 +20,7 @@ from grukit.formats.onnx.onnx_file import OnnxFile, operator
 from grukit.formats.onnx.translation import Reading, Translation
 from grukit.graph import Axes, Graph, RecurrentStack
 from grukit.nn.conversion.layers import recurrent_of
+from grukit.nn.fusing import fuse, unfuse
 from grukit.nn.stack import Stack
 from grukit.runtime import Model
 
@@ -220,13 +221,16 @@ def _as_node(index: int, stack: RecurrentStack, call: Any, is_step: bool = False
 def _traced(
     module: torch.nn.Module, inputs: list[Tensor], axes: dict[str, Axes], outputs: list[str], dynamo: bool
 ) -> OnnxFile:
-    layers = [each for each in module.modules() if isinstance(each, Stack)]
-    stacks = [replace(recurrent_of(each), flip_output=False) for each in layers]  # The trace holds the flip.
     free = {
         name: {axis: role for axis, role in enumerate(each) if isinstance(role, str)} for name, each in axes.items()
     }
     content = io.BytesIO()
     with ExitStack() as undo, warnings.catch_warnings(action="ignore"), library_errors("torch cannot trace it: {}"):
+        for each in module.modules():
+            if dynamo and type(each) in (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN):  # It would freeze their length.
+                undo.callback(unfuse, fuse(each))
+        layers = [each for each in module.modules() if isinstance(each, Stack)]
+        stacks = [replace(recurrent_of(each), flip_output=False) for each in layers]  # The trace holds the flip.
         for index, (layer, stack) in enumerate(zip(layers, stacks, strict=True)):
             vars(layer)["_run"] = partial(_as_node, index, stack)
             undo.callback(vars(layer).pop, "_run")

@@ -91,7 +91,7 @@ def _register_translation(registration: Any) -> None:
     """For the default exporter, which looks operators up in onnxscript's table and converts from opset 18."""
 
     @registration.torch_op("grukit::onnx_layer", trace_only=True)
-    def onnx_layer(layer: str, tensors: Sequence[Any]) -> Any:
+    def onnx_layer(layer: str, tensors):  # type: ignore[no-untyped-def]  # onnxscript prints an error for `Any`.
         return onnx_replay.into_onnxscript(_nodes(layer, 18), tensors)
 
 

@@ -17,7 +17,10 @@ def applied(b: TensorBuilder, operation: Operation, x: Tensor, axis: int) -> Ten
     """An operation along time. A window's taps lie along `axis` of the frame, although that axis is still free."""
     shape = x.frame.shape
     result = b.add(operation, b.reshape(b.sequence_of(x), [shape[each] for each in essential_axes(shape)]))
-    frame = b.move(lambda index: index.reshape(-1, *shape).swapaxes(0, axis + 1)[0], result)
+    if isinstance(operation, Window):
+        frame = b.move(lambda index: index.reshape(-1, *shape).swapaxes(0, axis + 1)[0], result)
+    else:
+        frame = b.reshape(result, shape)
     return Tensor(frame, x.axes, x.kind).with_axis(axis, (Free(result.clock),) if result.clock else ())
 
 

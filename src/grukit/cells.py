@@ -268,5 +268,5 @@ def rnn(p: Parameters, x: Node, h: Node, *, activation: Activation = tanh) -> No
 
 
 CELLS = {name: each for name, each in globals().items() if isinstance(each, Cell)}
-# The cells that have one input and no size but the hidden one, so that each can stand in for any other.
+# The cells that have one input and no size but the hidden one, which the benchmark compares with each other.
 ONE_SIZE_CELLS = tuple(name for name, each in CELLS.items() if each not in (augru, grud, fastgrnn))

@@ -1,15 +1,18 @@
 """Cells with several inputs, other sizes or blocks, from a layer to a file, a model, a stream and back."""
 
+from dataclasses import replace
+
 import interpreter
 import numpy as np
-import onnxruntime
 import pytest
 import torch
+from formats.support import session
 from layer_checks import randomised
 from sized_cases import CASES, grud, looped, one_or_tuple
 
 import grukit
 from grukit import nn
+from grukit.equations import cell, cos, sin
 from grukit.errors import ArgumentError, ModelError
 from grukit.graph import GraphBuilder, Scan
 from grukit.nn.conversion import to_graph
@@ -74,6 +77,7 @@ def test_later_layers_get_the_further_inputs_which_have_the_cells_names():
     named = dict(zip(case.layer.equations.inputs, case.arrays, strict=True))
     agree(flat(model(named, lengths=LENGTHS)), case.expected(LENGTHS))
     agree([interpreter.run(model.graph, named, LENGTHS)["output"]], case.expected(LENGTHS)[:1])
+    agree(flat(model((case.arrays[0], case.arrays[1][..., 0]))), case.expected())
     for wrong in (case.arrays[0], (case.arrays[0],), tuple(reversed(case.arrays))):
         with pytest.raises(ArgumentError, match=r"several inputs|must have the shape"):
             model(wrong)
@@ -140,17 +144,18 @@ def test_a_built_in_layer_comes_back_as_its_class_with_frozen_values(kind):
 
 
 def run_onnx(path, inputs):
-    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, inputs)
+    return session(path).run(None, inputs)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_saved_as_onnx(name, tmp_path):
+def test_saved_as_onnx_and_read_back(name, tmp_path):
     case, path = Example(name, bidirectional=True), tmp_path / "model.onnx"
     grukit.save(case.layer, path, lengths=True)
     names = [port.name for port in to_graph(case.layer).inputs]
     named = dict(zip(names, case.arrays, strict=True)) | {"lengths": np.array(LENGTHS)}
     states = {f"state_{n}": each.numpy() for n, each in zip(case.layer.equations.states, case.state, strict=True)}
     agree(run_onnx(path, named | states), case.expected(LENGTHS, given_state=True))
+    agree([interpreter.run(grukit.load(path).graph, named)["output"]], case.expected(LENGTHS)[:1])
 
 
 class Caller(torch.nn.Module):
@@ -171,9 +176,28 @@ def test_torchs_exporters(name, dynamo, tmp_path):
     named = {f"x{index}": each for index, each in enumerate(case.arrays)}
     torch.onnx.export(Caller(case.layer).eval(), tuple(case.inputs), path, input_names=list(named), dynamo=dynamo)
     agree(run_onnx(path, named), case.expected())
+    agree(grukit.load(path).run(named).values(), case.expected())
 
 
 def test_a_module_of_its_own_around_a_cell_with_several_inputs(tmp_path):
     case = Example("cfc", num_layers=2)
     grukit.save(Caller(case.layer), tmp_path / "model.safetensors", example=tuple(case.inputs), time_axis=0)
     agree(grukit.load(tmp_path / "model.safetensors")(case.x)[0].values(), case.expected())
+
+
+def test_sine_and_cosine_before_and_in_an_exported_loop(tmp_path):
+    @cell
+    def waves(p, x, h):
+        return sin(p.W @ x) * cos(p.U @ h + p.b)
+
+    layer, x = nn.Recurrent(waves, 3, 4), torch.randn(5, 2, 3)
+    grukit.save(layer, path := tmp_path / "model.onnx")
+    found = [run_onnx(path, {"input": x.numpy()})[0], grukit.load(path)(x)[0]]
+    agree(found, [layer(x)[0].detach()] * 2)
+
+
+@pytest.mark.parametrize("sizes", [None, ((5,), 18), ((5, 0), 18), ((5, 1), 17), ((5, 3), 18), ((5, 1), 2**40)])
+def test_sizes_that_do_not_suit_the_weights_are_refused(sizes):
+    (stack,) = to_graph(Example("augru").layer).recurrent
+    with pytest.raises(ModelError, match=r"size|shape"):
+        replace(stack, declared_sizes=sizes)

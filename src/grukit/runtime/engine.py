@@ -60,6 +60,9 @@ class Engine:
         self.program = InferenceProgram(graph, precision)
         self.inputs, self.state_size = self.program.kernel.inputs, self.program.kernel.state_size
         self.output_names = [port.name for port in self.program.kernel.outputs]
+        # As for a layer, a further input of size 1 may leave out its last axis.
+        scalar = (*self.inputs[0].axes[:-1], 1)
+        self._scalars = [i for i, port in enumerate(self.inputs) if i and port.axes == scalar and port.shape == (1,)]
         self._prepared: dict[tuple[Any, ...], PreparedCall] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,6 +80,9 @@ class Engine:
         else:
             given = zip(self.inputs, by_name(x, self.inputs, self.graph), strict=True)
             arrays = [(as_array if port.integer else numbers)(each, port.name) for port, each in given]
+            for index in self._scalars:
+                if arrays[index].shape == arrays[0].shape[:-1]:
+                    arrays[index] = arrays[index][..., None]
         key: tuple[Any, ...] = threads, rows, *[each.shape for each in arrays]
         if (call := self._prepared.get(key)) is None:
             if len(self._prepared) >= MOST_PREPARED_CALLS:

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from grukit import nn
-from grukit.cells import ONE_SIZE_CELLS
+from grukit.cells import CELLS
 from grukit.equations import Equations
 from grukit.errors import ArgumentError, RunError
 from grukit.tasks.settings import OwnCell, as_cell
@@ -71,7 +71,7 @@ def recurrent(cell: Any, input_size: Any, hidden: int, layers: int = 1, dropout:
 
 def check_cell(given: Any) -> str | OwnCell:
     """Return a cell in the form that the settings hold, and refuse a name that is unknown."""
-    names = (*ONE_SIZE_CELLS, GRUD)
+    names = [name for name, each in CELLS.items() if len(each.inputs) == 1 or name == GRUD]
     if isinstance(cell := as_cell(given), str) and cell not in (*names, TORCH_GRU):
         raise ArgumentError(f"there is no cell {given!r}: choose from {', '.join(names)} or {TORCH_GRU}")
     return cell

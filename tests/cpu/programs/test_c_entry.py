@@ -8,6 +8,7 @@ import subprocess
 import interpreter
 import numpy as np
 import pytest
+import torch
 from graphs import RandomGraph
 from networks import chain, expected, stack
 
@@ -190,3 +191,15 @@ def test_a_frame_joins_the_inputs_and_the_outputs_of_a_graph(seed, kind, tmp_pat
         wanted = [np.stack([each[port.name] for each in steps]) for port in drawn.graph.free_outputs]
     for output, want in zip(got, wanted, strict=True):
         np.testing.assert_allclose(output[: len(want)].ravel(), want.ravel(), atol=1e-4)
+
+
+def test_a_cell_with_several_inputs_and_blocks(tmp_path, run):
+    layer, x = grukit.nn.AUGRU(5, 12, 2, blocks=3), torch.rand(40, 6)  # An attention score lies in [0, 1].
+    grukit.save(layer, tmp_path / "model.safetensors")
+    native = NativeModel(grukit.load(tmp_path / "model.safetensors").graph, "model", host())
+    (tmp_path / "model.o").write_bytes(native.object_file())
+    (tmp_path / "model.h").write_text(native.header())
+    (tmp_path / "main.c").write_text(PROGRAM)
+    run("cc", *STRICT)
+    for output in np.frombuffer(run("./a.out", data=x.numpy().tobytes()), np.float32).reshape(2, 40, 12):
+        np.testing.assert_allclose(output, layer(x.split([5, 1], -1))[0].detach(), atol=1e-5)

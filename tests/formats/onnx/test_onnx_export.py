@@ -197,7 +197,13 @@ def test_any_graph(kind, lengths, exported):
 @pytest.mark.parametrize(
     ("source", "options", "lengths"),
     [
-        *((each.cell, {"num_layers": 2, "bidirectional": True}, None) for each in nn.LAYERS.values()),
+        *(
+            (each.cell, {"num_layers": 2, "bidirectional": True}, None)
+            for each in nn.LAYERS.values()
+            if len(each.cell.trace().inputs) == 1
+        ),
+        (grukit.cells.lstm, {"num_layers": 2, "proj_size": 4}, None),
+        (grukit.cells.gru, {"blocks": 5}, [6, 0, 2]),
         (grukit.cells.caru, {"batch_first": True, "initial_state": torch.ones(1, 5)}, None),
         (grukit.cells.libru, {"bidirectional": True}, [6, 0, 2]),
         (grukit.cells.gru, {"layer_norm": True, "reverse": True, "flip_output": True}, [6, 0, 2]),

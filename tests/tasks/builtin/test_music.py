@@ -77,7 +77,7 @@ def test_samples_go_to_new_files_and_repeat_with_a_seed(run):
     assert first == again != other
 
 
-@pytest.mark.parametrize("cell", ONE_SIZE_CELLS)
+@pytest.mark.parametrize("cell", [*ONE_SIZE_CELLS, "fastgrnn"])
 def test_every_cell_learns(cell, scales, tmp_path, monkeypatch):
     monkeypatch.setattr("grukit.tasks.plots.plot_curves", lambda *arguments: None)
     metrics = tasks.train(

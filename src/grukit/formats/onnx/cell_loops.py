@@ -11,12 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
-from grukit.equations import Equations, Node
-from grukit.equations.nodes import FRESH, INPUT, ONE, POINTWISE, ZERO, evaluate, lift, node, parameter, rebuilt, state
+from grukit.equations import Node
+from grukit.equations.nodes import (
+    FRESH,
+    ONE,
+    POINTWISE,
+    ZERO,
+    evaluate,
+    input_node,
+    lift,
+    node,
+    parameter,
+    rebuilt,
+    state,
+)
 from grukit.equations.traced_cell import ARITIES, MAX_NODES
 from grukit.errors import CellError, ModelError
 from grukit.formats.common.foreign_weights import float_weights
+from grukit.formats.onnx.cell_sizes import stack_of
 from grukit.formats.onnx.onnx_file import OnnxFile
+from grukit.formats.onnx.operators.indexing import concatenated
 from grukit.formats.onnx.operators.recurrent import scanned
 from grukit.formats.onnx.symbolic.along_time import sliced
 from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
@@ -42,6 +56,15 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
 }
 _FUNCTIONS |= {"Reciprocal": _reciprocal, "Where": _where}
 _POINTWISE = {op.capitalize(): op for op in POINTWISE}
+_IN_CELLS = {*_FUNCTIONS, *_POINTWISE, "Identity", "Expand", "Cast", "MatMul", "ReduceMean"}
+
+
+class _InBlocks(NamedTuple):
+    """A value whose features are reshaped to (blocks, 1, size), around a product with a block-diagonal matrix."""
+
+    value: Node
+    blocks: int
+    size: int
 
 
 class NoCellError(ModelError):
@@ -54,7 +77,7 @@ class NoCellError(ModelError):
 
 class _Direction(NamedTuple):
     stack: RecurrentStack
-    x: str
+    inputs: tuple[str, ...]
     lengths: str
     starts: list[Tensor]  # each (rows, size); empty for a fresh start
     finals: Sequence[str]
@@ -85,13 +108,14 @@ class CellLoops:
         stack = own.stack
         if other and stack.reverse == (True,) and _alike(own, other):
             directions = [other, own]
-            stack = RecurrentStack(stack.equations, other.stack.weights + stack.weights, (False, True))
+            stack = replace(other.stack, weights=other.stack.weights + stack.weights, reverse=(False, True))
 
         def joined(parts: Sequence[Tensor]) -> Tensor:
             return b.moved(lambda *frames: np.stack(frames), ((), *parts[0].axes), *parts)
 
         starts = [joined(parts) for parts in zip(*(each.starts for each in directions), strict=True)]
-        y, *finals = scanned(b, stack, values[own.x], values[own.lengths] if own.lengths else None, starts)
+        x = concatenated(b, [values[name] for name in own.inputs], 2)
+        y, *finals = scanned(b, stack, x, values[own.lengths] if own.lengths else None, starts)
         for index, each in enumerate(directions):
             output = b.moved(lambda frame, index=index: np.split(frame, len(directions), -1)[index], y.axes, y)
             if each.stack.flip_output and not stack.flip_output:
@@ -103,7 +127,12 @@ class CellLoops:
 
 def _alike(a: _Direction, b: _Direction) -> bool:
     return (
-        len({(each.stack.equations, each.stack.state_sizes, each.x, each.lengths, len(each.starts)) for each in (a, b)})
+        len(
+            {
+                (each.stack.equations, (*each.stack.shapes(0).values(),), each.inputs, each.lengths, len(each.starts))
+                for each in (a, b)
+            }
+        )
         == 1
     )
 
@@ -121,6 +150,7 @@ class _LoopReading:
         self._known: dict[str, Any] = {}  # by name: a node of the equations, or a stored array
         self._weights: Weights = {}
         self._symbols: dict[str, str] = {}
+        self._blocks: dict[str, int] = {}  # of each block-diagonal matrix
 
     def direction(self) -> _Direction:
         loop, body = self._loop, next((each.g for each in self._loop.attribute if each.name == "body"), GraphProto())
@@ -129,10 +159,11 @@ class _LoopReading:
         if len(loop.output) != len(carried) + 1 or any(each.rank != 2 for each in starts):
             raise NoCellError("it does not have states of the shape (batch, size) and one sequence of outputs")
         lengths = {name: found for name in sequences.values() if (found := self._lengths_of(name))}
-        x = self._read_input_products({name for name in sequences.values() if name not in lengths})
+        inputs = self._read_input_products({name for name in sequences.values() if name not in lengths})
+        x = inputs[0]
         steps = self._values[loop.input[0]] if loop.op_type == "Loop" else None
         if (
-            self._values[x].rank != 3
+            not all(self._is_like(name, x) for name in inputs)
             or len(lengths) > 1
             or (steps and not (steps.is_known and steps.frame.ravel().tolist() == [self._values[x].shape[0]]))
         ):
@@ -153,6 +184,7 @@ class _LoopReading:
             *updates, output = (each.args[1] for each in (*updates, output))
         if output is not updates[0]:
             raise NoCellError("its output is not its first state")
+        sizes = [self._values[name].frame.shape[2] for name in inputs], [each.frame.shape[1] for each in starts]
         if updates[-1] is ZERO and len(updates) > 1 and starts[-1].shape[1] == 1:  # the flag of a fresh start
             flag = starts.pop()
             updates = evaluate(updates[:-1], {state(len(starts)): FRESH if flag.number else ZERO}, rebuilt)
@@ -160,13 +192,10 @@ class _LoopReading:
                 starts = []
             elif flag.number != 0:
                 raise NoCellError("an input decides which rows start afresh")
-        equations = Equations("scanned", ("h", *(f"state{index}" for index in range(1, len(updates)))), tuple(updates))
-        stack = RecurrentStack(
-            equations, ({symbol: self._weights[symbol] for symbol in equations.symbols},), (reverse,)
-        )
+        stack = stack_of(updates, self._weights, self._blocks, *sizes)
         # A Loop goes forwards through reversed sequences, so its own output is last step first.
-        stack = replace(stack, flip_output=reverse and loop.op_type == "Loop")
-        return _Direction(stack, x, "".join(lengths.values()), starts, loop.output[:-1], loop.output[-1])
+        stack = replace(stack, reverse=(reverse,), flip_output=reverse and loop.op_type == "Loop")
+        return _Direction(stack, inputs, "".join(lengths.values()), starts, loop.output[:-1], loop.output[-1])
 
     def _of_scan(self, body: GraphProto) -> tuple[list[str], dict[str, str], bool]:
         """The body's names for the states, the sequence behind each of its frames, and whether they go backwards."""
@@ -224,24 +253,41 @@ class _LoopReading:
                 return lengths.input[0] if counts else None
         return None
 
-    def _read_input_products(self, frontier: set[str]) -> str:
-        """Go back from the sequences, last node first, until they all come from one input through products."""
+    def _read_input_products(self, frontier: set[str]) -> tuple[str, ...]:
+        """Go back from the sequences, last node first, and return the cell's inputs.
+
+        That ends when all come from one input through products, or when no more nodes can be part of a cell.
+        """
         taken: list[NodeProto] = []
         while (
             len(frontier) > 1
             or not taken
             or any(each.op_type != "MatMul" for each in taken if frontier & set(each.input))
         ):
-            latest = max(frontier, key=lambda name: self._places.get(name, -1), default="")
-            if latest not in self._places or len(taken) > MAX_NODES:
-                raise NoCellError("its sequences are not made from one input by matrix products")
-            taken.append(each := self._nodes[self._places[latest]])
-            operands = each.input[:1] if each.op_type == "Expand" else each.input
-            frontier = (frontier - {latest}) | {name for name in operands if not self._values[name].is_stored}
-        self._known[x := frontier.pop()] = INPUT
+            latest = max(filter(self._sources, frontier), key=self._places.__getitem__, default=None)
+            if latest is None or len(taken) > MAX_NODES:
+                break
+            taken.append(self._nodes[self._places[latest]])
+            frontier = (frontier - {latest}) | self._sources(latest)
+        inputs = tuple(sorted(frontier))
+        self._known |= {name: input_node(index) for index, name in enumerate(inputs)}
         for each in reversed(taken):
             self._read(each)
-        return x
+        return inputs
+
+    def _sources(self, name: str) -> set[str]:
+        """The sequences from which a cell could compute this one frame by frame, if it could."""
+        made = self._nodes[self._places[name]] if name in self._places else None
+        if not made or made.op_type not in _IN_CELLS:
+            return set()
+        operands = made.input[:1] if made.op_type == "Expand" else made.input
+        sources = {each for each in operands if not self._values[each].is_stored}
+        return sources if all(self._is_like(each, name) for each in sources) else set()
+
+    def _is_like(self, name: str, other: str) -> bool:
+        """Whether both are sequences of the same steps and rows."""
+        a, b = self._values[name], self._values[other]
+        return bool(a.rank == b.rank == 3 and (a.axes, a.shape[:2]) == (b.axes, b.shape[:2]))
 
     def _read(self, source: NodeProto) -> None:
         kind, inputs, result = source.op_type, source.input, source.output[0]
@@ -256,10 +302,12 @@ class _LoopReading:
             kind == "Cast" and attributes["to"] in (TensorProto.FLOAT, TensorProto.DOUBLE)
         ):
             self._known[result] = self._value(inputs[0])
+        elif kind == "Reshape" or (kind == "MatMul" and isinstance(self._value(inputs[0]), _InBlocks)):
+            self._known[result] = self._in_blocks(source)
         elif kind == "MatMul" and isinstance(matrix := self._value(inputs[1]), np.ndarray):
             operand = self._operand(inputs[0])
             symbol = self._symbol(
-                "W" if operand is INPUT else "U", inputs[1], float_weights(inputs[1], matrix.T, None, None)
+                "W" if operand.op == "input" else "U", inputs[1], float_weights(inputs[1], matrix.T, None, None)
             )
             self._known[result] = node("product", operand, value=symbol)
         elif (
@@ -275,6 +323,21 @@ class _LoopReading:
         else:
             raise NoCellError(f"this use of {kind:.80} has no place in a cell")
 
+    def _in_blocks(self, source: NodeProto) -> _InBlocks | Node:
+        """One of the three nodes of a block-diagonal product."""
+        given, stored = map(self._value, source.input)
+        if source.op_type == "MatMul":
+            blocks = float_weights(source.input[1], stored, given.blocks, given.size, None)
+            symbol = self._symbol("U", source.input[1], blocks.swapaxes(1, 2).reshape(-1, given.size))
+            self._blocks[symbol] = given.blocks
+            return _InBlocks(node("product", given.value, value=symbol), given.blocks, blocks.shape[2])
+        match given, stored.tolist():
+            case Node(), [0, count, 1, size] if min(count, size) > 0:
+                return _InBlocks(given, count, size)
+            case _InBlocks(value, count, size), [0, joined] if joined == count * size:
+                return value
+        raise NoCellError("this use of Reshape has no place in a cell")
+
     def _value(self, name: str) -> Any:
         if name in self._known:
             return self._known[name]
@@ -286,7 +349,7 @@ class _LoopReading:
         value = self._value(name)
         if isinstance(value, Node):
             return value
-        if value.size == 1:
+        if not value.ndim:
             return lift(float(value.item()))
         if value.size != value.shape[-1]:
             raise NoCellError(f"its stored {name!r:.80} differs between the rows")

@@ -50,6 +50,8 @@ def as_chain(graph: Graph) -> Graph | None:
     for node in path:
         last, operation = layers[-1] if layers else None, node.operation
         if isinstance(operation, Scan) and operation.along_time and not operation.masked:
+            if len(operation.stack.input_sizes) > 1:
+                return None
             if isinstance(last, RecurrentStack) and (stack := _stacked(last, operation.stack)):
                 layers[-1] = stack
                 stacks[-1].append(node)
@@ -102,8 +104,9 @@ def _state_names(
 def _stacked(first: RecurrentStack, second: RecurrentStack) -> RecurrentStack | None:
     if first.flip_output or len({(each.equations, each.reverse, each.hidden_size) for each in (first, second)}) > 1:
         return None
-    if second.declared_sizes:
+    if first.state_sizes != second.state_sizes:
         return None
-    blanks = [np.zeros((len(each.equations.states), len(each.weights), each.hidden_size)) for each in (first, second)]
-    states = np.concatenate([first.initial or blanks[0], second.initial or blanks[1]], axis=1, dtype=np.float32)
-    return replace(second, weights=first.weights + second.weights, initial=tuple(states) if states.any() else None)
+    starts = [each.initial or [np.zeros((len(each.weights), n)) for n in each.state_sizes] for each in (first, second)]
+    states = tuple(np.concatenate(pair, dtype=np.float32) for pair in zip(*starts, strict=True))
+    weights, initial = first.weights + second.weights, states if any(map(np.any, states)) else None
+    return replace(second, weights=weights, initial=initial, declared_sizes=first.declared_sizes)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
-from grukit.equations import Node, elu, exp, log, maximum, minimum, sigmoid, sqrt, tanh, where
+from grukit.equations import Node, cos, elu, exp, log, maximum, minimum, sigmoid, sin, sqrt, tanh, where
 from grukit.equations.functions import normal_cdf
 from grukit.errors import ModelError
 from grukit.formats.onnx.symbolic.rules import Call, rule
@@ -69,10 +69,10 @@ FUNCTIONS = {
     "Floor": Function(np.floor),
     "Ceil": Function(np.ceil),
     "Round": Function(np.round),
-    "Sin": Function(np.sin),
-    "Cos": Function(np.cos),
+    "Sin": Function(np.sin, sin),
+    "Cos": Function(np.cos, cos),
 }
-STORED_ONLY = {"Sin", "Cos", "Round"}  # Unlike Floor and Ceil, these have no use in the arithmetic of shapes.
+STORED_ONLY = {"Round"}  # Unlike Floor and Ceil, it has no use in the arithmetic of shapes.
 _CHOOSING = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Max", "Min")
 
 

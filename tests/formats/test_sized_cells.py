@@ -196,7 +196,7 @@ def test_sine_and_cosine_before_and_in_an_exported_loop(tmp_path):
     agree(found, [layer(x)[0].detach()] * 2)
 
 
-@pytest.mark.parametrize("sizes", [None, ((5,), 18), ((5, 0), 18), ((5, 1), 17), ((5, 3), 18), ((5, 1), 2**40)])
+@pytest.mark.parametrize("sizes", [None, ((), 18), ((5, 0), 18), ((5, 1), 17), ((5, 3), 18), ((5, 1), 2**40)])
 def test_sizes_that_do_not_suit_the_weights_are_refused(sizes):
     (stack,) = to_graph(Example("augru").layer).recurrent
     with pytest.raises(ModelError, match=r"size|shape"):

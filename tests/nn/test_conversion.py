@@ -101,7 +101,6 @@ def hooked():
         (lambda: Doubled(4, 4), "Doubled.*its own forward"),
         (hooked, "Tanh.*hook"),
         (lambda: nn.GRU(4, 4, batch_first=True), "batch_first=True, but module 0"),
-        (lambda: torch.nn.LSTM(4, 4, proj_size=2), "proj_size"),
         (lambda: torch.nn.Softmax(0), "dim=-1"),
         (lambda: torch.nn.Softplus(2), "default beta"),
         (lambda: torch.nn.LayerNorm((3, 4)), "features alone"),

@@ -86,6 +86,8 @@ class RecurrentStack:
                 raise ModelError(f"{self.equations.name} needs the sizes of its inputs, and its hidden size")
             first = self.equations.input_matrices[0]
             check_weights(first, self.weights[0].get(first), (None, None))
+        if len(self.input_sizes) != len(self.equations.inputs):
+            raise ModelError(f"{self.equations.name} needs one size for each of its inputs, {self.equations.inputs}")
         if not all(1 <= size <= MAX_FEATURES for size in (*self.input_sizes, self.hidden_size)):
             raise ModelError(f"the sizes of a cell run from 1 to {MAX_FEATURES:,}, unlike {self.declared_sizes!r:.80}")
         try:

@@ -62,7 +62,16 @@ def heads(x):
     return functional.scaled_dot_product_attention(y, y.tanh(), y, is_causal=True).transpose(1, 2).flatten(2)
 
 
+def assigned(x):
+    y = x.clone()
+    y[..., :2] = x[..., 2:].sigmoid()
+    y[..., 3] = x[..., 0] * 2
+    return y
+
+
 MODULES = {
+    "assigned": lambda: Net(assigned),
+    "one hot": lambda: Net(lambda x: functional.one_hot(x.argmax(-1), 5) * 1.0),
     "pooled": lambda: Net(pooled, gru(), nn.Linear(4, 1)),
     "causal": lambda: Net(causal, nn.Conv1d(4, 4, 3, dilation=2), nn.Conv1d(4, 4, 3, padding=2), nn.BatchNorm1d(4)),
     "strided": lambda: Net(
@@ -79,7 +88,7 @@ MODULES = {
     "masked": lambda: Net(masked, gru()),
     "indexed by lengths": lambda: Net(lambda x, lengths: x[torch.arange(x.shape[0]), lengths - 1]),
 }
-FROZEN = ("multihead", "transformer")  # by the TorchScript exporter
+FROZEN = ("multihead", "transformer", "assigned")  # by the TorchScript exporter
 
 
 def arguments(name, batch, steps):
@@ -89,7 +98,7 @@ def arguments(name, batch, steps):
 
 @pytest.mark.parametrize(
     ("name", "dynamo"),
-    [*((name, False) for name in MODULES if name not in FROZEN), ("heads", True)],
+    [*((name, False) for name in MODULES if name not in FROZEN), ("heads", True), ("assigned", True)],
 )
 def test_what_the_exporters_write(name, dynamo, tmp_path):
     module, example = shaken(MODULES[name]()), arguments(name, 2, 9)
@@ -148,3 +157,18 @@ def test_a_length_that_tracing_freezes_is_refused(tmp_path):
     with pytest.raises(ValueError, match="frozen by tracing"):
         grukit.save(Net(function), tmp_path / "m.safetensors", example=torch.zeros(1, 3, 2), time_axis=1)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_argument_may_be_a_tuple_of_tensors():
+    module = Net(lambda x, state, f: f(x, state), nn.LSTM(4, 3))
+    graph = graph_of_module(module, (torch.zeros(5, 1, 4), (torch.zeros(1, 1, 3),) * 2), np.int64(0))
+    x, h, c = noise(7, 2, 4), noise(1, 2, 3), noise(1, 2, 3, seed=1)
+    found = interpreter.run(graph, {"input_0": x, "input_1": h, "input_2": c})
+    assert_close(list(found.values()), module(torch.tensor(x), (torch.tensor(h), torch.tensor(c))))
+
+
+@pytest.mark.parametrize("layer", [nn.GRU, grukit.nn.GRU])
+def test_packing_is_refused_with_the_way_round(layer):
+    module = Net(lambda x, n, f: f(nn.utils.rnn.pack_padded_sequence(x, n, enforce_sorted=False))[1], layer(4, 3))
+    with pytest.raises(ValueError, match="without the packing"):
+        graph_of_module(module, (torch.zeros(5, 2, 4), torch.tensor([3, 5])), 0)

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from grukit.errors import ArgumentError, ArgumentTypeError, ModelError
 from grukit.formats.common.file_errors import library_errors
@@ -30,10 +31,13 @@ _FROZEN = "A Python loop over time, or int() of a size, is frozen by tracing: us
 
 def graph_of_module(module: torch.nn.Module, example: Any, time_axis: Any = None) -> Graph:
     """What the module computes in eval mode. Without `time_axis`, that is one step."""
-    inputs = _tensors(example)
+    arguments = example if isinstance(example, tuple) else (example,)
+    inputs = _tensors(arguments)
+    if any(isinstance(each, tuple | list) for each in arguments):
+        module = _WithFlatArguments(module, arguments)
     times = _time_axes(inputs, time_axis)
     with _evaluating(module):
-        with library_errors("the module fails on the example: {}"):
+        with _refusing_packed_sequences(module), library_errors("the module fails on the example: {}"):
             outputs = _outputs(module, inputs)
         batches = _batch_axes(module, inputs, times)
         # The TorchScript exporter takes seconds where the other takes minutes, but it knows fewer operations and
@@ -49,20 +53,41 @@ def graph_of_module(module: torch.nn.Module, example: Any, time_axis: Any = None
     raise faults[0]
 
 
-def _tensors(example: Any) -> list[Tensor]:
-    given = example if isinstance(example, tuple) else (example,)
-    if not given or not all(isinstance(each, Tensor | np.ndarray) for each in given):
+def _tensors(arguments: Sequence[Any]) -> list[Tensor]:
+    if not arguments or not all(isinstance(each, Tensor | np.ndarray | tuple | list) for each in arguments):
         raise ArgumentTypeError("example must be a tensor, or a tuple with a tensor for each argument of forward")
-    return [torch.as_tensor(each).detach() for each in given]
+    nested = (_tensors(each) if isinstance(each, tuple | list) else [each] for each in arguments)
+    return [torch.as_tensor(each).detach() for group in nested for each in group]
+
+
+class _WithFlatArguments(torch.nn.Module):
+    """Takes the tensors one by one, where a module takes some together, as an LSTM's state."""
+
+    def __init__(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.module, self._arguments = module, arguments
+
+    def forward(self, *tensors: Tensor) -> Any:
+        given = iter(tensors)
+
+        def like(value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return getattr(value, "_make", type(value))(map(like, value))
+            return next(given)
+
+        return self.module(*like(self._arguments))
 
 
 def _time_axes(inputs: list[Tensor], time_axis: Any) -> list[int | None]:
     """One number stands for each input that has the first one's length on that axis."""
     given = list(time_axis) if isinstance(time_axis, tuple | list) else [time_axis]
-    suits = all(k is None or (type(k) is int and -x.ndim <= k < x.ndim) for k, x in zip(given, inputs, strict=False))
+    suits = all(
+        k is None or (isinstance(k, int | np.integer) and -x.ndim <= k < x.ndim)
+        for k, x in zip(given, inputs, strict=False)
+    )
     if not suits or (isinstance(time_axis, tuple | list) and len(given) != len(inputs)):
         raise ArgumentError(f"time_axis must be an axis of the example, or one for each input, not {time_axis!r:.60}")
-    axes = [None if k is None else k % x.ndim for k, x in zip(given, inputs, strict=False)]
+    axes = [None if k is None else int(k) % x.ndim for k, x in zip(given, inputs, strict=False)]
     first = axes[0]
     for x in inputs[len(axes) :]:
         axes.append(first if first is not None and x.shape[first : first + 1] == (inputs[0].shape[first],) else None)
@@ -171,6 +196,26 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
     finally:
         for each, training in modes.items():
             each.training = training
+
+
+@contextmanager
+def _refusing_packed_sequences(module: torch.nn.Module) -> Iterator[None]:
+    """Packing sorts the rows of a batch, and a trace of it fails in ways that do not show this cause."""
+    packed: list[bool] = []
+    with ExitStack() as hooks:
+        for each in module.modules():
+            if isinstance(each, torch.nn.RNNBase | Stack):
+                hooks.enter_context(
+                    each.register_forward_pre_hook(
+                        lambda _, args: packed.extend(type(x) is PackedSequence for x in args)
+                    )
+                )
+        yield
+    if any(packed):
+        raise ModelError(
+            "a layer in the module is given a packed sequence. Save it without the packing, and give lengths to the "
+            "loaded model; or call grukit.fuse on it, and pass the layer a padded tensor and lengths"
+        )
 
 
 class _TracedFile(OnnxFile):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -212,13 +213,42 @@ def scatter_nd(b: TensorBuilder, call: Call) -> Tensor:
     x, places = call[0], _coordinates(call)
     if call[2].shape != (*places[0].shape, *x.shape[len(places) :]):
         raise ModelError("its updates do not have the shape that its indices select")
+    return b.moved(partial(_scattered, places), x.axes, x, call[2])
 
-    def scattered(frame: np.ndarray, updates: np.ndarray) -> np.ndarray:
-        result = frame.astype(np.result_type(frame, updates))
-        result[places] = updates
-        return result
 
-    return b.moved(scattered, x.axes, x, call[2])
+@rule("ScatterElements")
+def scatter_elements(b: TensorBuilder, call: Call) -> Tensor:
+    x, index, axis = call[0], call[1], call[0].axis(call.get("axis", 0))
+    if call.get("reduction", "none") != "none":
+        raise ModelError("its reduction is not 'none'")
+    if not index.is_known or index.frame.dtype.kind != "i":
+        raise ModelError("its indices depend on the model's input, where stored values are needed")
+    x.require_fixed(axis)
+    if index.shape != call[2].shape or not x.axes == index.axes == call[2].axes:
+        raise ModelError("its indices and updates do not suit its input")
+    places = list(np.indices(index.frame.shape, sparse=True))
+    places[axis] = index.frame
+    return b.moved(partial(_scattered, tuple(places)), x.axes, x, call[2])
+
+
+def _scattered(places: tuple[np.ndarray, ...], frame: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    result = frame.astype(np.result_type(frame, updates))
+    result[places] = updates
+    return result
+
+
+@rule("OneHot")
+def one_hot(b: TensorBuilder, call: Call) -> Tensor:
+    index, depth, (off, on) = b.unsqueezed(call[0], [-1]), int(call.known(1, "depth").item()), call.known(2, "values")
+    b.reserve([*index.frame.shape, depth])
+    if index.kind != "i":
+        raise ModelError("its indices must be whole numbers")
+    index = _from_start(b, index, Tensor.of(depth)) if call.opset >= 11 else index
+    operands = index, Tensor.of(np.arange(depth)), Tensor.of(on), Tensor.of(off)
+    hot = b.combined(lambda i, place, yes, no: where(abs(i - place) < 0.5, yes, no), *operands, kind=call[2].kind)
+    order = list(range(hot.rank - 1))
+    order.insert(hot.axis(call.get("axis", -1)), hot.rank - 1)
+    return b.permuted(hot, order)
 
 
 @rule("ReverseSequence")

@@ -24,7 +24,7 @@ class RandomGraph:
             self.values.append(builder.input("other", self.laid_out(shape, False)))
             self.values.append(self.combined(self.values[0]))
         makers = [self.moved, self.moved, self.shuffled, self.combined, self.combined, self.linear, self.convolved]
-        makers += [self.convolved, self.normalised, self.reduced, self.scanned_within]
+        makers += [self.convolved, self.normalised, self.reduced, self.multiplied, self.scanned_within]
         makers += [self.windowed, self.windowed, self.scanned, self.accumulated] * (kind != "step")
         makers += [self.reversed, self.attended, self.summed_up] * (kind == "whole")
         for _ in range(size):
@@ -106,6 +106,12 @@ class RandomGraph:
     def reduced(self, x):
         axes = self.draw.sample(range(len(x.shape)), self.draw.randint(1, len(x.shape)))
         return self.builder.reduce(x, self.draw.choice(["mean", "max", "min"]), axes, keep=True)
+
+    def multiplied(self, x):
+        heads, rows, depth, columns = (self.draw.choice(each) for each in ([1, 3], [2, 9, 17], [1, 5], [3, 16, 21]))
+        a = self.builder.move(lambda a: np.resize(a, (heads, rows, depth)), x)
+        b = self.builder.move(lambda a: np.resize(a, (columns, heads, depth)).transpose(1, 2, 0), self.partner(x))
+        return self.builder.pointwise(tanh, self.builder.matmul(a, b))
 
     def scanned_within(self, x):
         return self.scanned(self.builder.move(np.atleast_2d, x), along_time=False)

@@ -1,5 +1,6 @@
 """The stage that takes each frame of each row through its steps, tick by tick."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -98,10 +99,18 @@ def _read_ring(
         width.copy(ring + select(slot >= frames, slot - frames, slot) * width.size, result + tap * width.size)
 
 
+def _timings(step: Step) -> list[Timing]:
+    """Those at whose ticks it has work in a whole row."""
+    if isinstance(step, Delay):
+        return [step.source, step.result]
+    return [step.result if isinstance(step, Deliver) else step.timing or PLAIN]
+
+
 class FrameStage:
     def __init__(self, stage: Frames, buffers: list[Buffer], store: WeightStore, target: Target) -> None:
         self._steps, self._target = stage.steps, target
         self._offsets: dict[Step, int] = {}
+        self._newest: dict[Step, Variable] = {}  # the place in each ring
         self._tiled: dict[Step, tuple[Any, list[Buffer]]] = {}
         for step in (each for outer in stage.steps for each in (outer, *outer.body)):
             if isinstance(step, Nest):
@@ -138,6 +147,23 @@ class FrameStage:
             return own, list(map(placed, buffers)), list(map(outlined, step.body))
 
         return list(map(outlined, self._steps))
+
+    def emit_ticks(self, tick: Tick, first: Index, stop: Index) -> None:
+        """Ticks at which no step is due are skipped, and the place in each ring stays in a register meanwhile."""
+        timings = [each for step in self._steps for each in _timings(step)]
+        latency, stride = timings[0].latency, 1
+        if (period := math.gcd(*(math.gcd(each.rate, each.latency - latency) for each in timings))) > 1:
+            delivers = any(isinstance(step, Deliver) for step in self._steps)  # which a stream does at each tick
+            stride = select(tick.whole, period, 1) if delivers else period
+            ahead = latency - tick.earlier - first
+            first = first + select(ahead < 0, stride - 1 - (-1 - ahead) % stride, ahead % stride)
+        rings = {step: step.ring for step in self._steps if isinstance(step, Delay) and step.ring}
+        places = {step: tick.at(ring) + (ring.size - 1) for step, ring in rings.items()}
+        self._newest = {step: Variable(clamped(place.load(), step.frames - 1)) for step, place in places.items()}
+        with loop(first, stop, stride) as time, when(tick.group.running):
+            self.emit(replace(tick, time=time))
+        for step, place in places.items():
+            place.store(self._newest[step].value.to("float"))
 
     def emit(self, tick: Tick) -> None:
         for timing, steps in groupby(self._steps, lambda step: step.timing):
@@ -190,12 +216,9 @@ class FrameStage:
         (source,), (result,), window = step.reads, step.writes, step.window
         width, taps, dilation = self._width(source.size), window.taps, window.dilation
         if step.ring:
-            ring, frames = tick.at(step.ring), (step.ring.size - 1) // source.size
-            place = ring + (step.ring.size - 1)
-            newest = Variable(clamped(place.load(), frames - 1))
+            ring, frames, newest = tick.at(step.ring), step.frames, self._newest[step]
             with when(tick.is_due(step.source)):  # the ring turns past the row's end too, so that ages stay right
                 newest.value = select(newest.value == frames - 1, 0, newest.value + 1)
-                place.store(newest.value.to("float"))
                 with when(tick.has_frame(step.source)):
                     _copy(width, tick.at(source), ring + newest.value * source.size)
         with when(tick.has_frame(step.result)):

@@ -58,6 +58,7 @@ class GraphKernel:
         self.places, self.carried, self.carried_on = lowering.places, lowering.carried, lowering.carried_on
         self.state_size, self.causal = program.state_size, obstacle(graph) is None
         memory.prune(program)
+        memory.cut_at_windows(program)
         self._phases, self._counter, self._cost = program.phases, program.counter, dot.cost
         self._starts: list[int] = []  # of each stage's weights
         self._frames: dict[Stage, FrameStage] = {}
@@ -167,13 +168,12 @@ class GraphKernel:
                 scope.state[block.row(slot) * self.state_size + self._counter] = count.to("float")
 
     def _emit_frames(self, call: _Call, stage: Stage) -> None:
-        group = call.scope.group
-        with group.each(call.scope.block.count) as slot:
+        with call.scope.group.each(call.scope.block.count) as slot:
             tick = self._tick(call, slot)
             first = larger(call.start, select(tick.earlier == 0, -self._lead, 0))
             stop = smaller(call.start + call.window, tick.length + select(call.whole, self._tail, 0))
-            with when(tick.length > 0), loop(first, stop) as time, when(group.running):
-                self._frames[stage].emit(replace(tick, time=time))
+            with when(tick.length > 0):
+                self._frames[stage].emit_ticks(tick, first, stop)
 
     def _emit_layer(self, call: _Call, stage: Stage) -> None:
         """It gets the frames that fall in the window. Streams may differ in which those are, so they go one by one."""

@@ -1,5 +1,6 @@
 """The job: all arguments of a native call in one structure, and the work area that goes with it."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -103,7 +104,8 @@ def bind_job(
 def aligned_bytes(size: int) -> np.ndarray:
     """Uninitialised memory that starts on a cache line."""
     raw = np.empty(size + CACHE_LINE, np.uint8)
-    skipped = -raw.ctypes.data % CACHE_LINE
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # `raw.ctypes` takes a microsecond longer
+    skipped = -address % CACHE_LINE
     return raw[skipped : skipped + size]
 
 

@@ -41,6 +41,7 @@ class Lowering:
             [*(each for node in graph.nodes for each in node.operands), *(each.value for each in graph.outputs)]
         )
         self._dense: dict[int, Dense] = {}  # by the value that each gives
+        self._products, self._sums = _summed_products(graph, self._uses)
         self.carried: dict[str, slice] = {}  # where the state holds each carried input before a call
         self.carried_on: dict[str, slice] = {}  # and what is carried to it, afterwards
         self._ports = used_inputs(graph)
@@ -126,6 +127,12 @@ class Lowering:
                 return [builder.last(operands[0])]
             case op.Reverse():
                 return [builder.reversed(operands[0])]
+            case op.Pointwise() if result in self._products:  # its sums stand in for it, until they are asked for
+                a, b = builder.joined(operands)
+                sums = builder.summed_product(a, b, self._products[result])
+                return [builder.here(np.broadcast_to(sums, self._graph.types[result].shape))]
+            case op.Reduce(_, axes) if result in self._sums:
+                return [operands[0]._replace(view=operands[0].view.max(axes, keepdims=True))]
             case op.Attend(causal):
                 return [builder.attended(operands[0], operands[1:], causal)]
             case LayerNorm() | Activation() if node.operands[0] in self._dense and self._uses[node.operands[0]] == 1:
@@ -178,6 +185,30 @@ class Lowering:
         self._dense[result] = Dense(Linear(matrix, operation.bias), reads=[source], writes=[target])
         builder.add_stage(self._dense[result])
         return target.view.reshape(shape)
+
+
+def _summed_products(graph: Graph, uses: Counter[int]) -> tuple[dict[int, list[int]], set[int]]:
+    """The products of two values that are only summed, each with the axes of its sum; and those sums."""
+    products, sums = {}, set()
+    product, latest = -1, -1  # the second is the same numbers, perhaps with other axes of size 1
+
+    def long_axes(value: int) -> dict[int, int]:
+        return {axis: size for axis, size in enumerate(graph.types[value].shape) if size > 1}
+
+    for node, (result, *_) in graph:
+        follows = tuple(node.operands) == (latest,) and uses[latest] == 1
+        match node.operation:
+            case op.Pointwise(expression) if expression == state(0) * state(1) and len(node.operands) == 2:
+                product = latest = result
+            case op.Gather(index) if follows and [*long_axes(result).values()] == [*long_axes(latest).values()]:
+                latest = result if (index.reshape(-1) == np.arange(index.size)).all() else -1
+            case op.Reduce("sum", axes) if follows:
+                pairs = zip(long_axes(product), long_axes(latest), strict=True)
+                products[product] = [own for own, axis in pairs if axis in axes]
+                sums.add(result)
+            case _:
+                latest = -1
+    return products, sums
 
 
 def _patches(convolution: op.Convolution, view: View, shape: op.Shape) -> View:

@@ -1,10 +1,12 @@
-"""Drops the work that nothing needs, and gives each buffer its place."""
+"""Drops the work that nothing needs, cuts long stages, and gives each buffer its place."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from grukit.graph.passes.nests import COLUMNS
-from grukit.graph.passes.steps import OFFSET_BITS, Buffer, Frames, Nest, Program, Stage, Step
+from grukit.graph.passes.steps import OFFSET_BITS, Buffer, Delay, Frames, Nest, Program, Stage, Step
+
+NARROW = 128  # floats of a frame, up to which its steps mostly wait for each other's results
 
 
 class Footprint(NamedTuple):
@@ -37,6 +39,31 @@ def prune(program: Program) -> None:
         if isinstance(stage, Frames):
             stage.steps = kept(stage.steps)
     program.phases = [[stage for stage in phase if steps_of(stage)] for phase in program.phases]
+
+
+def cut_at_windows(program: Program) -> None:
+    """A stage of narrow frames ends before each window.
+
+    The processor then overlaps the short work of successive ticks, and a stage after a stride skips its idle ticks.
+    """
+
+    def pieces(steps: list[Step]) -> Iterator[Stage]:
+        used = [[*step.sources, *step.targets] for step in steps]
+        last = {each: position for position, buffers in enumerate(used) for each in buffers}
+        start, live = 0, set[Buffer]()
+        for position, step in enumerate(steps):
+            live = {each for each in live if last[each] >= position}
+            narrow = sum(each.size for each in live) <= NARROW and all(each.space != "state" for each in live)
+            if narrow and position and isinstance(step, Delay) and not isinstance(steps[position - 1], Delay):
+                yield Frames(steps[start:position])
+                start = position
+            live.update(used[position])
+        yield Frames(steps[start:])
+
+    program.phases = [
+        [piece for stage in phase for piece in (pieces(stage.steps) if isinstance(stage, Frames) else [stage])]
+        for phase in program.phases
+    ]
 
 
 def place(program: Program) -> Footprint:

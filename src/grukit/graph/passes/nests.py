@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -141,6 +141,11 @@ class NestBuilder:
             return None
         return nest, places, {index: self._expressions[sources[index][0]] for index in inner}
 
+    def _leading(self, operands: Sequence[View]) -> View:
+        """The operand whose layout a result follows: the largest that is not constant."""
+        varying = [each for each in operands if any(buffer.array is None for buffer in self.buffers_of(each))]
+        return max(varying, key=np.size, default=np.array(-1))
+
     def pointwise(self, expression: Node, *given: View) -> View:
         """`state(i)` stands for operand i."""
         shape = np.broadcast_shapes(*(each.shape for each in given))
@@ -154,8 +159,7 @@ class NestBuilder:
                     known[index] = state(len(nest.operands))
             result = self._write(nest, _substituted(expression, known))
             return np.asarray(result[0, 0] + places)
-        varying = [each for each in given if any(buffer.array is None for buffer in self.buffers_of(each))]
-        order = memory_order(np.broadcast_to(max(varying, key=np.size, default=-1), shape))
+        order = memory_order(np.broadcast_to(self._leading(given), shape))
         arranged = [shape[axis] for axis in order]
         split = _rows_and_columns(arranged)
         nest = self._nest(split, operands=[each.transpose(order).reshape(split) for each in operands])
@@ -238,6 +242,25 @@ class NestBuilder:
         split = _rows_and_columns(sizes)
         result = self._write(self._nest(split, terms=terms.reshape(*split, -1), combine=combine), state(0))
         return np.expand_dims(result.reshape(sizes).transpose(np.argsort(kept)), tuple(axes))
+
+    def summed_product(self, a: View, b: View, axes: Sequence[int]) -> View:
+        """As `reduce` of `a * b`, in the same layout. A product of matrices is summed without being stored."""
+        shape, leading = np.broadcast_shapes(a.shape, b.shape), self._leading([a, b])
+        factors, terms = (np.broadcast_to(each, shape) for each in (leading, a if leading is b else b))
+        order = memory_order(factors)
+        kept, summed = ([axis for axis in order if (axis in axes) == wanted] for wanted in (False, True))
+        sizes = [shape[axis] for axis in kept]
+        rows = math.prod(shape[axis] for axis in takewhile(lambda axis: not np.ptp(factors, axis).any(), kept))
+        columns, depth = math.prod(sizes) // rows, math.prod(shape[axis] for axis in summed)
+        shared = any(shape[axis] > 1 and not np.ptp(terms, axis).any() for axis in kept)
+        if min(rows, depth) == 1 or columns < COLUMNS or not shared:
+            return self.reduce(self.pointwise(state(0) * state(1), a, b), "sum", axes)
+        terms = np.broadcast_to(self.in_one_buffer(a if leading is b else b), shape)
+        terms, factors = (each.transpose(kept + summed).reshape(rows, columns, depth) for each in (terms, factors))
+        panel = self.contiguous(np.pad(factors[0].T, [(0, 0), (0, -columns % COLUMNS)], constant_values=-1))
+        nest = self._nest((rows, columns), terms=terms, panel=panel)
+        nest.reads.append(panel)
+        return np.expand_dims(self._write(nest, state(0)).reshape(sizes).transpose(np.argsort(kept)), tuple(axes))
 
     def products(self, operand: View, matrices: Sequence[np.ndarray], blocks: int = 1) -> list[View]:
         """Of one operand's last axis, as one nest. A block-diagonal matrix stacks its blocks along axis 0."""

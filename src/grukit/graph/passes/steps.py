@@ -69,6 +69,7 @@ class Nest(Step):
     shape: tuple[int, int]
     terms: View | None = None  # (rows, groups, depth), of one buffer; the columns are dealt evenly to the groups
     weights: np.ndarray | None = None  # (columns, depth): float32, int8, or bfloat16 as uint16
+    panel: Buffer | None = None  # in place of weights: computed factors, as (depth, columns in whole vectors)
     combine: str = "sum"
     operands: list[View] = field(default_factory=list)  # `state(i + 1)` is operand i, and `state(0)` the reduction
     results: list[tuple[Node, View]] = field(default_factory=list)  # each row of a result is contiguous
@@ -89,6 +90,11 @@ class Delay(Step):
     source: Timing
     result: Timing
     ring: Buffer | None  # its frames, then the place of the newest. A window of the current frame needs none
+
+    @property
+    def frames(self) -> int:
+        """Of the ring."""
+        return (self.ring.size - 1) // self.reads[0].size if self.ring else 0
 
 
 @dataclass(eq=False)

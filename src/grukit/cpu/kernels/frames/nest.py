@@ -113,7 +113,8 @@ class _Tile:
         chains = max(1, min(BUSY_SUMS // len(self._vectors), sum(run.length for run in block.runs) // 4))
         sums = [[Variable(neutral) for _ in self._vectors] for _ in range(chains)]
         rows = self._rows(block.terms)
-        panel = self._data.to(self._tiling.stored or "float") + _at(block.panels, self._tile, self._data)
+        panel = self._pointers[self._tiling.panels].to(self._tiling.stored or "float")
+        panel += _at(block.panels, self._tile, self._data)
         unrolled = chains * ceiling(UNROLLED, chains * len(self._vectors))
         for run in block.runs:
             if run.is_contiguous and not self._tiling.stored:

@@ -81,6 +81,7 @@ class Tiling(NamedTuple):
     lanes: int
     combine: str
     stored: str | None  # the type of the weights
+    panels: int  # the pointer to them
     expressions: Listing
     results: tuple[int, ...]
     copies: tuple[TableCopy, ...]
@@ -119,7 +120,9 @@ class TiledNest:
         expressions, results = listed([expression for expression, _ in nest.results])
         views = [nest.terms, *nest.operands]
         # A reduction along memory takes a vector for each column, so its tiles are small.
-        self._along_terms = nest.weights is None and nest.terms is not None and 1 in np.diff(nest.terms[0, 0])
+        self._along_terms = (
+            nest.weights is None and not nest.panel and nest.terms is not None and 1 in np.diff(nest.terms[0, 0])
+        )
         copied: list[int] = []
         skips_zeros = nest.weights is not None
         while True:
@@ -138,7 +141,8 @@ class TiledNest:
                 copied.append(max(left, key=lambda each: self._irregularity(parts[each])))
         nest.writes += [self.buffers[each.target - 1] for each in copies]
         stored = None if nest.weights is None else STORED[nest.weights.dtype.name]
-        self.tiling = Tiling(self._lanes, nest.combine, stored, expressions, results, copies, blocks)
+        stored, panels = ("float", self._pointer(nest.panel)) if nest.panel else (stored, DATA)
+        self.tiling = Tiling(self._lanes, nest.combine, stored, panels, expressions, results, copies, blocks)
         self.data = b"".join(self._data)
 
     def _added(self, array: np.ndarray) -> int:
@@ -265,7 +269,7 @@ class TiledNest:
     def _panel(self, first: int, width: int, skips_zeros: bool) -> tuple[int, np.ndarray | None]:
         """Where a tile's weights lie, as (terms, whole vectors), and which terms those are."""
         if self._nest.weights is None:
-            return 0, None
+            return first if self._nest.panel else 0, None
         weights = self._nest.weights[first : first + width]
         used = np.flatnonzero(weights.any(0)) if skips_zeros else np.arange(weights.shape[1])
         panel = np.zeros((len(used), panel_width(len(weights), self._lanes)), weights.dtype)
@@ -284,9 +288,10 @@ class TiledNest:
         if not len(present):
             return 0, ()
         start, runs = int(starts[present].min()), []
+        stride = self._nest.panel.size // len(offsets) if self._nest.panel else panel_width(len(groups), self._lanes)
         for alike in _alike_rows(lanes[present]):
             terms = present[alike]
-            series = self._series(starts[terms] - start), self._series(terms * panel_width(len(groups), self._lanes))
+            series = self._series(starts[terms] - start), self._series(terms * stride)
             runs.append(Run(len(terms), *series, tuple(lanes[terms[0], groups - groups[0]].tolist())))
         return start, tuple(runs)
 

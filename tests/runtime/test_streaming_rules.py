@@ -39,6 +39,8 @@ def test_looking_ahead_is_a_delay():
     np.testing.assert_array_equal(streamed[2:], model(x)[0][:-2])
     with pytest.raises(ArgumentError, match="past frames that Window 'culprit' needs"):
         model.stream(state=model(x)[1])
+    with pytest.raises(ArgumentError, match="lacks the past frames"):
+        model(x, model(x)[1])
 
 
 def test_one_answer_for_a_sequence_streams_the_answer_so_far():

@@ -88,6 +88,8 @@ class Model:
         call, arrays = engine.prepared(x, self._threads)
         rows = zeros((call.batch, engine.state_size))
         if state is not None:
+            if not self._graph.carries:  # Carried inputs are the source's own, which carries nothing else.
+                self._refuse_partial_state()
             call.states.write(state, rows)
         outputs = call.outputs(rows, arrays, lengths)
         output = outputs[0] if len(outputs) == 1 else dict(zip(engine.output_names, outputs, strict=True))
@@ -125,15 +127,18 @@ class Model:
             raise ArgumentError(f"batch must be a positive whole number, or None for a single stream, not {batch!r}")
         rows = np.zeros((int(batch or 1), self._engine.state_size), FLOAT)
         if state is not None:
-            for node in self._graph.nodes:
-                if isinstance(node.operation, Window | Accumulate):
-                    raise ArgumentError(
-                        f"a call's state lacks the past frames that {node} needs: "
-                        "give the earlier frames to the stream's `run`, or assign another stream's `state`"
-                    )
+            self._refuse_partial_state()
             self._engine.states(len(rows), batched=batch is not None).write(state, rows)
         # A single stream may be a real-time one, which must not wait for another thread.
         return Stream(self._engine, rows if batch else rows[0], self._threads if len(rows) > 1 else 1)
+
+    def _refuse_partial_state(self) -> None:
+        for node in self._graph.nodes:
+            if isinstance(node.operation, Window | Accumulate):
+                raise ArgumentError(
+                    f"a call's state lacks the past frames that {node} needs: give each part of the sequence to the "
+                    "`run` of one stream, and keep that stream's `state` to carry on later"
+                )
 
     def to_torch(self) -> Any:
         """Return a trainable torch module with copies of the weights, on the CPU and in eval mode."""

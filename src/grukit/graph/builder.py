@@ -30,6 +30,10 @@ from grukit.graph.operations import (
 Reduction = Literal["sum", "mean", "max", "min"]
 
 
+class OperationLimitError(ModelError):
+    """A graph has grown past its limit, so an importer need not try to read the model in another way."""
+
+
 class Value(NamedTuple):
     number: int
     shape: Shape  # of a frame
@@ -83,7 +87,7 @@ class GraphBuilder:
     def results(self, operation: Operation, *operands: Value) -> list[Value]:
         """Add a node, and return all its results."""
         if len(self._nodes) >= 4 * MAX_GRAPH_NODES:  # many will turn out to be unused
-            raise ModelError(f"a model may have {MAX_GRAPH_NODES:,} operations")
+            raise OperationLimitError(f"a model may have {MAX_GRAPH_NODES:,} operations")
         node = GraphNode(operation, tuple(each.number for each in operands), self.name)
         types = self._memory.checked_types(node, [ValueType(each.shape, each.clock) for each in operands])
         self._nodes.append((node, [self._value(each) for each in types]))

@@ -7,6 +7,8 @@ from onnx import TensorProto, numpy_helper
 from onnx.helper import make_graph, make_node, make_tensor_value_info
 
 import grukit
+from grukit.formats.onnx.onnx_reader import graph_of
+from grukit.graph.builder import OperationLimitError
 
 pytestmark = pytest.mark.usefixtures("plain_torch")
 X = noise(6, 2, 3, scale=2)
@@ -300,3 +302,11 @@ def test_a_file_past_protobufs_limit_is_not_read(written):
         file.truncate(2**31)
     with pytest.raises(ValueError, match="end at 2 GiB"):
         grukit.load(path)
+
+
+def test_a_file_past_the_limit_of_operations_is_read_only_once(monkeypatch):
+    monkeypatch.setattr("grukit.graph.builder.MAX_GRAPH_NODES", 5)
+    nodes = [onnx.helper.make_node("MatMul", [f"v{i}", "w"], [f"v{i + 1}"]) for i in range(30)]
+    source = onnx_model(nodes, {"v0": ["a", "b", 2]}, ["v30"], {"w": noise(2, 2)})
+    with pytest.raises(OperationLimitError, match="may have 5 operations"):
+        graph_of(source)

@@ -1,7 +1,6 @@
 """The reader of ONNX files."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, FreeAxisError
 from grukit.formats.onnx.symbolic.tensors import Tensor
 from grukit.formats.onnx.translation import Reading, RefusalError, Translation
 from grukit.graph import Graph, chain
+from grukit.graph.builder import OperationLimitError
 
 Carry = Mapping[str, str] | None
 Shapes = Mapping[str, Sequence[int]]
@@ -85,9 +85,13 @@ def _translated(file: OnnxFile, carry: Carry, shapes: Shapes | None) -> tuple[Gr
         return _first_that_suits(file, readings.sized_readings(file, shapes), carry, sized=True)
     if carry is None:
         for reading in readings.chain_readings(file):
-            with suppress(ModelError):
+            try:
                 if graph := _chain(file, reading):
                     return graph, reading
+            except OperationLimitError:
+                raise
+            except ModelError:
+                continue
     try:
         return _first_that_suits(file, readings.free_readings(file), carry)
     except FreeAxisError as error:

@@ -16,6 +16,7 @@ from grukit.formats.onnx.symbolic.rules import RULES, Call
 from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, Free, FreeAxisError
 from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
 from grukit.graph import Axes, Graph
+from grukit.graph.builder import OperationLimitError
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
@@ -168,6 +169,8 @@ class Translation:
             if kind == "If":
                 return self._run(_branch(node, operands), values)
             results = results_of(self.builder, self.file, node, operands, outputs)
+        except OperationLimitError:
+            raise
         except ModelError as error:
             self._faults.append((place, error))
             return []

@@ -344,3 +344,11 @@ def test_evaluate_says_which_windows_were_trained_on(shop, caplog):
     assert "trained on" not in caplog.text
     run.evaluate(shop)
     assert f"{2 * (500 - 70)} of its {2 * (594 - 70):,} examples were trained on" in caplog.text
+
+
+def test_items_that_never_sell_do_not_narrow_the_intervals_of_the_others():
+    sold = np.zeros((40, 100))
+    sold[:10] = np.random.default_rng(0).normal(20, 3, (10, 100))
+    frame = pd.DataFrame({"item": np.repeat(np.arange(40), 100), "sold": sold.ravel()})
+    table = train("forecast", frame, id="item", horizon=2, **QUICK).predict(backtest=True).query("item < 10")
+    assert table["sold_actual"].between(table["sold_lower"], table["sold_upper"]).mean() == pytest.approx(0.8, abs=0.1)

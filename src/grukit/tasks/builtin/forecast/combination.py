@@ -15,6 +15,7 @@ SHARE_DOUBT = 0.15  # the standard deviation of the belief in the network's shar
 HALF_TRUST = 6  # with this many horizons of training windows, that belief is a quarter. With many it is a half.
 WIDTH_PRIOR = 5  # the independent values that it takes to correct an interval half of the way
 WIDTH_ERROR = 0.6  # the standard error of that correction's logarithm from one value. No more than this is held back.
+FLAT = 1e-5  # in standard deviations: a narrower interval counts as none
 LONG_SERIES, CLEAR_GAIN = 2000, 0.02  # with this many windows from each series, smoothing must gain this much to join
 
 
@@ -67,9 +68,12 @@ def widen(model: Forecaster, data: Windows, chunks: list[np.ndarray], cautious: 
     parts = []
     for examples in chunks:
         (middle, lower, *_, upper, _), future = combined_forecast(model, data, examples), data.future(examples)
-        parts.append(abs(future - middle) / np.where(future > middle, upper - middle, middle - lower).clip(min=1e-200))
+        reach = np.where(future > middle, upper - middle, middle - lower)
+        # A flat past gives no interval to scale. Counting its hits would narrow those of all other series.
+        is_flat = reach < FLAT * data.units[examples[:, :1], examples[:, 1:2]]
+        parts.append(abs(future - middle) / np.where(is_flat, np.nan, reach))
     distances, targets = np.concatenate(parts), np.concatenate(chunks)[:, 1]
-    for target in np.unique(targets):
+    for target in np.unique(targets[~np.isnan(distances).all(axis=1)]):
         factor = np.nanquantile(distances[targets == target], model.levels[-1] - model.levels[0], method="higher")
         count = _independent_values(data, data.examples[data.examples[:, 1] == target])
         change, doubt = math.log(np.clip(factor, 1e-3, 1e3)), cautious * WIDTH_ERROR / math.sqrt(count)

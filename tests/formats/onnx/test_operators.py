@@ -19,7 +19,7 @@ from grukit.formats.onnx.translation import RULES, Reading, Translation
 # What the cases hold and grukit refuses, by a word of the message.
 LIMITS = (
     "training|eval mode|maxima|batch_dims|reduction is not|diagonal|only a part|stored exponent|holds no values|"
-    "casts to|without blocks|holds 1 to|at least one index|indices must be whole"
+    "casts to|without blocks|holds 1 to|at least one index|indices must be whole|to the nearest element"
 )
 TYPES = {np.dtype(each) for each in ("float32", "float64", "int64", "int32", "int8", "uint8", "bool")}
 

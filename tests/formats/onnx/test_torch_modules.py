@@ -71,6 +71,7 @@ def assigned(x):
 
 MODULES = {
     "assigned": lambda: Net(assigned),
+    "upsampled": lambda: Net(lambda x: functional.interpolate(functional.interpolate(x, scale_factor=2.5), 7)),
     "one hot": lambda: Net(lambda x: functional.one_hot(x.argmax(-1), 5) * 1.0),
     "pooled": lambda: Net(pooled, gru(), nn.Linear(4, 1)),
     "causal": lambda: Net(causal, nn.Conv1d(4, 4, 3, dilation=2), nn.Conv1d(4, 4, 3, padding=2), nn.BatchNorm1d(4)),

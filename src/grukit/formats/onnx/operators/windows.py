@@ -1,7 +1,8 @@
-"""Convolutions and pooling. Along time, a window first lays the taps out as a fixed axis."""
+"""Convolutions, pooling and resizing. Along time, a window first lays the taps out as a fixed axis."""
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,16 @@ from grukit.formats.onnx.operators.indexing import padded
 from grukit.formats.onnx.operators.pointwise import apply
 from grukit.formats.onnx.symbolic import along_time
 from grukit.formats.onnx.symbolic.rules import Call, rule
-from grukit.formats.onnx.symbolic.sizes import FreeAxisError
+from grukit.formats.onnx.symbolic.sizes import FreeAxisError, Size
 from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
 from grukit.graph import Window
+
+_ROUNDINGS: dict[str, Any] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+}
 
 
 def _windows(call: Call, kernel: Any) -> list[Window]:
@@ -134,3 +142,30 @@ def _pooled(b: TensorBuilder, x: Tensor, axis: int, window: Window, kind: Any) -
     return Tensor(
         b.reduce(b.move(lambda index: index.take(places, axis), b.value(x)), kind, [axis + 1]), x.axes, x.kind
     )
+
+
+@rule("Resize")
+def resize(b: TensorBuilder, call: Call) -> Tensor:
+    """Each element is a copy of the nearest one, as after torch's `Upsample`."""
+    x, mode = call[0], call.get("coordinate_transformation_mode", "half_pixel")
+    plain = call.get("mode", "nearest") == "nearest" and call.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not plain or call.opset < 11 or mode not in ("asymmetric", "half_pixel"):
+        raise ModelError("it is supported only from opset 11, to the nearest element, as asymmetric or half_pixel")
+    rounded = _ROUNDINGS.get(call.get("nearest_mode", "round_prefer_floor"))
+    if rounded is None:
+        raise ModelError("its nearest_mode is not one of ONNX's")
+    sizes = call.sizes(3, "sizes")
+    wanted = sizes or np.ravel(call.known(2, "scales", [])).tolist()
+    for axis, given in zip(call.get("axes", range(x.rank)), wanted, strict=True):
+        axis = x.axis(axis)
+        if given == (x.shape[axis] if sizes else 1):
+            continue
+        if x.axes[axis] or isinstance(given, Size):
+            raise FreeAxisError("it resizes an axis of free size")
+        size = x.shape[axis]
+        count, scale = (given, given / size) if sizes else (int(size * given), given)
+        b.reserve([count, math.prod(x.frame.shape) // size])
+        half = np.float32(0.5 * (mode == "half_pixel"))
+        places = rounded((np.arange(count, dtype=np.float32) + half) / np.float32(scale) - half)
+        x = b.moved(partial(np.take, indices=places.astype(int).clip(0, size - 1), axis=axis), x.axes, x)
+    return x

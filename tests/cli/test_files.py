@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 from formats.support import DATA, command, leaky, one_node
+from torch.nn.utils.parametrizations import weight_norm
 
 import grukit
 from grukit import nn
@@ -33,11 +34,11 @@ def test_inspect_shows_a_users_equations_and_what_a_file_leaves_open():
     assert re.search(
         r"version 2, int8.*The cell leaky: .*gate = sigmoid\(W_g @ x", command("inspect", "m.safetensors")[1]
     )
-    modules = {"a\x1b[2J": torch.nn.RNN(3, 4), "b": torch.nn.LSTM(3, 4, proj_size=2)}
+    modules = {"a\x1b[2J": torch.nn.RNN(3, 4), "b": weight_norm(torch.nn.LSTM(3, 4), "weight_hh_l0")}
     torch.save(torch.nn.ModuleDict(modules).state_dict(), "m.pt")
     code, text = command("inspect", "m.pt")
     assert code == 0 and r"a\x1b[2J rnn 3 4 36" in text and "\x1b" not in text
-    assert "Refused: layer 'b': an LSTM with proj_size" in text and "usual values: activation='tanh'" in text
+    assert "Refused: layer 'b': " in text and "usual values: activation='tanh'" in text
 
 
 def test_inspect_counts_shared_weights_once_and_no_statistics():

@@ -199,3 +199,12 @@ def test_attention_over_more_keys_than_are_taken_at_once(causal):
     graph, x, lengths = built(function), 2 * rng.normal(size=(300, 3, 6)), [129, 300, 16]
     want = interpreter.run(graph, {"x": x}, lengths)["y"]
     np.testing.assert_allclose(Model(graph)(x, lengths=lengths)[0], want, atol=1e-4)
+
+
+def test_an_output_with_time_inside_survives_the_next_call():
+    builder = g.GraphBuilder()
+    builder.output("y", builder.input("x", ("time", "batch", 6)), ("batch", 6, "time"))
+    model, x = Model(builder.finish()), rng.normal(size=(5, 2, 6)).astype(np.float32)
+    first, second = model(x)[0], model(-x, lengths=[5, 0])[0]
+    np.testing.assert_array_equal(first, x.transpose(1, 2, 0))
+    np.testing.assert_array_equal(second, [-first[0], np.zeros((6, 5))])

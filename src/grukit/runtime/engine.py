@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from grukit.cpu.programs.inference import InferenceProgram
+from grukit.cpu.programs.job import HeldArea
 from grukit.graph import Clock, Graph
 from grukit.graph.lengths import WHOLE_ROWS
+from grukit.graph.passes.memory import padded
 from grukit.runtime.arrays import FLOAT, as_array, by_name, numbers, row_tables, tokens
 from grukit.runtime.layouts import Arrangement, Form, Shape, matched
 from grukit.runtime.states import CarriedStates, RecurrentStates
 
 MOST_PREPARED_CALLS = 2048  # of a few kilobytes each
+_staging = HeldArea()
 
 
 class PreparedCall:
@@ -34,6 +38,8 @@ class PreparedCall:
         for port in kernel.outputs:
             frames = (graph.types[port.value].clock or Clock()).length(steps) if whole else steps
             self._outputs.append(Arrangement.of(form.axes(port, graph), frames, batch))
+        staged = [padded(math.prod(each.shape)) if each.order else 0 for each in self._outputs]
+        self._starts = [FLOAT.itemsize * each for each in accumulate(staged, initial=0)]  # in the staging area
         self._moves_back = any(each.order for each in self._outputs)
         strides = [each.strides for each in (*self._inputs, *self._outputs)]
         sizes = [math.prod(each.shape) for each in (*self._inputs, *self._outputs)]
@@ -47,7 +53,14 @@ class PreparedCall:
         for index, axes in self._moved:
             arrays[index] = np.ascontiguousarray(arrays[index].transpose(axes))
         new = np.empty if lengths is None else np.zeros
-        outputs = [new(each.shape, FLOAT) for each in self._outputs]
+        # An output that is copied to the user's layout first lies in held memory, which spares its page faults.
+        area = _staging.take(self._starts[-1]) if self._moves_back else None
+        if area is not None and lengths is not None:
+            area[: self._starts[-1]] = 0
+        outputs = [
+            np.ndarray(each.shape, FLOAT, area, start) if each.order else new(each.shape, FLOAT)
+            for each, start in zip(self._outputs, self._starts, strict=False)
+        ]
         self.run(state, *arrays, *outputs, order, lengths)
         return list(map(Arrangement.to_user, self._outputs, outputs)) if self._moves_back else outputs
 

@@ -58,7 +58,7 @@ class Arrangement(NamedTuple):
         )
 
     def to_user(self, array: np.ndarray) -> np.ndarray:
-        return array if self.order is None else np.ascontiguousarray(array.transpose(np.argsort(self.order)))
+        return array if self.order is None else array.transpose(np.argsort(self.order)).copy()
 
     def within(self, lengths: Sequence[int], steps: int) -> np.ndarray | None:
         """Which numbers of the user's array lie within their row's length."""

@@ -109,18 +109,19 @@ def aligned_bytes(size: int) -> np.ndarray:
     return raw[skipped : skipped + size]
 
 
-class _OfThread(threading.local):
-    area = aligned_bytes(0)
+class HeldArea(threading.local):
+    """Memory that each thread uses again at each call."""
+
+    _area = aligned_bytes(0)
+
+    def take(self, size: int) -> np.ndarray:
+        """At least `size` bytes, which are valid until this thread takes them again."""
+        area = self._area
+        if len(area) < size:
+            area = aligned_bytes(size)
+            if size <= HELD_WORK_BYTES:
+                self._area = area
+        return area
 
 
-_of_thread = _OfThread()
-
-
-def work_area(size: int) -> np.ndarray:
-    """The calling thread's work area, which is valid for the length of one native call."""
-    area = _of_thread.area
-    if len(area) < size:
-        area = aligned_bytes(size)
-        if size <= HELD_WORK_BYTES:
-            _of_thread.area = area
-    return area
+work_area = HeldArea().take  # for the length of one native call

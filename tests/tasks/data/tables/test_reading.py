@@ -207,3 +207,57 @@ def test_options_settle_a_mark_and_a_code(tmp_path):
 def test_cells_of_several_lines_keep_the_later_lines_right(tmp_path):
     table = table_of(tmp_path, 'text,label\n"one\n\ntwo, three",a\nfour\0five,b\n')
     assert table.lines == [2, 5] and table.text("text").tolist() == ["one\n\ntwo, three", "four\0five"]
+
+
+DAYS = "".join(f"2024-01-{day:02},{day % 7 + 10.5}\n" for day in range(1, 29))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Station,Oslo\nLatitude,59.9\nElevation,94\n\ndate,heat\n" + DAYS,
+        "latitude,longitude,elevation,zone\n52.5,13.4,38.0,GMT\n\ndate,heat\n" + DAYS,
+        "TOA5,1234\ndate,heat\nTS,Deg C\n" + DAYS,
+        "# Made by a logger\n# date,heat\n" + DAYS,
+        "date,heat\n" + DAYS + "Average,13.5\nMax,16.5\nTotal,378\n",
+    ],
+)
+def test_what_describes_a_table_or_sums_it_up_is_no_part_of_it(tmp_path, content):
+    table = table_of(tmp_path, content)
+    assert table.names == ["date", "heat"]
+    assert table.cells.to_csv(index=False, header=False, lineterminator="\n") == DAYS
+
+
+def test_a_first_text_that_starts_with_a_hash_is_kept(tmp_path):
+    table = table_of(tmp_path, "# great day,yes\n" + "".join(f"bad {n},no\ngood {n},yes\n" for n in range(3)))
+    assert table.cells.iloc[0].tolist() == ["# great day", "yes"]
+
+
+@pytest.mark.parametrize("codes", [[-99], [-99.9], [-9999, -8888, -8888], [9999, -9999], [9.96921e36], [-3.4028235e38]])
+def test_every_code_for_a_missing_value_is_asked_about(codes):
+    data, named = InMemory("the data", pd.DataFrame({"heat": [*range(10, 30), *codes]})), ()
+    for _ in {*codes}:
+        with pytest.raises(DataError, match="lies far") as asked:
+            read_numbers(read_table(data, options=TableOptions(missing=named)), ["heat"])
+        named += (str(asked.value).split("--missing ")[1].removesuffix(". If not, add "),)
+    values = read_numbers(read_table(data, options=TableOptions(missing=named)), ["heat"])[:, 0]
+    np.testing.assert_array_equal(values, [*range(10, 30), *[np.nan] * len(codes)])
+
+
+def test_a_code_stands_out_among_few_levels_and_a_price_does_not(tmp_path):
+    with pytest.raises(DataError, match="--missing -999"):
+        read_numbers(table_of(tmp_path, "stars\n1\n2\n-999\n3\n"), ["stars"])
+    assert read_numbers(table_of(tmp_path, "price\n499\n999\n999\n"), ["price"]).sum() == 2497
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "records", "table"])
+@pytest.mark.parametrize("indent", [0, 2])
+def test_json_as_pandas_writes_it(tmp_path, orient, indent):
+    frame = pd.DataFrame({"name": ["ann", "bob", "cy"], "score": [1, 2, 3]})
+    table = table_of(tmp_path, frame.to_json(orient=orient, indent=indent), "table.json")
+    assert [table.text(name).tolist() for name in frame] == [["ann", "bob", "cy"], ["1", "2", "3"]]
+
+
+def test_durations_are_read_as_seconds():
+    frame = pd.DataFrame({"wait": pd.to_timedelta([1, 2], "h")}, pd.to_timedelta([0, 1], "min"))
+    assert read_numbers(read_table(InMemory("the data", frame)), ["time", "wait"]).tolist() == [[0, 3600], [60, 7200]]

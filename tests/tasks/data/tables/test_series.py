@@ -179,3 +179,15 @@ def test_a_long_table_gives_a_series_for_each_id():
     assert times_of(second)[0] == datetime(2020, 3, 1)
     with pytest.raises(DataError, match=r"row 3: .* also on row 1.*--id"):
         read_series(InMemory("a frame", frame))
+
+
+@pytest.mark.parametrize("heading", ["2024-01-{:02}", "1/{}/24", "d_{}"])
+def test_a_row_for_each_series_and_a_column_for_each_time(tmp_path, heading):
+    rows = [["item", *map(heading.format, range(1, 15))], ["a", *range(14)], ["b", *range(20, 34)]]
+    (path := tmp_path / "wide.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    first, second = read_series(path, id=["item"])
+    assert (first.id, first.names, first.values[:, 0].tolist()) == ({"item": "a"}, ["value"], [*range(14)])
+    assert second.values[:, 0].tolist() == [*range(20, 34)]
+    if "_" not in heading:
+        with pytest.raises(DataError, match="--id item"):
+            read_series(path)

@@ -2,19 +2,24 @@
 
 import re
 from collections.abc import Collection
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
 
 from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few, tell_user
+from grukit.tasks.data.tables.dates import DATE_NAMES
 from grukit.tasks.data.tables.delimited import COMMENT, NUMBER_OR_DATE, SAMPLE_ROWS, CellRows, usual
 from grukit.tasks.data.tables.numeric import MISSING, is_numeric
 from grukit.tasks.data.tables.table import SourceTable, TableOptions
 
 MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}(?=[ .,-]{1,2}\d)", re.IGNORECASE)
 FILE_NAME = re.compile(r".+(\.[A-Za-z]\w{2,3})")
+TOTALS = ("total", "totals", "grand total")
+STATISTICS = ("sum", "average", "avg", "mean", "median", "min", "max", "minimum", "maximum", "count")
 MAX_HEADER_ROWS = 4
+MAX_DESCRIPTION_ROWS = 60
 
 
 def find_table(rows: CellRows, options: TableOptions, expect: Collection[str]) -> SourceTable:
@@ -22,9 +27,19 @@ def find_table(rows: CellRows, options: TableOptions, expect: Collection[str]) -
     cells, widths = rows.cells, rows.widths
     start = next((n for n, cell in enumerate(cells[:, 0]) if not f"{cell} ".startswith(COMMENT) or cell == "#"), 0)
     first = start + int((widths[start:] >= usual(widths[start:])).argmax())  # titles are narrower than the table
-    is_data = _is_data(cells[first].tolist(), cells[first + 1 : first + SAMPLE_ROWS], expect)
     is_new = options.run_format > 1  # a run of format 1 keeps the header that it was trained with
-    is_data = is_data or (is_new and _has_values(cells[first].tolist(), cells[first + 1 : first + 6], expect))
+
+    def holds_data(row: int) -> bool:
+        own, below = cells[row].tolist(), cells[row + 1 : row + SAMPLE_ROWS]
+        return _is_data(own, below, expect) or (is_new and _has_values(own, below[:5], expect))
+
+    if is_new and options.header is not False:
+        first = _below_description(rows, first, expect)
+    is_data = holds_data(first)
+    if is_new and is_data and 0 < start == first and 1 < widths[first] == widths[first - 1]:
+        first -= 1  # the last line with a # is as wide as the table, so it is its header or its first row
+        if not (is_data := holds_data(first)):
+            cells[first, 0] = re.sub(r"^#+ +(?!of )", "", cells[first, 0])
     if is_new and first and _lacks_a_name_for_row_names(rows, first) and (is_data or cells[first, 0] == "1"):
         cells[first - 1] = ["", *cells[first - 1, :-1]]
         rows.counts[first - 1] += 1
@@ -47,8 +62,10 @@ def find_table(rows: CellRows, options: TableOptions, expect: Collection[str]) -
     if last < len(cells):
         tell_user(f"{rows.path}: took what is below line {rows.lines[last - 1]} for notes, and left it out.")
     table = table_from(rows._replace(cells=cells[:last], counts=rows.counts[:last]), options, header)
-    is_total = _is_total(cells[last - 1])
-    return table.without((np.arange(len(table)) == len(table) - 1) & is_total, "of totals")
+    below_dates = is_new and _hold_values(cells[header.stop :, :1])[0] and not _is_value(cells[last - 1, 0])
+    names, most = (TOTALS + STATISTICS, len(table) - 1) if below_dates else (TOTALS, 1)
+    totals = len([*takewhile(lambda row: _is_summary(row, names), cells[last - 1 :: -1][:most])])
+    return table.without(np.arange(len(table)) >= len(table) - totals, "of totals")
 
 
 def table_from(rows: CellRows, options: TableOptions, header: range, lenient: bool = False) -> SourceTable:
@@ -95,6 +112,24 @@ def _is_value(cell: str) -> bool:
 def _hold_values(cells: np.ndarray) -> np.ndarray:
     """For each column, whether its first rows hold numbers or dates."""
     return np.array([2 * sum(map(_is_value, column)) > len(column) > 2 for column in cells[:20].T], bool)
+
+
+def _below_description(rows: CellRows, first: int, expect: Collection[str]) -> int:
+    """The header's row, where rows such as `Latitude,59.9` describe the table from `first` on. Otherwise `first`."""
+    cells = rows.cells[: MAX_DESCRIPTION_ROWS + 20]
+    is_value = np.frompyfunc(_is_value, 1, 1)(cells).astype(bool)
+    for row in range(first + 1, MAX_DESCRIPTION_ROWS):
+        below = is_value[row + 1 : row + 21]
+        if len(below) < 3 or is_value[first:row, 0].sum() > 2:  # the table has ended, or has begun
+            break
+        valued = below.mean(axis=0) > 0.5
+        if not valued.any() or is_value[row].any() or any(map(MISSING.fullmatch, cells[row, valued])):
+            continue
+        is_apart = rows.lines[row] > rows.lines[row - 1] + 1 and valued[0] and valued.sum() > 1
+        is_new = not {*cells[row, valued]} & {*cells[first]}
+        if is_new and is_value[first:row].any() and (is_apart or _count(cells[row, valued], [*expect, *DATE_NAMES])):
+            return row
+    return first
 
 
 def _lacks_a_name_for_row_names(rows: CellRows, first: int) -> bool:
@@ -158,6 +193,6 @@ def _has_values(cells: list[str], below: np.ndarray, expect: Collection[str]) ->
     return False
 
 
-def _is_total(cells: np.ndarray) -> bool:
+def _is_summary(cells: np.ndarray, names: Collection[str]) -> bool:
     words = [cell.casefold().rstrip(":") for cell in cells if cell and not NUMBER_OR_DATE.fullmatch(cell)]
-    return words in (["total"], ["totals"], ["grand total"])
+    return len(words) == 1 and words[0] in names

@@ -1,7 +1,8 @@
 """The numbers in a table's columns, with a decimal point or a decimal comma, and with missing values."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,10 @@ from grukit.tasks.data.tables.table import SourceTable, as_text
 
 NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
 MISSING = re.compile(r"|[-–—?.:*]+|n/?a|n\.a\.|<na>|na[nt]|null|none|missing|\\N|#[a-z/0]+[!?]?", re.IGNORECASE)
-MISSING_CODE = re.compile(r"-?9{2,}(\.9+)?|-[1-9]0{2,}|-?3276[78]|65535|-1")  # numbers that stand for no reading
+# Numbers that stand for no reading. The first kind, with fill values such as 1e20, is suspect even if it occurs once.
+PLAIN_CODE = re.compile(r"(-99|999)9*(\.9+)?|-?[\d.]+e\+[23]\d")
+MISSING_CODE = re.compile(rf"{PLAIN_CODE.pattern}|99(\.9+)?|-8{{3,}}|-7{{3,}}|-[1-9]0{{2,}}|-?3276[78]|65535|-1")
+MAX_CODES = 3  # at each end of a column's range
 UNITS = r"[$€£¥₹%°\s]|(?<=°)[CF]|\b(?:USD|EUR|GBP|CHF)\b"
 THOUSANDS_MARK = {".": ",", ",": "."}
 GROUPED = {
@@ -112,18 +116,36 @@ def _parse(cells: pd.Series, decimal_mark: str) -> np.ndarray:
 
 
 def _without_codes(table: SourceTable, name: str, values: np.ndarray) -> np.ndarray:
-    """Blank the numbers that --missing names. Without it, ask about a code such as -999 far from all other values."""
-    if table.options.missing:
-        codes = _parse(pd.Series(table.options.missing, dtype=object), table.options.decimal or ".")
-        return np.where(np.isin(values, codes), np.nan, values)
-    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    if len(distinct) > 5 and table.options.run_format > 1:
-        for end, rest in ((0, distinct[1:]), (-1, distinct[:-1])):
-            code, gap = distinct[end], abs(distinct[end] - rest[end])
-            apart = gap > np.ptp(rest) or (code <= -99 and rest[0] > code / 4)
-            if apart and MISSING_CODE.fullmatch(text := f"{code:.12g}") and (counts[end] > 1 or "999" in text):
-                raise DataError(
-                    f"{table.where((values == code).argmax())}: {text} in column {name!r} lies far from its other "
-                    f"values, and may stand for no reading. If so, add --missing {text}. If not, add --missing none."
-                )
+    """Blank the numbers that --missing names, and ask about any other code such as -999 far from all other values."""
+    if named := table.options.missing or ():
+        codes = _parse(pd.Series(named, dtype=object), table.options.decimal or ".")
+        values = np.where(np.isin(values, codes), np.nan, values)
+    if table.options.run_format > 1 and "none" not in map(str.casefold, named):
+        for code in _far_codes(values[~np.isnan(values)]):
+            text = repr(float(code)).removesuffix(".0")
+            raise DataError(
+                f"{table.where((values == code).argmax())}: {text} in column {name!r} lies far from its other "
+                f"values, and may stand for no reading. If so, add --missing {text}. If not, add --missing none."
+            )
     return values
+
+
+def _far_codes(values: np.ndarray) -> Iterator[float]:
+    """The customary codes at the ends of the values' range that lie far from the rest."""
+    distinct, counts = np.unique(values, return_counts=True)
+
+    def codes_at(end: np.ndarray) -> int:
+        return len([*takewhile(MISSING_CODE.fullmatch, map("{:.7g}".format, end[:MAX_CODES]))])
+
+    low, high = codes_at(distinct), len(distinct) - codes_at(distinct[::-1])
+    if not len(rest := distinct[low:high]) or abs(rest).max() > 1e15:  # among such values, 1e20 is no fill value
+        return
+    for place in (*range(low), *range(high, len(distinct))):
+        code, is_plain = distinct[place], PLAIN_CODE.fullmatch(f"{distinct[place]:.7g}")
+        gap = max(rest[0] - code, code - rest[-1])
+        if len(rest) < 5:  # a few levels, such as the prices 499 and 999, show little of their range
+            apart = is_plain and gap > 10 * abs(rest).max()
+        else:
+            apart = gap > np.ptp(rest) or (code <= -99 and rest[0] > code / 4)
+        if apart and (counts[place] > 1 or is_plain):
+            yield code

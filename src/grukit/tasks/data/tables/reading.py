@@ -1,6 +1,7 @@
 """Tables from delimited text, spreadsheets, Parquet, JSON and DataFrames."""
 
 import json
+import re
 from collections.abc import Collection
 from datetime import date, time
 from pathlib import Path
@@ -13,6 +14,7 @@ from grukit.errors import DataError
 from grukit.extras import needs
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import read_text, unpack
+from grukit.tasks.data.tables.dates import are_dates
 from grukit.tasks.data.tables.delimited import CellRows, split_cells
 from grukit.tasks.data.tables.header import find_table
 from grukit.tasks.data.tables.table import DEFAULT_OPTIONS, SourceTable, TableOptions, as_text
@@ -22,6 +24,7 @@ SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 ARROW = (".parquet", ".pq", ".feather")
 JSON = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv", *SPREADSHEETS, *ARROW, *JSON[:2])
+TIME_INDEXES = {pd.DatetimeIndex: "date", pd.PeriodIndex: "date", pd.TimedeltaIndex: "time"}
 
 
 def is_table(name: str) -> bool:
@@ -56,14 +59,14 @@ def read_rows(source: Source, options: TableOptions) -> CellRows | SourceTable:
 
 
 def _typed_table(path: Path, frame: pd.DataFrame, options: TableOptions, lines: Any = None) -> SourceTable:
-    """An index that has a name, or that holds times, becomes a column."""
+    """An index that has a name, or that holds times, becomes a column. Durations become seconds."""
     if frame.empty:
         raise DataError(f"{path} is empty.")
     names = [" ".join(map(as_text, name)).strip() if isinstance(name, tuple) else as_text(name) for name in frame]
     frame = frame.set_axis(names, axis=1)
     for level in reversed(range(frame.index.nlevels)):
         index = frame.index.get_level_values(level)
-        name = index.name or ("date" if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex) else None)
+        name = index.name or TIME_INDEXES.get(type(index))
         if name is not None and str(name) not in frame:
             frame.insert(0, str(name), index)
     for name in frame.columns[frame.columns.duplicated()][:1]:
@@ -72,6 +75,8 @@ def _typed_table(path: Path, frame: pd.DataFrame, options: TableOptions, lines: 
     for name, kind in frame.dtypes.items():
         if isinstance(kind, pd.PeriodDtype):
             frame[name] = frame[name].dt.to_timestamp()
+        elif kind.kind == "m":
+            frame[name] = frame[name].dt.total_seconds()
     row_names = "Unnamed: 0" if "Unnamed: 0" in frame else None
     return SourceTable(path, frame, options, row_names=row_names, counted_in="row" if lines is None else "line")
 
@@ -87,9 +92,9 @@ def _arrow_frame(path: Path) -> pd.DataFrame:
 
 
 def _json_table(path: Path, options: TableOptions) -> SourceTable:
-    """Read an object on each line, or one list of objects. Nested names are joined with dots."""
+    """Read an object on each line, or one document that holds the table. Nested names are joined with dots."""
     text = read_text(path, options.encoding)
-    is_list = text.lstrip().startswith("[")
+    is_list = not re.match(r"\s*(\{.*\}\s*\n\s*\S|[^\s\[{]|$)", text)
     pieces = {1: text} if is_list else {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
     records: list[Any] = []
     for line, piece in pieces.items():
@@ -100,10 +105,31 @@ def _json_table(path: Path, options: TableOptions) -> SourceTable:
                 f"{path}, line {line + getattr(error, 'lineno', 1) - 1}: this is not JSON with an object on each "
                 f"line, nor a list of objects ({getattr(error, 'msg', 'it is too deep or too long')})."
             ) from error
-        records += parsed if is_list else [parsed]
-        if not all(isinstance(record, dict) for record in (parsed if is_list else [parsed])):
+        found = _json_rows(parsed) if is_list else [parsed]
+        records += found
+        if not all(isinstance(record, dict) for record in found):
             raise DataError(f'{path}, line {line}: each row must be an object, such as {{"text": "a", "label": 1}}.')
     return _typed_table(path, pd.json_normalize(records, max_level=4), options, None if is_list else list(pieces))
+
+
+def _json_rows(document: Any) -> list[Any]:
+    """The rows of a list, of an object with one list of objects, or of one with columns, as pandas writes them."""
+    if isinstance(document, list):
+        return document
+    parts = list(document.values())
+    tables = [part for part in parts if isinstance(part, list) and part and isinstance(part[0], dict)]
+    if len(tables) == 1:
+        return tables[0]
+    names, rows = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(rows, list):
+        fit = [isinstance(row, list) and len(row) == len(names) for row in rows]
+        return [dict(zip(map(str, names), row, strict=True)) for row in rows] if all(fit) else rows
+    if all(isinstance(part, dict) and list(part) == list(parts[0]) for part in parts) and parts:
+        by_row = all(key[:1].isdecimal() for key in document) and not all(key[:1].isdecimal() for key in parts[0])
+        frame = pd.DataFrame.from_dict(document, "index" if by_row else "columns", object)
+        is_dated = are_dates(frame.index[:1].tolist()).any() and not frame.index.str.fullmatch(r"\d{1,8}").all()
+        return (frame.reset_index(names="date") if is_dated and "date" not in frame else frame).to_dict("records")
+    return [document]
 
 
 def _sheet_rows(path: Path, options: TableOptions) -> CellRows:

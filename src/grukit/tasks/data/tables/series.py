@@ -15,6 +15,7 @@ from grukit.tasks.data.tables.numeric import MISSING, is_numeric, numeric_column
 from grukit.tasks.data.tables.reading import read_table
 from grukit.tasks.data.tables.table import DEFAULT_OPTIONS, SourceTable, TableOptions
 from grukit.tasks.data.tables.time_grid import Spacing, TimeGrid, fit_spacing, format_times, place_on_grid, step_starts
+from grukit.tasks.data.tables.wide import as_long_table
 from grukit.tasks.settings import Source
 
 MAX_STEPS_PER_ROW = 10  # sparser rows are not taken for an even series with gaps
@@ -75,6 +76,11 @@ def read_series(
     """
     expected = [name.casefold() for name in (*DATE_NAMES, *DATE_PARTS, *(targets or ()), *(date or ()), *(id or ()))]
     table = read_table(source, [*expected, *map(str.casefold, known)], options)
+    if options.run_format > 1 and not (known or covariates or date):
+        ids = [table.find(name) for name in id or ()]
+        table = (
+            table if [name for name in date_columns(table) if name not in ids] else as_long_table(table, ids, targets)
+        )
     if known and targets and words is not None and not table.named([name.casefold() for name in targets]):
         table = replace(table, cells=table.cells.assign(**dict.fromkeys([*targets, *covariates], np.nan)))
     known = list(dict.fromkeys(map(table.find, known)))

@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
@@ -110,7 +111,7 @@ def _texts(value: Any) -> tuple[str, ...]:
 
 def _columns(help: str) -> Any:
     def as_names(value: Any) -> Any:
-        return _texts(value) if isinstance(value, Iterable) else value
+        return _texts(value) if isinstance(value, Iterable | Integral) and not isinstance(value, bool) else value
 
     return _option(f"{help} May be repeated.", "Data", typed_as=list[str], prepare=as_names, task_specific=True)
 

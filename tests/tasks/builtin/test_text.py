@@ -105,3 +105,12 @@ def test_the_demo_prints_a_sample_and_both_speeds(cli, tmp_path, monkeypatch):
     assert "\nA function " in out
     assert "ms on torch.nn.GRU" in out
     assert not list(tmp_path.iterdir())
+
+
+def test_the_rows_of_an_id_stay_in_one_part(tmp_path):
+    rows = [f"{letter},{letter * 9},x y" for _ in range(3) for letter in "abcdefghij"]
+    (tmp_path / "lines.csv").write_text("\n".join(["author,line,other", *rows]))
+    task = text.Text(Settings("text", str(tmp_path / "lines.csv"), id="author", input="line"))
+    parts = task.prepare()
+    assert task.fitted["alphabet"][1:] == "\nbcdefghi"
+    assert [len(part) for part in parts] == [240, 30, 30]

@@ -3,6 +3,7 @@ import itertools
 import json
 import unicodedata
 
+import pandas as pd
 import pytest
 import sacrebleu
 import torch
@@ -209,3 +210,21 @@ def test_a_bad_file_is_refused_with_the_cause(content, message, tmp_path):
     (tmp_path / "a.tsv").write_text(content, encoding="utf-8")
     with pytest.raises(DataError, match=message):
         read_pairs(tmp_path / "a.tsv")
+
+
+def test_the_pairs_of_an_id_stay_in_one_part_and_shared_sentences_leave_training():
+    rows = [(book, f"line {line} of {book}", f"ligne {line} de {book}") for book in range(10) for line in range(4)]
+    frame = pd.DataFrame(rows + [(book, "the end", "fin") for book in range(10)], columns=["book", "en", "fr"])
+    run = tasks.train("translate", frame, id="book", hidden=8, epochs=1)
+    train, valid, test = ({pair.source.split()[-1] for pair in part.pairs} for part in run.task.prepare())
+    assert (len(train), len(valid), len(test)) == (8, 2, 2)
+    assert valid & test == {"end"}
+    assert not train & (valid | test)
+    assert run.predict(frame[:2]) == run.predict(frame["en"][:2])
+
+
+def test_sentences_with_a_comma_on_every_line_are_no_pairs(tmp_path):
+    (tmp_path / "a.txt").write_text("Well, it rains.\nYes, I know!\nIf you can, come.\n")
+    with pytest.raises(DataError, match="--input 1 --label 2"):
+        read_pairs(tmp_path / "a.txt")
+    assert len(read_pairs(tmp_path / "a.txt", "1", "2")[0]) == 3

@@ -17,7 +17,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 from grukit import tasks
 from grukit.equations import cell, sigmoid, tanh
-from grukit.errors import ArgumentError, RunError
+from grukit.errors import ArgumentError, DataError, RunError
 
 QUICK = {"hidden": 16, "epochs": 3}
 
@@ -142,3 +142,34 @@ def test_the_classifier_works_in_pipelines_searches_and_pickles():
 def test_the_regressor_learns_a_sum():
     x = np.random.default_rng(0).normal(size=(200, 5))
     assert cross_val_score(tasks.SequenceRegressor(hidden=16, epochs=3), x, x.sum(axis=1), cv=2).min() > 0.9
+
+
+def test_masked_and_nullable_numbers_are_missing_values():
+    x = np.random.default_rng(0).normal(size=(30, 5, 2))
+    hidden, y = x > 1.5, x[:, 0, 0]
+    masked = np.ma.masked_array(np.where(hidden, 1e20, x), hidden)
+    run = tasks.train("regress", (masked, y), hidden=8, epochs=1)
+    assert np.abs(run.task.fitted["mean"]).max() < 1
+    expected = run.predict(np.where(hidden, np.nan, x))
+    for same in (masked, list(masked), [pd.DataFrame(item).mask(item > 1.5).astype("Float64") for item in x]):
+        pd.testing.assert_frame_equal(run.predict(same), expected)
+
+
+def test_frames_whose_columns_or_rows_are_in_another_order_are_refused():
+    x = np.random.default_rng(0).normal(size=(30, 5, 2))
+    frames, y = [pd.DataFrame(item, columns=["p", "q"]) for item in x], pd.Series(x[:, 0, 0])
+    model = tasks.SequenceRegressor(hidden=8, epochs=1).fit(frames, y)
+    with pytest.raises(DataError, match="the model takes 'p', 'q'"):
+        model.predict([frames[0][["q", "p"]]])
+    with pytest.raises(DataError, match=r"x\[1\] has the columns 'q', 'p'"):
+        model.predict([frames[0], frames[1][["q", "p"]]])
+    with pytest.raises(DataError, match="same index in different orders"):
+        tasks.train("regress", (pd.DataFrame(x[:, :, 0]), y.sort_values()))
+
+
+def test_numbered_columns_and_a_test_part_with_the_ids_of_training(caplog):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(80, 3)))
+    frame[0] = np.arange(80) % 10
+    run = tasks.train("regress", frame[:60], test=frame[60:], id=0, label=2, hidden=8, epochs=1)
+    assert run.task.fitted["input"] == ["1"]
+    assert "10 id(s) of the test part are also in the training data" in caplog.text

@@ -16,7 +16,7 @@ from grukit.errors import DataError
 from grukit.tasks.batching import by_length
 from grukit.tasks.data import audio
 from grukit.tasks.data.examples.examples import Examples
-from grukit.tasks.data.messages import tell_user
+from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.run_folder import RUN_FORMAT
 
 PADDING, UNKNOWN = 0, 1
@@ -40,6 +40,7 @@ def fit_inputs(
         return {
             "kind": "array",
             **_moments(examples.inputs),
+            **({"frame_columns": examples.columns} if examples.columns else {}),
             **(_timing(examples, gaps, whole) if run_format > 1 else {}),
         }
     words = Counter(word for text in examples.inputs for word in _tokens(text, "word"))
@@ -51,6 +52,11 @@ def fit_inputs(
     counts = words if unit == "word" else Counter(token for text in examples.inputs for token in _tokens(text, unit))
     known = [token for token, count in counts.most_common(MAX_WORDS) if count > 1]
     return {"kind": "text", "unit": unit, "tokens": known}
+
+
+def _are_other_columns(given: list[str] | None, trained: list[str] | None, features: int) -> bool:
+    """With one feature, the columns may be steps, whose names and number are free to differ."""
+    return bool(given and trained and given != trained and (features > 1 or {*given} == {*trained}))
 
 
 class EncodedInputs:
@@ -75,6 +81,11 @@ class EncodedInputs:
         elif (features := examples.inputs[0].shape[1]) != len(fitted["mean"]):
             raise DataError(
                 f"{examples.source} has {features} features a step, but the model takes {len(fitted['mean'])}."
+            )
+        elif _are_other_columns(examples.columns, fitted.get("frame_columns"), features):
+            raise DataError(
+                f"{examples.source} has the columns {first_few(examples.columns or ())}, but the model takes "
+                f"{first_few(fitted['frame_columns'])}. Give those, in that order."
             )
         elif missing := sum(np.isnan(item).sum() for item in examples.inputs if item.dtype.kind == "f"):
             seen = "the value before each" + ", and that it is missing" * fitted.get("gaps", False)

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import torch
 from torch.nn.functional import cross_entropy
 
 from grukit import nn
-from grukit.errors import DataError
+from grukit.errors import ArgumentError, DataError
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import find_files, is_path, read_text, unpack
 from grukit.tasks.data.splits import (
@@ -22,6 +23,8 @@ from grukit.tasks.data.splits import (
     report_overlap,
     split_sizes,
 )
+from grukit.tasks.data.tables.documents import read_documents
+from grukit.tasks.data.tables.reading import ARROW, JSON, SPREADSHEETS, is_table
 from grukit.tasks.layers import Dropout, map_state, recurrent
 from grukit.tasks.settings import InMemory, PredictOptions, Source
 from grukit.tasks.task import Scores, Task, sampling
@@ -60,31 +63,38 @@ class Text(Task[torch.Tensor]):
         "learning_rate": 8e-3,
         "weight_decay": 0.1,
     }
+    options = ("input", "id")
     predict_options = ("length", "temperature", "seed")
     metric = chosen_by = "nll"
     baseline_name = "character frequencies"
 
     def prepare(self) -> Splits[torch.Tensor]:
-        whole, given = given_parts(self.settings, self._read(self.settings.data), self._read)
-        text = whole
+        settings = self.settings
+        if (settings.id or settings.input) and not self._is_table(settings.data):
+            raise ArgumentError(f"--id and --input name columns of a table, and {settings.data} is not one")
+        whole, given = given_parts(settings, self._read(settings.data), self._read)
+        documents = self._documents(settings.data) if settings.id else [whole]
         for scored in given.values():
             if len(scored) > CHUNK:  # a shorter one may recur by chance
-                text = text.replace(scored, "")
-        if len(text) < len(whole):
-            report_overlap(str(self.settings.data), len(whole) - len(text), len(whole), "character")
-        return self.split(text, **given)
+                documents = [document.replace(scored, "") for document in documents]
+        if len(text := "".join(documents)) < len(whole):
+            report_overlap(str(settings.data), len(whole) - len(text), len(whole), "character")
+        return self.split([*filter(None, documents)] if settings.id else text, **given)
 
-    def split(self, text: str, **given: str) -> Splits[torch.Tensor]:
-        """The test text is the end. Without --split the validation text is the start, and otherwise the middle.
+    def split(self, text: str | list[str], **given: str) -> Splits[torch.Tensor]:
+        """Divide characters, or the texts of ids. The test part is the end. Without --split the validation part is
+        the start, and otherwise the middle.
 
         That keeps the training text next to the test text, as in the customary split of nine tenths and one.
         """
         settings = self.settings
-        train, valid, test = split_sizes(settings, len(text), "characters", HELD_OUT, given)
+        train, valid, test = split_sizes(settings, len(text), "ids" if settings.id else "characters", HELD_OUT, given)
         train_start, valid_start = (0, train) if settings.split else (valid, 0)
-        counts = np.bincount(
-            _code_points(text[train_start : train_start + train]), minlength=ord(UNKNOWN_CHARACTER) + 1
-        )
+
+        def part(start: int, size: int) -> str:
+            return text[start : start + size] if isinstance(text, str) else "".join(text[start : start + size])
+
+        counts = np.bincount(_code_points(part(train_start, train)), minlength=ord(UNKNOWN_CHARACTER) + 1)
         alphabet = [
             ord(UNKNOWN_CHARACTER),
             *(point for point in np.flatnonzero(counts).tolist() if point != ord(UNKNOWN_CHARACTER)),
@@ -92,9 +102,9 @@ class Text(Task[torch.Tensor]):
         self.fitted |= {"alphabet": "".join(map(chr, alphabet)), "counts": counts[alphabet].tolist()}
 
         return Splits(
-            self._encode_part(text[train_start : train_start + train], "the training part"),
-            self._encode_part(given.get("valid", text[valid_start : valid_start + valid]), "the validation part"),
-            self._encode_part(given.get("test", text[train + valid : train + valid + test]), "the test part"),
+            self._encode_part(part(train_start, train), "the training part"),
+            self._encode_part(given.get("valid", part(valid_start, valid)), "the validation part"),
+            self._encode_part(given.get("test", part(train + valid, test)), "the test part"),
         )
 
     def read(self, source: Source) -> torch.Tensor:
@@ -176,8 +186,21 @@ class Text(Task[torch.Tensor]):
         one_hot.weight.data = model.embedding.weight.T.contiguous()
         return nn.Sequential(one_hot, model.recurrent, model.characters)
 
+    def _is_table(self, source: Source) -> bool:
+        """A table that is itself text, such as CSV, is learnt as it stands unless one of its columns is named."""
+        if isinstance(source, InMemory):
+            return isinstance(source.content, pd.DataFrame)
+        name = unpack(Path(source)).name.lower()
+        is_named = bool(self.settings.input or self.settings.id) and (is_table(name) or name.endswith(JSON))
+        return is_named or name.endswith(SPREADSHEETS + ARROW)
+
+    def _documents(self, source: Source) -> list[str]:
+        return read_documents(source, self.settings.input or (), self.settings.id or (), self.table_options)
+
     def _read(self, source: Source) -> dict[str, str]:
         """Read a file, or a folder's text files in order. If all are named after parts, they give the split."""
+        if self._is_table(source):
+            return {"train": "".join(self._documents(source))}
         if isinstance(source, InMemory):
             texts = np.ravel(np.array(source.content, object))
             if not all(isinstance(text, str) for text in texts):

@@ -6,12 +6,12 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -25,8 +25,9 @@ from grukit.tasks.builtin.words import separate_words
 from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.sources import is_path, read_text
 from grukit.tasks.data.splits import Splits, report_overlap, split_sizes
-from grukit.tasks.data.tables.reading import is_table
+from grukit.tasks.data.tables.reading import is_table, read_table
 from grukit.tasks.data.tables.sentence_pairs import Pair, read_pairs, sentence
+from grukit.tasks.data.tables.table import as_text
 from grukit.tasks.settings import InMemory, PredictOptions, Source
 from grukit.tasks.task import Scores, Task
 
@@ -66,28 +67,30 @@ class Translate(Task[Sentences]):
         "learning_rate": 2e-3,
         "attention": True,
     }
-    options = ("input", "label", "attention")
+    options = ("input", "label", "id", "attention")
     predict_options = ("beam",)
     metric, chosen_by = "bleu", "nll"
     baseline_name = "copying the source"
     averaging = 0.03
 
     def prepare(self) -> Splits[Sentences]:
-        """All pairs of a source sentence, in any letter case or punctuation, go to the same part."""
+        """The pairs of an id, or else those of a source sentence in any letter case or punctuation, stay together."""
         settings = self.settings
-        groups = defaultdict(list)
-        pairs, self.fitted["columns"] = self._read_pairs(settings.data)
-        for pair in pairs:
-            groups[_key(pair.source)].append(pair)
+        groups: dict[Any, list[Pair]] = defaultdict(list)
+        pairs, self.fitted["columns"], ids = self._read_pairs(settings.data, settings.id or ())
         given = {name: self._read_pairs(path)[0] for name, path in settings.given_files.items()}
-        shared = {_key(pair.source) for pairs in given.values() for pair in pairs} & groups.keys()
-        report_overlap(str(settings.data), len(shared), len(groups), "source sentence")
-        keys = sorted(groups.keys() - shared)
-        share = min(0.1, MAX_HELD_OUT / len(keys))
-        sizes = split_sizes(settings, len(keys), "source sentence(s)", (share, share))
+        for pair, number in _without_scored(str(settings.data), [*zip(pairs, ids, strict=True)], given.values()):
+            groups[number if settings.id else _key(pair.source)].append(pair)
+        keys = sorted(groups)
+        share = min(0.1, MAX_HELD_OUT / (len(pairs) if settings.id else len(keys)))
+        sizes = split_sizes(settings, len(keys), "id(s)" if settings.id else "source sentence(s)", (share, share))
         order = np.random.default_rng(0).permutation(len(keys))
         parts = np.split(order, np.cumsum(sizes[::-1]))[2::-1]  # the test part is cut first, so it is stable
         train, valid, test = ([pair for index in part for pair in groups[keys[index]]] for part in parts)
+        if settings.id:  # one sentence may stand under several ids
+            train = [
+                pair for pair, _ in _without_scored(str(settings.data), [(pair, 0) for pair in train], [valid, test])
+            ]
         self.fitted |= {side: _learn_subwords([getattr(pair, side) for pair in train]) for side in Pair._fields}
         return Splits(
             self._encode(train, "the training part"),
@@ -130,10 +133,11 @@ class Translate(Task[Sentences]):
         if options.input is None:
             raise ArgumentError("give a sentence to translate, or a file with one sentence on each line")
         if isinstance(given := options.input, InMemory):
-            name, lines = (
-                given.name,
-                [" ".join(str(line).split()) for line in np.ravel(np.array(given.content, object))],
-            )
+            cells = np.array(given.content, object)
+            if cells.ndim > 1 and cells.shape[1] > 1:
+                table = read_table(given)
+                cells = table.text(table.find(self.fitted["columns"][0])).to_numpy()
+            name, lines = given.name, [" ".join(as_text(cell).split()) for cell in cells.ravel()]
         elif is_path(given) and Path(given).is_file():
             if is_table(given) and not given.lower().removesuffix(".gz").endswith(".tsv"):
                 raise DataError(f"{given} is a table. Save its sentences as a .txt file, one on each line.")
@@ -153,12 +157,13 @@ class Translate(Task[Sentences]):
     def _subwords(self) -> dict[str, SentencePieceProcessor]:
         return {side: SentencePieceProcessor(model_proto=base64.b64decode(self.fitted[side])) for side in Pair._fields}
 
-    def _read_pairs(self, path: Source) -> tuple[list[Pair], list[str]]:
+    def _read_pairs(self, path: Source, id: Sequence[str] = ()) -> tuple[list[Pair], list[str], list[int]]:
         source, target = self.settings.input or (None,), self.settings.label or (None,)
         if len(source) > 1 or len(target) > 1:
             raise ArgumentError("translation takes one --input column and one --label column")
-        pairs, columns = read_pairs(path, source[0], target[0], self.fitted.get("columns", ()), self.table_options)
-        return [Pair(*map(self._composed, pair)) for pair in pairs], columns
+        trained = self.fitted.get("columns", ())
+        pairs, columns, ids = read_pairs(path, source[0], target[0], trained, self.table_options, id)
+        return [Pair(*map(self._composed, pair)) for pair in pairs], columns, ids
 
     def _composed(self, text: str) -> str:
         """Join each letter with its accents (NFC), so that both ways of storing them are the same text."""
@@ -200,6 +205,14 @@ class Translate(Task[Sentences]):
             for row, tokens in zip(rows, found, strict=True):
                 translations[row] = self._subwords["target"].decode(tokens)
         return translations
+
+
+def _without_scored(source: str, rows: list[tuple[Pair, int]], scored: Iterable[list[Pair]]) -> list[tuple[Pair, int]]:
+    """The pairs, each with its id, whose source sentence none of the `scored` parts has."""
+    keys = [_key(pair.source) for pair, _ in rows]
+    shared = {_key(pair.source) for pairs in scored for pair in pairs} & {*keys}
+    report_overlap(source, len(shared), len({*keys}), "source sentence")
+    return [row for row, key in zip(rows, keys, strict=True) if key not in shared]
 
 
 def _key(source: str) -> str:

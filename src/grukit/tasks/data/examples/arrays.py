@@ -14,6 +14,7 @@ import pandas as pd
 
 from grukit.errors import DataError
 from grukit.tasks.data.examples.examples import Examples
+from grukit.tasks.data.messages import first_few
 from grukit.tasks.data.sources import read_text
 from grukit.tasks.data.splits import PART_NAMES
 from grukit.tasks.data.tables.table import as_text
@@ -95,7 +96,13 @@ def named_examples(arrays: dict[str, Any], source: str, target: str) -> Examples
     values, labels, lengths = (next((arrays[key] for key in keys if key in arrays), None) for keys in KEYS.values())
     if values is None:
         raise DataError(f"{source} holds {', '.join(arrays) or 'nothing'}: call the sequences x and the labels y.")
-    index, values = values.index if isinstance(values, pd.Series) else None, _items(values, source, "x")
+    index = values.index if isinstance(values, pd.Series | pd.DataFrame) else None
+    if index is not None and isinstance(labels, pd.Series | pd.DataFrame) and _is_reordered(index, labels.index):
+        raise DataError(
+            f"{source}: x and y have the same index in different orders. To pair them by index, give y.loc[x.index]. "
+            "To pair them by position, give y.to_numpy()."
+        )
+    columns, values = _column_names(values, source), _items(values, source, "x")
     inputs: list[Any]
     if any(isinstance(item, str) for item in values):
         kind, inputs = "text", [as_text(item) for item in values]
@@ -105,13 +112,39 @@ def named_examples(arrays: dict[str, Any], source: str, target: str) -> Examples
     else:
         kind, inputs = "array", _sequences(values, lengths, source)
     labels = None if labels is None else _labels(_items(labels, source, "y"), inputs, source, target)
-    return Examples(source, kind, inputs, labels, index=index)  # type: ignore[arg-type]
+    return Examples(source, kind, inputs, labels, index=index, columns=columns)  # type: ignore[arg-type]
+
+
+def _is_reordered(first: pd.Index, second: pd.Index) -> bool:
+    return len(first) == len(second) and not first.equals(second) and {*first} == {*second}
+
+
+def _column_names(values: Any, source: str) -> list[str] | None:
+    """The columns of a frame with an example in each row, or those of a frame for each example, which must agree."""
+    frames = values if isinstance(values, list | tuple | pd.Series) else [values]
+    named = {n: [*map(str, frame.columns)] for n, frame in enumerate(frames) if isinstance(frame, pd.DataFrame)}
+    first = next(iter(named.values()), None)
+    for number in [number for number, names in named.items() if names != first][:1]:
+        raise DataError(
+            f"{source}: x[{number}] has the columns {first_few(named[number])}, and those before it "
+            f"{first_few(first or ())}. Give all of them the same columns, in one order."
+        )
+    return first
+
+
+def _as_array(values: Any) -> np.ndarray:
+    """An array with NaN for every kind of missing number: a masked one, or the NA of pandas."""
+    if isinstance(values, pd.DataFrame | pd.Series) and values.isna().to_numpy().any():
+        return values.to_numpy(object, na_value=np.nan)
+    if np.ma.is_masked(values):
+        return values.astype(float if values.dtype.kind in "buif" else object).filled(np.nan)
+    return np.asarray(values)
 
 
 def _items(values: Any, source: str, name: str) -> Any:
     """An array or a list, whose first axis is the examples."""
     if not isinstance(values, list | tuple):
-        values = np.asarray(values)
+        values = _as_array(values)
     if (isinstance(values, np.ndarray) and not values.ndim) or not len(values):
         raise DataError(f"{source}: {name} holds no examples. Give an array or a list.")
     return values
@@ -122,7 +155,7 @@ def _sequences(values: Any, lengths: Any, source: str) -> list[np.ndarray]:
     sequences = []
     for number, item in enumerate(values):
         try:
-            item = np.asarray(item)
+            item = _as_array(item)
             item = item.astype(float) if item.dtype == object else item
         except (ValueError, TypeError):
             item = np.array(None)

@@ -29,6 +29,7 @@ class Examples:
     id_columns: Sequence[str] = ()
     groups: Sequence[int] | None = None  # where each row is an example: the number of its --id
     index: pd.Index | None = None  # where each row of a frame is an example: the frame's index
+    columns: list[str] | None = None  # where the inputs were given as frames: their columns
 
     def take(self, chosen: Sequence[int] | np.ndarray) -> "Examples":
         return self._rebuilt(lambda items: [items[row] for row in chosen])

@@ -26,6 +26,7 @@ from grukit.tasks.data.splits import (
     split_sizes,
     stratified,
 )
+from grukit.tasks.data.tables.table import as_text
 from grukit.tasks.settings import InMemory, Source
 
 
@@ -89,6 +90,12 @@ def split_examples(
         ends = np.cumsum([0, *split_sizes(settings, len(whole.inputs[0]), "rows", held_out, parts)])
         spans = [whole.cut([(0, slice(*ends[number : number + 2]))]) for number in range(3)]
         return Splits(*(parts.get(part) or span for part, span in zip(Splits._fields, spans, strict=True)))
+    for name, part in parts.items():  # files often number their ids anew, so these cannot be taken for the same ones
+        if shared := len(_ids(whole) & _ids(part)):
+            tell_user(
+                f"{part.source}: {shared:,} id(s) of the {name} part are also in the training data. If they stand for "
+                "the same subjects, the scores do not hold for new ones."
+            )
     identities = identify(whole, fingerprints)
     scored = {identity for examples in parts.values() for identity in identify(examples, fingerprints)}
     if len({*identities}) < min(MIN_DISTINCT, len(identities) + (settings.id is None)):
@@ -108,6 +115,12 @@ def split_examples(
         report_overlap(whole.source, len(rows[0]) - len(fresh), len(rows[0]), "example")
         rows[0] = fresh
     return Splits(*(parts.get(part) or whole.take(chosen) for part, chosen in zip(Splits._fields, rows, strict=True)))
+
+
+def _ids(examples: Examples) -> set[tuple[str, ...]]:
+    if examples.keys is None or not examples.id_columns:
+        return set()
+    return {tuple(map(as_text, row)) for row in examples.keys[examples.id_columns].drop_duplicates().to_numpy(object)}
 
 
 def identify(examples: Examples, fingerprints: dict[Path, str]) -> list[bytes]:

@@ -8,6 +8,7 @@ from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few
 from grukit.tasks.data.tables.header import table_from
 from grukit.tasks.data.tables.reading import read_rows
+from grukit.tasks.data.tables.series import group_numbers
 from grukit.tasks.data.tables.table import DEFAULT_OPTIONS, SourceTable, TableOptions
 from grukit.tasks.settings import Source
 
@@ -33,18 +34,34 @@ def read_pairs(
     target: str | None = None,
     trained: Sequence[str] = (),
     options: TableOptions = DEFAULT_OPTIONS,
-) -> tuple[list[Pair], list[str]]:
-    """The pairs, and the names of their two columns.
+    id: Sequence[str] = (),
+) -> tuple[list[Pair], list[str], list[int]]:
+    """The pairs, the names of their two columns, and for each pair the number of its `id`.
 
     `source` and `target` name columns, by header or number. Without them, the names `trained` on are used.
     """
-    table = _read_table(path, options, {name.casefold() for name in (source, target) if name and not name.isdecimal()})
+    asked = {name.casefold() for name in (source, target, *id) if name and not name.isdecimal()}
+    table = _read_table(path, options, asked)
+    ids = [table.find(name) for name in id]
     names = [name for wanted in trained if not wanted.isdecimal() for name in table.named([wanted.casefold()])]
     if len(names) != 2 or source or target:
-        names = [*_choose_columns(table, source, target)]
+        names = [*_choose_columns(replace(table, cells=table.cells.drop(columns=ids)), source, target)]
+    if options.run_format > 1 and not (source or target) and _is_cut_at_commas(table):
+        raise DataError(
+            f"{table.path} seems to have one sentence with a comma on each line, and no translations. Put each "
+            "translation after its sentence, with a tab between. If the commas do part them, add --input 1 --label 2."
+        )
     table = table.without((table.text(names[0]) == "") | (table.text(names[1]) == ""), "with an empty side")
     sides = ([sentence(cell, table.where, row) for row, cell in enumerate(table.text(name))] for name in names)
-    return list(map(Pair, *sides)), names
+    return list(map(Pair, *sides)), names, group_numbers(table, ids).tolist()
+
+
+def _is_cut_at_commas(table: SourceTable) -> bool:
+    """Whether most rows of a table without a header end a sentence in their second cell, and none in their first."""
+    if table.separator != "," or table.names != ["1", "2"]:
+        return False
+    first, second = (table.text(name).str.contains(r"[.!?…。]\W*$") for name in table.names)
+    return bool((second & ~first).mean() > 0.5)
 
 
 def sentence(text: str, where: Callable[[int], str], row: int) -> str:

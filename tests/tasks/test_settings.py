@@ -27,7 +27,7 @@ def test_values_are_stored_in_one_form():
         ("learning_rate", 0),
         ("weight_decay", float("inf")),
         ("seed", -1),
-        ("label", 3),
+        ("label", 2.5),
         ("test", 3),
         ("attention", "perhaps"),
         ("split", (0.8, 0.2)),

@@ -19,7 +19,7 @@ from grukit.tasks.data.sources import read_text
 from grukit.tasks.data.tables.header import find_table
 from grukit.tasks.data.tables.numeric import numeric_columns, read_numbers
 from grukit.tasks.data.tables.reading import JSON, is_table, read_rows, read_table
-from grukit.tasks.data.tables.series import group_numbers
+from grukit.tasks.data.tables.series import group_numbers, with_filled_ids
 from grukit.tasks.data.tables.table import SourceTable, TableOptions
 from grukit.tasks.run_folder import RUN_FORMAT
 from grukit.tasks.settings import InMemory, Settings, Source
@@ -52,6 +52,8 @@ class ColumnReader:
         labels = read_numbers(table, [label])[:, 0] if self.target == "number" else self._texts(table, label)
         if "sequences" in self.fitted:
             return sequence_examples(table, self.settings, self.fitted, labels, self.target)
+        ids = [name for wanted in self.settings.id or () for name in table.named([wanted.casefold()])]
+        table = with_filled_ids(table, ids)
         unlabelled = pd.isna(labels) | (labels == "")
         table, labels = table.without(unlabelled, f"with no value in column {label!r}"), labels[~unlabelled]
         inputs = self._inputs(table)
@@ -60,7 +62,6 @@ class ColumnReader:
             axis=0,
         )
         table = table.without(empty, f"with no value in column {first_few(inputs)}")
-        ids = [name for wanted in self.settings.id or () for name in table.named([wanted.casefold()])]
         groups = group_numbers(table, ids).tolist() if ids else None
         return replace(self._row_examples(table, inputs), labels=labels[~empty].tolist(), groups=groups)
 

@@ -1,5 +1,6 @@
 """Sequences from a long table, which has a row for each step of each id."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +12,21 @@ from grukit.tasks.data.examples.examples import Examples
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.tables.dates import date_columns
 from grukit.tasks.data.tables.numeric import numeric_columns, read_numbers
-from grukit.tasks.data.tables.series import ROW_NUMBERS, group_numbers, oldest_first, read_times
+from grukit.tasks.data.tables.series import ROW_NUMBERS, group_numbers, oldest_first, read_times, with_filled_ids
 from grukit.tasks.data.tables.table import SourceTable
 from grukit.tasks.settings import Settings
 
 STEP_NAMES = ("step", "timestep", "time_step", "t", "cycle", "frame", "position")
+TIME_WITH_UNIT = re.compile(
+    r"(t|time|timestamp)[ _(\[]+(in[ _])?([mun]?s|sec(ond)?s?|min(ute)?s?|h|hours?|days?|cycles?)[)\]]?", re.IGNORECASE
+)
 WORD_NAMES = ("word", "token", "text", "form")
 MAX_CATEGORIES = 32  # a column of texts with more different values than this is no category
 
 
 def time_columns(table: SourceTable) -> list[str]:
-    return date_columns(table) or table.named(STEP_NAMES)[:1]
+    with_unit = [name for name in table.names if TIME_WITH_UNIT.fullmatch(name)]
+    return date_columns(table) or (table.named(STEP_NAMES) or with_unit)[:1]
 
 
 def fit_long_table(
@@ -63,6 +68,7 @@ def sequence_examples(
     """An example for each id, oldest step first. `labels` has each row's, and `index` is that of the user's frame."""
     layout = fitted["sequences"]
     ids, timed, inputs = ([table.find(n) for n in names] for names in (layout["id"], layout["time"], fitted["input"]))
+    table = with_filled_ids(table, ids)
     placed = np.all([np.ones(len(table), bool), *(table.text(name) != "" for name in (*ids, *timed[:1]))], axis=0)
     table = table.without(~placed, f"with nothing in column {first_few([*ids, *timed[:1]])}")
     groups, times = group_numbers(table, ids), None

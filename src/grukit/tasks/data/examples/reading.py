@@ -15,6 +15,7 @@ from grukit.tasks.data.examples.arrays import array_parts, is_arrays, memory_par
 from grukit.tasks.data.examples.columns import ColumnReader
 from grukit.tasks.data.examples.examples import Examples
 from grukit.tasks.data.examples.folders import folder_parts, only_table, part_paths
+from grukit.tasks.data.examples.tagged_words import read_tagged_words
 from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.sources import fingerprint, is_path, unpack, visible_entries
 from grukit.tasks.data.splits import (
@@ -49,7 +50,10 @@ def read_parts(source: Source, columns: ColumnReader, labelled: bool = True) -> 
         return array_parts(path, columns.target, columns.options.encoding)
     if is_audio(path.name):
         return {"train": Examples(str(path), "audio", [Recording(path)], None)}
-    return {"train": from_table(path)}
+    settings = columns.settings
+    names_columns = settings.id or settings.date or settings.input or settings.label or "input" in columns.fitted
+    tagged = columns.target == "tags" and not names_columns and read_tagged_words(path, columns.options.encoding)
+    return {"train": tagged or from_table(path)}
 
 
 def read_examples(source: Source, columns: ColumnReader, labelled: bool = True) -> Examples:

@@ -4,7 +4,7 @@ from grukit.errors import ArgumentError, DataError
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.tables.numeric import numeric_columns
 from grukit.tasks.data.tables.reading import read_table
-from grukit.tasks.data.tables.series import group_numbers
+from grukit.tasks.data.tables.series import group_numbers, with_filled_ids
 from grukit.tasks.data.tables.table import TableOptions
 from grukit.tasks.settings import Source
 
@@ -21,4 +21,4 @@ def read_documents(source: Source, column: tuple[str, ...], id: tuple[str, ...],
         raise DataError(f"{table.path} has the columns {first_few(table.names)}. Name that of the text with --input.")
     if not column and len(table.names) > 1:
         tell_user(f"{table.path}: read the text in column {names[0]!r}.")
-    return (table.text(names[0]) + "\n").groupby(group_numbers(table, ids)).agg("".join).tolist()
+    return (table.text(names[0]) + "\n").groupby(group_numbers(with_filled_ids(table, ids), ids)).agg("".join).tolist()

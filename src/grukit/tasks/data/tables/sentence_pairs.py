@@ -8,7 +8,7 @@ from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few
 from grukit.tasks.data.tables.header import table_from
 from grukit.tasks.data.tables.reading import read_rows
-from grukit.tasks.data.tables.series import group_numbers
+from grukit.tasks.data.tables.series import group_numbers, with_filled_ids
 from grukit.tasks.data.tables.table import DEFAULT_OPTIONS, SourceTable, TableOptions
 from grukit.tasks.settings import Source
 
@@ -42,7 +42,7 @@ def read_pairs(
     """
     asked = {name.casefold() for name in (source, target, *id) if name and not name.isdecimal()}
     table = _read_table(path, options, asked)
-    ids = [table.find(name) for name in id]
+    table = with_filled_ids(table, ids := [table.find(name) for name in id])
     names = [name for wanted in trained if not wanted.isdecimal() for name in table.named([wanted.casefold()])]
     if len(names) != 2 or source or target:
         names = [*_choose_columns(replace(table, cells=table.cells.drop(columns=ids)), source, target)]

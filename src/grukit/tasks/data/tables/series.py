@@ -90,6 +90,7 @@ def read_series(
         dated = [name for name in table.names[:1] if table.counts_rows(name)]
     names = [table.find(name) for name in targets] if targets else measured_columns(table, [*dated, *ids, *extra])
     names, count = list(dict.fromkeys([*names, *extra])), len({*names})
+    table = with_filled_ids(table, ids)
     for name in (*ids, *dated[:1]):
         blank = table.text(name) == "" if name in ids else table.text(name).str.fullmatch(MISSING)
         table = table.without(blank, f"with nothing in column {name!r}")
@@ -146,7 +147,19 @@ def group_numbers(table: SourceTable, ids: Sequence[str]) -> np.ndarray:
     """For each row, the number of its id, in order of first appearance."""
     if not ids:
         return np.zeros(len(table), np.int64)
-    return pd.MultiIndex.from_arrays([table.text(name) for name in ids]).factorize()[0]
+    spelt = [table.text(name).str.removesuffix(".0") for name in ids]  # 7 and 7.0 are one id
+    return pd.MultiIndex.from_arrays(spelt).factorize()[0]
+
+
+def with_filled_ids(table: SourceTable, ids: Sequence[str]) -> SourceTable:
+    """Repeat ids that stand only in the first of their rows, as merged cells leave them."""
+    for name in ids:
+        texts = table.text(name)
+        written = texts[texts != ""]
+        if texts.iloc[0] and 2 * len(written) <= len(texts) and (written != written.shift()).all():
+            tell_user(f"{table.path}: an empty cell in column {name!r} takes the id above it.")
+            table = replace(table, cells=table.cells.assign(**{name: table.cells[name].where(texts != "").ffill()}))
+    return table
 
 
 def measured_columns(table: SourceTable, taken: Sequence[str]) -> list[str]:

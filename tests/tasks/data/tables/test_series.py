@@ -191,3 +191,10 @@ def test_a_row_for_each_series_and_a_column_for_each_time(tmp_path, heading):
     if "_" not in heading:
         with pytest.raises(DataError, match="--id item"):
             read_series(path)
+
+
+@pytest.mark.parametrize("frequency", ["BME", "BMS", "BQE"])
+def test_the_first_or_last_working_days_of_months_go_on_as_such(tmp_path, frequency):
+    dates = pd.date_range("2020-01-01", periods=52, freq=frequency)
+    series = read(tmp_path, dates[:40].strftime("%Y-%m-%d"))
+    np.testing.assert_array_equal(series.grid.at(np.arange(52)), dates)

@@ -133,6 +133,10 @@ def _on_step(steps: np.ndarray) -> np.ndarray:
     return abs(steps - steps.round()) < JITTER
 
 
+def _last_day(months: np.ndarray) -> np.ndarray:
+    return months + np.timedelta64(1, "M") - DAY
+
+
 def _axis(times: np.ndarray, spacing: Spacing) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
     """The times as numbers that rise evenly, and the function that turns such numbers into times."""
     if not spacing.unit:
@@ -141,11 +145,17 @@ def _axis(times: np.ndarray, spacing: Spacing) -> tuple[np.ndarray, Callable[[np
         return (times - times[0]).astype(float), lambda axis: times[0] + axis.round().astype("timedelta64[us]")
     days, months = times.astype("datetime64[D]"), times.astype("datetime64[M]")
     if spacing.unit == "month":
-        day = days[-1] - months[-1] if ((days + DAY).astype(months.dtype) == months).any() else 30 * DAY
+        day = days[-1] - months[-1]
+        rules: list[Callable[[np.ndarray], np.ndarray]] = [  # the first that gives all the days holds
+            _last_day,
+            lambda month: np.minimum(month + day, _last_day(month)),
+            lambda month: np.busday_offset(_last_day(month), 0, "backward"),
+            lambda month: np.busday_offset(month.astype(days.dtype), 0, "forward"),
+        ]
+        day_of = next((rule for rule in rules if (rule(months) == days).all()), rules[1])
 
         def by_month(axis: np.ndarray) -> np.ndarray:
-            month = axis.astype(np.int64).astype(months.dtype)
-            return np.minimum(month + day, month + np.timedelta64(1, "M") - DAY) + (times[-1] - days[-1])
+            return day_of(axis.astype(np.int64).astype(months.dtype)) + (times[-1] - days[-1])
 
         return months.astype(np.int64).astype(float), by_month
     clocks = (times - days).astype(float)

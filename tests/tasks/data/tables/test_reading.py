@@ -261,3 +261,13 @@ def test_json_as_pandas_writes_it(tmp_path, orient, indent):
 def test_durations_are_read_as_seconds():
     frame = pd.DataFrame({"wait": pd.to_timedelta([1, 2], "h")}, pd.to_timedelta([0, 1], "min"))
     assert read_numbers(read_table(InMemory("the data", frame)), ["time", "wait"]).tolist() == [[0, 3600], [60, 7200]]
+
+
+def test_json_with_a_list_for_each_column_and_json_lines_with_one_row(tmp_path):
+    assert table_of(tmp_path, '{"text": ["a", "b"], "y": [1, 0]}', "table.json").text("text").tolist() == ["a", "b"]
+    assert table_of(tmp_path, '{"text": "a", "spans": [{"at": 1}]}', "table.jsonl").names == ["text", "spans"]
+
+
+def test_marks_after_an_empty_line_are_no_header(tmp_path):
+    table = table_of(tmp_path, "x,y\n1,2\n\nM,M\n" + "3,4\n5,6\n" * 9)
+    assert (table.names, len(table)) == (["x", "y"], 20)

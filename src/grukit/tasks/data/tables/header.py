@@ -125,7 +125,8 @@ def _below_description(rows: CellRows, first: int, expect: Collection[str]) -> i
         valued = below.mean(axis=0) > 0.5
         if not valued.any() or is_value[row].any() or any(map(MISSING.fullmatch, cells[row, valued])):
             continue
-        is_apart = rows.lines[row] > rows.lines[row - 1] + 1 and valued[0] and valued.sum() > 1
+        has_begun = is_value[first:row, valued].all(axis=1).any()
+        is_apart = rows.lines[row] > rows.lines[row - 1] + 1 and valued[0] and valued.sum() > 1 and not has_begun
         is_new = not {*cells[row, valued]} & {*cells[first]}
         if is_new and is_value[first:row].any() and (is_apart or _count(cells[row, valued], [*expect, *DATE_NAMES])):
             return row

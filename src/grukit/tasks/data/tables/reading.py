@@ -94,8 +94,9 @@ def _arrow_frame(path: Path) -> pd.DataFrame:
 def _json_table(path: Path, options: TableOptions) -> SourceTable:
     """Read an object on each line, or one document that holds the table. Nested names are joined with dots."""
     text = read_text(path, options.encoding)
-    is_list = not re.match(r"\s*(\{.*\}\s*\n\s*\S|[^\s\[{]|$)", text)
-    pieces = {1: text} if is_list else {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    is_object = ".json" in map(str.lower, path.suffixes) and re.match(r"\s*+(?!\{.*\}\s*\n\s*\S)\{", text)
+    is_document = is_object or text.lstrip().startswith("[")
+    pieces = {1: text} if is_document else {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
     records: list[Any] = []
     for line, piece in pieces.items():
         try:
@@ -105,11 +106,11 @@ def _json_table(path: Path, options: TableOptions) -> SourceTable:
                 f"{path}, line {line + getattr(error, 'lineno', 1) - 1}: this is not JSON with an object on each "
                 f"line, nor a list of objects ({getattr(error, 'msg', 'it is too deep or too long')})."
             ) from error
-        found = _json_rows(parsed) if is_list else [parsed]
+        found = _json_rows(parsed) if is_document else [parsed]
         records += found
         if not all(isinstance(record, dict) for record in found):
             raise DataError(f'{path}, line {line}: each row must be an object, such as {{"text": "a", "label": 1}}.')
-    return _typed_table(path, pd.json_normalize(records, max_level=4), options, None if is_list else list(pieces))
+    return _typed_table(path, pd.json_normalize(records, max_level=4), options, None if is_document else list(pieces))
 
 
 def _json_rows(document: Any) -> list[Any]:
@@ -124,7 +125,9 @@ def _json_rows(document: Any) -> list[Any]:
     if isinstance(names, list) and isinstance(rows, list):
         fit = [isinstance(row, list) and len(row) == len(names) for row in rows]
         return [dict(zip(map(str, names), row, strict=True)) for row in rows] if all(fit) else rows
-    if all(isinstance(part, dict) and list(part) == list(parts[0]) for part in parts) and parts:
+    if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
+        return [dict(zip(document, row, strict=True)) for row in zip(*parts, strict=True)]
+    if all(isinstance(part, dict) and list(part) == list(parts[0]) for part in parts):
         by_row = all(key[:1].isdecimal() for key in document) and not all(key[:1].isdecimal() for key in parts[0])
         frame = pd.DataFrame.from_dict(document, "index" if by_row else "columns", object)
         is_dated = are_dates(frame.index[:1].tolist()).any() and not frame.index.str.fullmatch(r"\d{1,8}").all()

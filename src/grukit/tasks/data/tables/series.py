@@ -15,6 +15,7 @@ from grukit.tasks.data.tables.numeric import MISSING, is_numeric, numeric_column
 from grukit.tasks.data.tables.reading import read_table
 from grukit.tasks.data.tables.table import DEFAULT_OPTIONS, SourceTable, TableOptions
 from grukit.tasks.data.tables.time_grid import Spacing, TimeGrid, fit_spacing, format_times, place_on_grid, step_starts
+from grukit.tasks.data.tables.wide import as_long_table
 from grukit.tasks.settings import Source
 
 MAX_STEPS_PER_ROW = 10  # sparser rows are not taken for an even series with gaps
@@ -75,6 +76,11 @@ def read_series(
     """
     expected = [name.casefold() for name in (*DATE_NAMES, *DATE_PARTS, *(targets or ()), *(date or ()), *(id or ()))]
     table = read_table(source, [*expected, *map(str.casefold, known)], options)
+    if options.run_format > 1 and not (known or covariates or date):
+        ids = [table.find(name) for name in id or ()]
+        table = (
+            table if [name for name in date_columns(table) if name not in ids] else as_long_table(table, ids, targets)
+        )
     if known and targets and words is not None and not table.named([name.casefold() for name in targets]):
         table = replace(table, cells=table.cells.assign(**dict.fromkeys([*targets, *covariates], np.nan)))
     known = list(dict.fromkeys(map(table.find, known)))
@@ -84,6 +90,7 @@ def read_series(
         dated = [name for name in table.names[:1] if table.counts_rows(name)]
     names = [table.find(name) for name in targets] if targets else measured_columns(table, [*dated, *ids, *extra])
     names, count = list(dict.fromkeys([*names, *extra])), len({*names})
+    table = with_filled_ids(table, ids)
     for name in (*ids, *dated[:1]):
         blank = table.text(name) == "" if name in ids else table.text(name).str.fullmatch(MISSING)
         table = table.without(blank, f"with nothing in column {name!r}")
@@ -140,7 +147,19 @@ def group_numbers(table: SourceTable, ids: Sequence[str]) -> np.ndarray:
     """For each row, the number of its id, in order of first appearance."""
     if not ids:
         return np.zeros(len(table), np.int64)
-    return pd.MultiIndex.from_arrays([table.text(name) for name in ids]).factorize()[0]
+    spelt = [table.text(name).str.removesuffix(".0") for name in ids]  # 7 and 7.0 are one id
+    return pd.MultiIndex.from_arrays(spelt).factorize()[0]
+
+
+def with_filled_ids(table: SourceTable, ids: Sequence[str]) -> SourceTable:
+    """Repeat ids that stand only in the first of their rows, as merged cells leave them."""
+    for name in ids:
+        texts = table.text(name)
+        written = texts[texts != ""]
+        if texts.iloc[0] and 2 * len(written) <= len(texts) and (written != written.shift()).all():
+            tell_user(f"{table.path}: an empty cell in column {name!r} takes the id above it.")
+            table = replace(table, cells=table.cells.assign(**{name: table.cells[name].where(texts != "").ffill()}))
+    return table
 
 
 def measured_columns(table: SourceTable, taken: Sequence[str]) -> list[str]:

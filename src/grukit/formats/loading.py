@@ -141,7 +141,7 @@ def read_model(
         raise
     except NoChainError as error:
         if not reader.names:
-            raise NoChainError(f"no recurrent layer was found in it, and {error}") from error
+            raise
         if len(reader.names) == 1:  # If the fault lies in the only layer, report that instead of suggesting the layer.
             read_model(reader, reader.names[0], UnrecordedSettings(unrecorded.given, describing=True))
         raise NoChainError(

@@ -2,7 +2,7 @@
 
 from grukit.graph.builder import GraphBuilder, Value, chain, layers_of
 from grukit.graph.layers import Activation, Embedding, Layer, LayerNorm, Linear, RecurrentStack, Weights
-from grukit.graph.model_graph import Axes, Graph, GraphNode, Port
+from grukit.graph.model_graph import Axes, Graph, GraphNode, Port, StateOutput
 from grukit.graph.operations import (
     Accumulate,
     Attend,
@@ -46,6 +46,7 @@ __all__ = [
     "Reduce",
     "Reverse",
     "Scan",
+    "StateOutput",
     "Value",
     "ValueType",
     "Weights",

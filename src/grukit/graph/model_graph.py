@@ -4,11 +4,22 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from grukit.errors import ModelError
 from grukit.graph.layers import Embedding, RecurrentStack
-from grukit.graph.operations import Clock, Gather, Operation, Reverse, Scan, Shape, ValueType, Window, result_types
+from grukit.graph.operations import (
+    Clock,
+    Gather,
+    Last,
+    Operation,
+    Reverse,
+    Scan,
+    Shape,
+    ValueType,
+    Window,
+    result_types,
+)
 
 MAX_GRAPH_NODES = 10_000
 MAX_PORTS = 256  # inputs, and outputs
@@ -48,6 +59,14 @@ class Port:
         return ValueType(self.shape, Clock() if "time" in self.axes else None)
 
 
+class StateOutput(NamedTuple):
+    """An output of the source that only rearranges final states, such as `h[-1]`."""
+
+    name: str
+    axes: Axes
+    places: tuple[int, ...]  # of its frame's numbers among a row's final states, in order and flat; -1 for a zero
+
+
 @dataclass(frozen=True)
 class GraphNode:
     operation: Operation
@@ -70,6 +89,7 @@ class Graph:
     lengths: str | None = None  # the name under which the source takes the rows' lengths
     # The source's input and output, or None, for each state of each scan along time. Only without carries.
     state_names: tuple[tuple[str | None, str | None], ...] = ()
+    state_outputs: tuple[StateOutput, ...] = ()  # Only without carries, too.
     types: tuple[ValueType, ...] = field(init=False, repr=False)  # of each value
     results: tuple[range, ...] = field(init=False, repr=False)  # the values of each node
 
@@ -91,6 +111,7 @@ class Graph:
         object.__setattr__(self, "results", tuple(results))
         self._check_ports()
         self._check_carries()
+        self._check_state_outputs()
         _ = self.tokens
 
     def _check_ports(self) -> None:
@@ -132,6 +153,14 @@ class Graph:
         if len({target for _, target in self.carries}) != len(self.carries):
             raise ModelError("two outputs cannot be carried to one input")
 
+    def _check_state_outputs(self) -> None:
+        scans = [results for node, results in self if isinstance(node.operation, Scan) and node.operation.along_time]
+        size = sum(self.types[each].size for results in scans for each in results[1:])
+        for name, axes, places in self.state_outputs:
+            fits = "batch" in axes and "time" not in axes and Port(name, 0, axes).type.size == len(places)
+            if self.carries or not fits or len(axes) > MAX_AXES + 1 or not all(-1 <= each < size for each in places):
+                raise ModelError(f"the output {name!r:.80} does not suit the final states of a model without carries")
+
     def __iter__(self) -> Iterator[tuple[GraphNode, range]]:
         """Each node, with its results."""
         return zip(self.nodes, self.results, strict=True)
@@ -162,6 +191,11 @@ class Graph:
     @property
     def recurrent(self) -> tuple[RecurrentStack, ...]:
         return tuple(node.operation.stack for node in self.nodes if isinstance(node.operation, Scan))
+
+    @cached_property
+    def selections(self) -> tuple[GraphNode, ...]:
+        """The nodes that need more than one frame in each row."""
+        return tuple(node for node in self.nodes if isinstance(node.operation, Last) and node.operation.fewest > 1)
 
     @cached_property
     def tokens(self) -> dict[str, int]:

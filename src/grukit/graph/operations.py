@@ -200,6 +200,11 @@ class Accumulate:
 class Last:
     """A row's last frame, or zeros if it has none."""
 
+    fewest: int = 0  # frames that a row of a call must have, because the source selects steps by their place
+
+    def __post_init__(self) -> None:
+        _require(type(self.fewest) is int and self.fewest >= 0, f"a row cannot have {self.fewest!r:.40} frames")
+
 
 @dataclass(frozen=True)
 class Reverse:

@@ -1,10 +1,11 @@
 """When each value of a graph is known. A *tick* is the arrival of one frame of the input."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from grukit.errors import ArgumentError
 from grukit.graph.model_graph import Graph
-from grukit.graph.operations import Attend, Last, Reverse, Scan, Window
+from grukit.graph.operations import Accumulate, Attend, Last, Reverse, Scan, Window
 
 
 class Timing(NamedTuple):
@@ -63,3 +64,26 @@ def obstacle(graph: Graph) -> str | None:
         if source or isinstance(operation, Last) or (isinstance(operation, Scan) and operation.along_time):
             summaries |= {each: source or str(node) for each in results if not graph.types[each].clock}
     return None
+
+
+def refuse_partial_state(graph: Graph) -> None:
+    """A call's state is that of the scans alone, so it cannot continue a graph that remembers more."""
+    for node in graph.nodes:
+        if isinstance(node.operation, Window | Accumulate):
+            raise ArgumentError(
+                f"a call's state lacks the past frames that {node} needs: give the whole sequence at once, or give "
+                "each part to the `run` of one stream of the loaded model, and keep that stream's `state` to carry on"
+            )
+
+
+def refuse_short_rows(graph: Graph, lengths: Sequence[int]) -> None:
+    """A frame has a fixed shape, so it cannot hold fewer steps than were selected. An empty row is only padding."""
+    for node in graph.selections:
+        clock, fewest = graph.types[node.operands[0]].clock, node.operation.fewest  # type: ignore[union-attr]
+        assert clock
+        if short := [each for each in lengths if each and clock.length(each) < fewest]:
+            raise ArgumentError(
+                f"{node} selects steps that a sequence of {short[0]} lacks: give at least "
+                f"{fewest * clock.rate - clock.extra} steps, or fix the shorter length, with shapes={{NAME: shape}} "
+                "for an ONNX file or by saving a module without time_axis"
+            )

@@ -12,6 +12,7 @@ from grukit.cpu.programs.job import HeldArea
 from grukit.graph import Clock, Graph
 from grukit.graph.lengths import WHOLE_ROWS
 from grukit.graph.passes.memory import padded
+from grukit.graph.timing import refuse_short_rows
 from grukit.runtime.arrays import FLOAT, as_array, by_name, numbers, row_tables, tokens
 from grukit.runtime.layouts import Arrangement, Form, Shape, matched
 from grukit.runtime.states import CarriedStates, RecurrentStates
@@ -29,6 +30,7 @@ class PreparedCall:
         graph, kernel = engine.graph, engine.program.kernel
         form, steps, batch = matched(graph, kernel.inputs, shapes, forms)
         self.steps, self.batch, self.states = steps, batch, engine.states(batch, form.batched)
+        self._selecting = graph if whole and graph.selections else None
         self._inputs = [Arrangement.of(form.axes(port, graph), steps, batch) for port in kernel.inputs]
         self._tokens = [
             (index, graph.tokens.get(port.name)) for index, port in enumerate(kernel.inputs) if port.integer
@@ -48,6 +50,8 @@ class PreparedCall:
     def outputs(self, state: np.ndarray, arrays: list[np.ndarray], lengths: Any = None) -> list[np.ndarray]:
         """Take the inputs through the state, which is changed."""
         order, lengths, _ = WHOLE_ROWS if lengths is None else row_tables(lengths, self.batch, self.steps)
+        if self._selecting:
+            refuse_short_rows(self._selecting, lengths or [self.steps])
         for index, known in self._tokens:
             arrays[index] = tokens(arrays[index], known, lengths and self._inputs[index].within(lengths, self.steps))
         for index, axes in self._moved:

@@ -9,7 +9,7 @@ import numpy as np
 from grukit.cpu.threads.pool import usable_cores
 from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.extras import needs
-from grukit.graph import Accumulate, Graph, Window, layers_of, timing
+from grukit.graph import Graph, layers_of, timing
 from grukit.graph.quantization import PRECISIONS
 from grukit.runtime.arrays import FLOAT, zeros
 from grukit.runtime.engine import Engine
@@ -89,7 +89,7 @@ class Model:
         rows = zeros((call.batch, engine.state_size))
         if state is not None:
             if not self._graph.carries:  # Carried inputs are the source's own, which carries nothing else.
-                self._refuse_partial_state()
+                timing.refuse_partial_state(self._graph)
             call.states.write(state, rows)
         outputs = call.outputs(rows, arrays, lengths)
         output = outputs[0] if len(outputs) == 1 else dict(zip(engine.output_names, outputs, strict=True))
@@ -127,18 +127,10 @@ class Model:
             raise ArgumentError(f"batch must be a positive whole number, or None for a single stream, not {batch!r}")
         rows = np.zeros((int(batch or 1), self._engine.state_size), FLOAT)
         if state is not None:
-            self._refuse_partial_state()
+            timing.refuse_partial_state(self._graph)
             self._engine.states(len(rows), batched=batch is not None).write(state, rows)
         # A single stream may be a real-time one, which must not wait for another thread.
         return Stream(self._engine, rows if batch else rows[0], self._threads if len(rows) > 1 else 1)
-
-    def _refuse_partial_state(self) -> None:
-        for node in self._graph.nodes:
-            if isinstance(node.operation, Window | Accumulate):
-                raise ArgumentError(
-                    f"a call's state lacks the past frames that {node} needs: give each part of the sequence to the "
-                    "`run` of one stream, and keep that stream's `state` to carry on later"
-                )
 
     def to_torch(self) -> Any:
         """Return a trainable torch module with copies of the weights, on the CPU and in eval mode."""

@@ -17,7 +17,7 @@ class RecurrentStates:
 
     def __init__(self, graph: Graph, kernel: GraphKernel, batch: int, batched: bool) -> None:
         self._places, self._bare, self._batch = kernel.places, len(graph.nodes) == len(kernel.places) == 1, batch
-        self._names = graph.state_names
+        self._names, self._outputs, self._batched = graph.state_names, graph.state_outputs, batched
         self._views = []  # of each state: its shape for users, and its shape, offset and strides in bytes in the rows
         for place in kernel.places:
             own = []
@@ -74,7 +74,17 @@ class RecurrentStates:
             name: np.ndarray(shape, FLOAT, rows, offset, strides).reshape(wanted).copy()
             for (_, name), (wanted, shape, offset, strides) in views
             if name
-        }
+        } | self._rearranged(rows)
+
+    def _rearranged(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        if not self._outputs:
+            return {}
+        sweeps = (each for own in self._views for _, shape, *at in own for each in np.ndarray(shape, FLOAT, rows, *at))  # type: ignore[arg-type]
+        finals, found = np.concatenate([*sweeps, np.zeros((self._batch, 1), FLOAT)], 1), {}
+        for name, axes, places in self._outputs:
+            by_row = finals.take(places, 1).reshape(self._batch, *Port(name, 0, axes).shape)
+            found[name] = np.moveaxis(by_row, 0, axes.index("batch")).copy() if self._batched else by_row[0, ...]
+        return found
 
 
 class CarriedStates:

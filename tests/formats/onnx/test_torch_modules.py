@@ -173,3 +173,56 @@ def test_packing_is_refused_with_the_way_round(layer):
     module = Net(lambda x, n, f: f(nn.utils.rnn.pack_padded_sequence(x, n, enforce_sorted=False))[1], layer(4, 3))
     with pytest.raises(ValueError, match="without the packing"):
         graph_of_module(module, (torch.zeros(5, 2, 4), torch.tensor([3, 5])), 0)
+
+
+def exported(module, path):
+    free = {"x": {0: "batch", 1: "time"}}
+    torch.onnx.export(module, (torch.randn(2, 9, 4),), path, input_names=["x"], dynamic_axes=free, dynamo=False)
+    grukit.save(grukit.load(path), path.with_suffix(".safetensors"))
+    return grukit.load(path.with_suffix(".safetensors"))
+
+
+def test_a_chain_runs_with_its_rearranged_final_states(tmp_path):
+    def forward(x, first, second):
+        y, (h, c) = first(x)
+        y, last = second(y)
+        return y, h[-1], c.permute(2, 1, 0), torch.cat([h[0], last[0]], 1), last
+
+    module = shaken(Net(forward, nn.LSTM(4, 2, 2, batch_first=True, bidirectional=True), gru()))
+    model, x = exported(module, tmp_path / "m.onnx"), noise(3, 5, 4)
+    names, expected = [each.name for each in onnx.load(tmp_path / "m.onnx").graph.output], module(torch.tensor(x))
+    found = model.run({"x": x})
+    assert_close([found[name] for name in names], expected, 1e-4)
+    assert_close(model(x)[0], expected[0], 1e-4)
+
+
+@pytest.mark.parametrize("steps", [slice(-3, None), -3, 2])
+def test_a_sequence_that_lacks_the_selected_steps_is_refused(steps, tmp_path):
+    model, x = exported(Net(lambda x: x[:, steps]), tmp_path / "m.onnx"), noise(2, 3, 4)
+    for each in (model, model.to_torch()):
+        assert_close(each(x)[0], x[:, steps])
+        for short, lengths in ((x[:, :2], None), (x, [3, 2])):
+            with pytest.raises(ValueError, match="at least 3 steps"):
+                each(short, lengths=lengths)
+
+
+def test_a_module_with_a_window_refuses_a_partial_state(tmp_path):
+    module = Net(lambda x, f, rnn: rnn(f(x.transpose(1, 2)).transpose(1, 2))[0], nn.Conv1d(4, 4, 2), gru())
+    back, x = exported(module, tmp_path / "m.onnx").to_torch(), noise(2, 5, 4)
+    with pytest.raises(ValueError, match="lacks the past frames"):
+        back(x, back(x)[1])
+
+
+def test_the_errors_of_both_exporters_show(monkeypatch):
+    def failing(*_, dynamo=True, **__):
+        raise RuntimeError(f"dynamo was {dynamo}")
+
+    monkeypatch.setattr(torch.onnx, "export", failing)
+    with pytest.raises(ValueError, match=r"dynamo was False\n.*dynamo was True"):
+        graph_of_module(Net(torch.tanh), torch.randn(2, 5, 4), 1)
+
+
+def test_a_refusal_does_not_ask_for_a_recurrent_layer(tmp_path):
+    with pytest.raises(ValueError, match="TopK is not supported") as caught:
+        exported(Net(lambda x: x.topk(2).values), tmp_path / "m.onnx")
+    assert "recurrent layer" not in str(caught.value)

@@ -9,7 +9,7 @@ import numpy as np
 
 from grukit.errors import ModelError
 from grukit.formats.common.declarations import Declared
-from grukit.graph import Axes
+from grukit.graph import Axes, StateOutput
 from grukit.graph.layers import MAX_LAYERS
 from grukit.graph.model_graph import MAX_AXES, MAX_GRAPH_NODES, MAX_PORTS
 
@@ -109,7 +109,7 @@ class AccumulateEntry(Entry, tag="accumulate"):
 
 
 class LastEntry(Entry, tag="last"):
-    pass
+    fewest: Index = 0
 
 
 class ReverseEntry(Entry, tag="reverse"):
@@ -155,6 +155,7 @@ class Description(Declared):
     state_names: tuple[tuple[str | None, str | None], ...]
     operations: Annotated[list[OperationEntry], msgspec.Meta(max_length=2 * MAX_GRAPH_NODES)]
     nodes: Annotated[list[NodeEntry], msgspec.Meta(max_length=MAX_GRAPH_NODES)]
+    state_outputs: Annotated[tuple[StateOutput, ...], msgspec.Meta(max_length=MAX_PORTS)] = ()
 
     def check_uses(self) -> None:
         used = [node.operation for node in self.nodes]

@@ -107,7 +107,7 @@ class ModelFileReader(ModelReader):
             case d.AccumulateEntry(kind):
                 return Accumulate(kind)
             case d.LastEntry():
-                return Last()
+                return Last(entry.fewest)
             case d.ReverseEntry():
                 return Reverse()
             case d.AttendEntry(causal):
@@ -181,6 +181,7 @@ def _graph(model: d.Description | d.Version1, operations: list[Operation]) -> Gr
         model.carries,
         model.lengths,
         model.state_names,
+        model.state_outputs,
     )
 
 

@@ -63,7 +63,16 @@ def encode(graph: Graph, precision: Any) -> bytes:
     inputs = [d.InputEntry(port.name, port.axes, bool(port.integer)) for port in graph.inputs]
     outputs = [d.OutputEntry(port.name, port.value, port.axes) for port in graph.outputs]
     description = d.Description(
-        2, precision, inputs, outputs, graph.carries, graph.lengths, graph.state_names, entries, nodes
+        2,
+        precision,
+        inputs,
+        outputs,
+        graph.carries,
+        graph.lengths,
+        graph.state_names,
+        entries,
+        nodes,
+        graph.state_outputs,
     )
     description.check_uses()
     text = json.dumps(msgspec.to_builtins(description), separators=(",", ":"))
@@ -133,7 +142,7 @@ def _described(operation: Operation | RecurrentStack, numbers: Numbers) -> tuple
         case Accumulate(kind):
             entry = d.AccumulateEntry(kind)
         case Last():
-            entry = d.LastEntry()
+            entry = d.LastEntry(operation.fewest)
         case Reverse():
             entry = d.ReverseEntry()
         case Attend(causal):

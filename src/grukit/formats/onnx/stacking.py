@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from grukit.graph import (
     RecurrentStack,
     Reverse,
     Scan,
+    StateOutput,
     chain,
     layers_of,
 )
@@ -71,7 +73,34 @@ def as_chain(graph: Graph) -> Graph | None:
     plain = chain(layers, graph.batch_first, names)
     inputs, outputs = (replace(plain.inputs[0], name=source.name),), (replace(plain.outputs[0], name=result.name),)
     plain = replace(plain, inputs=inputs, outputs=outputs, lengths=graph.lengths, state_names=states)
+    if unnamed := [port for port in finals if all(port.name != name for _, name in states)]:
+        plain = replace(plain, state_outputs=tuple(_state_outputs(graph, producers, stacks, unnamed)))
     return plain if layers_of(plain) and inputs[0].axes == source.axes else None
+
+
+def _elements(graph: Graph, producers: dict[int, GraphNode], *values: int) -> list[tuple[int, int]]:
+    """Where each element comes from: a value that is no Gather, and a place in it."""
+    found = []
+    for value in values:
+        node = producers.get(value)
+        if node and isinstance(node.operation, Gather):
+            every = [*_elements(graph, producers, *node.operands), (-1, 0)]
+            found += [every[each] for each in node.operation.index.flat]
+        else:
+            found += [(value, place) for place in range(graph.types[value].size)]
+    return found
+
+
+def _state_outputs(
+    graph: Graph, producers: dict[int, GraphNode], stacks: list[list[GraphNode]], ports: list[Port]
+) -> Iterator[StateOutput]:
+    finals: list[int] = []  # in the chain's order: by stack, then by state, then by layer
+    for scans in stacks:
+        results = [values[1:] for node, values in graph if any(node is each for each in scans)]
+        finals += [value for state in zip(*results, strict=True) for value in state]
+    places = {each: place for place, each in enumerate(_elements(graph, producers, *finals))} | {(-1, 0): -1}
+    for port in ports:
+        yield StateOutput(port.name, port.axes, tuple(places[each] for each in _elements(graph, producers, port.value)))
 
 
 def _state_names(
@@ -79,17 +108,7 @@ def _state_names(
 ) -> Iterator[tuple[str | None, str | None]]:
     """For each state of a stack, the input and the output that are exactly that state, if there are such."""
 
-    def elements(*values: int) -> list[tuple[int, int]]:
-        """Where each element comes from: a value that is no Gather, and a place in it."""
-        found = []
-        for value in values:
-            node = producers.get(value)
-            if node and isinstance(node.operation, Gather):
-                every = [*elements(*node.operands), (-1, 0)]
-                found += [every[each] for each in node.operation.index.flat]
-            else:
-                found += [(value, place) for place in range(graph.types[value].size)]
-        return found
+    elements = partial(_elements, graph, producers)
 
     def named(ports: Sequence[Port], values: list[int]) -> str | None:
         laid_out = (port for port in ports if len(port.axes) == 3 and port.axes[1] == "batch")

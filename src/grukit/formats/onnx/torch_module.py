@@ -50,7 +50,10 @@ def graph_of_module(module: torch.nn.Module, example: Any, time_axis: Any = None
                 return _checked(module, inputs, list(outputs), times, rows, dynamo)
             except ModelError as error:
                 faults.append(error)
-    raise faults[0]
+    reasons = dict[str, str]()
+    for (_, dynamo), fault in zip(attempts[:2], faults, strict=False):
+        reasons.setdefault(str(fault), f"With torch's dynamo exporter: {fault}" if dynamo else str(fault))
+    raise ModelError("\n".join(reasons.values())) from faults[0]
 
 
 def _tensors(arguments: Sequence[Any]) -> list[Tensor]:

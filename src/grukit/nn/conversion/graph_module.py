@@ -12,6 +12,7 @@ from torch import Tensor
 from grukit import graph as g
 from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.graph.lengths import padded_rows
+from grukit.graph.timing import refuse_partial_state, refuse_short_rows
 from grukit.nn import arguments
 from grukit.nn.conversion import torch_operations as operations
 from grukit.nn.conversion.layers import array_of, layer_of, module_of
@@ -76,6 +77,8 @@ class GraphModule(torch.nn.Module):
             outputs, _ = self._outputs({**(state or {}), **x}, None, lengths)
             state = {target: outputs[output] for output, target in graph.carries}
         else:
+            if state is not None:
+                refuse_partial_state(graph)
             bare = len(graph.nodes) == 1 and graph.timed and bool(graph.recurrent)
             outputs, finals = self._outputs(x, [state] if bare else state, lengths)
             state = finals[0] if bare else tuple(finals)
@@ -165,6 +168,7 @@ class GraphModule(torch.nn.Module):
         if lengths is not None:
             extent = extent._replace(lengths=arguments.lengths(lengths, extent.batch, False).to(zero.device))
             padded_rows(torch.as_tensor(extent.lengths).tolist(), extent.steps)
+        refuse_short_rows(graph, [extent.steps] if extent.lengths is None else extent.lengths.tolist())
         pairs = zip(values, graph.inputs, strict=True)
         return [operations.filled(x, extent.lengths_of(port.type.clock)) for x, port in pairs], extent
 

@@ -8,7 +8,7 @@ import numpy as np
 from grukit.equations import where
 from grukit.formats.onnx.symbolic.sizes import Free, FreeAxisError, Size
 from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder, essential_axes
-from grukit.graph import Last, Operation, Reverse, Window
+from grukit.graph import Accumulate, Last, Operation, Reverse, Window
 
 BEYOND = 10**6  # exporters write "to the end" as some bound at least this large
 
@@ -41,18 +41,18 @@ def position(x: Tensor, axis: int, index: Any) -> int:
 def frames_from(b: TensorBuilder, x: Tensor, axis: int, start: int, count: int) -> Tensor:
     """A fixed number of frames."""
     if start < 0:
-        last = applied(b, Last(), windowed(b, Window(-start, before=-start - 1), x, axis), axis)
+        last = applied(b, Last(-start), windowed(b, Window(-start, before=-start - 1), x, axis), axis)
         return b.moved(lambda frame: frame.take(range(count), axis), last.axes, last)
     places = np.arange(start, start + count).reshape(-1, *[1] * (x.rank - axis - 1))
-    return frames_at(b, x, axis, Tensor.of(places))
+    return frames_at(b, x, axis, Tensor.of(places), start + count)
 
 
-def frames_at(b: TensorBuilder, x: Tensor, axis: int, places: Tensor) -> Tensor:
+def frames_at(b: TensorBuilder, x: Tensor, axis: int, places: Tensor, fewest: int = 0) -> Tensor:
     """The frames at places that may differ for each row and element. They broadcast with the frame."""
     assert x.clock
     frame, steps = replace(x, frame=b.sequence_of(x), slope=0).with_axis(axis, ()), Tensor(b.steps(x.clock), (), "i")
     chosen = b.combined(lambda a, step, place: where(abs(step - place) < 0.5, a, 0), frame, steps, places, kind=x.kind)
-    return replace(chosen, frame=b.over_time(chosen.frame, "sum"))
+    return replace(chosen, frame=b.add(Last(fewest), b.add(Accumulate("sum"), chosen.frame)))
 
 
 def sliced(b: TensorBuilder, x: Tensor, axis: int, start: Any, stop: Any, step: int) -> Tensor:

@@ -60,11 +60,12 @@ class Port:
 
 
 class StateOutput(NamedTuple):
-    """An output of the source that only rearranges final states, such as `h[-1]`."""
+    """An output of the source that only rearranges final states, such as `h[-1]`, or that is one number."""
 
     name: str
     axes: Axes
-    places: tuple[int, ...]  # of its frame's numbers among a row's final states, in order and flat; -1 for a zero
+    places: tuple[int, ...]  # of its frame's numbers among a row's final states, in order and flat; -1 for the fill
+    fill: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -156,8 +157,9 @@ class Graph:
     def _check_state_outputs(self) -> None:
         scans = [results for node, results in self if isinstance(node.operation, Scan) and node.operation.along_time]
         size = sum(self.types[each].size for results in scans for each in results[1:])
-        for name, axes, places in self.state_outputs:
-            fits = "batch" in axes and "time" not in axes and Port(name, 0, axes).type.size == len(places)
+        for name, axes, places, _ in self.state_outputs:
+            fits = "time" not in axes and Port(name, 0, axes).type.size == len(places)
+            fits = fits and ("batch" in axes or max(places) < 0)
             if self.carries or not fits or len(axes) > MAX_AXES + 1 or not all(-1 <= each < size for each in places):
                 raise ModelError(f"the output {name!r:.80} does not suit the final states of a model without carries")
 

@@ -81,7 +81,11 @@ class RecurrentStates:
             return {}
         sweeps = (each for own in self._views for _, shape, *at in own for each in np.ndarray(shape, FLOAT, rows, *at))  # type: ignore[arg-type]
         finals, found = np.concatenate([*sweeps, np.zeros((self._batch, 1), FLOAT)], 1), {}
-        for name, axes, places in self._outputs:
+        for name, axes, places, fill in self._outputs:
+            if "batch" not in axes:
+                found[name] = np.full(Port(name, 0, axes).shape, fill, FLOAT)
+                continue
+            finals[:, -1] = fill
             by_row = finals.take(places, 1).reshape(self._batch, *Port(name, 0, axes).shape)
             found[name] = np.moveaxis(by_row, 0, axes.index("batch")).copy() if self._batched else by_row[0, ...]
         return found

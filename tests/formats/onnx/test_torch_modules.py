@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from formats.support import assert_close, flat, leaky, noise, shaken
+from formats.support import assert_close, flat, leaky, noise, session, shaken
 from torch import nn
 from torch.nn import functional
 
@@ -226,3 +226,12 @@ def test_a_refusal_does_not_ask_for_a_recurrent_layer(tmp_path):
     with pytest.raises(ValueError, match="TopK is not supported") as caught:
         exported(Net(lambda x: x.topk(2).values), tmp_path / "m.onnx")
     assert "recurrent layer" not in str(caught.value)
+
+
+def test_a_chain_runs_with_its_flag(tmp_path):
+    grukit.save(grukit.nn.CARU(4, 3), tmp_path / "m.onnx")
+    grukit.save(grukit.load(tmp_path / "m.onnx"), tmp_path / "m.safetensors")
+    theirs, x = session(tmp_path / "m.onnx"), {"input": noise(5, 2, 4)}
+    found = grukit.load(tmp_path / "m.safetensors").run(x)
+    assert_close([found[each.name] for each in theirs.get_outputs()], theirs.run(None, x), 1e-4)
+    assert found["next_started"].tolist() == [1, 1]

@@ -1,8 +1,11 @@
 """The reader of ONNX files."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -22,7 +25,7 @@ from grukit.formats.onnx.stacking import as_chain
 from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, FreeAxisError
 from grukit.formats.onnx.symbolic.tensors import Tensor
 from grukit.formats.onnx.translation import Reading, RefusalError, Translation
-from grukit.graph import Graph, chain
+from grukit.graph import Graph, StateOutput, chain
 from grukit.graph.builder import OperationLimitError
 
 Carry = Mapping[str, str] | None
@@ -141,12 +144,19 @@ def _chain(file: OnnxFile, reading: Reading) -> Graph | None:
         y = b.permuted(y, leading + [axis for axis in range(4) if axis not in leading])
         y = reshaped(b, y, [*y.shape[:2], -1])  # A node's own output has its directions side by side.
     finals = {name: each for name, each in outputs.items() if not each.clock and not _is_a_flag(each)}
-    return as_chain(translation.graph({timed[0]: y} | finals))
+    graph = as_chain(translation.graph({timed[0]: y} | finals))
+    flags = [_flag(name, each) for name, each in outputs.items() if not each.clock and _is_a_flag(each)]
+    return replace(graph, state_outputs=(*graph.state_outputs, *flags)) if graph and flags else graph
+
+
+def _flag(name: str, x: Tensor) -> StateOutput:
+    axes: Any = tuple("batch" if size == BATCH.size else size for size in x.shape)
+    return StateOutput(name, axes, (-1,) * x.frame.size, float(x.number))  # type: ignore[arg-type]
 
 
 def _is_a_flag(x: Tensor) -> bool:
     """Such as `next_started`, which `save` writes, and which is 1 after any step."""
-    return x.number is not None
+    return x.number is not None and math.isfinite(x.number)
 
 
 def _node_reference(graph: OnnxGraph, node: NodeProto, source: str, result: str) -> Reference:

@@ -72,6 +72,11 @@ def _ids(steps: list[tuple[Series, np.ndarray]]) -> pd.DataFrame:
 
 def _times(steps: list[tuple[Series, np.ndarray]]) -> pd.Series:
     times = np.concatenate([series.grid.at(each) for series, each in steps])
+    if clocks := [*dict.fromkeys(series.clock for series, _ in steps if series.clock)]:  # files may differ in theirs
+        numbers = [clocks.index(series.clock or clocks[0]) for series, _ in steps]
+        own = np.repeat(numbers, [len(each) for _, each in steps])
+        zoned = [clock.in_zone(times).tz_convert(clocks[0].zone) for clock in clocks]
+        return pd.concat(pd.Series(each)[own == number] for number, each in enumerate(zoned)).sort_index()
     return pd.Series(times.astype(np.int64) if times.dtype.kind == "f" and (times % 1 == 0).all() else times)
 
 

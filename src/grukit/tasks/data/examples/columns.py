@@ -16,6 +16,7 @@ from grukit.tasks.data.examples.folders import listed_recordings
 from grukit.tasks.data.examples.long_table import MAX_CATEGORIES, fit_long_table, sequence_examples, time_columns
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import read_text
+from grukit.tasks.data.tables.delimited import is_fasttext
 from grukit.tasks.data.tables.header import find_table
 from grukit.tasks.data.tables.numeric import numeric_columns, read_numbers
 from grukit.tasks.data.tables.reading import JSON, is_table, read_rows, read_table
@@ -71,7 +72,7 @@ class ColumnReader:
         text = self.fitted["kind"] == "text" and "sequences" not in self.fitted
         if text and isinstance(source, Path) and not (is_table(source.name) or source.suffix.lower() in JSON):
             lines = [line.strip() for line in read_text(source, self.options.encoding).split("\n") if line.strip()]
-            if lines and not {*re.split(r'[\t;,|"]', lines[0].casefold())} & {*names}:
+            if lines and not is_fasttext(lines[0]) and not {*re.split(r'[\t;,|"]', lines[0].casefold())} & {*names}:
                 return Examples(str(source), "text", lines, None)
         rows = read_rows(source, self.options)
         if not isinstance(rows, SourceTable) and text and len(names) <= 1 and rows.widths.max() == 1:
@@ -127,7 +128,7 @@ class ColumnReader:
 
     def _texts(self, table: SourceTable, label: str) -> np.ndarray:
         """The labels, with "" for none. Among codes such as EU and APAC, NA is one too."""
-        cells = table.text(label)
+        cells = table.exact_text(label)
         distinct = set(cells)
         if self.options.missing or (table.counted_in == "row" and self.options.run_format > 1):
             absent = {*(self.options.missing or ())} - {"none"}  # a frame has its own way to mark a missing value

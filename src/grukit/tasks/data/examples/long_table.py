@@ -74,7 +74,7 @@ def sequence_examples(
     groups, times = group_numbers(table, ids), None
     order = np.argsort(groups, kind="stable")
     if timed:
-        times, found = read_times(table, timed, groups, settings.date_format, layout.get("date_order"))
+        times, found, *_ = read_times(table, timed, groups, settings.date_format, layout.get("date_order"))
         layout.setdefault("date_order", found)
         order = oldest_first(table, groups, times).rows
         times = times.astype(float) / (1e6 if times.dtype.kind == "M" else 1)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timezone, tzinfo
 from typing import NamedTuple
 
 import numpy as np
@@ -37,14 +37,30 @@ CLOCK = re.compile(
     r"\s*(?:z|utc|gmt)?(?:([+-]\d\d):?(\d\d)?)?$",
     re.IGNORECASE,
 )
+ZONED = re.compile(r":\d\d[\d.,\sapm]*(?:z|utc|gmt|[+-]\d\d:?(?:\d\d)?)$", re.IGNORECASE)
 WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 MAX_LENGTH = 64
 YEARS_AHEAD = 10  # a two-digit year is the latest that is at most this far in the future
 
 
+class Clock(NamedTuple):
+    """How times that are held without a zone relate to the zone of their table."""
+
+    zone: tzinfo
+    offset: pd.Timedelta | None  # of the times from UTC, or None if they follow the zone's clocks as those change
+
+    def in_zone(self, times: np.ndarray) -> pd.DatetimeIndex:
+        index = pd.DatetimeIndex(times)
+        if self.offset is None:
+            return index.tz_localize(self.zone, ambiguous=np.ones(len(index), bool), nonexistent="shift_forward")
+        return (index - self.offset).tz_localize("UTC").tz_convert(self.zone)
+
+
 class Dates(NamedTuple):
-    values: np.ndarray  # datetime64[us]
-    order: str | None  # a key of ORDERS, where the spelling has one
+    values: np.ndarray  # datetime64[us], or plain numbers
+    order: str | None = None  # a key of ORDERS, where the spelling has one
+    clock: Clock | None = None
+    local: np.ndarray | None = None  # with a clock: the times as they are written
 
 
 def date_columns(table: SourceTable) -> list[str]:
@@ -93,15 +109,22 @@ def read_dates(
             f"{problem} {cause}. Correct it, name the column of dates with --date, or give their spelling, as in "
             "--date-format %d/%m/%Y."
         )
+
+    def dates(moments: pd.DataFrame, order: str | None) -> Dates:
+        zoned = "%z" in (date_format or "") or bool(ZONED.search(cells.iloc[-1]))
+        return _on_one_clock(table, moments, zoned, getattr(table.cells[names[0]].dtype, "tz", None))._replace(
+            order=order
+        )
+
     if len(readings) == 1:
         found, moments = readings.popitem()
-        return Dates(_on_one_clock(table, moments), None if date_format else found)
+        return dates(moments, None if date_format else found)
     day_first, month_first = (moments["local"] for moments in readings.values())
     if day_first.equals(month_first):
-        return Dates(_on_one_clock(table, readings["day first"]), None)
+        return dates(readings["day first"], None)
     if known:
         tell_user(f"{table.path}: read its dates {known}, like those that the model was trained on.")
-        return Dates(_on_one_clock(table, readings[known]), known)
+        return dates(readings[known], known)
     row = (day_first != month_first).argmax()
     raise DataError(
         f"{table.where(row)}: {cells.iloc[row]!r} could be {day_first.iloc[row]:%d %B} or "
@@ -180,7 +203,8 @@ def _day_words(text: str) -> str:
     return f"{text} 1" if re.fullmatch(r"\d{4} w \d\d?", text) else text
 
 
-def _on_one_clock(table: SourceTable, moments: pd.DataFrame) -> np.ndarray:
+def _on_one_clock(table: SourceTable, moments: pd.DataFrame, zoned: bool, zone: tzinfo | None) -> Dates:
+    """Text has offsets and names no `zone`, so the offset of its newest row stands for one."""
     values = moments["local"].reset_index(drop=True)
     if (short := moments["short_year"].to_numpy(bool)).any():
         latest, years = datetime.now().year + YEARS_AHEAD, values.dt.year
@@ -188,8 +212,17 @@ def _on_one_clock(table: SourceTable, moments: pd.DataFrame) -> np.ndarray:
         for shift in set(shifts) - {0}:
             values[shifts == shift] += pd.DateOffset(years=shift)
         tell_user(f"{table.path}: read the two-digit years as {values.min().year} to {values.max().year}.")
+    local, offsets = values.to_numpy("datetime64[us]"), moments["offset"]
+    if not (zoned or offsets.nunique() > 1):
+        return Dates(local)
+    utc = (values - offsets.to_numpy()).to_numpy("datetime64[us]")
+    newest = offsets.iloc[utc.argmax()]
+    if zone is None and offsets.nunique() > 1:
+        tell_user(f"{table.path}: the times have several offsets, and later ones get the newest, {timezone(newest)}.")
+    zone = zone or timezone(newest.to_pytimedelta())
     # Clocks that change for the summer keep daily rows even in local time, and hourly rows even in UTC.
-    if moments["offset"].nunique() > 1 and (values - values.dt.normalize()).nunique() > 1:
-        values -= moments["offset"].to_numpy()
-        tell_user(f"{table.path}: the times have several offsets from UTC, so they are all given in UTC.")
-    return values.to_numpy("datetime64[us]")
+    if (values - values.dt.normalize()).nunique() == 1:
+        return Dates(local, None, Clock(zone, None), local)
+    if offsets.nunique() == 1:
+        return Dates(local, None, Clock(zone, newest), local)
+    return Dates(utc, None, Clock(zone, pd.Timedelta(0)), local)

@@ -17,6 +17,7 @@ SAMPLE_ROWS = 200  # rows that decide the separator and the header
 MAX_PADDING = 2**24  # empty cells that may be added to make all rows as long as the longest, beyond one for each byte
 NUMBER_OR_DATE = re.compile(r"[+-]?[.,]?\d[\d\s.,:/+TZQWeE-]*|NA|NaN|nan")
 COMMENT = ("# ", "##")
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)(?: ,(?!\S))? *")
 
 
 class CellRows(NamedTuple):
@@ -57,7 +58,18 @@ def usual(widths: np.ndarray) -> int:
     return max(tally, key=lambda width: (tally[width], width), default=0)
 
 
+def is_fasttext(text: str) -> bool:
+    """Whether the first line starts or ends with a label of fastText that a space, and no separator, sets apart."""
+    line = text[: 2**20].lstrip().partition("\n")[0].rstrip()
+    return bool(re.search(r"^__label__[^\s,;|]+ |[^\s,;|] +__label__[^\s,;|]+$", line))
+
+
 def split_cells(path: Path, text: str) -> CellRows:
+    if text.partition("\n")[0].count("\0") > 1:
+        raise DataError(
+            f"{path}, line 1: the cells hold NUL characters, as when UTF-16 has no byte-order mark. Name the encoding, "
+            "as in --encoding utf-16-le or --encoding utf-16-be."
+        )
     if hint := re.match(r'"?sep=([!#-~\t])"?\n', text):  # Excel's way to state the separator
         text, separator = text[hint.end() - 1 :], hint[1]
     elif (separator := _separator(text)) == " ":

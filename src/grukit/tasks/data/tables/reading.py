@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from datetime import date, time
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from grukit.extras import needs
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import read_text, unpack
 from grukit.tasks.data.tables.dates import are_dates
-from grukit.tasks.data.tables.delimited import CellRows, split_cells
+from grukit.tasks.data.tables.delimited import FASTTEXT_LABEL, CellRows, is_fasttext, split_cells
 from grukit.tasks.data.tables.header import find_table
 from grukit.tasks.data.tables.table import DEFAULT_OPTIONS, SourceTable, TableOptions, as_text
 from grukit.tasks.settings import InMemory, Source
@@ -46,13 +47,17 @@ def read_rows(source: Source, options: TableOptions) -> CellRows | SourceTable:
     path = unpack(Path(source))
     name = path.name.lower().removesuffix(".gz")
     if name.endswith(ARROW):
-        return _typed_table(path, _arrow_frame(path), options)
+        return _exact_table(path, lambda rounded: _arrow_frame(path, bool(rounded)), options)
     if name.endswith(JSON):
         return _json_table(path, options)
     if name.endswith(".numbers"):
         raise DataError(f"{path} has the format of Apple's Numbers. Export it as CSV or as an Excel workbook.")
-    in_sheets = name.endswith(SPREADSHEETS)
-    rows = _sheet_rows(path, options) if in_sheets else split_cells(path, read_text(path, options.encoding))
+    if name.endswith(SPREADSHEETS):
+        rows = _sheet_rows(path, options)
+    elif is_fasttext(text := read_text(path, options.encoding)) and options.run_format > 1:
+        return _fasttext_table(path, text, options)
+    else:
+        rows = split_cells(path, text)
     if not len(rows.cells):
         raise DataError(f"{path} is empty.")
     return rows
@@ -81,12 +86,25 @@ def _typed_table(path: Path, frame: pd.DataFrame, options: TableOptions, lines: 
     return SourceTable(path, frame, options, row_names=row_names, counted_in="row" if lines is None else "line")
 
 
-def _arrow_frame(path: Path) -> pd.DataFrame:
+def _exact_table(
+    path: Path, read: Callable[[list[str]], pd.DataFrame], options: TableOptions, lines: Any = None
+) -> SourceTable:
+    """pandas turns whole numbers beside a null into floats. `read` is asked again for columns that this may round."""
+    table = _typed_table(path, read([]), options, lines)
+    if options.run_format == 1 or not (rounded := [*filter(table.may_be_rounded, table.names)]):
+        return table
+    exact = _typed_table(path, read(rounded), options, lines).cells
+    whole = [name for name in rounded if any(isinstance(cell, int) for cell in exact[name].tolist())]
+    return replace(table, cells=table.cells.assign(**{name: exact[name] for name in whole}))
+
+
+def _arrow_frame(path: Path, exact: bool) -> pd.DataFrame:
     with needs("tasks", "Reading Parquet"):
-        from pyarrow import ArrowException
+        from pyarrow import ArrowException, feather, parquet
 
     try:
-        return pd.read_feather(path) if path.suffix.lower() == ".feather" else pd.read_parquet(path)
+        table = (feather if path.suffix.lower() == ".feather" else parquet).read_table(path)
+        return table.to_pandas(integer_object_nulls=exact)
     except (ArrowException, OSError) as error:
         raise DataError(f"{path} is damaged, or is not a {path.suffix} file: {error}") from error
 
@@ -110,7 +128,11 @@ def _json_table(path: Path, options: TableOptions) -> SourceTable:
         records += found
         if not all(isinstance(record, dict) for record in found):
             raise DataError(f'{path}, line {line}: each row must be an object, such as {{"text": "a", "label": 1}}.')
-    return _typed_table(path, pd.json_normalize(records, max_level=4), options, None if is_document else list(pieces))
+
+    def read(exact: list[str]) -> pd.DataFrame:  # a last row of text keeps pandas from converting those columns
+        return pd.json_normalize(records + [dict.fromkeys(exact, "")] * bool(exact), max_level=4).iloc[: len(records)]
+
+    return _exact_table(path, read, options, None if is_document else list(pieces))
 
 
 def _json_rows(document: Any) -> list[Any]:
@@ -133,6 +155,23 @@ def _json_rows(document: Any) -> list[Any]:
         is_dated = are_dates(frame.index[:1].tolist()).any() and not frame.index.str.fullmatch(r"\d{1,8}").all()
         return (frame.reset_index(names="date") if is_dated and "date" not in frame else frame).to_dict("records")
     return [document]
+
+
+def _fasttext_table(path: Path, text: str, options: TableOptions) -> SourceTable:
+    """A text on each line, among whose words are its labels, each after __label__."""
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    labels = {number: [*dict.fromkeys(FASTTEXT_LABEL.findall(line))] for number, line in lines.items()}
+    columns = {"text": [FASTTEXT_LABEL.sub("", line).strip() for line in lines.values()]}
+    firsts = ["".join(found[:1]) for found in labels.values()]
+    if several := [number for number, found in labels.items() if len(found) > 1]:
+        tell_user(
+            f"{path}, line {several[0]}: a text has several labels, and a model gives one class. With --input text, "
+            "--label first_label takes the first, and --label all_labels makes a class of each combination."
+        )
+        columns |= {"first_label": firsts, "all_labels": [" ".join(sorted(found)) for found in labels.values()]}
+    else:
+        columns["label"] = firsts
+    return SourceTable(path, pd.DataFrame(columns, list(lines), dtype=object), options)
 
 
 def _sheet_rows(path: Path, options: TableOptions) -> CellRows:

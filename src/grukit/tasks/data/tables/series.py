@@ -10,12 +10,12 @@ import pandas as pd
 
 from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few, tell_user
-from grukit.tasks.data.tables.dates import DATE_NAMES, DATE_PARTS, are_dates, date_columns, read_dates
+from grukit.tasks.data.tables.dates import DATE_NAMES, DATE_PARTS, Clock, Dates, are_dates, date_columns, read_dates
 from grukit.tasks.data.tables.numeric import MISSING, is_numeric, numeric_columns, read_numbers
 from grukit.tasks.data.tables.reading import read_table
 from grukit.tasks.data.tables.table import DEFAULT_OPTIONS, SourceTable, TableOptions
 from grukit.tasks.data.tables.time_grid import Spacing, TimeGrid, fit_spacing, format_times, place_on_grid, step_starts
-from grukit.tasks.data.tables.wide import as_long_table
+from grukit.tasks.data.tables.wide import as_long_table, as_monthly_table
 from grukit.tasks.settings import Source
 
 MAX_STEPS_PER_ROW = 10  # sparser rows are not taken for an even series with gaps
@@ -39,6 +39,7 @@ class Series:
     id: dict[str, object]  # the value of each --id column
     known: int  # the number of last columns whose future is known
     words: dict[str, list[str]]  # for known columns of text: the words that have each become a column of 0 and 1
+    clock: Clock | None = None  # where the times have a zone
 
     @property
     def observed(self) -> int:
@@ -76,7 +77,9 @@ def read_series(
     """
     expected = [name.casefold() for name in (*DATE_NAMES, *DATE_PARTS, *(targets or ()), *(date or ()), *(id or ()))]
     table = read_table(source, [*expected, *map(str.casefold, known)], options)
-    if options.run_format > 1 and not (known or covariates or date):
+    if options.run_format > 1 and (monthly := as_monthly_table(table, [*map(table.find, id or ())], targets, date)):
+        table, date = monthly, None
+    elif options.run_format > 1 and not (known or covariates or date):
         ids = [table.find(name) for name in id or ()]
         table = (
             table if [name for name in date_columns(table) if name not in ids] else as_long_table(table, ids, targets)
@@ -95,7 +98,7 @@ def read_series(
         blank = table.text(name) == "" if name in ids else table.text(name).str.fullmatch(MISSING)
         table = table.without(blank, f"with nothing in column {name!r}")
     groups = group_numbers(table, ids)
-    times, order = read_times(table, dated, groups, date_format, date_order)
+    times, order, clock, local = read_times(table, dated, groups, date_format, date_order)
     words = _words(table, known) if words is None else words
     names = [name for name in names if name not in map(table.find, words)]
     values = np.column_stack([read_numbers(table, names), *(_indicators(table, *item) for item in words.items())])
@@ -110,16 +113,20 @@ def read_series(
             "it."
         )
     times, asked = step_starts(times, every) if every else (times, None)
+    if every and asked and asked.in_days and clock and local is not None:  # days start at the zone's midnight
+        times, clock = step_starts(local, every)[0], clock._replace(offset=None)
     timed, values = _one_row_a_time(table, oldest_first(table, groups, times), values, every)
     runs = np.split(np.arange(len(values)), np.flatnonzero(np.diff(timed.groups)) + 1)
     spacing = _spacing(table, [timed.times[run] for run in runs], asked, spacing)
+    if clock and clock.offset and spacing.unit != "microsecond":  # opening hours stay as they are when clocks change
+        clock = clock._replace(offset=None)
     placed = [place_on_grid(timed.times[run], spacing) for run in runs]
     _check_steps(table, timed, np.concatenate([steps for _, steps in placed]), spacing)
     found, keys = [], table.cells[ids].iloc[timed.rows[[run[0] for run in runs]]].to_dict("records") or [{}]
     for run, (grid, steps), key in zip(runs, placed, keys, strict=True):
         even = np.full((int(steps[-1]) + 1, len(names)), np.nan)
         even[steps.astype(np.int64)] = values[run]
-        found.append(Series(names, count, even, grid, dated, order, key, known_count, words))
+        found.append(Series(names, count, even, grid, dated, order, key, known_count, words, clock))
     return found
 
 
@@ -147,7 +154,7 @@ def group_numbers(table: SourceTable, ids: Sequence[str]) -> np.ndarray:
     """For each row, the number of its id, in order of first appearance."""
     if not ids:
         return np.zeros(len(table), np.int64)
-    spelt = [table.text(name).str.removesuffix(".0") for name in ids]  # 7 and 7.0 are one id
+    spelt = [table.exact_text(name).str.removesuffix(".0") for name in ids]  # 7 and 7.0 are one id
     return pd.MultiIndex.from_arrays(spelt).factorize()[0]
 
 
@@ -181,7 +188,7 @@ def measured_columns(table: SourceTable, taken: Sequence[str]) -> list[str]:
 
 def read_times(
     table: SourceTable, names: Sequence[str], groups: np.ndarray, spelling: str | None, order: str | None
-) -> tuple[np.ndarray, str | None]:
+) -> Dates:
     """Each row's time, as a date or a plain number, and the order of day and month where the dates have one."""
     if not names:
         if spelling:
@@ -189,15 +196,15 @@ def read_times(
         empty = table.cells.index[-1] - table.cells.index[0] + 1 - len(table)
         skipped = f" Skipped {empty} empty line(s): write NA for a missing value." if empty else ""
         tell_user(f"{table.path}: found no dates, so the rows are taken as even steps, oldest first.{skipped}")
-        return pd.Series(groups).groupby(groups).cumcount().to_numpy(float) + 1, None
+        return Dates(pd.Series(groups).groupby(groups).cumcount().to_numpy(float) + 1)
     ends = table.text(names[0]).iloc[[0, -1]].tolist()
     plain = all(re.fullmatch(r"-?\d*[.,]\d{1,3}|-?\d+[.,]\d{5,}|-?\d{1,4}", cell) for cell in ends)
     if len(names) == 1 and not spelling and is_numeric(table.cells[names[0]]) and (plain or not are_dates(ends).all()):
         numbers = read_numbers(table, names)[:, 0]
         if SERIAL_NAME.search(names[0]) and 10_000 < numbers.min() <= numbers.max() < 100_000:
             tell_user(f"{table.path}: read the numbers in column {names[0]!r} as a spreadsheet's dates.")
-            return SPREADSHEET_EPOCH + (numbers * 86_400).round().astype("timedelta64[s]"), None
-        return numbers, None  # years, step numbers or seconds
+            return Dates(SPREADSHEET_EPOCH + (numbers * 86_400).round().astype("timedelta64[s]"))
+        return Dates(numbers)  # years, step numbers or seconds
     return read_dates(table, names, spelling, order)
 
 

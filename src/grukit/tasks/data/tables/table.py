@@ -84,6 +84,22 @@ class SourceTable:
             return False
         return set(np.diff(self.text(name).astype(np.int64))) in ({1}, {-1})
 
+    def may_be_rounded(self, name: str) -> bool:
+        """Whether a column of floats has values so large that neighbouring whole numbers become one."""
+        column = self.cells[name]
+        if column.dtype.kind != "f":
+            return False
+        return bool((column.abs() >= 2.0 ** (24 if column.to_numpy().itemsize == 4 else 53)).any())
+
+    def exact_text(self, name: str) -> pd.Series:
+        """The text of a column of ids or classes, in which every digit counts."""
+        if self.options.run_format > 1 and self.may_be_rounded(name):
+            raise DataError(
+                f"{self.path}: column {name!r} holds floats too large to keep every digit, so different values may "
+                'have merged. Load it from its source as text or whole numbers, as with dtype="Int64" in pandas.'
+            )
+        return self.text(name)
+
     def without(self, unwanted: Any, reason: str) -> "SourceTable":
         """The table without the rows that this mask marks. The user is told which, and why."""
         if not (unwanted := np.asarray(unwanted, bool)).any():

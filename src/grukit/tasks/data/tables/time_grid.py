@@ -37,6 +37,11 @@ class Spacing(NamedTuple):
         return f"{count:g} {unit}{'s' if unit and count != 1 else ''}".strip()
 
     @property
+    def in_days(self) -> bool:
+        """Whether a step is a whole number of days or months."""
+        return self.unit == "month" or (self.unit == "microsecond" and self.step % MICROSECONDS["day"] == 0)
+
+    @property
     def season(self) -> int | None:
         """The steps in the calendar's next cycle: a day, a week or a year."""
         by_unit = {"month": 12, "working day": self.weekdays.count("1"), "opening time": len(self.openings)}

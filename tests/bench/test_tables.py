@@ -8,7 +8,7 @@ import pytest
 from grukit.bench import chart
 from grukit.bench.cases import Case, Shape
 from grukit.bench.peers import PEERS
-from grukit.bench.report import Table
+from grukit.bench.report import ResultTable
 from grukit.bench.runner import Row, disagreements, misreadings
 from grukit.bench.sections import OTHER_CELLS, SECTIONS, SHAPES, named
 from grukit.cli.bench import SECTIONS_HELP
@@ -75,7 +75,7 @@ def test_a_peer_is_left_out_only_where_another_confirms_grukit():
 
 
 def table_of(section, *values, **notes):
-    return Table(section, [Row(CASE, each, **notes) for each in values])
+    return ResultTable(section, [Row(CASE, each, **notes) for each in values])
 
 
 def test_a_figure_takes_the_faster_peer_of_each_row_and_the_geometric_mean():

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import matplotlib
 from matplotlib.figure import Figure
 
-from grukit.bench.report import Summary, Table
+from grukit.bench.report import ResultTable, Summary
 from grukit.errors import ArgumentError
 
 
-def svg(tables: Sequence[Table], caption: str) -> bytes:
+def svg(tables: Sequence[ResultTable], caption: str) -> bytes:
     bars: dict[str, Summary] = {}
     for table in tables:
         for summary in table.summaries():

@@ -19,7 +19,7 @@ class Summary(NamedTuple):
 
 
 @dataclass
-class Table:
+class ResultTable:
     section: Section
     rows: list[Row]
 

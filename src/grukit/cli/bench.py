@@ -18,7 +18,7 @@ from grukit.extras import needs
 
 if TYPE_CHECKING:
     from grukit.bench.cases import Shape
-    from grukit.bench.report import Table
+    from grukit.bench.report import ResultTable
 
 SECTIONS_HELP = (
     "By default training, sequences and steps, in about a minute. Also models, cells, speechbrain, lstm, int8, "
@@ -55,7 +55,7 @@ def bench(
 ) -> None:
     """Time grukit beside its peers, on the same weights and threads. A peer that is not installed is skipped."""
     from grukit.bench import sections
-    from grukit.bench.report import Table
+    from grukit.bench.report import ResultTable
     from grukit.bench.runner import Runner
     from grukit.cpu.threads.pool import usable_cores
     from grukit.formats import atomic
@@ -99,7 +99,7 @@ def bench(
             cases: list[Any] = [case for case in model_cases if case.job in section.jobs]
             if not section.whole_models:
                 cases = list(section.cases(shapes, drawn, cell or [], device=device, threads=threads, seed=seed))
-            tables.append(table := Table(section, []))
+            tables.append(table := ResultTable(section, []))
             for case in cases:
                 if console.is_terminal:  # no spinner: its thread would take turns on the peers' cores
                     console.print(f"{section.title}: {len(table.rows)} of {len(cases)}", end="\r", highlight=False)
@@ -152,7 +152,7 @@ def _versions() -> dict[str, str]:
     return {"grukit": grukit.__version__} | installed
 
 
-def _print(table: "Table") -> None:
+def _print(table: "ResultTable") -> None:
     print(f"\n{table.section.title}")
     header, *rows = table.cells()
     if len(header) > 1:

@@ -16,7 +16,7 @@ from grukit.formats.common.file_errors import errors_in
 from grukit.formats.common.model_reader import ImportedModel
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
 from grukit.graph import Graph, GraphNode, RecurrentStack, costs, timing
-from grukit.graph.onnx_nodes import direction_name
+from grukit.graph.onnx.standard_nodes import direction_name
 from grukit.runtime import Model
 
 

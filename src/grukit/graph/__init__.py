@@ -1,6 +1,6 @@
 """A model as plain data."""
 
-from grukit.graph.builder import GraphBuilder, Value, chain, layers_of
+from grukit.graph.builder import GraphBuilder, GraphValue, chain, layers_of
 from grukit.graph.layers import Activation, Embedding, Layer, LayerNorm, Linear, RecurrentStack, Weights
 from grukit.graph.model_graph import Axes, Graph, GraphNode, Port, StateOutput
 from grukit.graph.operations import (
@@ -34,6 +34,7 @@ __all__ = [
     "Graph",
     "GraphBuilder",
     "GraphNode",
+    "GraphValue",
     "Last",
     "Layer",
     "LayerNorm",
@@ -47,7 +48,6 @@ __all__ = [
     "Reverse",
     "Scan",
     "StateOutput",
-    "Value",
     "ValueType",
     "Weights",
     "Window",

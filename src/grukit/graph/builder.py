@@ -34,7 +34,7 @@ class OperationLimitError(ModelError):
     """A graph has grown past its limit, so an importer need not try to read the model in another way."""
 
 
-class Value(NamedTuple):
+class GraphValue(NamedTuple):
     number: int
     shape: Shape  # of a frame
     clock: Clock | None
@@ -47,17 +47,17 @@ class GraphBuilder:
         self.name = ""  # of the nodes that are added next
         self._inputs: list[Port] = []
         self._outputs: list[Port] = []
-        self._nodes: list[tuple[GraphNode, list[Value]]] = []
-        self._gathers: dict[int, tuple[np.ndarray, tuple[Value, ...]]] = {}
+        self._nodes: list[tuple[GraphNode, list[GraphValue]]] = []
+        self._gathers: dict[int, tuple[np.ndarray, tuple[GraphValue, ...]]] = {}
         self._count, self._memory = 0, WorkingMemory()
 
-    def input(self, name: str, axes: Axes, integer: bool = False) -> Value:
+    def input(self, name: str, axes: Axes, integer: bool = False) -> GraphValue:
         port = Port(name, self._count, tuple(axes), integer)
         self._memory.add(f"the input {name!r:.80}", port.type)
         self._inputs.append(port)
         return self._value(port.type)
 
-    def output(self, name: str, value: Value, axes: Axes) -> None:
+    def output(self, name: str, value: GraphValue, axes: Axes) -> None:
         self._outputs.append(Port(name, value.number, tuple(axes)))
 
     def finish(self, carries: Mapping[str, str] | None = None, lengths: str | None = None) -> Graph:
@@ -80,11 +80,11 @@ class GraphBuilder:
         nodes = tuple(replace(node, operands=tuple(new[each] for each in node.operands)) for node, _ in kept)
         return Graph(inputs, nodes, outputs, tuple((carries or {}).items()), lengths)
 
-    def _value(self, type_: ValueType) -> Value:
+    def _value(self, type_: ValueType) -> GraphValue:
         self._count += 1
-        return Value(self._count - 1, *type_)
+        return GraphValue(self._count - 1, *type_)
 
-    def results(self, operation: Operation, *operands: Value) -> list[Value]:
+    def results(self, operation: Operation, *operands: GraphValue) -> list[GraphValue]:
         """Add a node, and return all its results."""
         if len(self._nodes) >= 4 * MAX_GRAPH_NODES:  # many will turn out to be unused
             raise OperationLimitError(f"a model may have {MAX_GRAPH_NODES:,} operations")
@@ -93,20 +93,20 @@ class GraphBuilder:
         self._nodes.append((node, [self._value(each) for each in types]))
         return self._nodes[-1][1]
 
-    def add(self, operation: Operation | RecurrentStack, *operands: Value) -> Value:
+    def add(self, operation: Operation | RecurrentStack, *operands: GraphValue) -> GraphValue:
         """Add a node, and return its first result. A stack stands for its scan along time."""
         return self.results(Scan(operation) if isinstance(operation, RecurrentStack) else operation, *operands)[0]
 
-    def constant(self, array: Any, trainable: bool = False) -> Value:
+    def constant(self, array: Any, trainable: bool = False) -> GraphValue:
         array = np.asarray(array)
         return self.add(Constant(array if array.dtype == np.float64 else array.astype(np.float32), trainable))
 
-    def move(self, function: Callable[..., Any], *operands: Value) -> Value:
+    def move(self, function: Callable[..., Any], *operands: GraphValue) -> GraphValue:
         """Any movement of data, as a NumPy function of arrays in the operands' shapes. Where it puts -1, zero comes.
 
         Movements in a row become one, and one that changes nothing is left out.
         """
-        starts: dict[Value, int] = {}
+        starts: dict[GraphValue, int] = {}
         indices, size = [], 0
         for operand in operands:
             own = np.arange(math.prod(operand.shape)).reshape(operand.shape), (operand,)
@@ -125,28 +125,32 @@ class GraphBuilder:
         self._gathers[result.number] = index, sources
         return result
 
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+    def reshape(self, x: GraphValue, shape: Sequence[int]) -> GraphValue:
         return self.move(lambda index: index.reshape(shape), x)
 
-    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+    def transpose(self, x: GraphValue, order: Sequence[int]) -> GraphValue:
         return self.move(lambda index: index.transpose(order), x)
 
-    def concatenate(self, parts: Sequence[Value], axis: int = -1) -> Value:
+    def concatenate(self, parts: Sequence[GraphValue], axis: int = -1) -> GraphValue:
         return self.move(lambda *indices: np.concatenate(indices, axis), *parts)
 
-    def pointwise(self, function: Callable[..., Node | float], *operands: Value | np.ndarray | float) -> Value:
+    def pointwise(
+        self, function: Callable[..., Node | float], *operands: GraphValue | np.ndarray | float
+    ) -> GraphValue:
         """`function` is written with grukit.equations. Arrays become trainable constants, and numbers stay numbers."""
-        values: list[Value] = []
+        values: list[GraphValue] = []
         arguments = []
         for each in operands:
-            if not isinstance(each, Value) and np.ndim(each) == 0 and abs(float(each)) <= 3.4e38:
+            if not isinstance(each, GraphValue) and np.ndim(each) == 0 and abs(float(each)) <= 3.4e38:
                 arguments.append(lift(float(each)))
             else:
                 arguments.append(state(len(values)))
-                values.append(each if isinstance(each, Value) else self.constant(each, bool(np.isfinite(each).all())))
+                values.append(
+                    each if isinstance(each, GraphValue) else self.constant(each, bool(np.isfinite(each).all()))
+                )
         return self.add(Pointwise(lift(function(*arguments))), *values)
 
-    def reduce(self, x: Value, kind: Reduction, axes: Sequence[int], keep: bool = False) -> Value:
+    def reduce(self, x: GraphValue, kind: Reduction, axes: Sequence[int], keep: bool = False) -> GraphValue:
         """Within the frame. With `keep`, the axes stay with the size 1."""
         axes = tuple(sorted(int(axis) + len(x.shape) * (axis < 0) for axis in axes))
         if kind == "min":
@@ -156,7 +160,7 @@ class GraphBuilder:
             result = self.pointwise(Node.__mul__, result, 1 / math.prod(x.shape[axis] for axis in axes))
         return result if keep else self.move(lambda index: index.squeeze(axes), result)
 
-    def over_time(self, x: Value, kind: Reduction) -> Value:
+    def over_time(self, x: GraphValue, kind: Reduction) -> GraphValue:
         """Over a row's frames. The result has no time axis."""
         if kind == "min":
             return self.pointwise(Node.__neg__, self.over_time(self.pointwise(Node.__neg__, x), "max"))
@@ -166,14 +170,14 @@ class GraphBuilder:
         count = self.over_time(self.pointwise(lambda _: 1, self.move(lambda _: -1, x)), "sum")
         return self.pointwise(lambda total, frames: total / maximum(frames, 1), result, count)
 
-    def matmul(self, a: Value, b: Value) -> Value:
+    def matmul(self, a: GraphValue, b: GraphValue) -> GraphValue:
         """Of two computed values, (..., m, k) and (..., k, n)."""
         a, b = self.move(lambda index: index[..., None], a), self.move(lambda index: index[..., None, :, :], b)
         return self.reduce(self.pointwise(Node.__mul__, a, b), "sum", [-2])
 
     def convolve(
         self,
-        x: Value,
+        x: GraphValue,
         weight: np.ndarray,
         bias: np.ndarray | None = None,
         *,
@@ -182,7 +186,7 @@ class GraphBuilder:
         dilations: Sequence[int] | None = None,
         pads: Sequence[Sequence[int]] | None = None,
         spreads: Sequence[int] | None = None,
-    ) -> Value:
+    ) -> GraphValue:
         """A `Convolution`, with plain defaults for each axis."""
         axes = weight.ndim - 2
         strides, dilations, spreads = (tuple(map(int, each or [1] * axes)) for each in (strides, dilations, spreads))

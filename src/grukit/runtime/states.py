@@ -24,7 +24,7 @@ class RecurrentStates:
             for index, size in enumerate(place.sizes):
                 rows, each = [batch * place.rows] * (batched or place.rows > 1), place.rows * size
                 offset, strides = 4 * place.start(index) * (batch > 0), (4 * each, 4 * kernel.state_size, 4)
-                own.append(((place.sweeps, *rows, size), (place.sweeps, batch, each), offset, strides))
+                own.append(((place.scans, *rows, size), (place.scans, batch, each), offset, strides))
             self._views.append(own)
 
     def read(self, rows: np.ndarray) -> Any:
@@ -79,8 +79,8 @@ class RecurrentStates:
     def _rearranged(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         if not self._outputs:
             return {}
-        sweeps = (each for own in self._views for _, shape, *at in own for each in np.ndarray(shape, FLOAT, rows, *at))  # type: ignore[arg-type]
-        finals, found = np.concatenate([*sweeps, np.zeros((self._batch, 1), FLOAT)], 1), {}
+        scans = (each for own in self._views for _, shape, *at in own for each in np.ndarray(shape, FLOAT, rows, *at))  # type: ignore[arg-type]
+        finals, found = np.concatenate([*scans, np.zeros((self._batch, 1), FLOAT)], 1), {}
         for name, axes, places, fill in self._outputs:
             if "batch" not in axes:
                 found[name] = np.full(Port(name, 0, axes).shape, fill, FLOAT)

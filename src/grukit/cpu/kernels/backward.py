@@ -11,7 +11,7 @@ from grukit.cpu.kernels.dot_products import Dot
 from grukit.cpu.kernels.packed_products import GradientSum, Panels, Share
 from grukit.cpu.kernels.pointwise import Place, RowLoops
 from grukit.cpu.kernels.row_block import RowBlock, SequenceView
-from grukit.cpu.kernels.scan import Scan, ScanInputs, States
+from grukit.cpu.kernels.scan import ScanInputs, ScanKernel, States
 from grukit.cpu.kernels.unpacked_products import UnpackedTranspose, write_outer
 from grukit.cpu.threads.cost_model import Chunks, Workload
 from grukit.cpu.threads.group import ThreadGroup
@@ -33,7 +33,7 @@ class Gradients:
     weights: Mapping[str, Pointer]
 
 
-class BackwardScan(Scan):
+class BackwardScan(ScanKernel):
     """Chunk by chunk from the end: prepare its frames, go back through its steps, then run its large products.
 
     A group's work area has its sums (of matrices, then of each row's hoisted values), then a chunk's frames, then

@@ -11,7 +11,7 @@ from grukit.cpu.kernels.dot_products import Dot
 from grukit.cpu.kernels.packed_products import Panels
 from grukit.cpu.kernels.pointwise import Place
 from grukit.cpu.kernels.row_block import SequenceView
-from grukit.cpu.kernels.scan import Scan, ScanInputs, States
+from grukit.cpu.kernels.scan import ScanInputs, ScanKernel, States
 from grukit.cpu.kernels.unpacked_products import Unpacked
 from grukit.cpu.threads.cost_model import Chunks
 from grukit.cpu.threads.group import ThreadGroup
@@ -55,7 +55,7 @@ class FusedProducts:
             matrices.multiply(weights, (operand, stride), (records + self.results, stride), rows, share, flip)
 
 
-class ForwardScan(Scan):
+class ForwardScan(ScanKernel):
     """The input products run for a chunk of steps at a time, then the steps of that chunk, phase by phase."""
 
     def __init__(

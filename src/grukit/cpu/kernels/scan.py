@@ -46,7 +46,7 @@ class ScanInputs:
     odd_call: Truth = False  # true at every other call of a stream, which is one step on one thread
 
 
-class Scan:
+class ScanKernel:
     """A plan at given sizes, with the layout of its work area. Constructing one emits no code."""
 
     def __init__(self, plan: Plan, input_size: InputSize, hidden_size: int, element: str, target: Target) -> None:

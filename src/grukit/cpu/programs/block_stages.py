@@ -22,7 +22,7 @@ from grukit.equations.plan import plan_of
 from grukit.equations.schedule import schedule
 from grukit.equations.tracing import on_floats
 from grukit.graph import LayerNorm, Weights
-from grukit.graph.passes.steps import Dense, Recurrent
+from grukit.graph.passes.steps import Dense, RecurrentStage
 
 
 class WeightStore:
@@ -128,7 +128,7 @@ class DenseLayer:
 class RecurrentLayer:
     """One layer of a stack, in each of its directions. The stack's batch norms must be folded."""
 
-    def __init__(self, stage: Recurrent, store: WeightStore, dot: Dot, target: Target) -> None:
+    def __init__(self, stage: RecurrentStage, store: WeightStore, dot: Dot, target: Target) -> None:
         stack, layer, place = stage.stack, stage.layer, stage.place
         self._stack, self._layer, self._place = stack, layer, place
         sizes = stack.sizes(layer).inputs, stack.hidden_size
@@ -163,8 +163,8 @@ class RecurrentLayer:
         flags = scope.state + place.flag
         group, area = scope.group.only_if(scope.by_direction == 0), self.work_size(block.count, scope.chunks)
         with scope.group.only_if(scope.by_direction).each(stack.directions) as direction:
-            sweep = self._layer * stack.directions + direction
-            own = [scope.state + (place.start(index) + sweep * size) for index, size in enumerate(place.sizes)]
+            position = self._layer * stack.directions + direction
+            own = [scope.state + (place.start(index) + position * size) for index, size in enumerate(place.sizes)]
             carried = States(own, scope.state_size)
             constants, *panels = (scope.weights + (direction * self._direction_stride + each) for each in self._offsets)
             reverse = select(direction == 0, int(stack.reverse[0]), 1) != 0

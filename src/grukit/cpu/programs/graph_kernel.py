@@ -33,7 +33,7 @@ from grukit.graph.costs import multiply_adds
 from grukit.graph.model_graph import MAX_WORKING_VALUES
 from grukit.graph.passes import memory
 from grukit.graph.passes.lowering import Lowering, used_inputs
-from grukit.graph.passes.steps import Buffer, Dense, Frames, Recurrent, Stage
+from grukit.graph.passes.steps import Buffer, Dense, Frames, RecurrentStage, Stage
 from grukit.graph.timing import PLAIN, obstacle
 
 EXACT_COUNT = 2**24  # a float32 counts this far
@@ -70,7 +70,7 @@ class GraphKernel:
                     self._frames[stage] = FrameStage(stage, program.buffers, self.store, target)
                 case Dense():
                     self._layers[stage] = DenseLayer(stage, self.store, dot, target)
-                case Recurrent():
+                case RecurrentStage():
                     self._layers[stage] = RecurrentLayer(stage, self.store, dot, target)
         self.footprint = memory.place(program)
         # The ticks before a row's first frame and after its last; and those after which the count may start to repeat.
@@ -84,14 +84,14 @@ class GraphKernel:
         self.work_per_pair = sum(graph.types[each].size + 100 for node in attention for each in node.operands[1:])
 
     @property
-    def recurrent(self) -> list[Recurrent]:
-        return [stage for stage in self._layers if isinstance(stage, Recurrent)]
+    def recurrent(self) -> list[RecurrentStage]:
+        return [stage for stage in self._layers if isinstance(stage, RecurrentStage)]
 
     @property
     def heaviest_workload(self) -> Workload | None:
         """That of the heaviest stage of a matrix, which decides how threads share the call, if those do most work."""
         loads = [
-            (layer.workload, stage.stack.directions if isinstance(stage, Recurrent) else 1)
+            (layer.workload, stage.stack.directions if isinstance(stage, RecurrentStage) else 1)
             for stage, layer in self._layers.items()
         ]
         if (

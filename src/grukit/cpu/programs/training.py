@@ -16,7 +16,7 @@ from grukit.cpu.kernels.block_products import pack_piece
 from grukit.cpu.kernels.dot_products import Dot, NativeBfloat16
 from grukit.cpu.kernels.forward import ForwardScan
 from grukit.cpu.kernels.row_block import RowBlock
-from grukit.cpu.kernels.scan import Scan, ScanInputs, States
+from grukit.cpu.kernels.scan import ScanInputs, ScanKernel, States
 from grukit.cpu.programs.job import COMMON_FIELDS, Job, bind_job, flags_size, sequence_fields
 from grukit.cpu.programs.python_entry import Argument
 from grukit.cpu.threads.cost_model import Split, is_long, split
@@ -34,11 +34,11 @@ _CORES = os.cpu_count() or 1
 class LayerProgram(ABC):
     """What forward and backward share. The work area starts with each direction's constants and packed weights."""
 
-    scan: Scan
+    scan: ScanKernel
     _variant: str
     _whole = False  # whether a call must be one block and one chunk
 
-    def __init__(self, recurrence: Recurrence, scan: Scan, *own_fields: str) -> None:
+    def __init__(self, recurrence: Recurrence, scan: ScanKernel, *own_fields: str) -> None:
         self.recurrence, self.scan = recurrence, scan
         self.element, self.target = scan.width.element, scan.target
         self.directions, self.states = len(recurrence.reverse), len(recurrence.equations.states)

@@ -12,7 +12,7 @@ from grukit.equations.functions import ACTIVATIONS
 from grukit.errors import ModelError
 from grukit.graph import Activation, Weights
 from grukit.graph.layers import check_shape
-from grukit.graph.onnx_nodes import Function
+from grukit.graph.onnx.standard_nodes import Function
 
 
 def float_weights(name: str, array: np.ndarray, *shape: int | None) -> np.ndarray:

@@ -19,7 +19,7 @@ class Source(NamedTuple):
     output: int
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     layer: KerasLayer
     arguments: list[Any]  # These and the options hold sources and plain values, at any depth.
     options: dict[str, Any]
@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 class Wiring(NamedTuple):
     inputs: dict[str, Source]  # by the model's names for them, in Keras's order
-    calls: dict[_Key, Call]  # Each comes after those that it needs.
+    calls: dict[_Key, LayerCall]  # Each comes after those that it needs.
     outputs: dict[str, Source]
 
     def run(self, inputs: list[Any], apply: Callable[[KerasLayer, list[Any], dict[str, Any]], list[Any]]) -> list[Any]:
@@ -63,7 +63,7 @@ class Wiring(NamedTuple):
             sources = _sources(call._replace(options={"": call.options.get("initial_state")}))
             if call.layer.recurrent and sources[1:] and free.issuperset(sources[1:]):
                 fed.update(sources[1:])
-                calls[key] = Call(call.layer, sources[:1], call.options | {"initial_state": None})
+                calls[key] = LayerCall(call.layer, sources[:1], call.options | {"initial_state": None})
         recurrent = {key for key, call in calls.items() if call.layer.recurrent}
         return Wiring(
             {name: each for name, each in self.inputs.items() if each not in fed},
@@ -112,7 +112,7 @@ def wiring_of(model: KerasLayer, major_version: int) -> Wiring:
     return Wiring(inputs, _in_keras_order(calls, list(outputs.values())), outputs)
 
 
-def _in_keras_order(calls: dict[_Key, Call], outputs: list[Source]) -> dict[_Key, Call]:
+def _in_keras_order(calls: dict[_Key, LayerCall], outputs: list[Source]) -> dict[_Key, LayerCall]:
     """Keras runs the calls that are furthest from the outputs first. The order matters to some masks."""
     needs = {key: [each[:2] for each in _sources(call) if each[:2] in calls] for key, call in calls.items()}
     finished, seen = [], set()
@@ -138,12 +138,12 @@ def _in_a_row(model: KerasLayer) -> Wiring:
     start = previous = Source(name, 0, 0)
     calls = {}
     for index, layer in enumerate(model.members, 1):
-        calls[layer.name, index] = Call(layer, [previous], {})
+        calls[layer.name, index] = LayerCall(layer, [previous], {})
         previous = Source(layer.name, index, 0)
     return Wiring({name: start}, calls, {previous.layer: previous})
 
 
-def _sources(call: Call) -> list[Source]:
+def _sources(call: LayerCall) -> list[Source]:
     return [each for each in flattened([call.arguments, call.options]) if isinstance(each, Source)]
 
 
@@ -165,10 +165,10 @@ def _named(listed: Any, what: str) -> dict[str, Source]:
     return named
 
 
-def _call(layer: KerasLayer, node: Any) -> Call:
+def _call(layer: KerasLayer, node: Any) -> LayerCall:
     match node:
         case {"args": list(arguments), "kwargs": dict(options)}:  # Keras 3
-            return Call(layer, [_parsed(each) for each in arguments], _parsed(options))
+            return LayerCall(layer, [_parsed(each) for each in arguments], _parsed(options))
     # Keras 2 writes the first argument, and repeats all others by name as the fourth item of each tensor in it.
     options = {}
 
@@ -182,7 +182,7 @@ def _call(layer: KerasLayer, node: Any) -> Call:
         return [first(each) for each in value] if isinstance(value, list) else value
 
     argument = first(node)
-    return Call(
+    return LayerCall(
         layer, [argument[0] if isinstance(argument, list) and len(argument) == 1 else argument], _parsed(options)
     )
 

@@ -39,7 +39,7 @@ from grukit.graph import (
 )
 from grukit.graph.layers import statistics
 from grukit.graph.model_graph import WorkingMemory
-from grukit.graph.onnx_nodes import DIRECTIONS
+from grukit.graph.onnx.standard_nodes import DIRECTIONS
 
 
 class ModelFileReader(ModelReader):

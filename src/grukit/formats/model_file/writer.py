@@ -35,7 +35,7 @@ from grukit.graph import (
     Weights,
     Window,
 )
-from grukit.graph.onnx_nodes import direction_name
+from grukit.graph.onnx.standard_nodes import direction_name
 from grukit.graph.quantization import bfloat16_bits, quantized
 
 Numbers = dict[Operation | RecurrentStack, int]  # the place of each among the file's operations

@@ -33,7 +33,7 @@ from grukit.formats.onnx.onnx_file import OnnxFile
 from grukit.formats.onnx.operators.indexing import concatenated
 from grukit.formats.onnx.operators.recurrent import scanned
 from grukit.formats.onnx.symbolic.along_time import sliced
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import RecurrentStack, Weights
 from grukit.graph.onnx.loops import VALID
 
@@ -79,7 +79,7 @@ class _Direction(NamedTuple):
     stack: RecurrentStack
     inputs: tuple[str, ...]
     lengths: str
-    starts: list[Tensor]  # each (rows, size); empty for a fresh start
+    starts: list[OnnxTensor]  # each (rows, size); empty for a fresh start
     finals: Sequence[str]
     output: str
 
@@ -110,7 +110,7 @@ class CellLoops:
             directions = [other, own]
             stack = replace(other.stack, weights=other.stack.weights + stack.weights, reverse=(False, True))
 
-        def joined(parts: Sequence[Tensor]) -> Tensor:
+        def joined(parts: Sequence[OnnxTensor]) -> OnnxTensor:
             return b.moved(lambda *frames: np.stack(frames), ((), *parts[0].axes), *parts)
 
         starts = [joined(parts) for parts in zip(*(each.starts for each in directions), strict=True)]

@@ -23,7 +23,7 @@ from grukit.formats.onnx.operators.shapes import reshaped
 from grukit.formats.onnx.single_layers import OnnxGraph, layer_of
 from grukit.formats.onnx.stacking import as_chain
 from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, FreeAxisError
-from grukit.formats.onnx.symbolic.tensors import Tensor
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor
 from grukit.formats.onnx.translation import Reading, RefusalError, Translation
 from grukit.graph import Graph, StateOutput, chain
 from grukit.graph.builder import OperationLimitError
@@ -132,7 +132,7 @@ def _first_that_suits(
 def _chain(file: OnnxFile, reading: Reading) -> Graph | None:
     translation = Translation(file, reading)
     b, outputs = translation.builder, translation.outputs
-    if not all(isinstance(each, Tensor) for each in outputs.values()):
+    if not all(isinstance(each, OnnxTensor) for each in outputs.values()):
         return None
     timed = [name for name, each in outputs.items() if each.clock]
     if len(timed) != 1:
@@ -149,12 +149,12 @@ def _chain(file: OnnxFile, reading: Reading) -> Graph | None:
     return replace(graph, state_outputs=(*graph.state_outputs, *flags)) if graph and flags else graph
 
 
-def _flag(name: str, x: Tensor) -> StateOutput:
+def _flag(name: str, x: OnnxTensor) -> StateOutput:
     axes: Any = tuple("batch" if size == BATCH.size else size for size in x.shape)
     return StateOutput(name, axes, (-1,) * x.frame.size, float(x.number))  # type: ignore[arg-type]
 
 
-def _is_a_flag(x: Tensor) -> bool:
+def _is_a_flag(x: OnnxTensor) -> bool:
     """Such as `next_started`, which `save` writes, and which is 1 after any step."""
     return x.number is not None and math.isfinite(x.number)
 

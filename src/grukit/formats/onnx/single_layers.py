@@ -13,7 +13,7 @@ from grukit.formats.common.file_errors import errors_in
 from grukit.formats.common.foreign_weights import float_weights
 from grukit.formats.onnx.onnx_file import OnnxFile, operator, subgraphs, titled
 from grukit.formats.onnx.operators import recurrent_nodes
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.formats.onnx.translation import RULES, results_of
 from grukit.graph import RecurrentStack
 
@@ -105,7 +105,7 @@ class OnnxGraph:
 
     def _computed(self, node: NodeProto) -> list[np.ndarray]:
         operands = [
-            Tensor.of(np.broadcast_to(0, self.shape(name)) if self.is_live(name) else self._values[name])
+            OnnxTensor.of(np.broadcast_to(0, self.shape(name)) if self.is_live(name) else self._values[name])
             if name
             else None
             for name in node.input

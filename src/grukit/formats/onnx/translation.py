@@ -12,9 +12,9 @@ from grukit.formats.onnx.cell_loops import CellLoops
 from grukit.formats.onnx.onnx_file import OnnxFile, operator, subgraphs, titled
 from grukit.formats.onnx.operators import attention
 from grukit.formats.onnx.operators.pointwise import STORED_ONLY
-from grukit.formats.onnx.symbolic.rules import RULES, Call
+from grukit.formats.onnx.symbolic.rules import RULES, NodeCall
 from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, Free, FreeAxisError
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import Axes, Graph
 from grukit.graph.builder import OperationLimitError
 
@@ -48,7 +48,7 @@ class RefusalError(ModelError):
 def results_of(
     b: TensorBuilder, file: OnnxFile, node: NodeProto, operands: Sequence[Any], outputs: Sequence[str]
 ) -> list[Any]:
-    call = Call(operator(node), operands, file.attributes(node), file.opset, outputs)
+    call = NodeCall(operator(node), operands, file.attributes(node), file.opset, outputs)
     try:
         with np.errstate(all="ignore"):
             results = attention.over_pairs(b, call) or RULES[call.operator](b, call)
@@ -115,18 +115,18 @@ class Translation:
         if self._faults:
             raise RefusalError(self._faults, self._translated)
 
-    def _input(self, name: str, axes: Axes) -> Tensor:
+    def _input(self, name: str, axes: Axes) -> OnnxTensor:
         if name == self.reading.lengths:
-            return Tensor.of(np.array([TIME.size]), [(BATCH,)])
+            return OnnxTensor.of(np.array([TIME.size]), [(BATCH,)])
         b, kind = self.builder, kind_of_input(self.file, name)
         value, free = b.input(name, axes, integer=kind == "i"), {"batch": (BATCH,), "time": (TIME,)}
         b.sequence = b.sequence or (value if value.clock else None)
         frame = b.reshape(value, [1 if isinstance(each, str) else each for each in axes])
-        return Tensor(frame, tuple(free.get(str(each), ()) for each in axes), kind)
+        return OnnxTensor(frame, tuple(free.get(str(each), ()) for each in axes), kind)
 
     def _output(self, name: str, x: Any) -> None:
         b = self.builder
-        if not isinstance(x, Tensor):
+        if not isinstance(x, OnnxTensor):
             raise FreeAxisError("it has two time axes")
         if any(len(axis) > 1 for axis in x.axes):
             raise FreeAxisError("it has an axis in which time or the batch is merged with another")
@@ -138,7 +138,7 @@ class Translation:
     def _run(self, graph: GraphProto, outer: MutableMapping[str, Any]) -> list[Any]:
         """The graph's outputs. A value that could not be translated is None."""
         nodes, wanted = needed(graph)
-        stored = {each.name: Tensor.of(self.file.array(each)) for each in graph.initializer if each.name in wanted}
+        stored = {each.name: OnnxTensor.of(self.file.array(each)) for each in graph.initializer if each.name in wanted}
         values = ChainMap(stored, outer)
         for node in nodes:
             results = self._visit(node, values, [name if name in wanted else "" for name in node.output])
@@ -185,7 +185,7 @@ def _branch(node: NodeProto, operands: list[Any]) -> GraphProto:
     branches = {each.name: each.g for each in node.attribute}
     if len(operands) != 1 or not operands[0] or branches.keys() != {"then_branch", "else_branch"}:
         raise ModelError("it needs a condition and two branches")
-    if not isinstance(operands[0], Tensor) or not operands[0].is_known:
+    if not isinstance(operands[0], OnnxTensor) or not operands[0].is_known:
         raise ModelError("its condition depends on the values of an input: export the branch that you use")
     if operands[0].number is None:
         raise FreeAxisError("its condition depends on a free size")

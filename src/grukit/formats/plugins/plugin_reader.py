@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from grukit.errors import ModelError
 from grukit.formats.common.model_reader import Arrays, CannotRunError, ImportedModel, ModelReader, Reference
 from grukit.formats.common.unrecorded import UnrecordedSettings
-from grukit.graph import GraphBuilder, RecurrentStack, Value, chain
+from grukit.graph import GraphBuilder, GraphValue, RecurrentStack, chain
 
 
 class PluginReader(ModelReader):
@@ -25,7 +25,7 @@ class PluginReader(ModelReader):
         return [Reference(f"the source in {self.format}", run)]
 
 
-def with_skip(builder: GraphBuilder, x: Value, y: Value, skip: int) -> Value:
+def with_skip(builder: GraphBuilder, x: GraphValue, y: GraphValue, skip: int) -> GraphValue:
     """The output plus the first `skip` features of the input."""
     if not skip:
         return y

@@ -15,7 +15,7 @@ from grukit.formats.common.model_reader import ImportedModel
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.formats.plugins.json_arrays import Size, weights
 from grukit.formats.plugins.plugin_reader import PluginReader, with_skip
-from grukit.graph import Activation, GraphBuilder, Linear, RecurrentStack, Value, Window
+from grukit.graph import Activation, GraphBuilder, GraphValue, Linear, RecurrentStack, Window
 
 _GATES = {"gru": "zrh", "lstm": "ifgo"}
 _TYPES = (*_GATES, "dense", "time-distributed-dense", "conv1d", "prelu", "batchnorm", "activation")
@@ -122,7 +122,7 @@ def _stack(layer: _Layer) -> RecurrentStack:
     return RecurrentStack(traced(cells.CELLS[layer.type], True), (own,))
 
 
-def _add(builder: GraphBuilder, layer: _Layer, x: Value) -> Value:
+def _add(builder: GraphBuilder, layer: _Layer, x: GraphValue) -> GraphValue:
     """A layer that is not recurrent."""
     (features,), size = x.shape, layer.shape[-1]
     if layer.type.endswith("dense"):

@@ -10,14 +10,14 @@ from grukit.equations.sizes import Sizes
 VALID, RESTART = parameter("?valid"), parameter("?restart")
 
 
-class Loop(NamedTuple):
+class ExportedLoop(NamedTuple):
     ahead: list[Node]  # these need the input and no state, so they are computed for all steps before the loop
     carried: list[Node]  # the cell's states and, if it asks whether any precedes, one that starts as 1 where none does
     updates: list[Node]  # of those
     output: Node
 
 
-def loop(equations: Equations, sizes: Sizes, padded: bool, resets: bool = False, holds: bool = False) -> Loop:
+def loop(equations: Equations, sizes: Sizes, padded: bool, resets: bool = False, holds: bool = False) -> ExportedLoop:
     """A step that is not valid keeps the states. Its output is zero or, with `holds`, the first of them."""
     leaves = [state(index) for index in range(len(equations.states))] + [FRESH] * equations.uses("fresh")
     carried = [state(index) for index in range(len(leaves))]
@@ -34,4 +34,4 @@ def loop(equations: Equations, sizes: Sizes, padded: bool, resets: bool = False,
     looping = having(roots, lambda each, args: each.op == "state" or each in (VALID, RESTART) or any(args))
     timed = having(roots, lambda each, args: each.op == "input" or any(args)) - looping
     used = [arg for each in ordered(roots) if each in looping for arg in each.args] + roots
-    return Loop([each for each in dict.fromkeys(used) if each in timed], carried, updates, output)
+    return ExportedLoop([each for each in dict.fromkeys(used) if each in timed], carried, updates, output)

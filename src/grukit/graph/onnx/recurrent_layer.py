@@ -10,9 +10,9 @@ from onnx import TensorProto
 from grukit.equations import Equations, Node
 from grukit.equations.nodes import evaluate, having, ordered
 from grukit.equations.sizes import Sizes
-from grukit.graph.onnx.loops import RESTART, VALID, Loop, loop
+from grukit.graph.onnx.loops import RESTART, VALID, ExportedLoop, loop
 from grukit.graph.onnx.node_builder import END, NodeBuilder
-from grukit.graph.onnx_nodes import Standard, standard
+from grukit.graph.onnx.standard_nodes import Standard, standard
 
 
 class LayerValues(NamedTuple):
@@ -127,7 +127,7 @@ class LayerLowering:
 class _CellNodes:
     """Emits the equations of one direction. `weights` names a value for each symbol, with matrices transposed."""
 
-    def __init__(self, plan: Loop, sizes: Sizes, weights: Mapping[str, str]) -> None:
+    def __init__(self, plan: ExportedLoop, sizes: Sizes, weights: Mapping[str, str]) -> None:
         roots, self._sizes, self._weights = [*plan.updates, plan.output], sizes, weights
         self._under_logarithm = any(each.op == "log" for each in ordered(roots))
         # The values that have an entry for each row. The others are vectors or numbers, which broadcast.

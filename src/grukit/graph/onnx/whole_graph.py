@@ -14,7 +14,7 @@ from grukit.graph.layers import RecurrentStack
 from grukit.graph.model_graph import Graph, GraphNode, Port
 from grukit.graph.onnx.node_builder import END, NodeBuilder
 from grukit.graph.onnx.recurrent_layer import LayerLowering, LayerValues
-from grukit.graph.onnx.within_frames import Tensor, WithinFrames, reshaped, spread, with_leading
+from grukit.graph.onnx.within_frames import ExportedTensor, WithinFrames, reshaped, spread, with_leading
 from grukit.graph.operations import Accumulate, Attend, Clock, Last, Reverse, Scan, Shape, Window
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
@@ -40,7 +40,7 @@ class _GraphLowering:
         self.tokens: dict[int, str] = {}
         self.values = [self._input(port) for port in graph.inputs]
         self.clean: set[str] = set()  # the values that are known to be zero past each row's length
-        self.maxima: dict[str, Tensor] = {}  # what each running maximum runs over
+        self.maxima: dict[str, ExportedTensor] = {}  # what each running maximum runs over
         if lengths:
             g.input(lengths, INT64, ["batch" if graph.batched else 1])
         for node, results in graph:
@@ -60,7 +60,7 @@ class _GraphLowering:
                 return self.g.sizes(port.name, port.axes.index(axis), port.axes.index(axis) + 1)
         return self.g.constant([1])
 
-    def _input(self, port: Port) -> Tensor:
+    def _input(self, port: Port) -> ExportedTensor:
         g, timed = self.g, "time" in port.axes
         x = g.transposed(g.input(port.name, INT64 if port.integer else FLOAT, port.axes), port.time_first)
         if "batch" not in port.axes:
@@ -70,7 +70,7 @@ class _GraphLowering:
             if self.lengths and timed:  # The padding need not hold valid tokens.
                 x = g.Where(g.valid_steps(x, self.lengths, 2 + len(port.shape)), x, 0)
             self.tokens[port.value], x = x, g.Cast(x, to=FLOAT)
-        return Tensor(x, 1 + timed, port.shape)
+        return ExportedTensor(x, 1 + timed, port.shape)
 
     def _output(self, port: Port) -> None:
         g, x, clock = self.g, self.values[port.value], self.graph.types[port.value].clock
@@ -79,9 +79,9 @@ class _GraphLowering:
         axes = [None if each == "time" and clock != Clock() else each for each in port.axes]
         g.output(port.name, g.transposed(name, np.argsort(port.time_first).tolist()), axes)
 
-    def _for_each_row(self, x: Tensor) -> Tensor:
+    def _for_each_row(self, x: ExportedTensor) -> ExportedTensor:
         name = x.name if x.leading else self.g.Expand(x.name, self.g.Concat(self.batch, list(x.shape), axis=0))
-        return Tensor(name, max(1, x.leading), x.shape)
+        return ExportedTensor(name, max(1, x.leading), x.shape)
 
     def _frames(self, steps: str, clock: Clock) -> str:
         """As `Clock.length`."""
@@ -94,13 +94,13 @@ class _GraphLowering:
         """(batch,), or empty if every row has all the frames."""
         return self.lengths and self._frames(self.lengths, clock)
 
-    def _filled(self, x: Tensor, clock: Clock, fill: float) -> str:
+    def _filled(self, x: ExportedTensor, clock: Clock, fill: float) -> str:
         """With `fill` past each row's length."""
         if not self.lengths or (x.name in self.clean and not fill):
             return x.name
         return self.g.Where(self.g.valid_steps(x.name, self.length(clock), 2 + len(x.shape)), x.name, float(fill))
 
-    def _results(self, node: GraphNode, results: range) -> list[Tensor]:
+    def _results(self, node: GraphNode, results: range) -> list[ExportedTensor]:
         operation, operands = node.operation, [self.values[each] for each in node.operands]
         clocks: list[Any] = [self.graph.types[each].clock for each in node.operands]
         shape, clock = self.graph.types[results[0]]
@@ -126,9 +126,9 @@ class _GraphLowering:
                 name, leading = self._attend(causal, operands, clocks[1]), 1 + bool(clock)
             case _:
                 name = self.frames.emit(operation, operands, shape, self.tokens.get((*node.operands, -1)[0]))
-        return [Tensor(name, leading, shape)]
+        return [ExportedTensor(name, leading, shape)]
 
-    def _window(self, window: Window, x: Tensor, given: Clock, clock: Clock) -> str:
+    def _window(self, window: Window, x: ExportedTensor, given: Clock, clock: Clock) -> str:
         g, before, after = self.g, max(0, window.before), max(0, window.after)
         padded = g.padded(self._filled(x, given, window.fill), 2 + len(x.shape), 0, before, after, window.fill)
         taps = []
@@ -139,47 +139,47 @@ class _GraphLowering:
         gains = given.extra < 0 and clock.extra > given.extra
         return g.Slice(g.joined(taps, 2), [0], self._frames(self.time, clock), [0]) if gains else g.joined(taps, 2)
 
-    def _running_maximum(self, x: Tensor) -> str:
+    def _running_maximum(self, x: ExportedTensor) -> str:
         g, body, shape = self.g, self.g.inner(), [None, *x.shape]
         largest = body.Max(*(body.input(g.name("step"), FLOAT, shape) for _ in range(2)))
         for _ in range(2):
             body.output(g.name("next"), largest, shape)
-        start = self._for_each_row(Tensor(g.constant(-np.inf), 0, x.shape)).name
+        start = self._for_each_row(ExportedTensor(g.constant(-np.inf), 0, x.shape)).name
         # ONNX Runtime's Scan needs at least one frame.
         scanned = g.node(
             "Scan", [start, g.padded(x.name, 2 + len(x.shape), 0, 0, 1)], 2, body=body.graph("step"), num_scan_inputs=1
         )
         return g.Slice(scanned[1], [0], [-1], [0])
 
-    def _maximum(self, x: Tensor, clock: Clock) -> str:
+    def _maximum(self, x: ExportedTensor, clock: Clock) -> str:
         """Over time. As with any last frame, that of an empty sequence is zero."""
         g, rank = self.g, 2 + len(x.shape)
         largest = g.ReduceMax(g.padded(self._filled(x, clock, -np.inf), rank, 0, 1, 0, -np.inf), [0], keepdims=0)
         ones = self._filled(x._replace(name=g.Expand(1.0, g.Shape(x.name))), clock, 0.0)
         return g.Where(g.Greater(g.ReduceSum(ones, [0], keepdims=0), 0.0), largest, 0.0)
 
-    def _last(self, x: Tensor, clock: Clock) -> str:
+    def _last(self, x: ExportedTensor, clock: Clock) -> str:
         g, padded = self.g, self.g.padded(x.name, 2 + len(x.shape), 0, 1, 0)
         if not self.lengths:  # A sequence that windows have shortened may be empty.
             return g.Gather(padded if clock.length(1) == 0 else x.name, -1)
         rows = g.transposed(padded, [1, 0, *range(2, 2 + len(x.shape))])
         return g.GatherND(rows, g.Unsqueeze(self.length(clock), [1]), batch_dims=1)
 
-    def _reversed(self, x: Tensor, lengths: str) -> str:
+    def _reversed(self, x: ExportedTensor, lengths: str) -> str:
         """The result is not clean: before version 1.28, ONNX Runtime does not write an empty row at all."""
         return self.g.ReverseSequence(x.name, lengths) if lengths else self.g.Slice(x.name, [-1], [-END], [0], [-1])
 
-    def _attend(self, causal: bool, operands: list[Tensor], clock: Clock) -> str:
+    def _attend(self, causal: bool, operands: list[ExportedTensor], clock: Clock) -> str:
         g, (query, key, value, *bias) = self.g, operands
 
-        def by_head(x: Tensor, order: list[int]) -> str:
+        def by_head(x: ExportedTensor, order: list[int]) -> str:
             return g.transposed(reshaped(g, x, (math.prod(x.shape[:-1]), x.shape[-1])).name, order)
 
         def by_key(name: str) -> str:
             return g.Unsqueeze(g.Transpose(name), [1, 2])
 
         timed = query.leading == 2
-        query = query if timed else Tensor(g.Unsqueeze(self._for_each_row(query).name, [0]), 2, query.shape)
+        query = query if timed else ExportedTensor(g.Unsqueeze(self._for_each_row(query).name, [0]), 2, query.shape)
         scores = g.MatMul(by_head(query, [1, 2, 0, 3]), by_head(key, [1, 2, 3, 0]))  # (batch, heads, queries, keys)
         scores = g.Add(scores, by_key(bias[0].name)) if bias else scores
         if self.lengths:  # A row without keys gets even weights for its values, which are all zero.
@@ -191,16 +191,18 @@ class _GraphLowering:
         result = g.Reshape(g.transposed(g.MatMul(g.Softmax(scores), values), [2, 0, 1, 3]), [0, 0, *value.shape])
         return result if timed else g.Squeeze(result, [0])
 
-    def _scan(self, scan: Scan, name: str, operands: list[Tensor], clock: Clock, shapes: list[Shape]) -> list[Tensor]:
+    def _scan(
+        self, scan: Scan, name: str, operands: list[ExportedTensor], clock: Clock, shapes: list[Shape]
+    ) -> list[ExportedTensor]:
         """The layers see the rows within a frame, and time if they do not run along it, as part of their batch."""
         g, stack, count = self.g, scan.stack, len(scan.stack.input_sizes) + scan.masked
         widest = self._for_each_row(max(operands, key=lambda each: each.leading))
-        rows, frame = Tensor(widest.name, widest.leading, ()), operands[0].shape[:-1]
+        rows, frame = ExportedTensor(widest.name, widest.leading, ()), operands[0].shape[:-1]
         if scan.along_time:
-            rows = Tensor(g.Expand(0.0, self.batch), 1, ())
+            rows = ExportedTensor(g.Expand(0.0, self.batch), 1, ())
         plain = scan.along_time and not frame
 
-        def stepped(x: Tensor, size: int) -> str:
+        def stepped(x: ExportedTensor, size: int) -> str:
             if scan.along_time:
                 return (
                     reshaped(g, spread(g, x, widest), (size,)).name
@@ -229,7 +231,7 @@ class _GraphLowering:
             ]
         output, *finals = self._stack(stack, LayerValues(inputs, (), states, fresh, lengths, mask))
         if stack.flip_output:
-            output = self._reversed(Tensor(output, 2, ()), lengths)
+            output = self._reversed(ExportedTensor(output, 2, ()), lengths)
         elif not mask:
             self.clean.add(output)
         for each, final, size in zip(names * self.exposes_states, finals, stack.state_sizes, strict=False):
@@ -238,8 +240,8 @@ class _GraphLowering:
             output = g.Reshape(
                 output if scan.along_time else g.transposed(output, [1, 0, 2]), with_leading(g, widest, shapes[0])
             )
-        return [Tensor(output, widest.leading, shapes[0])] + [
-            Tensor(g.Reshape(g.transposed(final, [1, 0, 2]), with_leading(g, rows, shape)), rows.leading, shape)
+        return [ExportedTensor(output, widest.leading, shapes[0])] + [
+            ExportedTensor(g.Reshape(g.transposed(final, [1, 0, 2]), with_leading(g, rows, shape)), rows.leading, shape)
             for final, shape in zip(finals, shapes[1:], strict=True)
         ]
 

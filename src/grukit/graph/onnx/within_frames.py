@@ -17,7 +17,7 @@ from grukit.graph.onnx.node_builder import NodeBuilder
 from grukit.graph.operations import Constant, Convolution, Gather, Operation, Pointwise, Reduce, Shape
 
 
-class Tensor(NamedTuple):
+class ExportedTensor(NamedTuple):
     """A value in ONNX. Its leading axes are time and batch, or batch alone, or none if it is made of constants."""
 
     name: str
@@ -25,19 +25,19 @@ class Tensor(NamedTuple):
     shape: Shape  # of a frame
 
 
-def reshaped(g: NodeBuilder, x: Tensor, shape: Sequence[int]) -> Tensor:
+def reshaped(g: NodeBuilder, x: ExportedTensor, shape: Sequence[int]) -> ExportedTensor:
     name = x.name if x.shape == tuple(shape) else g.Reshape(x.name, [*[0] * x.leading, *shape])
-    return Tensor(name, x.leading, tuple(shape))
+    return ExportedTensor(name, x.leading, tuple(shape))
 
 
-def spread(g: NodeBuilder, x: Tensor, like: Tensor) -> Tensor:
+def spread(g: NodeBuilder, x: ExportedTensor, like: ExportedTensor) -> ExportedTensor:
     """Repeated along the leading axes that only `like` has."""
     if x.leading == like.leading:
         return x
-    return Tensor(g.Expand(x.name, with_leading(g, like, x.shape)), like.leading, x.shape)
+    return ExportedTensor(g.Expand(x.name, with_leading(g, like, x.shape)), like.leading, x.shape)
 
 
-def with_leading(g: NodeBuilder, like: Tensor, shape: Shape) -> str:
+def with_leading(g: NodeBuilder, like: ExportedTensor, shape: Shape) -> str:
     """The whole shape of a tensor that has these frames and the leading axes of `like`."""
     frame = g.constant(list(shape))
     return g.Concat(g.sizes(like.name, 0, like.leading), frame, axis=0) if like.leading else frame
@@ -64,7 +64,7 @@ class WithinFrames:
                 arrays = [np.moveaxis(weight if operation.kernel else weight[:, None], -1, 1), bias]
         return [self.g.constant(each) for each in arrays if each is not None]
 
-    def emit(self, operation: Operation, operands: list[Tensor], shape: Shape, tokens: str | None) -> str:
+    def emit(self, operation: Operation, operands: list[ExportedTensor], shape: Shape, tokens: str | None) -> str:
         """`shape` is that of the result's frame. `tokens` is the first operand, if that is an input of integers."""
         g = self.g
         if isinstance(operation, Constant):
@@ -102,7 +102,7 @@ class WithinFrames:
         operator = OPERATORS[activation.name]
         return g.node(operator.name, [x], 1, **dict(zip(operator.parameters, values, strict=True)), **operator.fixed)[0]
 
-    def _pointwise(self, operation: Pointwise, operands: list[Tensor], shape: Shape) -> str:
+    def _pointwise(self, operation: Pointwise, operands: list[ExportedTensor], shape: Shape) -> str:
         g, nodes, widest = self.g, ordered([operation.expression]), max(operands, key=lambda each: each.leading)
         known = {
             state(index): reshaped(
@@ -114,18 +114,18 @@ class WithinFrames:
         (result,) = evaluate([operation.expression], known, lambda each, args: g.pointwise(each, args, logarithm))
         return result if whole else g.Expand(result, with_leading(g, widest, shape))
 
-    def _gather(self, index: np.ndarray, operands: list[Tensor]) -> str:
+    def _gather(self, index: np.ndarray, operands: list[ExportedTensor]) -> str:
         g, widest, flat = self.g, max(operands, key=lambda each: each.leading), index.reshape(-1)
         leading, size = widest.leading, sum(math.prod(each.shape) for each in operands)
         x = operands[0]
         if len(operands) > 1:
             parts = [spread(g, reshaped(g, each, [math.prod(each.shape)]), widest).name for each in operands]
-            x = Tensor(g.joined(parts, -1), leading, (size,))
+            x = ExportedTensor(g.joined(parts, -1), leading, (size,))
         if (view := _transposition(flat, size)) is not None:
             shape, order = view
             if len(order) > 1:
                 moved = g.transposed(reshaped(g, x, shape).name, [*range(leading), *(leading + each for each in order)])
-                x = Tensor(moved, leading, tuple(shape[each] for each in order))
+                x = ExportedTensor(moved, leading, tuple(shape[each] for each in order))
             return reshaped(g, x, index.shape).name
         # Runtimes gather long blocks far faster than single values, and the indices of blocks take less room.
         breaks = np.flatnonzero(np.diff(flat) != (flat[:-1] >= 0)) + 1
@@ -134,9 +134,9 @@ class WithinFrames:
         if flat.min() < 0:  # The index -1 finds a last block of zeros.
             blocks = g.padded(blocks, leading + 2, leading, 0, 1)
         taken = g.Gather(blocks, (flat[::block] // block).astype(np.int32), axis=leading)
-        return reshaped(g, Tensor(taken, leading, (len(flat) // block, block)), index.shape).name
+        return reshaped(g, ExportedTensor(taken, leading, (len(flat) // block, block)), index.shape).name
 
-    def _convolution(self, operation: Convolution, x: Tensor, shape: Shape) -> str:
+    def _convolution(self, operation: Convolution, x: ExportedTensor, shape: Shape) -> str:
         g, axes, (weight, *bias) = self.g, len(operation.kernel), self._weights(operation)
         given, wanted = (each[len(each) - 1 - axes : -1] or (1,) for each in (x.shape, shape))
         y = g.transposed(g.Reshape(x.name, [-1, *given, x.shape[-1]]), [0, len(given) + 1, *range(1, len(given) + 1)])

@@ -21,7 +21,7 @@ from grukit.graph.passes.steps import (
     Dense,
     Frames,
     Mirror,
-    Recurrent,
+    RecurrentStage,
     Stage,
     View,
 )
@@ -63,7 +63,7 @@ class PhaseBuilder(NestBuilder):
     def here(self, view: View) -> Lowered:
         return Lowered(np.asarray(view), self.timing, self.phase)
 
-    def add_stage(self, stage: Dense | Recurrent) -> None:
+    def add_stage(self, stage: Dense | RecurrentStage) -> None:
         self.phases[self.phase].append(stage)
         self.enter(self.timing, self.phase)
 

@@ -11,7 +11,7 @@ from grukit.graph.layers import RecurrentStack, Weights
 from grukit.graph.model_graph import Graph
 from grukit.graph.operations import Scan
 from grukit.graph.passes.phases import Lowered, PhaseBuilder
-from grukit.graph.passes.steps import OFFSET_MASK, Loop, Recurrent, StatePlace, Step, View
+from grukit.graph.passes.steps import OFFSET_MASK, Loop, RecurrentStage, StatePlace, Step, View
 
 
 def state_places(graph: Graph) -> list[StatePlace]:
@@ -77,8 +77,8 @@ def along_time(
     flag = builder.buffer(1, "state", offset=place.flag).view.reshape(())
     states = []  # each (layers × directions, *rows, size)
     for index, size in enumerate(place.sizes):
-        buffer = builder.buffer(place.sweeps * place.rows * size, "state", offset=place.start(index))
-        states.append(buffer.view.reshape(place.sweeps, *rows, size))
+        buffer = builder.buffer(place.scans * place.rows * size, "state", offset=place.start(index))
+        states.append(buffer.view.reshape(place.scans, *rows, size))
     if initial:
         starts = builder.joined(initial)
         for own, start in zip(states, starts, strict=True):
@@ -90,7 +90,7 @@ def along_time(
         for layer in range(stack.num_layers):
             source = builder.contiguous(np.concatenate(builder.joined(stepped), -1))  # the inputs, side by side
             result = builder.buffer(stack.output_size)
-            builder.add_stage(Recurrent(stack, layer, place, reads=[source], writes=[result]))
+            builder.add_stage(RecurrentStage(stack, layer, place, reads=[source], writes=[result]))
             stepped[0] = builder.here(result.view.reshape(*rows, -1))
         output = stepped[0]
     else:

@@ -127,12 +127,12 @@ class StatePlace:
     """A scan's part of a row's state: a started flag, then (layers × directions, rows, size) for each state."""
 
     flag: int
-    sweeps: int
+    scans: int
     rows: int
     sizes: tuple[int, ...]
 
     def start(self, index: int) -> int:
-        return self.flag + 1 + self.sweeps * self.rows * sum(self.sizes[:index])
+        return self.flag + 1 + self.scans * self.rows * sum(self.sizes[:index])
 
     @property
     def stop(self) -> int:
@@ -155,7 +155,7 @@ class Dense(Step):
 
 
 @dataclass(eq=False)
-class Recurrent(Step):
+class RecurrentStage(Step):
     """A stage that scans all rows of a block together, through one layer of a stack without batch norms."""
 
     stack: RecurrentStack
@@ -163,7 +163,7 @@ class Recurrent(Step):
     place: StatePlace
 
 
-Stage = Frames | Dense | Recurrent
+Stage = Frames | Dense | RecurrentStage
 
 
 @dataclass(eq=False)

@@ -40,7 +40,7 @@ _ELEMENTS = {torch.float32: "float", torch.float64: "double"}
 _forked = False  # torch's threads do not exist in a forked child, and waiting for them hangs
 
 
-class Sizes(NamedTuple):
+class CallSizes(NamedTuple):
     """All that a native function is specialised on, besides its layer and its threads."""
 
     x: torch.Size
@@ -118,7 +118,7 @@ class CpuKernels(Kernels):
 
     def _bind(self, backward: bool, threads: int, *fields: Any) -> NativeCall:
         """The arguments are in the order in which `_run` passes them."""
-        sizes, recurrence, dtype = Sizes(*fields), self.recurrence, self._dtype
+        sizes, recurrence, dtype = CallSizes(*fields), self.recurrence, self._dtype
         leading, directions, features = tuple(sizes.x[:-1]), len(recurrence.reverse), recurrence.frame_size
         frames, states = math.prod(leading), state_shapes(recurrence, sizes.batch, sizes.is_cell)
         output = (*leading, recurrence.output_size)

@@ -49,7 +49,7 @@ VANISHING = (torch.nn.Identity, torch.nn.Dropout, torch.nn.Dropout1d, torch.nn.A
 WEIGHT_HOOKS = (BasePruningMethod, WeightNorm, SpectralNorm)
 
 
-class Pointwise(torch.nn.Module):
+class ActivationModule(torch.nn.Module):
     """An activation that torch has no module for, such as Keras 2's hard sigmoid."""
 
     def __init__(self, activation: plain_data.Activation) -> None:
@@ -64,7 +64,7 @@ class Pointwise(torch.nn.Module):
 
 
 _KNOWN = (*CHAINS, *VANISHING, Recurrent, SingleStep, *TWINS, torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm)
-_KNOWN_CLASSES = (*_KNOWN, Pointwise, torch.nn.PReLU, *(kind for kind, _ in ACTIVATIONS.values()))
+_KNOWN_CLASSES = (*_KNOWN, ActivationModule, torch.nn.PReLU, *(kind for kind, _ in ACTIVATIONS.values()))
 
 
 def chain_of(module: torch.nn.Module) -> Graph:
@@ -123,7 +123,7 @@ def layer_of(module: Any) -> plain_data.Layer:
         return plain_data.LayerNorm(
             module.normalized_shape[0], array_of(module.weight), array_of(module.bias), module.eps
         )
-    return module.activation if isinstance(module, Pointwise) else _activation_of(module)
+    return module.activation if isinstance(module, ActivationModule) else _activation_of(module)
 
 
 def _activation_of(module: Any) -> plain_data.Activation:
@@ -200,7 +200,7 @@ def _activation_from(activation: plain_data.Activation) -> torch.nn.Module:
     kind, attributes = ACTIVATIONS[name]
     if name.endswith("softmax"):
         return kind(dim=-1)
-    return kind(*parameters) if len(parameters) <= len(attributes) else Pointwise(activation)
+    return kind(*parameters) if len(parameters) <= len(attributes) else ActivationModule(activation)
 
 
 @torch.no_grad()

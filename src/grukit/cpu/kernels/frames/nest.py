@@ -22,7 +22,7 @@ from grukit.cpu.codegen.ir import (
 )
 from grukit.cpu.codegen.maths import OPERATIONS
 from grukit.cpu.codegen.vectors import Width, in_tiles
-from grukit.cpu.kernels.frames.tiling import DATA, Access, Block, Lanes, Run, Series, Tiling, vector_lanes
+from grukit.cpu.kernels.frames.tiling import DATA, Access, Block, Lanes, OffsetSeries, TermRun, Tiling, vector_lanes
 from grukit.cpu.kernels.pointwise import TOGETHER
 from grukit.cpu.kernels.tiles import BUSY_SUMS, UNROLLED
 
@@ -41,13 +41,13 @@ def nest(tiling: Tiling, *pointers: Pointer) -> None:
             _Tile(tiling, block, pointers, tile, first).emit()
 
 
-def _at(series: Series, index: Index, data: Pointer) -> Index:
+def _at(series: OffsetSeries, index: Index, data: Pointer) -> Index:
     if series.table is None:
         return series.start + index * series.step if series.step else series.start
     return (data.to("i32") + series.table)[index].to(index_type().element)
 
 
-def _neighbours(pointer: Pointer, series: Series, first: Index, count: int, data: Pointer) -> list[Pointer]:
+def _neighbours(pointer: Pointer, series: OffsetSeries, first: Index, count: int, data: Pointer) -> list[Pointer]:
     """For `count` turns from `first` on. Evenly spaced ones are fixed distances from one register."""
     if series.table is None:
         start = pointer + _at(series, first, data)
@@ -153,7 +153,7 @@ class _Tile:
         return result
 
     def _terms(
-        self, run: Run, rows: list[Pointer], panel: Pointer, sums: list[list[Variable]], first: Index, count: int
+        self, run: TermRun, rows: list[Pointer], panel: Pointer, sums: list[list[Variable]], first: Index, count: int
     ) -> None:
         panels = _neighbours(panel, run.weights, first, count, self._data) if self._tiling.stored else []
         terms = [_neighbours(row, run.terms, first, count, self._data) for row in rows]

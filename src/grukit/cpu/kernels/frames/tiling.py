@@ -26,7 +26,7 @@ STORED = {"float32": "float", "int8": "i8", "uint16": "i16"}
 Lanes = tuple[int, ...]  # an offset for each column of a tile, or -1 where there is nothing to read
 
 
-class Series(NamedTuple):
+class OffsetSeries(NamedTuple):
     """An offset for each turn of a loop: evenly spaced, or else from a table in the nest's data."""
 
     start: int
@@ -36,17 +36,17 @@ class Series(NamedTuple):
 
 class Access(NamedTuple):
     pointer: int
-    rows: Series
-    tiles: Series
+    rows: OffsetSeries
+    tiles: OffsetSeries
     lanes: Lanes = ()
 
 
-class Run(NamedTuple):
+class TermRun(NamedTuple):
     """The terms of a reduction whose columns are read in one pattern."""
 
     length: int
-    terms: Series
-    weights: Series
+    terms: OffsetSeries
+    weights: OffsetSeries
     lanes: Lanes
 
     @property
@@ -61,8 +61,8 @@ class Block(NamedTuple):
     tiles: int
     columns: int  # of a tile
     terms: Access | None
-    panels: Series  # of weights, for each tile
-    runs: tuple[Run, ...]
+    panels: OffsetSeries  # of weights, for each tile
+    runs: tuple[TermRun, ...]
     operands: tuple[tuple[Access, ...], ...]  # each may lie in several buffers
     results: tuple[Access, ...]
 
@@ -72,7 +72,9 @@ class TableCopy(NamedTuple):
 
     target: int
     size: int
-    parts: tuple[tuple[int, int, Series, Series], ...]  # a pointer, a count, and offsets there and in the target
+    parts: tuple[
+        tuple[int, int, OffsetSeries, OffsetSeries], ...
+    ]  # a pointer, a count, and offsets there and in the target
 
 
 class Tiling(NamedTuple):
@@ -153,12 +155,12 @@ class TiledNest:
             self._size += len(content)
         return offset // array.itemsize
 
-    def _series(self, offsets: np.ndarray) -> Series:
+    def _series(self, offsets: np.ndarray) -> OffsetSeries:
         listed = offsets.tolist()
         start, step = listed[0], listed[1] - listed[0] if len(listed) > 1 else 0
         if all(each == start + index * step for index, each in enumerate(listed)):
-            return Series(start, step)
-        return Series(0, 0, self._added(offsets.astype(np.int32)))
+            return OffsetSeries(start, step)
+        return OffsetSeries(0, 0, self._added(offsets.astype(np.int32)))
 
     def _pointer(self, buffer: Buffer) -> int:
         if buffer not in self.buffers:
@@ -229,7 +231,7 @@ class TiledNest:
             tiled[:, :columns] = [each[alike[0]] for each in patterns[: len(pointwise)]]
             tile_starts, lanes = _from_start(tiled.reshape(-1, width))
             tile_starts, lanes = tile_starts.reshape(len(pointwise), -1), lanes.reshape(len(pointwise), -1, width)
-            runs: list[tuple[int, tuple[Run, ...]]] = [(0, ())] * len(panels)
+            runs: list[tuple[int, tuple[TermRun, ...]]] = [(0, ())] * len(panels)
             if terms:
                 pattern = patterns[-1][alike[0]].reshape(terms[0].offsets.shape[1:])
                 runs = [self._runs(pattern, tile * width, width, used) for tile, (_, used) in enumerate(panels)]
@@ -278,7 +280,7 @@ class TiledNest:
 
     def _runs(
         self, pattern: np.ndarray, first: int, width: int, used: np.ndarray | None
-    ) -> tuple[int, tuple[Run, ...]]:
+    ) -> tuple[int, tuple[TermRun, ...]]:
         """Where a tile's terms start within a row, and their runs. `pattern` is (groups, depth)."""
         columns = self._nest.shape[1]
         groups = np.arange(first, min(first + width, columns)) // (columns // len(pattern))
@@ -292,7 +294,7 @@ class TiledNest:
         for alike in _alike_rows(lanes[present]):
             terms = present[alike]
             series = self._series(starts[terms] - start), self._series(terms * stride)
-            runs.append(Run(len(terms), *series, tuple(lanes[terms[0], groups - groups[0]].tolist())))
+            runs.append(TermRun(len(terms), *series, tuple(lanes[terms[0], groups - groups[0]].tolist())))
         return start, tuple(runs)
 
 

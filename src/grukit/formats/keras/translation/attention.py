@@ -10,11 +10,13 @@ from grukit.equations import Node, tanh, where
 from grukit.errors import ModelError
 from grukit.formats.keras.stored_layer import StoredLayer
 from grukit.formats.keras.translation.framewise import MASKED_SCORE, masked_softmax
-from grukit.formats.keras.translation.tensors import Tensor, check_frame, combine, needs_fixed_length, tensor
+from grukit.formats.keras.translation.tensors import KerasTensor, check_frame, combine, needs_fixed_length, tensor
 from grukit.formats.keras.wiring import flattened
 from grukit.graph import Activation, Attend, Linear
 
-_Score = Callable[[Tensor, Tensor], Tensor]  # gives the terms of each score, which are summed over the last axis
+_Score = Callable[
+    [KerasTensor, KerasTensor], KerasTensor
+]  # gives the terms of each score, which are summed over the last axis
 _product: _Score = partial(combine, Node.__mul__)
 
 
@@ -24,7 +26,7 @@ def attention(
     mask: Any = None,
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
-) -> list[Tensor]:
+) -> list[KerasTensor]:
     if not isinstance(inputs, list) or len(inputs) not in (2, 3) or (mask and not isinstance(mask, list)):
         raise ModelError("it takes a list of the query, the value and optionally the key, and a list of their masks")
     query, value, key = _sequences(*inputs)
@@ -63,7 +65,7 @@ def multi_head_attention(
     attention_mask: Any = None,
     return_attention_scores: bool = False,
     use_causal_mask: bool = False,
-) -> list[Tensor]:
+) -> list[KerasTensor]:
     query, value, key = _sequences(query, value, key)
     config, heads = stored.config, stored.config.num_heads
     # Keras has looked for the masks of tensors since 2.10.
@@ -72,7 +74,7 @@ def multi_head_attention(
     masks = [tensor(a or b).expanded(axis) for a, b, axis in zip(given, found, (2, 1, 1), strict=True) if a or b]
     masks += [tensor(attention_mask)] if attention_mask else []
 
-    def projected(group: int, x: Tensor, size: int) -> Tensor:
+    def projected(group: int, x: KerasTensor, size: int) -> KerasTensor:
         kernel, bias = stored.take(
             group, kernel=(x.size(-1), heads, size), bias=(heads, size) if config.use_bias else None
         )
@@ -98,7 +100,7 @@ def _linear(kernel: np.ndarray, bias: np.ndarray | None) -> Linear:
     return Linear(kernel.T.copy(), None if bias is None else bias.ravel())
 
 
-def _sequences(query: Any, value: Any, key: Any = None) -> list[Tensor]:
+def _sequences(query: Any, value: Any, key: Any = None) -> list[KerasTensor]:
     parts = [tensor(each) for each in (query, value, key or value)]
     if any(each.rank != 3 for each in parts):
         raise ModelError("its query, value and key must have the axes (batch, steps, features)")
@@ -108,15 +110,15 @@ def _sequences(query: Any, value: Any, key: Any = None) -> list[Tensor]:
 
 
 def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    masks: list[Tensor],
+    query: KerasTensor,
+    key: KerasTensor,
+    value: KerasTensor,
+    masks: list[KerasTensor],
     score: _Score,
     causal: bool,
     zeros: bool,
     with_weights: bool,
-) -> list[Tensor]:
+) -> list[KerasTensor]:
     """The query, key, value and result are (batch, steps, heads, size). Masks broadcast to (batch, queries, keys).
 
     A query that sees no key gets the mean of all values or, with `zeros`, zero. With `with_weights`, the second result
@@ -128,7 +130,7 @@ def _attend(
         return [_along_time(query, key, value, masks, causal, zeros)]
     if causal:
         check_frame(shape := (query.size(1), key.size(1)))
-        masks = [*masks, Tensor(query.builder, query.builder.constant(np.tri(*shape, dtype=np.float32)))]
+        masks = [*masks, KerasTensor(query.builder, query.builder.constant(np.tri(*shape, dtype=np.float32)))]
     query, key, value = (each.with_axis_moved(2, 1) for each in (query, key, value))
     scores = score(query.expanded(3), key.expanded(2)).reduced("sum", [-1])
     if masks:
@@ -139,7 +141,9 @@ def _attend(
     return [mixed.with_axis_moved(1, 2), *[weights] * bool(with_weights)]
 
 
-def _along_time(query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor], causal: bool, zeros: bool) -> Tensor:
+def _along_time(
+    query: KerasTensor, key: KerasTensor, value: KerasTensor, masks: list[KerasTensor], causal: bool, zeros: bool
+) -> KerasTensor:
     builder, operands = query.builder, [query.frame, key.frame, value.frame]
     answered = [each.squeezed(2) for each in masks if each.time == 1]
     if of_keys := [each.squeezed(1) for each in masks if each.time == 2]:

@@ -9,7 +9,7 @@ import numpy as np
 from grukit.equations import Node, maximum, sqrt, where
 from grukit.errors import ModelError
 from grukit.formats.keras.stored_layer import StoredLayer
-from grukit.formats.keras.translation.tensors import Tensor, combine, real_array, tensor
+from grukit.formats.keras.translation.tensors import KerasTensor, combine, real_array, tensor
 from grukit.graph import Activation, Embedding, LayerNorm, Linear
 
 MASKED_SCORE = -1e9  # what Keras puts before a softmax in the place of a masked value
@@ -20,30 +20,30 @@ def differs(a: Node, b: Any) -> Node:
     return 1 - (a <= b) * (b <= a)
 
 
-def activation(stored: StoredLayer, x: Tensor) -> Tensor:
+def activation(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     return x.activated(stored.activation("activation", stored.config.activation))
 
 
-def dense(stored: StoredLayer, x: Tensor) -> Tensor:
+def dense(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     units = stored.config.units
     kernel, bias = stored.take(kernel=(x.size(-1), units), bias=(units,) if stored.config.use_bias else None)
     return activation(stored, x.apply(stored.shared("linear", lambda: Linear(kernel.T.copy(), bias))))
 
 
-def embedding(stored: StoredLayer, x: Tensor) -> Tensor:
+def embedding(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     (table,) = stored.take(embeddings=(stored.config.input_dim, stored.config.output_dim))
     mask = combine(lambda token: token > 0, x) if stored.config.mask_zero else None
     return x.apply(stored.shared("embedding", lambda: Embedding(table))).with_mask(mask)
 
 
-def masking(stored: StoredLayer, x: Tensor) -> Tensor:
+def masking(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     value = float(np.float32(stored.config.mask_value))
     mask = combine(differs, x, value).reduced("max", [-1])
     zeroed = combine(lambda valid, a: where(valid, a, 0), mask.expanded(-1), x) if value else x
     return zeroed.with_mask(mask)
 
 
-def softmax(stored: StoredLayer, x: Tensor, mask: Any = None) -> Tensor:
+def softmax(stored: StoredLayer, x: KerasTensor, mask: Any = None) -> KerasTensor:
     axes, mask = x.axes(stored.config.axis), mask or x.mask
     if len(axes) != 1:
         raise ModelError(f"its axis={axes} is not supported: reshape its input so that one axis is left")
@@ -54,44 +54,44 @@ def softmax(stored: StoredLayer, x: Tensor, mask: Any = None) -> Tensor:
     return masked_softmax(x, mask, axes[0], stored.version >= (3, 10)).with_mask(mask)
 
 
-def masked_softmax(x: Tensor, mask: Tensor, axis: int, zeros: bool) -> Tensor:
+def masked_softmax(x: KerasTensor, mask: KerasTensor, axis: int, zeros: bool) -> KerasTensor:
     """Where everything is masked, the weights are equal or, with `zeros`, zero."""
     weights = combine(lambda valid, a: where(valid, a, MASKED_SCORE), mask, x).activated(Activation("softmax"), axis)
     return combine(lambda valid, a: where(valid, a, 0), mask, weights) if zeros else weights
 
 
-def elu(stored: StoredLayer, x: Tensor) -> Tensor:
+def elu(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     return x.apply(Activation("elu", (stored.config.alpha,)))
 
 
-def leaky_relu(stored: StoredLayer, x: Tensor) -> Tensor:
+def leaky_relu(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     slope = stored.config.negative_slope
     return x.apply(Activation("leaky_relu", (stored.config.alpha if slope is None else slope,)))
 
 
-def relu(stored: StoredLayer, x: Tensor) -> Tensor:
+def relu(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     slope, top = stored.config.negative_slope, stored.config.max_value
     x = x.apply(Activation("leaky_relu", (slope,)) if slope else Activation("relu"))
     return x if top is None else x.apply(Activation("clip", (-3.4e38, top)))
 
 
-def prelu(stored: StoredLayer, x: Tensor) -> Tensor:
+def prelu(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     shared = x.axes(stored.config.shared_axes or [])
     (slopes,) = stored.take(alpha=tuple(1 if axis in shared else x.size(axis) for axis in range(1, x.rank)))
     return combine(lambda a, slope: where(a < 0, a * slope, a), x, slopes)
 
 
-def rescaling(stored: StoredLayer, x: Tensor) -> Tensor:
+def rescaling(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     scale, offset = (x.constant(real_array(each)) for each in (stored.config.scale, stored.config.offset))
     return combine(lambda a, scale, offset: a * scale + offset, x, scale, offset)
 
 
-def _sizes(x: Tensor, axes: list[int]) -> tuple[tuple[int, ...], list[int]]:
+def _sizes(x: KerasTensor, axes: list[int]) -> tuple[tuple[int, ...], list[int]]:
     """The shape of a weight over some axes, and the shape in which it broadcasts against `x`."""
     return tuple(x.size(axis) for axis in axes), [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
 
 
-def layer_norm(stored: StoredLayer, x: Tensor) -> Tensor:
+def layer_norm(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     config, axes = stored.config, x.axes(stored.config.axis)
     shape, _ = _sizes(x, axes)
     gain, shift = stored.take(gamma=shape if config.scale else None, beta=shape if config.center else None)
@@ -105,7 +105,7 @@ def layer_norm(stored: StoredLayer, x: Tensor) -> Tensor:
     return flat.move(lambda index: index.reshape(x.shape), time=x.time).transposed(np.argsort(order).tolist())
 
 
-def batch_norm(stored: StoredLayer, x: Tensor) -> Tensor:
+def batch_norm(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     config = stored.config
     shape, spread = _sizes(x, x.axes(config.axis))
     gain, shift, mean, variance = stored.take(
@@ -123,7 +123,7 @@ def batch_norm(stored: StoredLayer, x: Tensor) -> Tensor:
     )
 
 
-def normalization(stored: StoredLayer, x: Tensor) -> Tensor:
+def normalization(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     config = stored.config
     shape, spread = _sizes(x, x.axes([] if config.axis is None else config.axis))
     if config.mean is None:  # `adapt` has stored them, and after them the number of examples that it has seen.

@@ -14,7 +14,7 @@ from grukit import equations
 from grukit.errors import ModelError
 from grukit.formats.keras.translation.framewise import differs
 from grukit.formats.keras.translation.tensors import (
-    Tensor,
+    KerasTensor,
     check_frame,
     combine,
     concatenate,
@@ -63,55 +63,55 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def _unary(function: Callable[..., Any], x: Any) -> Tensor:
+def _unary(function: Callable[..., Any], x: Any) -> KerasTensor:
     return combine(function, tensor(x))
 
 
-def _binary(function: Callable[..., Any], x: Any, y: Any) -> Tensor:
-    like = x if isinstance(x, Tensor) else tensor(y)
+def _binary(function: Callable[..., Any], x: Any, y: Any) -> KerasTensor:
+    like = x if isinstance(x, KerasTensor) else tensor(y)
     return combine(
-        function, *(each if isinstance(each, Tensor) else like.constant(real_array(each)) for each in (x, y))
+        function, *(each if isinstance(each, KerasTensor) else like.constant(real_array(each)) for each in (x, y))
     )
 
 
-def _filled(value: float, x: Any, dtype: Any = None) -> Tensor:
+def _filled(value: float, x: Any, dtype: Any = None) -> KerasTensor:
     return combine(lambda _: value, tensor(x))
 
 
-def _cast(x: Any, dtype: Any) -> Tensor:
+def _cast(x: Any, dtype: Any) -> KerasTensor:
     if dtype not in ("float32", "float64", "bool"):
         raise ModelError(f"a cast to {dtype!r:.40} is not supported")
     return combine(differs, tensor(x), 0) if dtype == "bool" else tensor(x)
 
 
-def _reduction(name: str, x: Any, axis: Any = None, keepdims: Any = False, initial: None = None) -> Tensor:
+def _reduction(name: str, x: Any, axis: Any = None, keepdims: Any = False, initial: None = None) -> KerasTensor:
     if initial is not None:
         raise ModelError("its initial value is not supported")
     x = _cast(x, "bool") if name in ("any", "all") else tensor(x)
     return x.reduced(_REDUCTIONS[name], x.axes(0 if axis is None else axis), bool(keepdims))
 
 
-def _softmax(x: Any, axis: Any = -1) -> Tensor:
+def _softmax(x: Any, axis: Any = -1) -> KerasTensor:
     return tensor(x).activated(Activation("softmax"), axis)
 
 
-def _squeeze(x: Any, axis: Any = None) -> Tensor:
+def _squeeze(x: Any, axis: Any = None) -> KerasTensor:
     for each in reversed(tensor(x).axes(axis)):
         x = x.squeezed(each)
     return x
 
 
-def _concatenate(xs: Any, axis: Any = 0) -> Tensor:
+def _concatenate(xs: Any, axis: Any = 0) -> KerasTensor:
     return concatenate([tensor(each) for each in (xs if isinstance(xs, list) and xs else [xs])], axis)
 
 
-def _transpose(x: Any, axes: Any = None) -> Tensor:
+def _transpose(x: Any, axes: Any = None) -> KerasTensor:
     if not isinstance(axes, list) or not all(type(each) is int for each in axes):
         raise ModelError("it needs the order of the axes")
     return tensor(x).transposed(axes)
 
 
-def _broadcast_to(x: Any, shape: Any) -> Tensor:
+def _broadcast_to(x: Any, shape: Any) -> KerasTensor:
     x = tensor(x)
     if not isinstance(shape, list) or len(shape) != x.rank:
         raise ModelError(f"the shape {shape!r:.80} does not have {x.rank} axes")
@@ -122,7 +122,7 @@ def _broadcast_to(x: Any, shape: Any) -> Tensor:
     return x.move(lambda index: np.broadcast_to(index, sizes), time=x.time)
 
 
-def _get_item(x: Any, key: Any) -> Tensor:
+def _get_item(x: Any, key: Any) -> KerasTensor:
     x, items = tensor(x), list(key) if isinstance(key, list) else [key]
     if ... in items:
         missing = x.rank + 1 - sum(each is not None for each in items)
@@ -146,7 +146,7 @@ def _get_item(x: Any, key: Any) -> Tensor:
     return x
 
 
-def _steps(x: Tensor, axis: int, item: int | slice) -> Tensor:
+def _steps(x: KerasTensor, axis: int, item: int | slice) -> KerasTensor:
     match item:
         case -1:
             return x.last(axis)
@@ -164,7 +164,7 @@ def _steps(x: Tensor, axis: int, item: int | slice) -> Tensor:
 
 
 # By their names in keras.ops
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+FUNCTIONS: dict[str, Callable[..., KerasTensor]] = {
     **{name: partial(_unary, function) for name, function in _UNARY.items()},
     **{name: partial(_binary, function) for name, function in _BINARY.items()},
     **{name: partial(_reduction, name) for name in _REDUCTIONS},

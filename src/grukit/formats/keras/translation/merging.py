@@ -8,7 +8,7 @@ from grukit.equations import Node, maximum, minimum, sqrt, where
 from grukit.errors import ModelError
 from grukit.formats.keras.stored_layer import StoredLayer
 from grukit.formats.keras.translation.framewise import KERAS_EPSILON
-from grukit.formats.keras.translation.tensors import Tensor, combine, concatenate, tensor
+from grukit.formats.keras.translation.tensors import KerasTensor, combine, concatenate, tensor
 
 # In Keras 2 a merged step is valid if all its parts are, and the first versions of Keras 3 lose the masks. From this
 # version on one valid part is enough, and masked parts are left out of products, maxima and minima.
@@ -23,22 +23,22 @@ _FUNCTIONS = {
 }
 
 
-def _parts(inputs: Any) -> list[Tensor]:
+def _parts(inputs: Any) -> list[KerasTensor]:
     return [tensor(each) for each in (inputs if isinstance(inputs, list) and inputs else [inputs])]
 
 
-def _merged_mask(stored: StoredLayer, masks: list[Tensor | None]) -> Tensor | None:
+def _merged_mask(stored: StoredLayer, masks: list[KerasTensor | None]) -> KerasTensor | None:
     present, newer = list(dict.fromkeys(each for each in masks if each)), stored.version >= ANY_PART_IS_ENOUGH
     if not present or (None in masks if newer else stored.version >= (3,)):
         return None
     return reduce(lambda a, b: combine(maximum if newer else minimum, a, b), present)
 
 
-def _chosen(mask: Tensor | None, x: Tensor, otherwise: Tensor | float) -> Tensor:
+def _chosen(mask: KerasTensor | None, x: KerasTensor, otherwise: KerasTensor | float) -> KerasTensor:
     return combine(where, mask.expanded(-1), x, otherwise) if mask else x
 
 
-def elementwise(stored: StoredLayer, inputs: Any) -> Tensor:
+def elementwise(stored: StoredLayer, inputs: Any) -> KerasTensor:
     parts, function = _parts(inputs), _FUNCTIONS[stored.kind]
     mask, rank = _merged_mask(stored, [each.mask for each in parts]), max(each.rank for each in parts)
     for index in range(len(parts)):
@@ -61,7 +61,7 @@ def elementwise(stored: StoredLayer, inputs: Any) -> Tensor:
     return result.with_mask(mask)
 
 
-def concatenation(stored: StoredLayer, inputs: Any) -> Tensor:
+def concatenation(stored: StoredLayer, inputs: Any) -> KerasTensor:
     parts = _parts(inputs)
     result, axis = concatenate(parts, stored.config.axis), parts[0].axis(stored.config.axis)
     if axis == result.rank - 1 or not _merged_mask(stored, [next((each.mask for each in parts if each.mask), None)]):
@@ -70,7 +70,7 @@ def concatenation(stored: StoredLayer, inputs: Any) -> Tensor:
     return result.with_mask(concatenate(masks, axis))
 
 
-def dot(stored: StoredLayer, inputs: Any) -> Tensor:
+def dot(stored: StoredLayer, inputs: Any) -> KerasTensor:
     parts, axes = _parts(inputs), stored.config.axes
     if len(parts) != 2:
         raise ModelError(f"it takes two tensors, not {len(parts)}")
@@ -89,6 +89,6 @@ def dot(stored: StoredLayer, inputs: Any) -> Tensor:
     return result.expanded(1) if result.rank == 1 else result
 
 
-def _unit_length(x: Tensor, shortest: float) -> Tensor:
+def _unit_length(x: KerasTensor, shortest: float) -> KerasTensor:
     squares = combine(Node.__mul__, x, x).reduced("sum", [-1], keep=True)
     return combine(lambda a, squares: a / maximum(sqrt(squares), shortest), x, squares)

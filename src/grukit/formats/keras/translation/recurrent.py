@@ -9,14 +9,14 @@ from grukit.equations import Node, where
 from grukit.errors import ModelError
 from grukit.formats.common.foreign_weights import by_gates, traced
 from grukit.formats.keras.stored_layer import GATES, StoredLayer
-from grukit.formats.keras.translation.tensors import Tensor, combine, concatenate, needs_fixed_length, tensor
+from grukit.formats.keras.translation.tensors import KerasTensor, combine, concatenate, needs_fixed_length, tensor
 from grukit.formats.keras.wiring import flattened
 from grukit.graph import Linear, RecurrentStack, Scan
 
 _MERGES = {"sum": Node.__add__, "ave": lambda a, b: (a + b) * 0.5, "mul": Node.__mul__}
 
 
-def recurrent(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask: Any = None) -> list[Tensor]:
+def recurrent(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask: Any = None) -> list[KerasTensor]:
     # Keras 2 lists the states with the sequence.
     x, *states = (tensor(each) for each in list(flattened([inputs, initial_state or []])) or [None])
     explicit = next(flattened([mask]), None)
@@ -34,8 +34,8 @@ def recurrent(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask:
         raise ModelError(f"it has {sum(counts)} states, but is given {len(states)}")
     both = len(stored.directions) == 2
     zeros = config.return_sequences if both else config.zero_output_for_mask  # at masked steps
-    outputs: list[Tensor] = []
-    finals: list[Tensor] = []
+    outputs: list[KerasTensor] = []
+    finals: list[KerasTensor] = []
     for stack, count in zip(stacks, counts, strict=True):
         given, states = states[:count], states[count:]
         sequence, own = _scan(stack, x, mask, given)
@@ -55,24 +55,26 @@ def recurrent(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask:
     ] + finals * config.return_state
 
 
-def _scan(stack: RecurrentStack, x: Tensor, mask: Tensor | None, given: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+def _scan(
+    stack: RecurrentStack, x: KerasTensor, mask: KerasTensor | None, given: list[KerasTensor]
+) -> tuple[KerasTensor, list[KerasTensor]]:
     """The output, and the final states. Keras lists the states of one direction before those of the other."""
     count = len(stack.state_sizes)
     starts = [concatenate([each.expanded(1) for each in given[index::count]], 1) for index in range(len(given[:count]))]
     scan = Scan(stack, along_time=x.time is not None, masked=mask is not None, given_state=bool(given))
     output, *states = x.builder.results(scan, *(each.frame for each in (x, mask, *starts) if each))
-    finals = [Tensor(x.builder, each, rows=x.rows) for each in states]
+    finals = [KerasTensor(x.builder, each, rows=x.rows) for each in states]
     return x.with_frame(output), [each.taken(np.array(side), 1) for side in range(stack.directions) for each in finals]
 
 
-def _masked(sequence: Tensor, mask: Tensor, stack: RecurrentStack, zeros: bool) -> Tensor:
+def _masked(sequence: KerasTensor, mask: KerasTensor, stack: RecurrentStack, zeros: bool) -> KerasTensor:
     """Without `zeros`, a masked step repeats the output before it, and only steps before the first output are zero."""
     mask = mask.reversed() if stack.flip_output else mask
     shown = mask if zeros else mask.any_so_far()
     return combine(lambda valid, a: where(valid, a, 0), shown.expanded(-1), sequence)
 
 
-def _merged(stored: StoredLayer, outputs: list[Tensor]) -> list[Tensor]:
+def _merged(stored: StoredLayer, outputs: list[KerasTensor]) -> list[KerasTensor]:
     """`outputs` has one tensor for each direction, or one in which they are concatenated."""
     mode = stored.config.merge_mode
     if mode == "concat":

@@ -6,21 +6,21 @@ import numpy as np
 
 from grukit.errors import ModelError
 from grukit.formats.keras.stored_layer import StoredLayer
-from grukit.formats.keras.translation.tensors import Tensor, check_frame, needs_fixed_length
+from grukit.formats.keras.translation.tensors import KerasTensor, check_frame, needs_fixed_length
 from grukit.formats.keras.translation.windows import channels_last, in_own_layout
 
 
-def flatten(stored: StoredLayer, x: Tensor) -> Tensor:
+def flatten(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     if stored.config.data_format == "channels_first" and x.rank > 1:
         x = x.with_axis_moved(1, -1)
     return _reshaped(x, [-1])
 
 
-def reshape(stored: StoredLayer, x: Tensor) -> Tensor:
+def reshape(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     return _reshaped(x, stored.config.target_shape)
 
 
-def _reshaped(x: Tensor, target: list[int]) -> Tensor:
+def _reshaped(x: KerasTensor, target: list[int]) -> KerasTensor:
     if x.time is None:
         return x.move(lambda index: index.reshape(x.rows, *target), time=None)
     # Time stays an axis if the target has one of its length, with equally many values before it and after it.
@@ -36,22 +36,22 @@ def _reshaped(x: Tensor, target: list[int]) -> Tensor:
     raise needs_fixed_length("it merges the steps with another axis, or splits them")
 
 
-def permute(stored: StoredLayer, x: Tensor) -> Tensor:
+def permute(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     return x.transposed([0, *stored.config.dims])
 
 
-def repeat_vector(stored: StoredLayer, x: Tensor) -> Tensor:
+def repeat_vector(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     if x.rank != 2:
         raise ModelError(f"its input has {x.rank} axes")
     return x.expanded(1).taken(np.zeros(stored.config.n, int), 1)
 
 
-def up_sampling(stored: StoredLayer, x: Tensor) -> Tensor:
+def up_sampling(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     check_frame((x.size(1), stored.config.size))
     return x.taken(np.arange(x.size(1)).repeat(stored.config.size), 1)
 
 
-def pad_or_crop(stored: StoredLayer, x: Tensor) -> Tensor:
+def pad_or_crop(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     x = channels_last(stored, x)
     sign, amounts = (1, stored.config.padding) if "Padding" in stored.kind else (-1, stored.config.cropping)
     pairs = [amounts] if x.rank == 3 else amounts

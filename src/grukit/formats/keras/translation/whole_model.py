@@ -15,7 +15,7 @@ from grukit.formats.keras.declarations import CONVOLUTIONS, MERGES, POOLINGS, Si
 from grukit.formats.keras.stored_layer import StoredLayer
 from grukit.formats.keras.translation import attention, framewise, merging, recurrent, reshaping, windows
 from grukit.formats.keras.translation.functions import FUNCTIONS, function_name, function_options
-from grukit.formats.keras.translation.tensors import KerasBuilder, Tensor, tensor
+from grukit.formats.keras.translation.tensors import KerasBuilder, KerasTensor, tensor
 from grukit.formats.keras.weight_layouts import KerasLayer, leaves
 from grukit.formats.keras.wiring import Wiring, flattened, mapped, wiring_of
 from grukit.graph import Axes, Graph, layers_of
@@ -26,7 +26,7 @@ LAYER_OUTPUTS = ("output", "backward_output")  # of a single layer; only merge_m
 _NO_MASK_AFTER_RECURRENT_LAYERS = (3, 16)  # In this version they use a mask, but do not pass it on.
 _ATTENTION_TAKES_MASKS_OFF = (3, 8)  # From then on, later layers find no mask on what a MultiHeadAttention took.
 
-_Translator = Callable[..., Tensor | list[Tensor]]
+_Translator = Callable[..., KerasTensor | list[KerasTensor]]
 # These take one tensor, and its mask passes through them.
 _KEEPING_MASKS: dict[str, _Translator] = {
     "Dense": framewise.dense,
@@ -114,7 +114,7 @@ def translate_recurrent_layer(stored: StoredLayer, name: str) -> Graph:
     """The layer alone. It takes and returns its states in the `state` of a call."""
     builder, size = KerasBuilder(), recurrent.stacks_of(stored)[0].input_size
     leading: Axes = ("time", "batch") if stored.directions[0].config.time_major else ("batch", "time")
-    x, builder.name = Tensor(builder, builder.input("input", (*leading, size)), time=1), name
+    x, builder.name = KerasTensor(builder, builder.input("input", (*leading, size)), time=1), name
     for key, output in zip(LAYER_OUTPUTS, recurrent.recurrent(stored, x), strict=False):
         builder.output(key, output.frame, (*leading, *output.frame.shape))
     return builder.finish()
@@ -164,7 +164,7 @@ class _Translation:
         self._model, self._stored, self._major_version = model, stored, major_version
         self._version = max((each.version for each in stored.values() if each.config), default=(3,))
         self._builder, self._calls = KerasBuilder(), 0
-        self._unmasked: dict[int, Tensor] = {}  # by identity: tensors that have lost their masks
+        self._unmasked: dict[int, KerasTensor] = {}  # by identity: tensors that have lost their masks
 
     def run(
         self, wiring: Wiring, shapes: Mapping[str, tuple[Any, ...]], times: Mapping[str, int], time_major: bool
@@ -178,13 +178,13 @@ class _Translation:
         for name, source in wiring.inputs.items():
             integer = str(_input_config(self._model, source.layer).dtype).startswith(("int", "uint", "bool"))
             frame = builder.input(name, axes(shapes[name], times.get(name)), integer)
-            inputs.append(Tensor(builder, frame, times.get(name)))
+            inputs.append(KerasTensor(builder, frame, times.get(name)))
         for name, output in zip(wiring.outputs, wiring.run(inputs, self._call), strict=True):
             builder.output(name, output.frame, axes(output.shape, output.time))
         batch = next((shape[0] for shape in shapes.values() if shape[0]), None)
         return TranslatedModel(builder.finish(), {"batch": batch, "time": builder.steps})
 
-    def _call(self, layer: KerasLayer, arguments: list[Any], options: dict[str, Any]) -> list[Tensor]:
+    def _call(self, layer: KerasLayer, arguments: list[Any], options: dict[str, Any]) -> list[KerasTensor]:
         assert layer.serialised
         self._calls += 1
         self._builder.name = layer.name
@@ -212,7 +212,7 @@ class _Translation:
         drops = recurrent and self._version == _NO_MASK_AFTER_RECURRENT_LAYERS
         return [each.with_mask(None) for each in results] if drops else results
 
-    def _layer(self, stored: StoredLayer, arguments: list[Any], options: dict[str, Any]) -> list[Tensor]:
+    def _layer(self, stored: StoredLayer, arguments: list[Any], options: dict[str, Any]) -> list[KerasTensor]:
         if stored.config is None:
             return [tensor(each) for each in flattened(arguments[:1])]
         mask = None
@@ -224,28 +224,30 @@ class _Translation:
                 mask = None if stored.kind in ("Normalization", "Rescaling") and self._version < (3,) else mask
         result = _called(_TRANSLATORS[stored.kind], [stored, *arguments], options)
         if stored.kind == "MultiHeadAttention" and self._version >= _ATTENTION_TAKES_MASKS_OFF:
-            self._unmasked |= {id(each): each for each in flattened([arguments, options]) if isinstance(each, Tensor)}
+            self._unmasked |= {
+                id(each): each for each in flattened([arguments, options]) if isinstance(each, KerasTensor)
+            }
         if stored.kind in _KEEPING_MASKS:
             return [result.with_mask(mask and tensor(mask))]
         return result if isinstance(result, list) else [result]
 
-    def _nested(self, model: KerasLayer, inputs: Any, mask: Any = None) -> list[Tensor]:
+    def _nested(self, model: KerasLayer, inputs: Any, mask: Any = None) -> list[KerasTensor]:
         wiring = wiring_of(model, self._major_version)
         tensors = [tensor(each) for each in wiring.in_order(inputs)]
         for index, own in enumerate(wiring.in_order(mask)[: len(tensors)]):
             tensors[index] = tensors[index].with_mask(tensor(own)) if own else tensors[index]
         return wiring.run(tensors, self._call)
 
-    def _time_distributed(self, layer: KerasLayer, inputs: Any, mask: Any = None) -> list[Tensor]:
+    def _time_distributed(self, layer: KerasLayer, inputs: Any, mask: Any = None) -> list[KerasTensor]:
         """Each step becomes a row."""
         x = tensor(inputs)
         mask, steps = x.mask or (mask and tensor(mask)), x.shape[1:2]
 
-        def as_rows(y: Tensor) -> Tensor:
+        def as_rows(y: KerasTensor) -> KerasTensor:
             time = y.time - 1 if y.time and y.time > 1 else None
             return y.move(lambda index: index.reshape(-1, *y.shape[2:]), time=time, rows=x.rows * steps[0])
 
-        def as_steps(y: Tensor) -> Tensor:
+        def as_steps(y: KerasTensor) -> KerasTensor:
             time = 1 if x.time == 1 else y.time and y.time + 1
             return y.move(lambda index: index.reshape(x.rows, *steps, *y.shape[1:]), time=time, rows=x.rows)
 

@@ -8,7 +8,7 @@ from grukit.equations import Node, maximum, where
 from grukit.errors import ModelError
 from grukit.formats.keras.stored_layer import StoredLayer
 from grukit.formats.keras.translation.framewise import activation
-from grukit.formats.keras.translation.tensors import Tensor, check_frame, combine, needs_fixed_length, tensor
+from grukit.formats.keras.translation.tensors import KerasTensor, check_frame, combine, needs_fixed_length, tensor
 from grukit.graph import Convolution, Window
 from grukit.graph.builder import Reduction
 
@@ -35,29 +35,29 @@ class _Slide(NamedTuple):
         return before, self.span - 1 - before  # This gives size / stride windows, rounded up.
 
 
-def channels_last(stored: StoredLayer, x: Tensor) -> Tensor:
+def channels_last(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     """The input of a layer whose class has 1D or 2D in its name."""
     if x.rank != 3 + ("2D" in stored.kind):
         raise ModelError(f"its input has {x.rank} axes")
     return x.with_axis_moved(1, -1) if stored.config.data_format == "channels_first" else x
 
 
-def in_own_layout(stored: StoredLayer, y: Tensor) -> Tensor:
+def in_own_layout(stored: StoredLayer, y: KerasTensor) -> KerasTensor:
     return y.with_axis_moved(-1, 1) if stored.config.data_format == "channels_first" else y
 
 
-def _slides(x: Tensor, padding: str, *settings: list[int]) -> list[_Slide]:
+def _slides(x: KerasTensor, padding: str, *settings: list[int]) -> list[_Slide]:
     if any(len(each) != x.rank - 2 for each in settings):
         raise ModelError(f"its sizes and strides are not those of {x.rank - 2} axes")
     return [_Slide(*own)._replace(padding=padding) for own in zip(*settings, strict=True)]
 
 
-def _ones(x: Tensor) -> Tensor:
+def _ones(x: KerasTensor) -> KerasTensor:
     """One for each step."""
     return combine(lambda _: 1, x.move(lambda _: np.full([1] * x.rank, -1), time=x.time, rows=1))
 
 
-def _along_time(x: Tensor, slide: _Slide, fill: float = 0.0) -> Tensor:
+def _along_time(x: KerasTensor, slide: _Slide, fill: float = 0.0) -> KerasTensor:
     """Each frame is one window, whose taps stand in the place of the time axis."""
     assert x.time
     if slide.spread > 1:
@@ -75,12 +75,12 @@ def _along_time(x: Tensor, slide: _Slide, fill: float = 0.0) -> Tensor:
         for (before, _), window in zip(choices[1:], windows[1:], strict=True):
             chosen = builder.pointwise(lambda a, b, *both: where(a >= b, *both), total, 2 * before, window, chosen)
     place = x.time - (x.rows == 1)
-    return Tensor(builder, builder.move(lambda index: np.moveaxis(index, 0, place), chosen), rows=x.rows)
+    return KerasTensor(builder, builder.move(lambda index: np.moveaxis(index, 0, place), chosen), rows=x.rows)
 
 
 def _convolve(
-    stored: StoredLayer, x: Tensor, weight: np.ndarray, bias: Any, groups: int, slides: list[_Slide]
-) -> Tensor:
+    stored: StoredLayer, x: KerasTensor, weight: np.ndarray, bias: Any, groups: int, slides: list[_Slide]
+) -> KerasTensor:
     """`weight` is (*kernel, inputs / groups, outputs)."""
     time, slides = x.time, list(slides)
     if time:
@@ -94,7 +94,7 @@ def _convolve(
     return y.move(lambda index: index, time=time)
 
 
-def convolution(stored: StoredLayer, x: Tensor) -> Tensor:
+def convolution(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     config, x = stored.config, channels_last(stored, x)
     kernel, channels, multiplier = tuple(config.kernel_size), x.size(-1), config.depth_multiplier
     slides = _slides(x, config.padding, config.kernel_size, config.strides, config.dilation_rate or [1] * len(kernel))
@@ -138,7 +138,7 @@ def _transposed(slide: _Slide, extra: int | None) -> _Slide:
     return _Slide(slide.taps, 1, slide.dilation, pads, slide.stride)
 
 
-def pooling(stored: StoredLayer, x: Tensor) -> Tensor:
+def pooling(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     """One axis after the other. The padding counts neither in a maximum nor in a mean."""
     config, x = stored.config, channels_last(stored, x)
     kind: Reduction = "max" if "Max" in stored.kind else "mean"
@@ -162,7 +162,7 @@ def pooling(stored: StoredLayer, x: Tensor) -> Tensor:
     return in_own_layout(stored, x)
 
 
-def global_pooling(stored: StoredLayer, x: Tensor, mask: Any = None) -> Tensor:
+def global_pooling(stored: StoredLayer, x: KerasTensor, mask: Any = None) -> KerasTensor:
     mask = (mask or x.mask) if stored.kind == "GlobalAveragePooling1D" else None  # The others ignore masks.
     x = channels_last(stored, x)
     axes = list(range(1, x.rank - 1))

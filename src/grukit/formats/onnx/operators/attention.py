@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from grukit.formats.onnx.operators import pointwise, products
-from grukit.formats.onnx.symbolic.rules import RULES, Call, rule
+from grukit.formats.onnx.symbolic.rules import RULES, NodeCall, rule
 from grukit.formats.onnx.symbolic.sizes import Axis, FreeAxisError, free_parts
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import Attend
 
 _HIDDEN = -1e4  # A score that is lowered by this much gets no weight.
@@ -25,24 +25,24 @@ class Pairs:
     """A tensor (..., queries, keys): query · key, plus a mask. Without a query it is just the mask."""
 
     # (..., 2, keys): the mask where the key is not after the query, and where it is. The axis of 2 is the queries'.
-    mask: Tensor
+    mask: OnnxTensor
     queries: Axis
-    query: Tensor | None = None  # (..., queries, size)
-    key: Tensor | None = None  # (..., keys, size)
+    query: OnnxTensor | None = None  # (..., queries, size)
+    key: OnnxTensor | None = None  # (..., keys, size)
     normalised: bool = False  # whether the softmax has been taken
 
 
 @rule("Trilu")
-def triangle(b: TensorBuilder, call: Call) -> Tensor:
+def triangle(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, (offset,), upper = call[0], call.integers(1, "k", [0]), bool(call.get("upper", 1))
     x.require_fixed(x.axis(-2), x.axis(-1))
     b.reserve(x.shape[-2:])
     return pointwise.apply(
-        b, "Where", Tensor.of(np.tri(x.shape[-2], x.shape[-1], offset - upper, dtype=bool) != upper), x, _zero(x)
+        b, "Where", OnnxTensor.of(np.tri(x.shape[-2], x.shape[-1], offset - upper, dtype=bool) != upper), x, _zero(x)
     )
 
 
-def over_pairs(b: TensorBuilder, call: Call) -> Any:
+def over_pairs(b: TensorBuilder, call: NodeCall) -> Any:
     """The result of a node that makes or takes pairs, and None for any other."""
     if any(isinstance(each, Pairs) for each in call.inputs):
         return _continued(b, call)
@@ -72,25 +72,25 @@ def _is_time(axis: Axis) -> bool:
     return len(axis) == 1 and bool(free_parts(axis)[0].clock)
 
 
-def _transposed(b: TensorBuilder, x: Tensor) -> Tensor:
+def _transposed(b: TensorBuilder, x: OnnxTensor) -> OnnxTensor:
     return b.permuted(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
-def _by_side(not_after: Any, after: Any) -> Tensor:
-    return Tensor.of([[not_after], [after]])
+def _by_side(not_after: Any, after: Any) -> OnnxTensor:
+    return OnnxTensor.of([[not_after], [after]])
 
 
-def _zero(like: Tensor) -> Tensor:
-    return Tensor.of(np.zeros((), {"f": np.float32, "i": np.int64, "b": bool}[like.kind]))
+def _zero(like: OnnxTensor) -> OnnxTensor:
+    return OnnxTensor.of(np.zeros((), {"f": np.float32, "i": np.int64, "b": bool}[like.kind]))
 
 
-def _scores(b: TensorBuilder, query: Tensor, key: Tensor) -> Pairs:
+def _scores(b: TensorBuilder, query: OnnxTensor, key: OnnxTensor) -> Pairs:
     rank = max(query.rank, key.rank)
-    mask = Tensor.of(np.zeros([1] * rank, np.float32)).with_axis(rank - 1, key.axes[-2])
+    mask = OnnxTensor.of(np.zeros([1] * rank, np.float32)).with_axis(rank - 1, key.axes[-2])
     return Pairs(mask, query.axes[-2], query, key)
 
 
-def _compared_steps(b: TensorBuilder, call: Call) -> Pairs | None:
+def _compared_steps(b: TensorBuilder, call: NodeCall) -> Pairs | None:
     """A mask that compares a range of queries with a range of keys."""
     x, y = (b.unsqueezed(each, range(max(call[0].rank, call[1].rank, 2) - each.rank)) for each in call.inputs)
     if x.axes == y.axes:
@@ -109,7 +109,7 @@ def _compared_steps(b: TensorBuilder, call: Call) -> Pairs | None:
     return Pairs(mask, query.axes[-2])
 
 
-def _mask(b: TensorBuilder, x: Any) -> Tensor:
+def _mask(b: TensorBuilder, x: Any) -> OnnxTensor:
     """An operand as a mask, which must be the same for all queries on each side."""
     if isinstance(x, Pairs):
         return x.mask
@@ -121,7 +121,7 @@ def _mask(b: TensorBuilder, x: Any) -> Tensor:
     return x
 
 
-def _continued(b: TensorBuilder, call: Call) -> Any:
+def _continued(b: TensorBuilder, call: NodeCall) -> Any:
     name = call.operator
     pairs = next(each for each in call.inputs if isinstance(each, Pairs) and (each.query or not _has_scores(call)))
     rank = pairs.mask.rank
@@ -133,7 +133,7 @@ def _continued(b: TensorBuilder, call: Call) -> Any:
     if name == "Softmax" and pairs.query and not pairs.normalised:
         if call.get("axis", -1 if call.opset >= 13 else 1) in (-1, rank - 1):
             return replace(pairs, normalised=True)
-    elif name == "MatMul" and pairs.normalised and pairs is call[0] and isinstance(call[1], Tensor):
+    elif name == "MatMul" and pairs.normalised and pairs is call[0] and isinstance(call[1], OnnxTensor):
         return _attended(b, pairs, call[1])
     elif name == "Einsum" and pairs.normalised and pairs is call[0] and len(call.inputs) == 2:
         left, right, result = products.einsum_labels(replace(call, inputs=[pairs.mask, call[1]]))
@@ -142,8 +142,8 @@ def _continued(b: TensorBuilder, call: Call) -> Any:
             value = products.arranged(b, call[1], right, left[:-2] + left[-1] + size)
             return products.arranged(b, _attended(b, pairs, value), left[:-1] + size, result)
     elif name == "IsNaN" and pairs.normalised:  # Exporters guard against a query that sees no key.
-        return Tensor.of(False)
-    elif name == "Where" and isinstance(call[0], Tensor) and call[0].number == 0 and pairs is call.inputs[2]:
+        return OnnxTensor.of(False)
+    elif name == "Where" and isinstance(call[0], OnnxTensor) and call[0].number == 0 and pairs is call.inputs[2]:
         return pairs
     elif not pairs.normalised and (name in pointwise.FUNCTIONS or name in ("Cast", "CastLike")):
         return _pointwise(b, call, pairs)
@@ -156,19 +156,19 @@ def _continued(b: TensorBuilder, call: Call) -> Any:
     raise FreeAxisError(_REFUSAL)
 
 
-def _has_scores(call: Call) -> bool:
+def _has_scores(call: NodeCall) -> bool:
     return any(isinstance(each, Pairs) and each.query for each in call.inputs)
 
 
-def _blank(b: TensorBuilder, pairs: Pairs, *others: Tensor) -> Tensor:
+def _blank(b: TensorBuilder, pairs: Pairs, *others: OnnxTensor) -> OnnxTensor:
     """Zeros in the shape of the pairs."""
     parts = [x for x in (pairs.mask, pairs.query, pairs.key, *others) if x]
-    heads = [Tensor.of(np.zeros(x.frame.shape[:-2], np.float32), x.axes[:-2]) for x in parts]
+    heads = [OnnxTensor.of(np.zeros(x.frame.shape[:-2], np.float32), x.axes[:-2]) for x in parts]
     total = pointwise.folded(b, lambda *frames: sum(frames), "f", *heads)
-    return Tensor.of(total.frame[..., None, None], (*total.axes, pairs.queries, pairs.mask.axes[-1]))
+    return OnnxTensor.of(total.frame[..., None, None], (*total.axes, pairs.queries, pairs.mask.axes[-1]))
 
 
-def _pointwise(b: TensorBuilder, call: Call, pairs: Pairs) -> Pairs:
+def _pointwise(b: TensorBuilder, call: NodeCall, pairs: Pairs) -> Pairs:
     """It acts on the mask. Scores may be scaled, have a mask added, or be replaced by a number that hides them."""
     name, others = call.operator, [each for each in call.inputs if each is not pairs]
     if any(isinstance(each, Pairs) and (each.query or each.queries != pairs.queries) for each in others):
@@ -176,7 +176,7 @@ def _pointwise(b: TensorBuilder, call: Call, pairs: Pairs) -> Pairs:
     result = replace(pairs, mask=RULES[name](b, replace(call, inputs=[_mask(b, each) for each in call.inputs])))
     if not pairs.query or (len(others) == 1 and (name == "Add" or (name == "Sub" and pairs is call[0]))):
         return result
-    factor = others[-1] if others and isinstance(others[-1], Tensor) else None
+    factor = others[-1] if others and isinstance(others[-1], OnnxTensor) else None
     scales = name == "Mul" or (name == "Div" and pairs is call[0])
     if factor and scales and all(size == 1 for size in factor.shape[-2:]):
         return replace(result, query=pointwise.apply(b, name, pairs.query, factor))
@@ -185,7 +185,7 @@ def _pointwise(b: TensorBuilder, call: Call, pairs: Pairs) -> Pairs:
     raise FreeAxisError(_REFUSAL)
 
 
-def _attended(b: TensorBuilder, pairs: Pairs, value: Tensor) -> Tensor:
+def _attended(b: TensorBuilder, pairs: Pairs, value: OnnxTensor) -> OnnxTensor:
     assert pairs.query and pairs.key
     if value.rank < 2 or value.axes[-2] != pairs.mask.axes[-1] or any(x.axes[-1] for x in (pairs.query, value)):
         raise FreeAxisError(_REFUSAL)
@@ -197,10 +197,10 @@ def _attended(b: TensorBuilder, pairs: Pairs, value: Tensor) -> Tensor:
         for x in (pairs.query, pairs.key, value)
     ]
     result = b.add(Attend(causal), *operands, *bias)
-    return Tensor(b.move(lambda index: index[..., None, :], result), (*blank.axes[:-1], ()))
+    return OnnxTensor(b.move(lambda index: index[..., None, :], result), (*blank.axes[:-1], ()))
 
 
-def _causal_and_bias(b: TensorBuilder, mask: Tensor) -> tuple[bool, list[Any]]:
+def _causal_and_bias(b: TensorBuilder, mask: OnnxTensor) -> tuple[bool, list[Any]]:
     if mask.number is not None and mask.number > _HIDDEN:
         return False, []
     if mask.is_known and mask.frame.shape[-2] == 2:

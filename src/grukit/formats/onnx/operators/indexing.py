@@ -11,19 +11,19 @@ import numpy as np
 from grukit.equations import where
 from grukit.errors import ModelError
 from grukit.formats.onnx.symbolic import along_time
-from grukit.formats.onnx.symbolic.rules import Call, rule
+from grukit.formats.onnx.symbolic.rules import NodeCall, rule
 from grukit.formats.onnx.symbolic.sizes import BATCH, Free, FreeAxisError, Size
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import Embedding, Reverse, Window
 
 
 @rule("Concat")
-def concat(b: TensorBuilder, call: Call) -> Tensor:
+def concat(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     axis = call[0].axis(call.get("axis"))
     return concatenated(b, [x for x in call.inputs if x.frame.shape[axis]] or [call[0]], axis)
 
 
-def concatenated(b: TensorBuilder, parts: list[Tensor], axis: int) -> Tensor:
+def concatenated(b: TensorBuilder, parts: list[OnnxTensor], axis: int) -> OnnxTensor:
     if len(parts) == 1:
         return parts[0]
     if any(x.axes[axis] for x in parts):
@@ -35,7 +35,7 @@ def concatenated(b: TensorBuilder, parts: list[Tensor], axis: int) -> Tensor:
     return b.moved(lambda *frames: np.concatenate(frames, axis), b.aligned(parts)[1], *parts)
 
 
-def _padded_by_parts(b: TensorBuilder, parts: list[Tensor], axis: int) -> Tensor:
+def _padded_by_parts(b: TensorBuilder, parts: list[OnnxTensor], axis: int) -> OnnxTensor:
     """Frames of one number that are joined to a sequence are padding."""
     place = next(index for index, x in enumerate(parts) if x.axes[axis])
     fills = {None if x.axes[axis] else x.number for x in parts[:place] + parts[place + 1 :]}
@@ -46,7 +46,7 @@ def _padded_by_parts(b: TensorBuilder, parts: list[Tensor], axis: int) -> Tensor
 
 
 @rule("Pad")
-def pad(b: TensorBuilder, call: Call) -> Tensor:
+def pad(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, pads, mode = call[0], call.integers(1, "pads"), call.get("mode", "constant")
     axes, fill = call.integers(3, "axes", range(x.rank)), np.asarray(call.known(2, "value", 0)).item()
     if mode not in ("constant", "reflect", "edge", "wrap"):
@@ -57,8 +57,8 @@ def pad(b: TensorBuilder, call: Call) -> Tensor:
 
 
 def padded(
-    b: TensorBuilder, x: Tensor, axis: int, before: int, after: int, fill: Any, mode: Any = "constant"
-) -> Tensor:
+    b: TensorBuilder, x: OnnxTensor, axis: int, before: int, after: int, fill: Any, mode: Any = "constant"
+) -> OnnxTensor:
     """Negative counts crop."""
     if not before and not after:
         return x
@@ -78,17 +78,17 @@ def padded(
         return np.concatenate([frame, np.broadcast_to(value, edge)], axis).take(places, axis)
 
     if not fill and not x.is_known:
-        return Tensor(b.move(filled, b.value(x)), x.axes, x.kind)
+        return OnnxTensor(b.move(filled, b.value(x)), x.axes, x.kind)
     return b.moved(
         filled,
         x.axes,
         x,
-        Tensor.of(np.array(fill, x.frame.dtype if x.is_known and math.isfinite(fill) else np.float32)),
+        OnnxTensor.of(np.array(fill, x.frame.dtype if x.is_known and math.isfinite(fill) else np.float32)),
     )
 
 
 @rule("Slice")
-def slice_(b: TensorBuilder, call: Call) -> Tensor:
+def slice_(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, starts, ends = call[0], call.sizes(1, "starts"), call.sizes(2, "ends")
     axes, steps = call.integers(3, "axes", range(len(starts))), call.integers(4, "steps", [1] * len(starts))
     for axis, start, stop, step in zip(axes, starts, ends, steps, strict=True):
@@ -96,7 +96,7 @@ def slice_(b: TensorBuilder, call: Call) -> Tensor:
     return x
 
 
-def sliced(b: TensorBuilder, x: Tensor, axis: int, start: Any, stop: Any, step: int = 1) -> Tensor:
+def sliced(b: TensorBuilder, x: OnnxTensor, axis: int, start: Any, stop: Any, step: int = 1) -> OnnxTensor:
     to_the_end = stop == x.shape[axis] or (not isinstance(stop, Size) and stop >= 2**31 - 1)
     if start == 0 and step == 1 and to_the_end:
         return x
@@ -106,12 +106,12 @@ def sliced(b: TensorBuilder, x: Tensor, axis: int, start: Any, stop: Any, step: 
         raise FreeAxisError("it takes a part of free size from an axis of fixed size, such as a table of positions")
     part = (*[slice(None)] * axis, slice(max(start, -x.shape[axis]), stop, step))
     if not (blank := np.broadcast_to(np.float32(0), x.frame.shape)[part]).size:
-        return Tensor.of(x.frame[part] if x.is_known else blank, x.axes, x.kind)
+        return OnnxTensor.of(x.frame[part] if x.is_known else blank, x.axes, x.kind)
     return b.moved(lambda frame: frame[part], x.axes, x)
 
 
 @rule("Split")
-def split(b: TensorBuilder, call: Call) -> list[Tensor]:
+def split(b: TensorBuilder, call: NodeCall) -> list[OnnxTensor]:
     x, axis, count = call[0], call[0].axis(call.get("axis", 0)), len(call.outputs)
     sizes = call.sizes(1, "split")
     if sizes is None:
@@ -124,7 +124,7 @@ def split(b: TensorBuilder, call: Call) -> list[Tensor]:
 
 
 @rule("Gather")
-def gather(b: TensorBuilder, call: Call) -> Tensor:
+def gather(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, index, axis = call[0], call[1], call[0].axis(call.get("axis", 0))
     axes = (*x.axes[:axis], *index.axes, *x.axes[axis + 1 :])
     if index.row_slope:
@@ -135,17 +135,17 @@ def gather(b: TensorBuilder, call: Call) -> Tensor:
         raise FreeAxisError("it looks each time step up in a table of fixed size")
     if not index.is_known and x.is_stored and axis == 0:
         rows = b.add(Embedding(call.weights(0, "table").reshape(len(x.frame), -1)), _without_free_axes(b, index))
-        return Tensor(b.reshape(rows, (*index.frame.shape, *x.shape[1:])), axes)
+        return OnnxTensor(b.reshape(rows, (*index.frame.shape, *x.shape[1:])), axes)
     places = np.reshape(np.array(call.integers(1, "indices"), np.int64), index.frame.shape)
     b.reserve([places.size, math.prod(x.frame.shape) // max(x.shape[axis], 1)])
     return b.moved(lambda frame: frame.take(places, axis), axes, x)
 
 
-def _without_free_axes(b: TensorBuilder, x: Tensor) -> Any:
+def _without_free_axes(b: TensorBuilder, x: OnnxTensor) -> Any:
     return b.reshape(b.value(x), [size for size in x.frame.shape if size != 1])
 
 
-def _gathered_along_time(b: TensorBuilder, x: Tensor, axis: int, index: Tensor) -> Tensor:
+def _gathered_along_time(b: TensorBuilder, x: OnnxTensor, axis: int, index: OnnxTensor) -> OnnxTensor:
     axes = (*x.axes[:axis], *index.axes, *x.axes[axis + 1 :])
     if index.slope > 0 and index.frame.dtype != object and index.frame.min() >= 0:  # windows, as `unfold` makes
         assert x.clock and index.clock
@@ -162,7 +162,7 @@ def _gathered_along_time(b: TensorBuilder, x: Tensor, axis: int, index: Tensor) 
     return b.moved(lambda frame: frame.take(np.arange(len(places)).reshape(index.frame.shape), axis), axes, frames)
 
 
-def _gathered_by_row(b: TensorBuilder, x: Tensor, axis: int, index: Tensor) -> Tensor:
+def _gathered_by_row(b: TensorBuilder, x: OnnxTensor, axis: int, index: OnnxTensor) -> OnnxTensor:
     """`x[arange(batch), steps]`, for which exporters merge batch and time."""
     if x.axes[axis] != (BATCH, Free(x.clock)) or index.axes != ((BATCH,),) or index.row_slope != Free(x.clock).size:
         raise FreeAxisError("it mixes the rows of a batch")
@@ -171,24 +171,24 @@ def _gathered_by_row(b: TensorBuilder, x: Tensor, axis: int, index: Tensor) -> T
 
 
 @rule("GatherElements")
-def gather_elements(b: TensorBuilder, call: Call) -> Tensor:
+def gather_elements(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, index, axis = call[0], call[1], call[0].axis(call.get("axis", 0))
     for other in set(range(x.rank)) - {axis}:
         x = sliced(b, x, other, 0, index.shape[other])
     if x.is_time(axis):
         index.require_fixed(axis)
-        length = Tensor.of(np.array(x.shape[axis], object))
+        length = OnnxTensor.of(np.array(x.shape[axis], object))
         return along_time.frames_at(b, x, axis, _from_start(b, index, length))
     if not index.is_known or index.frame.dtype == object:
         raise ModelError("its indices depend on the model's input, where stored values are needed")
     return b.moved(lambda frame: np.take_along_axis(frame, index.frame, axis), index.axes, x)
 
 
-def _from_start(b: TensorBuilder, index: Tensor, length: Tensor) -> Tensor:
+def _from_start(b: TensorBuilder, index: OnnxTensor, length: OnnxTensor) -> OnnxTensor:
     return b.combined(lambda place, size: where(place < 0, place + size, place), index, length, kind="i")
 
 
-def _coordinates(call: Call) -> tuple[np.ndarray, ...]:
+def _coordinates(call: NodeCall) -> tuple[np.ndarray, ...]:
     """The indices of GatherND or ScatterND, as NumPy takes them."""
     if call[1].slope or call[1].row_slope or (any(call[1].axes) and any(call[0].axes)):
         raise FreeAxisError("its indices run along an axis of free size")
@@ -198,7 +198,7 @@ def _coordinates(call: Call) -> tuple[np.ndarray, ...]:
 
 
 @rule("GatherND")
-def gather_nd(b: TensorBuilder, call: Call) -> Tensor:
+def gather_nd(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     if call.get("batch_dims"):
         raise ModelError("its batch_dims is not 0")
     x, places = call[0], _coordinates(call)
@@ -207,7 +207,7 @@ def gather_nd(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule("ScatterND")
-def scatter_nd(b: TensorBuilder, call: Call) -> Tensor:
+def scatter_nd(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     if call.get("reduction", "none") != "none":
         raise ModelError("its reduction is not 'none'")
     x, places = call[0], _coordinates(call)
@@ -217,7 +217,7 @@ def scatter_nd(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule("ScatterElements")
-def scatter_elements(b: TensorBuilder, call: Call) -> Tensor:
+def scatter_elements(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, index, axis = call[0], call[1], call[0].axis(call.get("axis", 0))
     if call.get("reduction", "none") != "none":
         raise ModelError("its reduction is not 'none'")
@@ -238,13 +238,13 @@ def _scattered(places: tuple[np.ndarray, ...], frame: np.ndarray, updates: np.nd
 
 
 @rule("OneHot")
-def one_hot(b: TensorBuilder, call: Call) -> Tensor:
+def one_hot(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     index, depth, (off, on) = b.unsqueezed(call[0], [-1]), int(call.known(1, "depth").item()), call.known(2, "values")
     b.reserve([*index.frame.shape, depth])
     if index.kind != "i":
         raise ModelError("its indices must be whole numbers")
-    index = _from_start(b, index, Tensor.of(depth)) if call.opset >= 11 else index
-    operands = index, Tensor.of(np.arange(depth)), Tensor.of(on), Tensor.of(off)
+    index = _from_start(b, index, OnnxTensor.of(depth)) if call.opset >= 11 else index
+    operands = index, OnnxTensor.of(np.arange(depth)), OnnxTensor.of(on), OnnxTensor.of(off)
     hot = b.combined(lambda i, place, yes, no: where(abs(i - place) < 0.5, yes, no), *operands, kind=call[2].kind)
     order = list(range(hot.rank - 1))
     order.insert(hot.axis(call.get("axis", -1)), hot.rank - 1)
@@ -252,7 +252,7 @@ def one_hot(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule("ReverseSequence")
-def reverse_sequence(b: TensorBuilder, call: Call) -> Tensor:
+def reverse_sequence(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, axis, lengths = call[0], call[0].axis(call.get("time_axis", 0)), call[1]
     if not lengths.is_known or any(each != x.shape[axis] for each in lengths.frame.flat):
         raise ModelError("it reverses only a part of each row")

@@ -13,15 +13,15 @@ from onnx import TensorProto, helper
 from grukit.equations import Node, cos, elu, exp, log, maximum, minimum, sigmoid, sin, sqrt, tanh, where
 from grukit.equations.functions import normal_cdf
 from grukit.errors import ModelError
-from grukit.formats.onnx.symbolic.rules import Call, rule
+from grukit.formats.onnx.symbolic.rules import NodeCall, rule
 from grukit.formats.onnx.symbolic.sizes import FreeAxisError, Size, computed
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
-from grukit.graph import Activation, Linear, Value
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
+from grukit.graph import Activation, GraphValue, Linear
 from grukit.graph.activations import OVER_FEATURES
 from grukit.graph.onnx.activation_operators import OPERATORS
 
 
-class Function(NamedTuple):
+class PointwiseRule(NamedTuple):
     on_arrays: Callable[..., Any]
     as_equations: Callable[..., Any] | None = None  # without them, it is computed on stored values only
     kind: str | None = None  # of its result, if that is not the kind of its last operand
@@ -38,52 +38,52 @@ def _divide(a: Any, b: Any) -> Any:
 
 
 FUNCTIONS = {
-    "Add": Function(np.add, operator.add),
-    "Sub": Function(np.subtract, operator.sub),
-    "Mul": Function(np.multiply, operator.mul),
-    "Div": Function(_divide, operator.truediv),
-    "Max": Function(np.maximum, maximum),
-    "Min": Function(np.minimum, minimum),
-    "Neg": Function(np.negative, operator.neg),
-    "Abs": Function(np.abs, abs),
-    "Sign": Function(np.sign, lambda a: (a > 0) - (a < 0)),
-    "Reciprocal": Function(np.reciprocal, lambda a: 1 / a),
-    "Sqrt": Function(np.sqrt, sqrt),
-    "Exp": Function(np.exp, exp),
-    "Log": Function(np.log, log),
-    "Tanh": Function(np.tanh, tanh),
-    "Sigmoid": Function(lambda a: np.exp(-np.logaddexp(0, -a)), sigmoid),
-    "Erf": Function(np.vectorize(math.erf, otypes=[np.float32]), lambda a: 2 * normal_cdf(a * math.sqrt(2)) - 1),
-    "PRelu": Function(lambda a, slope: np.where(a < 0, a * slope, a), lambda a, slope: where(a < 0, a * slope, a)),
-    "Equal": Function(np.equal, _equal, "b"),
-    "Less": Function(np.less, operator.lt, "b"),
-    "LessOrEqual": Function(np.less_equal, operator.le, "b"),
-    "Greater": Function(np.greater, operator.gt, "b"),
-    "GreaterOrEqual": Function(np.greater_equal, operator.ge, "b"),
-    "IsNaN": Function(np.isnan, lambda a: 1 - (a <= a), "b"),
-    "Not": Function(np.logical_not, lambda a: 1 - a),
-    "And": Function(np.logical_and, operator.mul),
-    "Or": Function(np.logical_or, maximum),
-    "Xor": Function(np.logical_xor, lambda a, b: abs(a - b)),
-    "Where": Function(np.where, where),
-    "Floor": Function(np.floor),
-    "Ceil": Function(np.ceil),
-    "Round": Function(np.round),
-    "Sin": Function(np.sin, sin),
-    "Cos": Function(np.cos, cos),
+    "Add": PointwiseRule(np.add, operator.add),
+    "Sub": PointwiseRule(np.subtract, operator.sub),
+    "Mul": PointwiseRule(np.multiply, operator.mul),
+    "Div": PointwiseRule(_divide, operator.truediv),
+    "Max": PointwiseRule(np.maximum, maximum),
+    "Min": PointwiseRule(np.minimum, minimum),
+    "Neg": PointwiseRule(np.negative, operator.neg),
+    "Abs": PointwiseRule(np.abs, abs),
+    "Sign": PointwiseRule(np.sign, lambda a: (a > 0) - (a < 0)),
+    "Reciprocal": PointwiseRule(np.reciprocal, lambda a: 1 / a),
+    "Sqrt": PointwiseRule(np.sqrt, sqrt),
+    "Exp": PointwiseRule(np.exp, exp),
+    "Log": PointwiseRule(np.log, log),
+    "Tanh": PointwiseRule(np.tanh, tanh),
+    "Sigmoid": PointwiseRule(lambda a: np.exp(-np.logaddexp(0, -a)), sigmoid),
+    "Erf": PointwiseRule(np.vectorize(math.erf, otypes=[np.float32]), lambda a: 2 * normal_cdf(a * math.sqrt(2)) - 1),
+    "PRelu": PointwiseRule(lambda a, slope: np.where(a < 0, a * slope, a), lambda a, slope: where(a < 0, a * slope, a)),
+    "Equal": PointwiseRule(np.equal, _equal, "b"),
+    "Less": PointwiseRule(np.less, operator.lt, "b"),
+    "LessOrEqual": PointwiseRule(np.less_equal, operator.le, "b"),
+    "Greater": PointwiseRule(np.greater, operator.gt, "b"),
+    "GreaterOrEqual": PointwiseRule(np.greater_equal, operator.ge, "b"),
+    "IsNaN": PointwiseRule(np.isnan, lambda a: 1 - (a <= a), "b"),
+    "Not": PointwiseRule(np.logical_not, lambda a: 1 - a),
+    "And": PointwiseRule(np.logical_and, operator.mul),
+    "Or": PointwiseRule(np.logical_or, maximum),
+    "Xor": PointwiseRule(np.logical_xor, lambda a, b: abs(a - b)),
+    "Where": PointwiseRule(np.where, where),
+    "Floor": PointwiseRule(np.floor),
+    "Ceil": PointwiseRule(np.ceil),
+    "Round": PointwiseRule(np.round),
+    "Sin": PointwiseRule(np.sin, sin),
+    "Cos": PointwiseRule(np.cos, cos),
 }
 STORED_ONLY = {"Round"}  # Unlike Floor and Ceil, it has no use in the arithmetic of shapes.
 _CHOOSING = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Max", "Min")
 
 
 @rule(*FUNCTIONS)
-def function(b: TensorBuilder, call: Call) -> Tensor:
+def function(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     if call.operator in ("Max", "Min"):
         return reduce(partial(apply, b, call.operator), call.inputs)
     return apply(b, call.operator, *call.inputs)
 
 
-def apply(b: TensorBuilder, name: str, *operands: Tensor) -> Tensor:
+def apply(b: TensorBuilder, name: str, *operands: OnnxTensor) -> OnnxTensor:
     on_arrays, as_equations, kind = FUNCTIONS[name]
     kind = kind or operands[-1].kind
     if all(x.is_known for x in operands):
@@ -94,7 +94,7 @@ def apply(b: TensorBuilder, name: str, *operands: Tensor) -> Tensor:
         raise ModelError("it is supported on stored values only" + " and on floats" * (name == "Div"))
     if name in ("Tanh", "Sigmoid"):
         return b.on_features(Activation(name.lower()), operands[0])
-    shortcuts: tuple[Tensor | None, ...] = (
+    shortcuts: tuple[OnnxTensor | None, ...] = (
         (_on_range(b, name, *operands), _as_layer(b, name, *operands)) if len(operands) == 2 else ()
     )
     if name == "Where" and (choice := operands[0].number) is not None:
@@ -102,18 +102,18 @@ def apply(b: TensorBuilder, name: str, *operands: Tensor) -> Tensor:
     return next(filter(None, shortcuts), None) or b.combined(as_equations, *operands, kind=kind)
 
 
-def folded(b: TensorBuilder, on_arrays: Callable[..., Any], kind: str, *operands: Tensor) -> Tensor:
+def folded(b: TensorBuilder, on_arrays: Callable[..., Any], kind: str, *operands: OnnxTensor) -> OnnxTensor:
     ranked, axes = b.aligned(operands)
     frames = [x.frame for x in ranked]
     shape = np.broadcast_shapes(*(each.shape for each in frames))
     if any(each.dtype == object for each in frames):
         b.reserve([*shape, 4096])
-        return Tensor.of(np.frompyfunc(partial(computed, on_arrays), len(frames), 1)(*frames), axes, kind)
+        return OnnxTensor.of(np.frompyfunc(partial(computed, on_arrays), len(frames), 1)(*frames), axes, kind)
     b.reserve(shape)
-    return Tensor.of(on_arrays(*frames), axes, kind)
+    return OnnxTensor.of(on_arrays(*frames), axes, kind)
 
 
-def _check_decidable(name: str, *operands: Tensor) -> None:
+def _check_decidable(name: str, *operands: OnnxTensor) -> None:
     """A free size is positive, and is never squeezed away. Nothing else is known of it."""
     for pair in np.broadcast(*(x.frame for x in operands)):
         numbers = [each for each in pair if not isinstance(each, Size)]
@@ -121,14 +121,14 @@ def _check_decidable(name: str, *operands: Tensor) -> None:
             raise FreeAxisError(f"it compares a free size with {numbers[0]}")
 
 
-def _broadcast(b: TensorBuilder, x: Tensor, *others: Tensor) -> Tensor:
+def _broadcast(b: TensorBuilder, x: OnnxTensor, *others: OnnxTensor) -> OnnxTensor:
     ranked, axes = b.aligned([x, *others])
     shape = np.broadcast_shapes(*(each.frame.shape for each in ranked))
     b.reserve(shape)
     return b.moved(lambda frame: np.broadcast_to(frame, shape), axes, ranked[0])
 
 
-def _on_range(b: TensorBuilder, name: str, x: Tensor, y: Tensor) -> Tensor | None:
+def _on_range(b: TensorBuilder, name: str, x: OnnxTensor, y: OnnxTensor) -> OnnxTensor | None:
     """Arithmetic after which a range of steps or of rows is still one, so that it can serve as an index."""
     if name in ("Add", "Mul") and not (x.slope or x.row_slope):
         x, y = y, x
@@ -140,16 +140,16 @@ def _on_range(b: TensorBuilder, name: str, x: Tensor, y: Tensor) -> Tensor | Non
         return replace(apply(b, name, start, y), slope=x.slope * factor, row_slope=x.row_slope * factor)
     within = name == "Less" and x.slope == 1 and start.number == 0 and alone
     if within and any(axis and size == y.frame.item() for axis, size in zip(x.axes, x.shape, strict=True)):
-        return _broadcast(b, Tensor.of(True), start, y)
+        return _broadcast(b, OnnxTensor.of(True), start, y)
     if name == "Mul" and x.kind == "i" and (zero := next((each for each in (x, y) if each.number == 0), None)):
         return _broadcast(b, zero, x, y)  # Exporters do this to keep an input that nothing needs.
     return None
 
 
-def _as_layer(b: TensorBuilder, name: str, *operands: Tensor) -> Tensor | None:
+def _as_layer(b: TensorBuilder, name: str, *operands: OnnxTensor) -> OnnxTensor | None:
     """The layers that ONNX spells with two operators: a product with its bias, and x · sigmoid(x)."""
     for x, y in (operands, operands[::-1]):
-        if name not in ("Add", "Mul") or not isinstance(x.frame, Value) or not 0 < x.rank >= y.rank or x.row_slope:
+        if name not in ("Add", "Mul") or not isinstance(x.frame, GraphValue) or not 0 < x.rank >= y.rank or x.row_slope:
             continue
         made, sources = b.producers.get(b.compact(x).number, (None, ()))
         if name == "Add" and isinstance(made, Linear) and y.is_stored and not x.axes[-1]:
@@ -157,36 +157,36 @@ def _as_layer(b: TensorBuilder, name: str, *operands: Tensor) -> Tensor | None:
                 continue
             bias = np.resize(y.frame, made.output_size) + (0 if made.bias is None else made.bias)
             return replace(x, frame=b.reshape(b.add(Linear(made.weight, bias), *sources), x.frame.shape))
-        gates = name == "Mul" and made == Activation("sigmoid") and isinstance(y.frame, Value) and not y.row_slope
+        gates = name == "Mul" and made == Activation("sigmoid") and isinstance(y.frame, GraphValue) and not y.row_slope
         if gates and (x.axes, x.frame.shape, sources) == (y.axes, y.frame.shape, (b.compact(y),)):
             return b.on_features(Activation("silu"), y)
     return None
 
 
 @rule("Sum", "Mean")
-def total(b: TensorBuilder, call: Call) -> Tensor:
+def total(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     result = reduce(partial(apply, b, "Add"), call.inputs)
     return apply(b, "Div", result, number(len(call.inputs))) if call.operator == "Mean" else result
 
 
-def number(value: float) -> Tensor:
-    return Tensor.of(np.float32(value))
+def number(value: float) -> OnnxTensor:
+    return OnnxTensor.of(np.float32(value))
 
 
 @rule("Mod")
-def modulo(b: TensorBuilder, call: Call) -> Tensor:
+def modulo(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     if not (call[0].is_known and call[1].is_known):
         raise ModelError("it is supported on stored values only")
     return folded(b, np.fmod if call.get("fmod") else np.mod, call[0].kind, *call.inputs)
 
 
 @rule("Pow")
-def power(b: TensorBuilder, call: Call) -> Tensor:
+def power(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, y = call.inputs
     if x.is_known and y.is_known:
         return folded(b, lambda a, p: np.float_power(a, p).astype(np.asarray(a).dtype), x.kind, x, y)
     if x.is_stored and x.kind == "f" and (x.frame > 0).all():
-        return b.combined(lambda logarithm, p: exp(logarithm * p), Tensor.of(np.log(x.frame)), y)
+        return b.combined(lambda logarithm, p: exp(logarithm * p), OnnxTensor.of(np.log(x.frame)), y)
     if (exponent := y.number) is None or not math.isfinite(exponent) or (x.kind == "i" and exponent not in range(17)):
         raise ModelError("it needs one stored exponent, or a stored base above zero")
 
@@ -204,7 +204,7 @@ def power(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule("Clip")
-def clip(b: TensorBuilder, call: Call) -> Tensor:
+def clip(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, bounds = call[0], {index: call[index] for index in (1, 2) if call.has(index)}
     bounds |= {index: number(call.get(name)) for index, name in ((1, "min"), (2, "max")) if name in call.attributes}
     low, high = (bounds.get(index, number(sign * np.inf)).number for index, sign in ((1, -1), (2, 1)))
@@ -216,7 +216,7 @@ def clip(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule(*{each.name for name, each in OPERATORS.items() if name not in OVER_FEATURES} - {*FUNCTIONS, "Identity", "Selu"})
-def activation(b: TensorBuilder, call: Call) -> Tensor:
+def activation(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     given: dict[str, Any] = {"approximate": "none"} | call.attributes
     for name, each in OPERATORS.items():
         if each.name == call.operator and each.fixed.items() <= given.items():
@@ -226,7 +226,7 @@ def activation(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule("Selu")
-def selu(b: TensorBuilder, call: Call) -> Tensor:
+def selu(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     alpha, gamma = call.get("alpha", 1.6732632), call.get("gamma", 1.050701)
     if np.allclose([alpha, gamma], [1.6732632, 1.050701], rtol=1e-6, atol=0):
         return b.on_features(Activation("selu"), call[0])
@@ -234,23 +234,23 @@ def selu(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule("Celu")
-def celu(b: TensorBuilder, call: Call) -> Tensor:
+def celu(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     alpha = call.get("alpha", 1.0)
     return b.combined(lambda a: where(a > 0, a, alpha * (exp(minimum(a, 0) / alpha) - 1)), call[0])
 
 
 @rule("ThresholdedRelu")
-def thresholded_relu(b: TensorBuilder, call: Call) -> Tensor:
+def thresholded_relu(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     return b.combined(lambda a: where(a > call.get("alpha", 1.0), a, 0), call[0])
 
 
 @rule("Swish")
-def swish(b: TensorBuilder, call: Call) -> Tensor:
+def swish(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     return b.combined(lambda a: a * sigmoid(call.get("alpha", 1.0) * a), call[0])
 
 
 @rule("Cast", "CastLike")
-def cast(b: TensorBuilder, call: Call) -> Tensor:
+def cast(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, to = call[0], call.get("to")
     if call.operator == "CastLike":
         to = {"f": TensorProto.FLOAT, "i": TensorProto.INT64, "b": TensorProto.BOOL}[call[1].kind]
@@ -271,10 +271,10 @@ def cast(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule("DequantizeLinear")
-def dequantize(b: TensorBuilder, call: Call) -> Tensor:
+def dequantize(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     if not call[0].is_stored or call.get("block_size"):
         raise ModelError("only stored weights are read, without blocks: use the model as it was before quantisation")
     x, scale, zero = call[0].frame, call.weights(1, "scale"), np.asarray(call.known(2, "zero_point", 0))
     trailing = x.ndim - 1 - call[0].axis(call.get("axis", 1)) if scale.size > 1 else 0
     scale, zero = (each.reshape(each.shape + (1,) * trailing) for each in (scale, zero))
-    return Tensor.of(((x.astype(np.float64) - zero) * scale).astype(np.float32).reshape(x.shape))
+    return OnnxTensor.of(((x.astype(np.float64) - zero) * scale).astype(np.float32).reshape(x.shape))

@@ -9,8 +9,8 @@ import numpy as np
 from grukit.errors import ModelError
 from grukit.formats.onnx.operators.pointwise import apply, number
 from grukit.formats.onnx.operators.reductions import reduced
-from grukit.formats.onnx.symbolic.rules import Call, rule
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.formats.onnx.symbolic.rules import NodeCall, rule
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import Convolution, Linear
 
 _LEADING = "αβγδεζηθικλμ"  # for the axes that broadcast; no equation has these letters
@@ -24,23 +24,23 @@ def matmul_labels(left: int, right: int) -> tuple[str, str, str]:
 
 
 @rule("MatMul")
-def matmul(b: TensorBuilder, call: Call) -> Tensor:
+def matmul(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     left, right, result = matmul_labels(call[0].rank, call[1].rank)
     return contracted(b, call[0], left, call[1], right, result)
 
 
 @rule("Gemm")
-def gemm(b: TensorBuilder, call: Call) -> Tensor:
+def gemm(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     left, right = "km" if call.get("transA") else "mk", "nk" if call.get("transB") else "kn"
     result = contracted(b, call[0], left, _scaled(b, call[1], call.get("alpha", 1)), right, "mn")
     return apply(b, "Add", result, _scaled(b, call[2], call.get("beta", 1))) if call.has(2) else result
 
 
-def _scaled(b: TensorBuilder, x: Tensor, factor: float) -> Tensor:
+def _scaled(b: TensorBuilder, x: OnnxTensor, factor: float) -> OnnxTensor:
     return x if factor == 1 else apply(b, "Mul", x, number(factor))
 
 
-def einsum_labels(call: Call) -> list[str]:
+def einsum_labels(call: NodeCall) -> list[str]:
     """Of each operand, and of the result."""
     equation = call.get("equation").replace(" ", "")
     given, arrow, result = equation.partition("->")
@@ -56,7 +56,7 @@ def einsum_labels(call: Call) -> list[str]:
 
 
 @rule("Einsum")
-def einsum(b: TensorBuilder, call: Call) -> Tensor:
+def einsum(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     *terms, result = einsum_labels(call)
     x, labels = call[0], terms[0]
     if len(terms) == 1:
@@ -69,13 +69,13 @@ def einsum(b: TensorBuilder, call: Call) -> Tensor:
     return x
 
 
-def arranged(b: TensorBuilder, x: Tensor, labels: str, order: str) -> Tensor:
+def arranged(b: TensorBuilder, x: OnnxTensor, labels: str, order: str) -> OnnxTensor:
     """With an axis for each letter of `order`."""
     x = b.permuted(x, [labels.index(each) for each in order if each in labels])
     return b.unsqueezed(x, [axis for axis, each in enumerate(order) if each not in labels])
 
 
-def contracted(b: TensorBuilder, x: Tensor, left: str, y: Tensor, right: str, result: str) -> Tensor:
+def contracted(b: TensorBuilder, x: OnnxTensor, left: str, y: OnnxTensor, right: str, result: str) -> OnnxTensor:
     distinct = all(len(set(each)) == len(each) for each in (left, right, result))
     if not distinct or (len(left), len(right)) != (x.rank, y.rank) or set(result) - set(left + right):
         raise ModelError(f"its operands of {x.rank} and {y.rank} axes do not suit it, or it takes a diagonal")
@@ -85,7 +85,7 @@ def contracted(b: TensorBuilder, x: Tensor, left: str, y: Tensor, right: str, re
     if x.is_stored and y.is_stored:
         b.reserve(np.broadcast_shapes(x.shape, y.shape)[: len(result)])
         every = list(range(len(order)))
-        return Tensor.of(np.einsum(x.frame, every, y.frame, every, every[: len(result)], optimize=True))
+        return OnnxTensor.of(np.einsum(x.frame, every, y.frame, every, every[: len(result)], optimize=True))
     x, y = (y, x) if x.is_stored else (x, y)
     shared = [axis for axis, each in enumerate(order) if each in left and each in right]
     if any(x.shape[axis] != y.shape[axis] for axis in shared if axis in axes):
@@ -97,7 +97,7 @@ def contracted(b: TensorBuilder, x: Tensor, left: str, y: Tensor, right: str, re
     return b.squeezed(reduced(b, apply(b, "Mul", x, y), "sum", axes), axes)
 
 
-def _with_weights(b: TensorBuilder, x: Tensor, weights: np.ndarray, rank: int) -> Tensor:
+def _with_weights(b: TensorBuilder, x: OnnxTensor, weights: np.ndarray, rank: int) -> OnnxTensor:
     """A linear layer, in groups if the weights vary along an axis of x. The axes from `rank` on are summed."""
     shape, summed = x.frame.shape, list(range(rank, x.rank))
     rows = [axis for axis in range(rank) if weights.shape[axis] == 1]
@@ -109,4 +109,4 @@ def _with_weights(b: TensorBuilder, x: Tensor, weights: np.ndarray, rank: int) -
     features = b.move(lambda index: index.transpose(order + summed).reshape(*leading, -1), b.value(x))
     product = b.add(Linear(matrix) if count == 1 else Convolution(matrix, groups=count), features)
     sizes = [max(shape[axis], weights.shape[axis]) for axis in order]
-    return Tensor(b.move(lambda index: index.reshape(sizes).transpose(np.argsort(order)), product), x.axes[:rank])
+    return OnnxTensor(b.move(lambda index: index.reshape(sizes).transpose(np.argsort(order)), product), x.axes[:rank])

@@ -10,14 +10,14 @@ import numpy as np
 from grukit.equations import where
 from grukit.errors import ModelError
 from grukit.formats.onnx.operators import recurrent_nodes
-from grukit.formats.onnx.symbolic.rules import Call, rule
+from grukit.formats.onnx.symbolic.rules import NodeCall, rule
 from grukit.formats.onnx.symbolic.sizes import FreeAxisError
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
-from grukit.graph import RecurrentStack, Scan, Value
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
+from grukit.graph import GraphValue, RecurrentStack, Scan
 
 
 @rule(*recurrent_nodes.GATES)
-def recurrent(b: TensorBuilder, call: Call) -> list[Tensor]:
+def recurrent(b: TensorBuilder, call: NodeCall) -> list[OnnxTensor]:
     given = {role: index for index, role in enumerate(recurrent_nodes.INPUTS) if call.has(index)}
     arrays = {role: call.known(given[role], role) for role in "WRBP" if role in given}
     stack = recurrent_nodes.stack_of(call.operator, call.attributes, arrays)
@@ -36,15 +36,19 @@ def recurrent(b: TensorBuilder, call: Call) -> list[Tensor]:
 
 
 @rule("grukit.Stack")
-def traced_stack(b: TensorBuilder, call: Call) -> list[Tensor]:
+def traced_stack(b: TensorBuilder, call: NodeCall) -> list[OnnxTensor]:
     """A layer in a module that is being saved. No file can hold this node, since its attribute is an object."""
     lengths = call[1] if call.has(1) else None
     return scanned(b, call.get("stack"), call[0], lengths, call.inputs[2:])
 
 
 def scanned(
-    b: TensorBuilder, stack: RecurrentStack, x: Tensor, lengths: Tensor | None, states: Sequence[Tensor | None]
-) -> list[Tensor]:
+    b: TensorBuilder,
+    stack: RecurrentStack,
+    x: OnnxTensor,
+    lengths: OnnxTensor | None,
+    states: Sequence[OnnxTensor | None],
+) -> list[OnnxTensor]:
     """The output, (steps, rows, features) like x, and the final states, (layers × directions, rows, size).
 
     A cell's several inputs lie side by side in x.
@@ -53,7 +57,7 @@ def scanned(
     x.require_fixed(2)
     leading = (*[rows] * (rows > 1), *[steps] * (not along_time))
 
-    def stepped(each: Tensor, *features: int) -> Value:
+    def stepped(each: OnnxTensor, *features: int) -> GraphValue:
         spread = (steps, rows, *(features or [1]))
         return b.move(lambda i: np.broadcast_to(i, spread).swapaxes(0, 1).reshape((*leading, *features)), b.value(each))
 
@@ -66,13 +70,13 @@ def scanned(
     stack, starts = _starts(b, stack, x, states)
     operands += [b.move(lambda index: index.swapaxes(0, 1)[slice(None) if rows > 1 else 0], each) for each in starts]
     output, *finals = b.results(Scan(stack, along_time, bool(valid), bool(starts)), *operands)
-    y = Tensor(b.move(lambda index: index.reshape(rows, steps, -1).swapaxes(0, 1), output), x.axes)
+    y = OnnxTensor(b.move(lambda index: index.reshape(rows, steps, -1).swapaxes(0, 1), output), x.axes)
     finals = [b.move(lambda index: index.reshape(rows, *index.shape[-2:]).swapaxes(0, 1), each) for each in finals]
     y = b.combined(lambda kept, a: where(kept, a, 0), valid, y) if valid else y
-    return [y, *(Tensor(each, ((), x.axes[1], ())) for each in finals)]
+    return [y, *(OnnxTensor(each, ((), x.axes[1], ())) for each in finals)]
 
 
-def _valid_steps(b: TensorBuilder, x: Tensor, lengths: Tensor) -> Tensor | None:
+def _valid_steps(b: TensorBuilder, x: OnnxTensor, lengths: OnnxTensor) -> OnnxTensor | None:
     """(steps, rows, 1), or None if all are valid."""
     full = b.declared.get(x.axes[0][0]) if x.axes[0] else None  # type: ignore[arg-type]
     if lengths.is_known and all(each in (x.shape[0], full) for each in lengths.frame.flat):
@@ -81,18 +85,18 @@ def _valid_steps(b: TensorBuilder, x: Tensor, lengths: Tensor) -> Tensor | None:
         raise ModelError("its sequence_lens are stored in the file, but a model takes its lengths with each call")
     if lengths.shape != x.shape[1:2]:
         raise FreeAxisError("its sequence_lens are not one for each row")
-    steps = Tensor.of(np.arange(x.frame.shape[0]).reshape(-1, 1, 1), (x.axes[0], (), ()))
+    steps = OnnxTensor.of(np.arange(x.frame.shape[0]).reshape(-1, 1, 1), (x.axes[0], (), ()))
     return b.combined(operator.lt, replace(steps, slope=int(bool(x.axes[0]))), b.unsqueezed(lengths, [1]), kind="b")
 
 
 def _starts(
-    b: TensorBuilder, stack: RecurrentStack, x: Tensor, states: Sequence[Tensor | None]
-) -> tuple[RecurrentStack, list[Value]]:
+    b: TensorBuilder, stack: RecurrentStack, x: OnnxTensor, states: Sequence[OnnxTensor | None]
+) -> tuple[RecurrentStack, list[GraphValue]]:
     """Stored states that all rows share go into the stack. Any others become operands."""
     if not any(states):
         return stack, []
     shapes = [(len(stack.weights), x.frame.shape[1], size) for size in stack.state_sizes]
-    given = [each or Tensor.of(np.zeros(shape, np.float32)) for each, shape in zip(states, shapes, strict=True)]
+    given = [each or OnnxTensor.of(np.zeros(shape, np.float32)) for each, shape in zip(states, shapes, strict=True)]
     if any(each.shape[::2] != shape[::2] for each, shape in zip(given, shapes, strict=True)):
         raise ModelError(f"its initial states do not have the shapes {[shape[::2] for shape in shapes]} for each row")
     shared = [each.is_known and each.kind == "f" and (each.frame == each.frame[:, :1]).all() for each in given]

@@ -11,7 +11,7 @@ from grukit.equations.functions import Activation
 from grukit.errors import ModelError
 from grukit.formats.common.foreign_weights import by_gate, float_weights, traced
 from grukit.graph import RecurrentStack, Weights
-from grukit.graph.onnx_nodes import DIRECTIONS, FUNCTIONS, USUAL, Function
+from grukit.graph.onnx.standard_nodes import DIRECTIONS, FUNCTIONS, USUAL, Function
 
 GATES = {"GRU": "zrh", "LSTM": "iofg", "RNN": "h"}
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")

@@ -8,58 +8,58 @@ from typing import Any
 import numpy as np
 
 from grukit.errors import ModelError
-from grukit.formats.onnx.symbolic.rules import Call, rule
+from grukit.formats.onnx.symbolic.rules import NodeCall, rule
 from grukit.formats.onnx.symbolic.sizes import BATCH, FreeAxisError, Size, computed, dealt, factors, free_parts, joined
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 
 MAX_RANK = 12
 
 
 @rule("Constant")
-def constant(b: TensorBuilder, call: Call) -> Tensor:
+def constant(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     (name, value), *others = call.attributes.items()
     if others or name not in ("value", "value_float", "value_floats", "value_int", "value_ints"):
         raise ModelError("it does not hold one dense array of numbers")
-    return Tensor.of(value if name == "value" else np.array(value, np.float32 if "float" in name else np.int64))
+    return OnnxTensor.of(value if name == "value" else np.array(value, np.float32 if "float" in name else np.int64))
 
 
 @rule("Identity")
-def identity(b: TensorBuilder, call: Call) -> Tensor:
+def identity(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     return call[0]
 
 
 @rule("Dropout")
-def dropout(b: TensorBuilder, call: Call) -> list[Tensor]:
+def dropout(b: TensorBuilder, call: NodeCall) -> list[OnnxTensor]:
     if np.any(call.known(2, "training_mode")) and np.any(call.known(1, "ratio", 0.5)):
         raise ModelError("it drops values at random: export the model in eval mode")
-    return [call[0], Tensor.of(np.broadcast_to(True, call[0].frame.shape), call[0].axes)]
+    return [call[0], OnnxTensor.of(np.broadcast_to(True, call[0].frame.shape), call[0].axes)]
 
 
 @rule("Shape")
-def shape(b: TensorBuilder, call: Call) -> Tensor:
-    return Tensor.of(np.array(call[0].shape[call.get("start") : call.get("end")], object))
+def shape(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
+    return OnnxTensor.of(np.array(call[0].shape[call.get("start") : call.get("end")], object))
 
 
 @rule("Size")
-def size(b: TensorBuilder, call: Call) -> Tensor:
-    return Tensor.of(np.array(math.prod(call[0].shape), object))
+def size(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
+    return OnnxTensor.of(np.array(math.prod(call[0].shape), object))
 
 
 @rule("ConstantOfShape")
-def constant_of_shape(b: TensorBuilder, call: Call) -> Tensor:
-    return expanded(b, Tensor.of(np.reshape(call.get("value", np.float32(0)), ())), call.sizes(0, "shape"))
+def constant_of_shape(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
+    return expanded(b, OnnxTensor.of(np.reshape(call.get("value", np.float32(0)), ())), call.sizes(0, "shape"))
 
 
 @rule("Expand")
-def expand(b: TensorBuilder, call: Call) -> Tensor:
+def expand(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     return expanded(b, call[0], call.sizes(1, "shape"))
 
 
-def expanded(b: TensorBuilder, x: Tensor, sizes: list[Any]) -> Tensor:
+def expanded(b: TensorBuilder, x: OnnxTensor, sizes: list[Any]) -> OnnxTensor:
     found = [factors(each) for each in sizes]
     frame = [count for count, _ in found]
     b.reserve(frame)
-    target = Tensor.of(
+    target = OnnxTensor.of(
         np.broadcast_to(False, frame), [joined(*parts, count) if parts else () for count, parts in found]
     )
     (x, target), axes = b.aligned([x, target])
@@ -69,7 +69,7 @@ def expanded(b: TensorBuilder, x: Tensor, sizes: list[Any]) -> Tensor:
 
 
 @rule("Tile")
-def tile(b: TensorBuilder, call: Call) -> Tensor:
+def tile(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     """Each axis gets another before it, which is expanded and merged with it."""
     x, repeats = call[0], call.sizes(1, "repeats")
     sizes = [size * count for size, count in zip(x.shape, repeats, strict=True)]
@@ -78,7 +78,7 @@ def tile(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule("Range")
-def range_(b: TensorBuilder, call: Call) -> Tensor:
+def range_(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     start, limit, delta = (call.known(index, name).item() for index, name in enumerate(("start", "limit", "delta")))
     if isinstance(start, Size) or isinstance(delta, Size):
         raise FreeAxisError("its start or its delta depends on a free size")
@@ -88,15 +88,15 @@ def range_(b: TensorBuilder, call: Call) -> Tensor:
     dtype = np.float32 if call[0].kind == "f" else np.int64
     if not parts:
         b.reserve([count])
-        return Tensor.of((start + delta * np.arange(count)).astype(dtype))
+        return OnnxTensor.of((start + delta * np.arange(count)).astype(dtype))
     if count != 1 or len(parts) > 1:
         raise FreeAxisError("it counts through an axis in which a free one is merged with another")
-    first = Tensor.of(np.array([start], dtype), [parts])
+    first = OnnxTensor.of(np.array([start], dtype), [parts])
     return replace(first, row_slope=delta) if parts == (BATCH,) else replace(first, slope=delta)
 
 
 @rule("Transpose")
-def transpose(b: TensorBuilder, call: Call) -> Tensor:
+def transpose(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     order = call.get("perm", range(call[0].rank)[::-1])
     if sorted(order) != list(range(call[0].rank)):
         raise ModelError(f"its perm does not suit {call[0].rank} axes")
@@ -104,35 +104,35 @@ def transpose(b: TensorBuilder, call: Call) -> Tensor:
 
 
 @rule("Squeeze")
-def squeeze(b: TensorBuilder, call: Call) -> Tensor:
+def squeeze(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     return b.squeezed(call[0], call.integers(1, "axes", [i for i, each in enumerate(call[0].shape) if each == 1]))
 
 
 @rule("Unsqueeze")
-def unsqueeze(b: TensorBuilder, call: Call) -> Tensor:
+def unsqueeze(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     return b.unsqueezed(call[0], call.integers(1, "axes"))
 
 
 @rule("Flatten")
-def flatten(b: TensorBuilder, call: Call) -> Tensor:
+def flatten(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, axis = call[0], call.get("axis", 1)
     axis = axis if axis == x.rank else x.axis(axis)
     return reshaped(b, x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
 
 
 @rule("Reshape")
-def reshape(b: TensorBuilder, call: Call) -> Tensor:
+def reshape(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     return reshaped(b, call[0], target_sizes(call, call[0].shape))
 
 
-def target_sizes(call: Call, shape: tuple[Any, ...]) -> list[Any]:
+def target_sizes(call: NodeCall, shape: tuple[Any, ...]) -> list[Any]:
     sizes = call.sizes(1, "shape")
     if len(sizes) > MAX_RANK:
         raise ModelError(f"it makes {len(sizes)} axes, and the limit is {MAX_RANK}")
     return [shape[axis] if each == 0 and not call.get("allowzero") else each for axis, each in enumerate(sizes)]
 
 
-def reshaped(b: TensorBuilder, x: Tensor, sizes: list[Any]) -> Tensor:
+def reshaped(b: TensorBuilder, x: OnnxTensor, sizes: list[Any]) -> OnnxTensor:
     if not any(x.axes) and not any(isinstance(each, Size) for each in sizes):
         return b.moved(lambda frame: frame.reshape(sizes), [()] * len(sizes), x)
     parts = joined(*(part for axis, count in zip(x.axes, x.frame.shape, strict=True) for part in axis or [count]))
@@ -144,13 +144,13 @@ def reshaped(b: TensorBuilder, x: Tensor, sizes: list[Any]) -> Tensor:
         frame = [factors(each)[0] for each in full]
         axes = dealt(parts, full)
         if axes is None and x.number is not None:  # Its parts have no order.
-            return expanded(b, Tensor.of(x.frame.flat[0]), full)
+            return expanded(b, OnnxTensor.of(x.frame.flat[0]), full)
         if axes is not None:
             return b.moved(lambda each, frame=frame: each.reshape(frame), axes, x)
     raise FreeAxisError("it splits the time or the batch, or gives them a fixed size")
 
 
-def _with_free_sizes(b: TensorBuilder, x: Tensor, sizes: list[Any]) -> list[list[Any]]:
+def _with_free_sizes(b: TensorBuilder, x: OnnxTensor, sizes: list[Any]) -> list[list[Any]]:
     """A file with fixed shapes writes batch and time as numbers. These are the ways to read those as free again."""
     written = {part for each in sizes for part in factors(each)[1]}
     parts = [part for part in free_parts(*x.axes) if part in b.declared and part not in written]

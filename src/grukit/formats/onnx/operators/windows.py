@@ -11,9 +11,9 @@ from grukit.errors import ModelError
 from grukit.formats.onnx.operators.indexing import padded
 from grukit.formats.onnx.operators.pointwise import apply
 from grukit.formats.onnx.symbolic import along_time
-from grukit.formats.onnx.symbolic.rules import Call, rule
+from grukit.formats.onnx.symbolic.rules import NodeCall, rule
 from grukit.formats.onnx.symbolic.sizes import FreeAxisError, Size
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import Window
 
 _ROUNDINGS: dict[str, Any] = {
@@ -24,7 +24,7 @@ _ROUNDINGS: dict[str, Any] = {
 }
 
 
-def _windows(call: Call, kernel: Any) -> list[Window]:
+def _windows(call: NodeCall, kernel: Any) -> list[Window]:
     """One for each spatial axis, with the padding as the node gives it."""
     count, mode = len(kernel), call.get("auto_pad", "NOTSET")
     if call[0].rank != count + 2 or list(call.get("kernel_shape", kernel)) != list(kernel):
@@ -36,12 +36,12 @@ def _windows(call: Call, kernel: Any) -> list[Window]:
     return [Window(*each) for each in zip(*settings, strict=True)]
 
 
-def _halved(call: Call, window: Window, total: int) -> Window:
+def _halved(call: NodeCall, window: Window, total: int) -> Window:
     before = total // 2 if call.get("auto_pad") == "SAME_UPPER" else total - total // 2
     return replace(window, before=before, after=total - before)
 
 
-def _sliding(call: Call, kernel: Any) -> list[Window]:
+def _sliding(call: NodeCall, kernel: Any) -> list[Window]:
     """With the padding that auto_pad asks for."""
     x, windows = call[0], _windows(call, kernel)
     for index, window in enumerate(windows if call.get("auto_pad", "").startswith("SAME") else ()):
@@ -53,13 +53,13 @@ def _sliding(call: Call, kernel: Any) -> list[Window]:
 
 
 @rule("Conv")
-def convolution(b: TensorBuilder, call: Call) -> Tensor:
+def convolution(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     weight = call.weights(1, "W")
     return _convolved(b, call, weight, _sliding(call, weight.shape[2:]), [1] * (weight.ndim - 2))
 
 
 @rule("ConvTranspose")
-def transposed_convolution(b: TensorBuilder, call: Call) -> Tensor:
+def transposed_convolution(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, weight, groups = call[0], call.weights(1, "W"), call.get("group", 1)
     kernel, windows, same = weight.shape[2:], [], call.get("auto_pad", "").startswith("SAME")
     given = _windows(call, kernel)
@@ -77,7 +77,9 @@ def transposed_convolution(b: TensorBuilder, call: Call) -> Tensor:
     return _convolved(b, call, np.flip(swapped, tuple(range(2, x.rank))), windows, [each.stride for each in given])
 
 
-def _convolved(b: TensorBuilder, call: Call, weight: np.ndarray, windows: list[Window], spreads: list[int]) -> Tensor:
+def _convolved(
+    b: TensorBuilder, call: NodeCall, weight: np.ndarray, windows: list[Window], spreads: list[int]
+) -> OnnxTensor:
     x = call[0]
     x.require_fixed(1)
     for index, window in enumerate(windows):
@@ -100,11 +102,11 @@ def _convolved(b: TensorBuilder, call: Call, weight: np.ndarray, windows: list[W
         pads=[(each.before, each.after) for each in windows],
         spreads=spreads,
     )
-    return Tensor(b.move(lambda index: np.moveaxis(index if rows > 1 else index[None], -1, 1), result), x.axes)
+    return OnnxTensor(b.move(lambda index: np.moveaxis(index if rows > 1 else index[None], -1, 1), result), x.axes)
 
 
 @rule("MaxPool", "AveragePool")
-def pool(b: TensorBuilder, call: Call) -> Tensor:
+def pool(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     """One axis after the other."""
     x = call[0]
     if any(call.outputs[1:]):
@@ -116,18 +118,18 @@ def pool(b: TensorBuilder, call: Call) -> Tensor:
         if call.operator == "MaxPool":
             x = _pooled(b, x, axis, replace(window, fill=-math.inf), "max")
             continue
-        count = Tensor.of(np.float32(window.taps))
+        count = OnnxTensor.of(np.float32(window.taps))
         counted = given if call.get("count_include_pad") else Window()
         if (window.before, window.after) != (counted.before, counted.after):
             shape = (x.frame.shape[axis], *[1] * (x.rank - axis - 1))
-            ones = Tensor.of(np.ones(shape, np.float32), [x.axes[axis], *[()] * (len(shape) - 1)])
+            ones = OnnxTensor.of(np.ones(shape, np.float32), [x.axes[axis], *[()] * (len(shape) - 1)])
             rest = replace(window, before=window.before - counted.before, after=window.after - counted.after)
             count = _pooled(b, padded(b, ones, 0, counted.before, counted.after, 1), 0, rest, "sum")
         x = apply(b, "Div", _pooled(b, x, axis, window, "sum"), count)
     return x
 
 
-def _pooled(b: TensorBuilder, x: Tensor, axis: int, window: Window, kind: Any) -> Tensor:
+def _pooled(b: TensorBuilder, x: OnnxTensor, axis: int, window: Window, kind: Any) -> OnnxTensor:
     if replace(window, dilation=1, fill=0.0) == Window():
         return x
     if x.is_time(axis):
@@ -138,14 +140,14 @@ def _pooled(b: TensorBuilder, x: Tensor, axis: int, window: Window, kind: Any) -
     starts = np.arange(0, x.shape[axis] - window.span + 1, window.stride)
     places = starts[:, None] + np.arange(window.taps) * window.dilation
     if x.is_known:
-        return Tensor.of(getattr(np, kind)(x.frame.take(places, axis), axis + 1), x.axes)
-    return Tensor(
+        return OnnxTensor.of(getattr(np, kind)(x.frame.take(places, axis), axis + 1), x.axes)
+    return OnnxTensor(
         b.reduce(b.move(lambda index: index.take(places, axis), b.value(x)), kind, [axis + 1]), x.axes, x.kind
     )
 
 
 @rule("Resize")
-def resize(b: TensorBuilder, call: Call) -> Tensor:
+def resize(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     """Each element is a copy of the nearest one, as after torch's `Upsample`."""
     x, mode = call[0], call.get("coordinate_transformation_mode", "half_pixel")
     plain = call.get("mode", "nearest") == "nearest" and call.get("keep_aspect_ratio_policy", "stretch") == "stretch"

@@ -9,11 +9,11 @@ import numpy as np
 from grukit.errors import ModelError
 from grukit.formats.common.foreign_weights import float_weights
 from grukit.formats.onnx.symbolic.sizes import FreeAxisError, Size
-from grukit.formats.onnx.symbolic.tensors import Tensor, TensorBuilder
+from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 
 
 @dataclass
-class Call:
+class NodeCall:
     """A node, which ONNX has checked against its opset, with its operands."""
 
     operator: str
@@ -22,7 +22,7 @@ class Call:
     opset: int
     outputs: Sequence[str]  # the names of its results, with "" for one that nothing reads
 
-    def __getitem__(self, index: int) -> Tensor:
+    def __getitem__(self, index: int) -> OnnxTensor:
         return self.inputs[index]
 
     def has(self, index: int) -> bool:
@@ -62,7 +62,7 @@ class Call:
         return float_weights(name, array, *(shape or [None] * array.ndim)).reshape(array.shape)
 
 
-Rule = Callable[[TensorBuilder, Call], Any]  # returns a tensor, or a list of them
+Rule = Callable[[TensorBuilder, NodeCall], Any]  # returns a tensor, or a list of them
 RULES: dict[str, Rule] = {}
 
 

@@ -11,11 +11,11 @@ from grukit.equations import Node
 from grukit.errors import ModelError
 from grukit.formats.common.size_limits import check_growth
 from grukit.formats.onnx.symbolic.sizes import Axis, Free, FreeAxisError, Size, factors, free_parts, size_of
-from grukit.graph import Accumulate, Clock, GraphBuilder, Operation, Value, Window
+from grukit.graph import Accumulate, Clock, GraphBuilder, GraphValue, Operation, Window
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class OnnxTensor:
     """The frame has the tensor's rank. A free part of an axis counts as 1 there, so most rules are NumPy's."""
 
     frame: Any  # a Value, or an array if it is known: that may hold Sizes, and is repeated along the free parts
@@ -25,14 +25,14 @@ class Tensor:
     row_slope: Any = 0  # and any tensor by this with each row, as a range of rows does
 
     @staticmethod
-    def of(array: Any, axes: Sequence[Axis] | None = None, kind: str | None = None) -> "Tensor":
+    def of(array: Any, axes: Sequence[Axis] | None = None, kind: str | None = None) -> "OnnxTensor":
         array = np.asarray(array)
         if array.dtype == object and not any(isinstance(each, Size) for each in array.flat):
             array = array.astype({"f": np.float32, "b": bool}.get(kind or "i", np.int64))
         elif array.dtype.kind not in "Obiu" and array.dtype not in (np.float32, np.float64):
             array = array.astype(np.float32 if "float" in array.dtype.name else np.int64)
         kind = kind or {"f": "f", "b": "b"}.get(array.dtype.kind, "i")
-        return Tensor(array, ((),) * array.ndim if axes is None else tuple(axes), kind)
+        return OnnxTensor(array, ((),) * array.ndim if axes is None else tuple(axes), kind)
 
     @property
     def rank(self) -> int:
@@ -44,7 +44,7 @@ class Tensor:
 
     @property
     def is_known(self) -> bool:
-        return not isinstance(self.frame, Value) and not self.slope and not self.row_slope
+        return not isinstance(self.frame, GraphValue) and not self.slope and not self.row_slope
 
     @property
     def is_stored(self) -> bool:
@@ -78,7 +78,7 @@ class Tensor:
         if any(self.is_time(axis) for axis in axes):
             raise FreeAxisError("it cannot be done along a time axis of free length")
 
-    def with_axis(self, index: int, axis: Axis) -> "Tensor":
+    def with_axis(self, index: int, axis: Axis) -> "OnnxTensor":
         return replace(self, axes=(*self.axes[:index], axis, *self.axes[index + 1 :]))
 
 
@@ -88,12 +88,12 @@ class TensorBuilder(GraphBuilder):
     def __init__(self, stored_bytes: Callable[[], int], declared: Mapping[Free, int] | None = None) -> None:
         super().__init__()
         self.declared = declared or {}  # the sizes that the file gives to axes which are read as free
-        self.sequence: Value | None = None  # an input with a time axis
-        self.producers: dict[int, tuple[Operation, tuple[Value, ...]]] = {}
+        self.sequence: GraphValue | None = None  # an input with a time axis
+        self.producers: dict[int, tuple[Operation, tuple[GraphValue, ...]]] = {}
         self._stored_bytes, self._computed_bytes = stored_bytes, 0
-        self._steps: dict[Clock, Value] = {}
+        self._steps: dict[Clock, GraphValue] = {}
 
-    def results(self, operation: Operation, *operands: Value) -> list[Value]:
+    def results(self, operation: Operation, *operands: GraphValue) -> list[GraphValue]:
         results = super().results(operation, *operands)
         self.producers[results[0].number] = operation, operands
         return results
@@ -103,7 +103,7 @@ class TensorBuilder(GraphBuilder):
         self._computed_bytes += 8 * math.prod(abs(int(size)) for size in shape)
         check_growth("its result", self._computed_bytes, self._stored_bytes())
 
-    def steps(self, clock: Clock) -> Value:
+    def steps(self, clock: Clock) -> GraphValue:
         """0, 1, 2... for the frames of a sequence."""
         if clock not in self._steps:
             assert self.sequence
@@ -115,12 +115,12 @@ class TensorBuilder(GraphBuilder):
             self._steps[clock] = self.pointwise(Node.__sub__, count, 1)
         return self._steps[clock]
 
-    def value(self, x: Tensor) -> Value:
+    def value(self, x: OnnxTensor) -> GraphValue:
         """Its frame in the graph. That lacks a clock if the tensor is the same at all times."""
         roles = [part.role for part in free_parts(*x.axes)]
         if x.row_slope or len(set(roles)) < len(roles):
             raise FreeAxisError("it relates each row or step to all the others")
-        if isinstance(x.frame, Value):
+        if isinstance(x.frame, GraphValue):
             return x.frame
         if x.frame.dtype == object:
             return self.move(lambda *each: np.reshape(each, x.frame.shape), *map(self._size, x.frame.flat))
@@ -130,7 +130,7 @@ class TensorBuilder(GraphBuilder):
         assert x.clock
         return self.pointwise(lambda first, step: first + x.slope * step, start, self.steps(x.clock))
 
-    def _size(self, size: Any) -> Value:
+    def _size(self, size: Any) -> GraphValue:
         count, parts = factors(size)
         if not parts:
             return self.constant(count)
@@ -138,25 +138,25 @@ class TensorBuilder(GraphBuilder):
             raise FreeAxisError("its result depends on the size of the batch")
         return self.over_time(self.pointwise(lambda _: count, self.steps(parts[0].clock)), "sum")
 
-    def sequence_of(self, x: Tensor) -> Value:
+    def sequence_of(self, x: OnnxTensor) -> GraphValue:
         """Its frame, with the clock of its time axis if it has one."""
         value = self.value(x)
         return value if value.clock or not x.clock else self.pointwise(lambda a, _: a, value, self.steps(x.clock))
 
-    def moved(self, function: Callable[..., Any], axes: Sequence[Axis], *operands: Tensor) -> Tensor:
+    def moved(self, function: Callable[..., Any], axes: Sequence[Axis], *operands: OnnxTensor) -> OnnxTensor:
         """A NumPy function that only moves elements, applied to the frames."""
         first = operands[0]
-        if all(each.is_known for each in operands) or (len(operands) == 1 and not isinstance(first.frame, Value)):
-            result = Tensor.of(function(*(each.frame for each in operands)), axes, first.kind)
+        if all(each.is_known for each in operands) or (len(operands) == 1 and not isinstance(first.frame, GraphValue)):
+            result = OnnxTensor.of(function(*(each.frame for each in operands)), axes, first.kind)
             return replace(result, slope=first.slope, row_slope=first.row_slope)
         if len(operands) == 1:
             return replace(first, frame=self.move(function, first.frame), axes=tuple(axes))
-        return Tensor(self.move(function, *map(self.value, operands)), tuple(axes), first.kind)
+        return OnnxTensor(self.move(function, *map(self.value, operands)), tuple(axes), first.kind)
 
-    def permuted(self, x: Tensor, order: Sequence[int]) -> Tensor:
+    def permuted(self, x: OnnxTensor, order: Sequence[int]) -> OnnxTensor:
         return self.moved(lambda frame: frame.transpose(order), [x.axes[axis] for axis in order], x)
 
-    def unsqueezed(self, x: Tensor, added: Sequence[int]) -> Tensor:
+    def unsqueezed(self, x: OnnxTensor, added: Sequence[int]) -> OnnxTensor:
         rank, old = x.rank + len(added), iter(x.axes)
         places = tuple(axis % rank for axis in added if -rank <= axis < rank)
         if len(set(places)) != len(added):
@@ -164,12 +164,12 @@ class TensorBuilder(GraphBuilder):
         axes = [() if axis in places else next(old, ()) for axis in range(rank)]
         return self.moved(lambda frame: np.expand_dims(frame, places), axes, x)
 
-    def squeezed(self, x: Tensor, dropped: Sequence[int]) -> Tensor:
+    def squeezed(self, x: OnnxTensor, dropped: Sequence[int]) -> OnnxTensor:
         places = tuple(map(x.axis, dropped))
         x.require_fixed(*places)
         return self.moved(lambda a: a.squeeze(places), [a for i, a in enumerate(x.axes) if i not in places], x)
 
-    def aligned(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], tuple[Axis, ...]]:
+    def aligned(self, operands: Sequence[OnnxTensor]) -> tuple[list[OnnxTensor], tuple[Axis, ...]]:
         """The operands with one rank, and the axes that they broadcast to."""
         rank = max(each.rank for each in operands)
         ranked = [self.unsqueezed(x, range(rank - x.rank)) if x.rank < rank else x for x in operands]
@@ -188,7 +188,7 @@ class TensorBuilder(GraphBuilder):
             axes.append(axis)
         return ranked, tuple(axes)
 
-    def combined(self, function: Callable[..., Any], *operands: Tensor, kind: str = "f") -> Tensor:
+    def combined(self, function: Callable[..., Any], *operands: OnnxTensor, kind: str = "f") -> OnnxTensor:
         """A pointwise function, written with grukit.equations."""
         ranked, axes = self.aligned(operands)
         shape = np.broadcast_shapes(*(x.frame.shape for x in ranked))
@@ -202,18 +202,18 @@ class TensorBuilder(GraphBuilder):
                 arguments.append(x.frame.reshape(compact or [1]))
             else:
                 arguments.append(self.reshape(self.value(x), compact))
-        result = Tensor(self.reshape(self.pointwise(function, *arguments), shape), axes, kind)
+        result = OnnxTensor(self.reshape(self.pointwise(function, *arguments), shape), axes, kind)
         self.value(result)  # This checks its axes.
         return result
 
-    def compact(self, x: Tensor) -> Value:
+    def compact(self, x: OnnxTensor) -> GraphValue:
         """Its frame, without the axes of size 1 before the last."""
         return self.reshape(self.value(x), [x.frame.shape[axis] for axis in essential_axes(x.frame.shape)])
 
-    def on_features(self, operation: Operation, x: Tensor) -> Tensor:
+    def on_features(self, operation: Operation, x: OnnxTensor) -> OnnxTensor:
         """An operation on the last axis."""
         result = self.add(operation, self.compact(x))
-        return Tensor(self.reshape(result, (*x.frame.shape[:-1], *result.shape[-1:])), x.axes)
+        return OnnxTensor(self.reshape(result, (*x.frame.shape[:-1], *result.shape[-1:])), x.axes)
 
 
 def essential_axes(shape: Sequence[int]) -> list[int]:

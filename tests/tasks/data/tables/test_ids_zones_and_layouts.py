@@ -87,3 +87,11 @@ def test_fasttext_lines_are_labelled_texts(tmp_path):
         ColumnReader(Settings("classify", ""), {}, "class").labelled(path)
     settings = Settings("classify", "", input=("text",), label=("all_labels",))
     assert ColumnReader(settings, {}, "class").labelled(path).labels == ["a b", "a"]
+
+
+def test_tables_agree_on_local_times_across_a_clock_change():
+    times = pd.date_range("2021-03-20", periods=400, freq="h", tz="Europe/Berlin")
+    frame = pd.DataFrame({"load": np.arange(400.0)}, times)
+    past, plan = (read_series(held(part))[0] for part in (frame[:300], frame[300:]))
+    assert past.local_times(np.array([300])) == plan.local_times(np.array([0])) == np.datetime64("2021-04-01T13")
+    assert not np.isnan(read_series(held(frame.between_time("9:00", "16:00")))[0].values).any()

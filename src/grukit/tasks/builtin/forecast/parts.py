@@ -38,12 +38,12 @@ def key(series: Series) -> str:
 def tail(series: Series, steps: int) -> np.ndarray:
     """The last observed rows of a series, with each one's time as a number in a first column."""
     rows = np.arange(max(0, series.observed - steps), series.observed)
-    return np.column_stack([series.grid.at(rows).astype(float), series.values[rows]])
+    return np.column_stack([series.local_times(rows).astype(float), series.values[rows]])
 
 
 def _after(tail: np.ndarray, plan: Series, source: Source) -> Series:
     grid = plan.grid
-    if plan.date_columns and not np.isclose(grid.at(np.array([-1])).astype(float)[0], tail[-1, 0], rtol=1e-13):
+    if plan.date_columns and not np.isclose(plan.local_times(np.array([-1])).astype(float)[0], tail[-1, 0], rtol=1e-13):
         last = format_times(tail[-1:, 0].astype(grid.at(np.array([0])).dtype))[0]
         raise DataError(
             f"{f'{key(plan)} in ' * bool(plan.id)}{source} has future rows only, so it must start one step after "
@@ -188,9 +188,9 @@ class SeriesReader:
     def _continued(self, before: Span, later: Series, source: Source) -> Span | str:
         """Append a later file's series to the rows that lead up to it, or return a note that says why none do."""
         earlier, used, steps = before.series, before.end, self.length(before.series)
-        first = later.grid.at(np.array([0]))
+        first = later.local_times(np.array([0]))
         if earlier.date_columns and (later.grid.spacing.unit or first[0] > 1):  # row numbers start afresh in each file
-            times = earlier.grid.at(np.arange(used - 1, steps + self.fitted["season"] + 1))
+            times = earlier.local_times(np.arange(used - 1, steps + self.fitted["season"] + 1))
             if first.dtype.kind != times.dtype.kind or first[0] <= times[0]:
                 raise DataError(
                     f"{f'{key(later)} in ' * bool(later.id)}{source} starts at {format_times(first)[0]}, but it must "

@@ -48,6 +48,7 @@ class Clock(NamedTuple):
 
     zone: tzinfo
     offset: pd.Timedelta | None  # of the times from UTC, or None if they follow the zone's clocks as those change
+    first_zone: tzinfo  # of the oldest row, which in text may have another offset than the newest
 
     def in_zone(self, times: np.ndarray) -> pd.DatetimeIndex:
         index = pd.DatetimeIndex(times)
@@ -219,10 +220,12 @@ def _on_one_clock(table: SourceTable, moments: pd.DataFrame, zoned: bool, zone: 
     newest = offsets.iloc[utc.argmax()]
     if zone is None and offsets.nunique() > 1:
         tell_user(f"{table.path}: the times have several offsets, and later ones get the newest, {timezone(newest)}.")
+    first_zone = zone or timezone(offsets.iloc[utc.argmin()].to_pytimedelta())
     zone = zone or timezone(newest.to_pytimedelta())
-    # Clocks that change for the summer keep daily rows even in local time, and hourly rows even in UTC.
-    if (values - values.dt.normalize()).nunique() == 1:
-        return Dates(local, None, Clock(zone, None), local)
+    # Clocks that change for the summer keep days and opening hours even in local time, and other rows even in UTC.
+    local_hours, utc_hours = (len(np.unique(times - times.astype("datetime64[D]"))) for times in (local, utc))
+    if local_hours == 1 or (local_hours < utc_hours and 3 * local_hours < len(np.unique(local))):
+        return Dates(local, None, Clock(zone, None, first_zone), local)
     if offsets.nunique() == 1:
-        return Dates(local, None, Clock(zone, newest), local)
-    return Dates(utc, None, Clock(zone, pd.Timedelta(0)), local)
+        return Dates(local, None, Clock(zone, newest, first_zone), local)
+    return Dates(utc, None, Clock(zone, pd.Timedelta(0), first_zone), local)

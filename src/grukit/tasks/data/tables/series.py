@@ -41,6 +41,14 @@ class Series:
     words: dict[str, list[str]]  # for known columns of text: the words that have each become a column of 0 and 1
     clock: Clock | None = None  # where the times have a zone
 
+    def local_times(self, steps: np.ndarray) -> np.ndarray:
+        """The times that local clocks show at these steps. Unlike the grid's, they are comparable between tables."""
+        times, clock = self.grid.at(steps), self.clock
+        if clock is None or clock.offset is None:
+            return times
+        zone = clock.first_zone if (steps <= 0).all() else clock.zone
+        return clock.in_zone(times).tz_convert(zone).tz_localize(None).to_numpy("datetime64[us]")
+
     @property
     def observed(self) -> int:
         """The steps up to the last value of a target. Any later rows are the future, and may hold known inputs."""

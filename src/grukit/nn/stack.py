@@ -270,7 +270,7 @@ class Stack(torch.nn.Module):
         return self._backend(self._checked_layer(layer) % self.num_layers).source()
 
     def _backend(self, layer: int) -> Backend:
-        weight, key = self._arrays(0)[0], self._keys[self.training and self._draws, False, False][layer > 0]
+        weight, key = self._arrays(0)[0], self._keys[self.training and self._draws, False, False][1 if layer else 0]
         return choice.for_tensors(key, weight.device, precision.operand_dtype(weight))
 
     def _checked_layer(self, layer: int) -> int:
@@ -342,7 +342,7 @@ class Stack(torch.nn.Module):
                 x = torch.cat([x, torch.rand(size, device=x.device, dtype=torch.float32).to(x.dtype)], -1)
             call = Call(x, _as(x.dtype, arrays) if converts else arrays, own_states, timeline, mask, bfloat16)
             try:
-                results = (watch or dispatch.run)(keys[layer > 0], call)
+                results = (watch or dispatch.run)(keys[1 if layer else 0], call)
             except ArgumentError:
                 self._name_misfit_weight(layer, x)
                 raise
@@ -362,9 +362,9 @@ class Stack(torch.nn.Module):
                 raise ArgumentError(f"{name} is {found}, but must be {x.dtype} {shapes[name]} on {x.device}") from None
 
     def _mask(self, x: Tensor, batch: int, layer: int) -> Tensor:
-        shape, dtype = (len(self.directions), batch, self._mask_sizes[layer > 0]), precision.accumulator(x.dtype)
+        shape = (len(self.directions), batch, self._mask_sizes[1 if layer else 0])
         visible = torch.rand(shape, device=x.device, dtype=torch.float32) >= self._recurrent_dropout
-        return visible.to(dtype) / (1 - self._recurrent_dropout)
+        return visible.to(precision.accumulator(x.dtype)) / (1 - self._recurrent_dropout)
 
     def _by_direction(self, arrays: Sequence[Tensor]) -> list[Sequence[Tensor]]:
         count = len(arrays) // len(self.directions)

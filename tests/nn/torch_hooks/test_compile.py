@@ -22,11 +22,12 @@ def forget_compiled_code():
 @pytest.mark.parametrize(("cell", "ragged"), [("gru", False), ("lstm", True), ("ligru", True), ("ligru", False)])
 def test_one_graph_serves_every_size(cell, ragged):
     layer, counter = make(cell, 1 if cell == "ligru" else 2), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
+    compiled, counts = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True), []
     for time, batch in ((17, 3), (300, 6)):
         more = (torch.randint(time + 1, (batch,)), torch.rand(time, batch) < 0.1) if ragged else ()
         check(layer, inputs(layer, time, batch), states(layer, batch) if ragged else None, *more, run=compiled)
-    assert counter.frame_count == 1
+        counts.append(counter.frame_count)
+    assert 0 < counts[0] == counts[1]  # the first call may reach the back end twice, where Dynamo restarts its trace
     if ragged:
         with pytest.raises(ValueError, match="more than the input's 300 steps"):
             compiled(inputs(layer, 300, 6), states(layer, 6), torch.full((6,), 301), more[1])

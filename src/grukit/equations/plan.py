@@ -41,6 +41,7 @@ class Plan:
         self.operands = once(each.args[0] for each in self.products if each.args[0].op != "input")
         # Two things leave the time loop: products that depend on the inputs alone, and expressions of parameters alone.
         self.input_products = products_of_inputs(self.updates)
+        self.input_operands = once(each.args[0] for each in self.input_products if each.args[0].op != "input")
         self.step_products = tuple(each for each in self.products if each not in self.input_products)
         self.step_operands = once(each.args[0] for each in self.step_products)
         fixed = _of_parameters(self.updates, sizes)
@@ -51,7 +52,7 @@ class Plan:
     @cached_property
     def input_phases(self) -> tuple[Phase, ...]:
         """The phases that compute `input_products`, for many steps at once."""
-        return schedule(self.available, self.input_products)
+        return schedule(self.available, (*self.input_operands, *self.input_products))
 
     def forward(self, save: bool) -> tuple[Phase, ...]:
         """A step from the states and the input products, to `updates` and, with `save`, to `backward.saved`."""
@@ -148,10 +149,15 @@ def plan_of(equations: Equations, input_size: InputSize = USUAL_SIZE, hidden_siz
 
 
 def products_of_inputs(roots: tuple[Node, ...]) -> tuple[Node, ...]:
-    """The products that depend on an input and on no state, so that they can be computed before the time loop."""
+    """The products that depend on an input and on no state, so that they can be computed before the time loop.
+
+    Products of parameters alone that feed them are among them, because their gradients pass through the same ones.
+    """
     timed = having(roots, lambda each, args: each.op == "input" or any(args))
     looping = having(roots, lambda each, args: each.op in ("state", "fresh", "mask") or any(args))
-    return tuple(each for each in ordered(roots) if each.op == "product" and each in timed and each not in looping)
+    products = [each for each in ordered(roots) if each.op == "product"]
+    early = set(ordered([each for each in products if each in timed and each not in looping]))
+    return tuple(each for each in products if each in early)
 
 
 def _of_parameters(roots: tuple[Node, ...], sizes: Sizes) -> set[Node]:

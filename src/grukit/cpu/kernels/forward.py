@@ -81,8 +81,7 @@ class ForwardScan(ScanKernel):
                 at = self.in_frame(operand) if record is self.frame else record.add(operand, self.sizes(operand))
                 whole = matrices if blocks == 1 else Blocks(matrices, blocks, len(nodes))
                 self.products[nodes[0]] = FusedProducts.added(nodes, whole, record, at)
-        self._input_operands = [each for each in plan.operands if each not in plan.step_operands]
-        self._input_program = self.loops(plan.input_phases, self.frame, placed=self._input_operands)
+        self._input_program = self.loops(plan.input_phases, self.frame, placed=plan.input_operands)
         self.program = self.loops(phases, self.row, placed=plan.step_operands)
 
     def _groups(self, phase: Phase) -> list[tuple[Node, ...]]:
@@ -146,11 +145,11 @@ class ForwardScan(ScanKernel):
         self.gather_inputs(group, block, span, x, frames)
         for phase in self.plan.input_phases:
             self._products(group, phase, weights, frames, block.frames_between(*span), given.odd_call)
-            needed = set(self._input_operands)
+            needed = set(self.plan.input_operands)
             if any(each.computes or each.reductions or needed.intersection(each.leaves) for each in phase.loops):
                 with group.share(block.count) as share, block.each_frame(*span, share) as (slot, step, index):
                     frame = frames + index * self.frame.stride
-                    operands = self.fields(self.frame, frame, self._input_operands)
+                    operands = self.fields(self.frame, frame, self.plan.input_operands)
                     places = {**operands, **self.available(given, x, slot, step), **self._results(self.frame, frame)}
                     self._input_program.emit(phase, frame, places, list(operands.items()))
 

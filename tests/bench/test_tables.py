@@ -81,20 +81,16 @@ def table_of(section, *values, **notes):
 def test_a_figure_takes_the_faster_peer_of_each_row_and_the_geometric_mean():
     table = table_of(TRAINING, {"grukit": 1, "torch": 50, "JAX": 8}, {"grukit": 2, "torch": 2.25, "JAX": 9})
     assert [line[-2:] for line in table.cells()[1:]] == [["50.0", "8.00"], ["1.12", "1.12"]]
-    assert table.verdicts() == [
-        ["× torch", "7.50", "≥ 10.0", "1.12", "≥ 1.25", "MISSED"],
-        ["× faster peer", "3.00", "≥ 3.00", "1.12", "≥ 1.20", "MISSED"],
-    ]
+    assert table.summary_cells() == [["× torch", "7.50", "1.12"], ["× faster peer", "3.00", "1.12"]]
     assert "7.5×" in chart.svg([table], "a machine").decode()
 
 
-@pytest.mark.parametrize(("ours", "met"), [(1.2, True), (1.4, False)])
-def test_a_cost_is_judged_by_its_highest_row(ours, met):
-    table = table_of(CELLS, {"grukit": 0.5, "our GRU": 1}, {"grukit": ours, "our GRU": 1})
-    assert [(summary.worst, summary.met) for summary in table.summaries()] == [(ours, met)]
+def test_the_worst_row_of_a_cost_is_its_highest():
+    table = table_of(CELLS, {"grukit": 0.5, "our GRU": 1}, {"grukit": 1.4, "our GRU": 1})
+    assert [summary.worst for summary in table.summaries()] == [1.4]
 
 
-def test_a_target_is_not_called_met_without_all_its_peers():
+def test_a_missing_peer_is_named_under_the_table_and_left_out_of_the_chart():
     table = table_of(TRAINING, {"grukit": 1, "torch": 50}, missing={"JAX": "jax"})
-    assert [summary.met for summary in table.summaries()] == [True, None]
     assert table.notes() == ["Skipped JAX: jax is not installed."]
+    assert "JAX" not in chart.svg([table], "a machine").decode()

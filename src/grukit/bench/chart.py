@@ -1,4 +1,4 @@
-"""One chart of the speed-ups that have a target: a bar for the geometric mean, and a dot for each shape."""
+"""One chart of the speed-ups: a bar for the geometric mean, and a dot for each shape."""
 
 import io
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ def svg(tables: Sequence[ResultTable], caption: str) -> bytes:
     for table in tables:
         for summary in table.summaries():
             peers = [name for name in summary.figure.numerators if any(name in row.values for row in table.rows)]
-            against = peers[0] if len(peers) == 1 else f"the faster of {' and '.join(peers)}"
-            if summary.figure.mean:
+            against = peers[0] if len(peers) == 1 else f"the best of {', '.join(peers[:-1])} and {peers[-1]}"
+            if summary.figure.is_speedup:
                 bars.setdefault(f"{table.section.title}\nagainst {against}", summary)
     if not bars:
         raise ArgumentError("there is nothing to plot, because no peer was timed: grukit's 'bench' extra installs them")

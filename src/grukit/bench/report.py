@@ -15,7 +15,6 @@ class Summary(NamedTuple):
     values: list[float | None]  # by row
     mean: float
     worst: float
-    met: bool | None  # None if there is no target, or if one of its peers was not measured
 
 
 @dataclass
@@ -31,10 +30,7 @@ class ResultTable:
         if not (known := [value for value in values if value is not None]):
             return None
         mean, worst = statistics.geometric_mean(known), (max if figure.is_cost else min)(known)
-        pairs = [(got, target) for got, target in ((mean, figure.mean), (worst, figure.worst)) if target]
-        complete = all(name in row.values for row in self.rows for name in figure.numerators)
-        met = all(got <= target if figure.is_cost else got >= target for got, target in pairs)
-        return Summary(figure, values, mean, worst, met if pairs and complete else None)
+        return Summary(figure, values, mean, worst)
 
     def label(self, row: Row) -> str:
         case, section = row.case, self.section
@@ -63,15 +59,12 @@ class ResultTable:
             lines.append([self.label(row), *(measured(row, name) for name in columns), *figures])
         return lines
 
-    def verdicts(self) -> list[list[str]]:
-        """For each figure: its title, geometric mean, worst row, their targets, and whether those are met."""
-        lines = []
-        for figure, _, mean, worst, met in self.summaries():
-            formatted, sign = _ratio if figure.denominator else _duration, "≤" if figure.is_cost else "≥"
-            targets = [f"{sign} {formatted(each)}" if each else "" for each in (figure.mean, figure.worst)]
-            verdict = {True: "met", False: "MISSED", None: ""}[met]
-            lines.append([figure.title, formatted(mean), targets[0], formatted(worst), targets[1], verdict])
-        return lines
+    def summary_cells(self) -> list[list[str]]:
+        """For each figure: its title, its geometric mean and its worst row, as text."""
+        return [
+            [figure.title, *map(_ratio if figure.denominator else _duration, (mean, worst))]
+            for figure, _, mean, worst in self.summaries()
+        ]
 
     def notes(self) -> list[str]:
         missing = {name: package for row in self.rows for name, package in row.missing.items()}
@@ -84,9 +77,8 @@ class ResultTable:
 
     def as_data(self) -> dict[str, Any]:
         figures = [
-            {"title": figure.title, "values": values, "mean": mean, "worst": worst, "met": met}
-            | {"mean_target": figure.mean, "worst_target": figure.worst}
-            for figure, values, mean, worst, met in self.summaries()
+            {"title": figure.title, "values": values, "mean": mean, "worst": worst}
+            for figure, values, mean, worst in self.summaries()
         ]
         unit = "bytes" if self.section.method == "memory" else "seconds"
         rows = [vars(row) | {"case": row.case.as_data()} for row in self.rows]

@@ -1,4 +1,4 @@
-"""The tables of the benchmark: their shapes, their peers and their targets."""
+"""The tables of the benchmark: their shapes, their peers and the ratios that they show."""
 
 import math
 import random
@@ -48,15 +48,17 @@ class Figure(NamedTuple):
     title: str
     numerators: tuple[str, ...]
     denominator: str | None = "grukit"
-    mean: float | None = None  # the target for the geometric mean
-    worst: float | None = None  # the target for every row
     is_cost: bool = False  # less is better
     where: Callable[[Any], bool] = lambda case: True
 
+    @property
+    def is_speedup(self) -> bool:
+        return not self.is_cost and ROOFLINE not in self.numerators
 
-def cost(column: str, denominator: str | None, limit: float | None) -> Figure:
+
+def cost(column: str, denominator: str | None) -> Figure:
     title = f"{column} ÷ {denominator}" if denominator else column
-    return Figure(title, (column,), denominator, worst=limit, is_cost=True)
+    return Figure(title, (column,), denominator, is_cost=True)
 
 
 @dataclass(frozen=True)
@@ -117,22 +119,22 @@ _MODEL_JOBS: dict[str, Job] = {
     f"Whole models: {SEQUENCE_FRAMES} frames, on one thread": "sequence",
 }
 RAGGED = {"ragged": varied("layer", lengths="ragged"), "packed": varied("layer", lengths="ragged", packed=True)}
-OPTIONS = {  # each with the highest cost that meets its target
-    "lengths": (varied("layer", lengths="full"), 1.05),
-    **{name: (column, 1.05) for name, column in RAGGED.items()},
-    "resets": (varied("layer", resets=True), 1.1),
-    "dropout": (varied("layer", recurrent_dropout=0.2), 1.15),
-    "layer norm": (varied("layer", layer_norm=True), 1.3),
+OPTIONS = {
+    "lengths": varied("layer", lengths="full"),
+    **RAGGED,
+    "resets": varied("layer", resets=True),
+    "dropout": varied("layer", recurrent_dropout=0.2),
+    "layer norm": varied("layer", layer_norm=True),
 }
 
 
-def _against(*peers: str, **targets: Any) -> Figure:
-    return Figure(f"× {peers[0]}" if len(peers) == 1 else "× faster peer", peers, **targets)
+def _against(*peers: str, denominator: str = "grukit") -> Figure:
+    return Figure(f"× {peers[0]}" if len(peers) == 1 else "× faster peer", peers, denominator)
 
 
-def _share_of_peak(title: str, job: Job, peer: str, least: float) -> Section:
+def _share_of_peak(title: str, job: Job, peer: str) -> Section:
     columns = {"grukit": Column(peer), ROOFLINE: Column(ROOFLINE)}
-    figures = [Figure("share", (ROOFLINE,), worst=least)]
+    figures = [Figure("share", (ROOFLINE,))]
     return Section(title, (job,), columns, figures, where=lambda shape: shape.batch >= 32 and shape.hidden >= 256)
 
 
@@ -142,18 +144,18 @@ def _growth(title: str, method: Any) -> Section:
         "10× length": Column("layer", lambda case: case.resized(time=10 * case.shape.time)),
         "10× batch": Column("layer", lambda case: case.resized(batch=10 * case.shape.batch)),
     }
-    figures = [cost(name, "given", 10) for name in list(columns)[1:]]
+    figures = [cost(name, "given") for name in list(columns)[1:]]
     return Section(title, ("train", "sequence"), columns, figures, MEDIUM[1:], method=method)
 
 
 def _silence(title: str, peer: str, *jobs: Job) -> Section:
     columns = {"noise": varied(peer, bias=False), "silence": varied(peer, bias=False, silent=True)}
-    return Section(title, jobs, columns, [cost("silence", "noise", 1.1)], [Shape(NOISY_FRAMES + 20_000, 1, 24, 48)])
+    return Section(title, jobs, columns, [cost("silence", "noise")], [Shape(NOISY_FRAMES + 20_000, 1, 24, 48)])
 
 
 def _first_call(title: str, peer: str, *jobs: Job) -> Section:
     columns = {"compiling": Column(peer), "cached": Column(peer)}
-    figures = [cost("compiling", None, 1), cost("cached", None, 0.05)]
+    figures = [cost("compiling", None), cost("cached", None)]
     return Section(title, jobs, columns, figures, [Shape(20, 2, 64, 128)], method="first call")
 
 
@@ -164,20 +166,18 @@ SECTIONS: dict[str, list[Section]] = {
             "nn.GRU, forward and backward",
             ("train",),
             LAYER | TORCH | {"JAX": Column("JAX")},
-            [_against("torch", mean=10, worst=1.25), _against("torch", "JAX", mean=3, worst=1.2)],
+            [_against("torch"), _against("torch", "JAX")],
         )
     ],
-    "sequences": [
-        Section("Model on sequences", ("sequence",), RUNTIME | ENGINES, [_against(*ENGINES, mean=2, worst=1.05)])
-    ],
+    "sequences": [Section("Model on sequences", ("sequence",), RUNTIME | ENGINES, [_against(*ENGINES)])],
     "steps": [
         Section(
             "Stream.step",
             ("step",),
             RUNTIME | ENGINES,
             [
-                _against(*ENGINES, mean=3.5, worst=1),
-                Figure("× at hidden ≤ 64", tuple(ENGINES), mean=5, where=lambda case: case.shape.hidden <= 64),
+                _against(*ENGINES),
+                Figure("× at hidden ≤ 64", tuple(ENGINES), where=lambda case: case.shape.hidden <= 64),
             ],
             tails=True,
         )
@@ -191,7 +191,7 @@ SECTIONS: dict[str, list[Section]] = {
             "The other cells, forward and backward",
             ("train",),
             LAYER | LOOP | {"our GRU": varied("layer", cell="gru")},
-            [_against("torch loop", mean=10), cost("grukit", "our GRU", 1.3)],
+            [_against("torch loop"), cost("grukit", "our GRU")],
             cells=OTHER_CELLS,
         )
     ],
@@ -200,7 +200,7 @@ SECTIONS: dict[str, list[Section]] = {
             "nn.LiGRU, forward and backward",
             ("train",),
             LAYER | {"SpeechBrain": Column("SpeechBrain")},
-            [_against("SpeechBrain", mean=10)],
+            [_against("SpeechBrain")],
             where=lambda shape: shape.time * shape.batch < 10_000,  # its backward is quadratic in the length
             cells=("ligru",),
         )
@@ -210,7 +210,7 @@ SECTIONS: dict[str, list[Section]] = {
             "nn.LSTM, forward and backward",
             ("train",),
             LAYER | TORCH,
-            [_against("torch", mean=1.5, worst=1)],
+            [_against("torch")],
             cells=("lstm",),
         )
     ],
@@ -222,15 +222,15 @@ SECTIONS: dict[str, list[Section]] = {
             | ENGINES
             | {"torch int8": varied("torch int8", precision="int8")},
             [
-                Figure("× float32 peer", tuple(ENGINES), "int8", mean=3),
-                _against("torch int8", denominator="int8", mean=2),
+                Figure("× float32 peer", tuple(ENGINES), "int8"),
+                _against("torch int8", denominator="int8"),
                 Figure("bfloat16 × peer", tuple(ENGINES), "bfloat16"),
             ],
             where=lambda shape: shape.hidden >= 256,
         )
     ],
     "one-step": [
-        Section(f"{title}, no gradient", ("step",), columns, [_against("torch", mean=2, worst=1)])
+        Section(f"{title}, no gradient", ("step",), columns, [_against("torch")])
         for title, columns in {
             "nn.GRU at one step": LAYER | TORCH,
             "nn.GRUCell": {"grukit": Column("layer's cell"), "torch": Column("torch's cell")},
@@ -240,8 +240,8 @@ SECTIONS: dict[str, list[Section]] = {
         Section(
             "The options of nn.GRU, forward and backward, as multiples of the plain call",
             ("train",),
-            {"plain": Column("layer")} | {name: column for name, (column, _) in OPTIONS.items()},
-            [cost(name, "plain", most)._replace(title=name) for name, (_, most) in OPTIONS.items()],
+            {"plain": Column("layer")} | OPTIONS,
+            [cost(name, "plain")._replace(title=name) for name in OPTIONS],
             [Shape(128, 8, 88, 46), Shape(200, 1, 64, 128), MEDIUM[1], LARGE[0]],
         )
     ],
@@ -250,7 +250,7 @@ SECTIONS: dict[str, list[Section]] = {
             "Long packed input, forward and backward",
             ("train",),
             {"padded": Column("layer")} | RAGGED,
-            [cost("packed", "padded", 1)],
+            [cost("packed", "padded")],
             [Shape(4000, 16, 32, 64)],
         )
     ],
@@ -259,11 +259,11 @@ SECTIONS: dict[str, list[Section]] = {
         _silence("Silent frames in Model and Stream", "runtime", "sequence", "step"),
     ],
     "peak": [
-        _share_of_peak("Model against the arithmetic peak", "sequence", "runtime", 0.9),
-        _share_of_peak("Training against the arithmetic peak", "train", "layer", 0.85),
+        _share_of_peak("Model against the arithmetic peak", "sequence", "runtime"),
+        _share_of_peak("Training against the arithmetic peak", "train", "layer"),
     ],
     "memory": [
-        Section("Peak memory of training", ("train",), LAYER | TORCH, [cost("grukit", "torch", 0.5)], method="memory")
+        Section("Peak memory of training", ("train",), LAYER | TORCH, [cost("grukit", "torch")], method="memory")
     ],
     "growth": [_growth("Growth of nn.GRU's time", "time"), _growth("Growth of nn.GRU's peak memory", "memory")],
     "start": [
@@ -273,7 +273,7 @@ SECTIONS: dict[str, list[Section]] = {
             "Start Python, import grukit, load a model and take a step",
             ("step",),
             {"cached": Column("new process")},
-            [cost("cached", None, 0.5)],
+            [cost("cached", None)],
             [Shape(1, 1, 114, 96)],
         ),
     ],
@@ -282,13 +282,13 @@ SECTIONS: dict[str, list[Section]] = {
             "nn.GRU against cuDNN, forward and backward",
             ("train",),
             LAYER | TORCH | {"packed": RAGGED["packed"], "torch packed": RAGGED["packed"]._replace(peer="torch")},
-            [_against("torch", mean=2, worst=1), _against("torch packed", denominator="packed", mean=2, worst=1)],
+            [_against("torch"), _against("torch packed", denominator="packed")],
         ),
         Section(
             "The other cells on a GPU, forward and backward",
             ("train",),
             LAYER | LOOP,
-            [_against("torch loop", mean=20)],
+            [_against("torch loop")],
             cells=OTHER_CELLS,
         ),
     ],

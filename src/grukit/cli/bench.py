@@ -74,7 +74,7 @@ def bench(
         if path and (path.suffix.lower() != suffix or not path.parent.is_dir()):
             raise ArgumentError(f"cannot write {path}: name a {suffix} file in a folder that exists")
     if plot:
-        if not any(figure.mean for section in chosen for figure in section.figures):
+        if not any(figure.is_speedup for section in chosen for figure in section.figures):
             raise ArgumentError("there is nothing to plot: add a section that shows a speed-up, such as training")
         with needs("bench", "--plot"):
             from grukit.bench import chart
@@ -157,7 +157,7 @@ def _print(table: "ResultTable") -> None:
     header, *rows = table.cells()
     if len(header) > 1:
         print_table(header, rows)
-    if verdicts := table.verdicts():
+    if summaries := table.summary_cells():
         print()
-        print_table(("", "geometric mean", "target", "worst", "target", ""), verdicts)
+        print_table(("", "geometric mean", "worst"), summaries)
     print(*table.notes(), sep="\n", end="\n" * bool(table.notes()), flush=True)

@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from importlib import metadata
 from unittest.mock import Mock
 
 import pytest
@@ -50,3 +51,9 @@ def test_help_lists_the_settings_without_torch():
     assert "patience" in done.stdout
     done = subprocess.run([sys.executable, "-c", script, "predict", "run"], capture_output=True, encoding="utf-8")
     assert done.returncode == 1 and "'tasks' extra" in done.stderr
+
+
+def test_the_version_is_that_of_the_installed_package(capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main(["--version"])
+    assert (stopped.value.code, capsys.readouterr().out) == (0, f"grukit {metadata.version('grukit')}\n")

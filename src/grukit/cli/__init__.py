@@ -5,9 +5,11 @@ import logging
 import os
 import re
 import sys
+from typing import Annotated
 
 import typer
 
+import grukit
 from grukit.cli import bench, deploy, files, reports, training
 from grukit.errors import GrukitError
 
@@ -31,6 +33,19 @@ for command in (
     deploy.info,
 ):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"grukit {grukit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Holds the options that stand before a command."""
 
 
 class _NoteHandler(logging.Handler):

@@ -151,7 +151,7 @@ def caru(
 def ligru(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = relu
 ) -> Node:
-    """Light GRU (Ravanelli et al., 2018, arXiv:1803.10225)."""
+    """Light GRU (Ravanelli et al., 2018, arXiv:1803.10225): no reset gate, ReLU, and batch norm on the input products."""
     z = gate_activation(batch_norm(p.W_z @ x, p.gain_z, p.shift_z) + p.U_z @ h)
     c = activation(batch_norm(p.W_h @ x, p.gain_h, p.shift_h) + p.U_h @ h)
     return z * h + (1 - z) * c
@@ -161,7 +161,7 @@ def ligru(
 def sligru(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = relu
 ) -> Node:
-    """Stabilised light GRU (Moumen and Parcollet, 2023)."""
+    """Stabilised light GRU (Moumen and Parcollet, 2023): `ligru` with its recurrent products normalised together."""
     recalled_z, recalled_h = layer_norm(p.U_z @ h, p.U_h @ h)
     z = gate_activation(batch_norm(p.W_z @ x, p.gain_z, p.shift_z) + recalled_z)
     c = activation(batch_norm(p.W_h @ x, p.gain_h, p.shift_h) + recalled_h)
@@ -172,7 +172,10 @@ def sligru(
 def libru(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = sigmoid
 ) -> Node:
-    """Light Bayesian recurrent unit (Bittar and Garner, 2021, doi:10.1109/ICASSP39728.2021.9414259)."""
+    """Light Bayesian recurrent unit (Bittar and Garner, 2021, doi:10.1109/ICASSP39728.2021.9414259).
+
+    Its state is a probability.
+    """
     h = at_start(0.5, h)
     l = log(h + 1e-11)
     z = gate_activation(batch_norm(p.W_z @ x, p.gain_z, p.shift_z) + p.U_z @ l)
@@ -230,7 +233,10 @@ def fastgrnn(
     activation: Activation = tanh,
     rank: int | None = None,
 ) -> Node:
-    """FastGRNN (Kusupati et al., 2018, arXiv:1901.02358). With `rank`, each matrix is a product of two of that rank."""
+    """FastGRNN (Kusupati et al., 2018, arXiv:1901.02358): the gate and the candidate share their matrices.
+
+    With `rank`, each matrix is a product of two of that rank.
+    """
     a = p.W @ x + p.U @ h if rank is None else p.W1 @ sized(p.W2 @ x, rank) + p.U1 @ sized(p.U2 @ h, rank)
     z = gate_activation(a + p.b_z)
     c = activation(a + p.b_h)

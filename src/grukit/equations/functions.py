@@ -175,7 +175,7 @@ def softplus(a: Node) -> Node:
 
 
 def softsign(a: Node) -> Node:
-    """a / (1 + |a|) for each unit."""
+    """a / (1 + abs(a)) for each unit."""
     bounded = clip(a, -1e18, 1e18)  # inf / inf would be NaN
     return bounded / (1 + abs(bounded))
 

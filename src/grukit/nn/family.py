@@ -89,85 +89,59 @@ class RNN(Named, OrdinaryModule, torch.nn.RNN):
 
 
 class GRU0(Named):
-    """The textbook unit, whose reset acts before the product."""
-
     cell = cells.gru0
 
 
 class GRU1(Named):
-    """GRU0 with gates of the state and a bias."""
-
     cell = cells.gru1
 
 
 class GRU2(Named):
-    """GRU0 with gates of the state alone."""
-
     cell = cells.gru2
 
 
 class GRU3(Named):
-    """GRU0 with gates of a bias alone."""
-
     cell = cells.gru3
 
 
 class MGU(Named):
-    """The minimal gated unit: one gate both resets and updates."""
-
     cell = cells.mgu
 
 
 class MGU1(Named):
-    """MGU with a gate of the state and a bias."""
-
     cell = cells.mgu1
 
 
 class MGU2(Named):
-    """MGU with a gate of the state alone."""
-
     cell = cells.mgu2
 
 
 class MGU3(Named):
-    """MGU with a gate of a bias alone."""
-
     cell = cells.mgu3
 
 
 class CARU(Named):
-    """The content-adaptive recurrent unit."""
-
     cell = cells.caru
 
 
 class LiGRU(Named):
-    """The light GRU: no reset gate, ReLU, and batch norm on the input products."""
-
     cell = cells.ligru
 
 
 class SLiGRU(Named):
-    """LiGRU with its recurrent products layer-normalised together."""
-
     cell = cells.sligru
 
 
 class LiBRU(Named):
-    """The light Bayesian recurrent unit, whose state is a probability."""
-
     cell = cells.libru
 
 
 class MinGRU(Named):
-    """A gate and a candidate of the input alone."""
-
     cell = cells.mingru
 
 
 class AUGRU(Named):
-    """A GRU that takes `(x, a)`, where the attention score `a` has size 1. `input_size` is the size of x."""
+    """The layer takes `(x, a)`, and `input_size` is the size of x."""
 
     cell = cells.augru
     example_input = "(torch.randn(50, 4, 16), torch.rand(50, 4, 1))"
@@ -179,7 +153,7 @@ class AUGRU(Named):
 
 
 class GRUD(Named):
-    """A GRU for missing values. It takes `(x, m, delta)`, each of `input_size`, and its state is `(h, last)`."""
+    """The layer takes `(x, m, delta)`, each of `input_size`, and its state is `(h, last)`."""
 
     cell = cells.grud
     example_input = "(torch.randn(50, 4, 16), torch.rand(50, 4, 16) < 0.8, torch.ones(50, 4, 16))"
@@ -191,8 +165,6 @@ class GRUD(Named):
 
 
 class FastGRNN(Named):
-    """A small unit whose gate and candidate share their matrices, which have a low rank if `rank` is given."""
-
     cell = cells.fastgrnn
 
 
@@ -201,11 +173,11 @@ LAYERS: dict[str, type[Named]] = {name: _BY_CELL[cell] for name, cell in cells.C
 
 
 def _documentation(layer: type[Named]) -> str:
-    """The class's own summary, its cell's source and equations, and what all layers share."""
+    """The cell's description, what the class adds to it, the equations, and what all layers share."""
     equations = textwrap.indent(str(layer.cell.trace()), " " * 8)
     example = f"output, state = nn.{layer.__name__}(16, 32)({layer.example_input}, lengths=[50, 7, 0, 31])"
-    parts = layer.__doc__, layer.cell.__doc__, f"Equations:\n{equations}", f"{MANUAL}\n    Example:\n        {example}"
-    return "\n\n    ".join(map(str, parts))
+    parts = layer.cell.__doc__, layer.__doc__, f"Equations:\n{equations}", f"{MANUAL}\n    Example:\n        {example}"
+    return "\n\n    ".join(filter(None, parts))
 
 
 for _layer in LAYERS.values():

@@ -26,7 +26,7 @@ def compiled(name):
 def as_release_0_1_0():
     """That release wrote no checksums, and its object had a local symbol for its loop."""
     assert compiled("old")[0] == 0
-    HEADER.write_bytes(b"".join(HEADER.read_bytes().splitlines(keepends=True)[:-1]))
+    HEADER.write_bytes(HEADER.read_bytes().partition(b"\n/* grukit replaces")[0])
     OBJECT.write_bytes(b"\x7fELF\0model_reset\0model_step\0model_run\0sweep.12\0")
 
 

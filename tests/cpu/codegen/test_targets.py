@@ -10,9 +10,10 @@ from grukit.cells import gru
 from grukit.cpu.codegen import jit as compiler
 from grukit.cpu.kernels import dot_products as dots
 from grukit.cpu.programs import inference
-from grukit.cpu.programs.c_entry import NativeModel, target_named
+from grukit.cpu.programs.c_entry import NativeModel
 from grukit.cpu.programs.training import BackwardProgram, ForwardProgram
 from grukit.cpu.threads.cost_model import Workload, split
+from grukit.deploy.targets import target_named
 from grukit.graph import Recurrence
 from grukit.runtime import Model
 

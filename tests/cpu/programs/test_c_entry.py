@@ -17,6 +17,7 @@ from grukit import graph
 from grukit.cli import main
 from grukit.cpu.codegen.target import host
 from grukit.cpu.programs.c_entry import NativeModel
+from grukit.deploy.header import header
 from grukit.graph.passes.lowering import used_inputs
 from grukit.graph.timing import obstacle
 from grukit.runtime import Model
@@ -173,7 +174,7 @@ def test_a_frame_joins_the_inputs_and_the_outputs_of_a_graph(seed, kind, tmp_pat
     drawn = RandomGraph(seed, kind)
     native, model = NativeModel(drawn.graph, "model", host()), Model(drawn.graph)
     (tmp_path / "model.o").write_bytes(native.object_file())
-    (tmp_path / "model.h").write_text(native.header())
+    (tmp_path / "model.h").write_text(header(native))
     (tmp_path / "main.c").write_text(JOINED)
     run("cc", *STRICT)
     ports = used_inputs(drawn.graph)
@@ -198,7 +199,7 @@ def test_a_cell_with_several_inputs_and_blocks(tmp_path, run):
     grukit.save(layer, tmp_path / "model.safetensors")
     native = NativeModel(grukit.load(tmp_path / "model.safetensors").graph, "model", host())
     (tmp_path / "model.o").write_bytes(native.object_file())
-    (tmp_path / "model.h").write_text(native.header())
+    (tmp_path / "model.h").write_text(header(native))
     (tmp_path / "main.c").write_text(PROGRAM)
     run("cc", *STRICT)
     for output in np.frombuffer(run("./a.out", data=x.numpy().tobytes()), np.float32).reshape(2, 40, 12):

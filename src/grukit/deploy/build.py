@@ -1,0 +1,21 @@
+"""A model, compiled for one target, as the contents of files."""
+
+from dataclasses import dataclass
+
+from grukit.cpu.codegen.target import Target
+from grukit.cpu.programs.c_entry import NativeModel
+from grukit.deploy.header import header
+from grukit.runtime import Model
+
+
+@dataclass(frozen=True)
+class Build:
+    model: Model
+    native: NativeModel  # its name, its target, and the sizes of its C interface
+    files: dict[str, bytes]  # by their names, without a folder
+
+
+def build(model: Model, target: Target, name: str = "model") -> Build:
+    native = NativeModel(model.graph, name, target, model.precision)
+    files = {f"{name}.o": native.object_file()}
+    return Build(model, native, files | {f"{name}.h": header(native).encode("ascii")})

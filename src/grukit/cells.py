@@ -151,7 +151,7 @@ def caru(
 def ligru(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = relu
 ) -> Node:
-    """Light GRU (Ravanelli et al., 2018, arXiv:1803.10225): no reset gate, ReLU, and batch norm on the input products."""
+    """Light GRU (Ravanelli et al., 2018, arXiv:1803.10225): no reset gate, ReLU, and batch norm on the inputs."""
     z = gate_activation(batch_norm(p.W_z @ x, p.gain_z, p.shift_z) + p.U_z @ h)
     c = activation(batch_norm(p.W_h @ x, p.gain_h, p.shift_h) + p.U_h @ h)
     return z * h + (1 - z) * c

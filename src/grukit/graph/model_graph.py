@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from grukit.errors import ModelError
 from grukit.graph.layers import Embedding, RecurrentStack
+from grukit.graph.metadata import Metadata
 from grukit.graph.operations import (
     Clock,
     Gather,
@@ -91,6 +92,7 @@ class Graph:
     # The source's input and output, or None, for each state of each scan along time. Only without carries.
     state_names: tuple[tuple[str | None, str | None], ...] = ()
     state_outputs: tuple[StateOutput, ...] = ()  # Only without carries, too.
+    metadata: Metadata = field(default_factory=Metadata)
     types: tuple[ValueType, ...] = field(init=False, repr=False)  # of each value
     results: tuple[range, ...] = field(init=False, repr=False)  # the values of each node
 

@@ -128,6 +128,7 @@ class Convolution:
     dilations: tuple[int, ...] = ()
     pads: tuple[tuple[int, int], ...] = ()  # zeros before and after, added after spreading; negative ones crop
     spreads: tuple[int, ...] = ()  # the input's positions lie this far apart, with zeros between: a transposed stride
+    fixed: bool = False  # a transform, such as Fourier's: it is not trained, and stays float32 in every precision
 
     def __post_init__(self) -> None:
         check_weights("a convolution's weight", self.weight, (None,) * max(2, np.ndim(self.weight)))

@@ -11,6 +11,7 @@ from grukit.errors import ModelError
 from grukit.formats.common.declarations import Declared
 from grukit.graph import Axes, StateOutput
 from grukit.graph.layers import MAX_LAYERS
+from grukit.graph.metadata import Metadata
 from grukit.graph.model_graph import MAX_AXES, MAX_GRAPH_NODES, MAX_PORTS
 
 VERSION = 2
@@ -88,6 +89,7 @@ class ConvolutionEntry(Entry, tag="convolution"):
     dilations: tuple[int, ...]
     pads: tuple[tuple[int, int], ...]
     spreads: tuple[int, ...]
+    fixed: bool = False
 
 
 class ReduceEntry(Entry, tag="reduce"):
@@ -156,6 +158,7 @@ class Description(Declared):
     operations: Annotated[list[OperationEntry], msgspec.Meta(max_length=2 * MAX_GRAPH_NODES)]
     nodes: Annotated[list[NodeEntry], msgspec.Meta(max_length=MAX_GRAPH_NODES)]
     state_outputs: Annotated[tuple[StateOutput, ...], msgspec.Meta(max_length=MAX_PORTS)] = ()
+    metadata: Metadata | msgspec.UnsetType = msgspec.UNSET
 
     def check_uses(self) -> None:
         used = [node.operation for node in self.nodes]

@@ -38,6 +38,7 @@ from grukit.graph import (
     chain,
 )
 from grukit.graph.layers import statistics
+from grukit.graph.metadata import Metadata
 from grukit.graph.model_graph import WorkingMemory
 from grukit.graph.onnx.standard_nodes import DIRECTIONS
 
@@ -97,9 +98,9 @@ class ModelFileReader(ModelReader):
                 return Gather(index_maps.expanded(self._take(prefix + "index"), shape))
             case d.PointwiseEntry():
                 return Pointwise(_expression(entry))
-            case d.ConvolutionEntry(bias, groups, strides, dilations, pads, spreads):
-                weight = self._weights(prefix + "weight")
-                return Convolution(weight, optional("bias", bias), groups, strides, dilations, pads, spreads)
+            case d.ConvolutionEntry(bias, groups, strides, dilations, pads, spreads, fixed):
+                weight = (self._take if fixed else self._weights)(prefix + "weight")
+                return Convolution(weight, optional("bias", bias), groups, strides, dilations, pads, spreads, fixed)
             case d.ReduceEntry(kind, axes):
                 return Reduce(kind, axes)
             case d.WindowEntry(taps, dilation, stride, before, after, fill):
@@ -182,6 +183,7 @@ def _graph(model: d.Description | d.Version1, operations: list[Operation]) -> Gr
         model.lengths,
         model.state_names,
         model.state_outputs,
+        model.metadata or Metadata(),
     )
 
 

@@ -35,6 +35,7 @@ from grukit.graph import (
     Weights,
     Window,
 )
+from grukit.graph.metadata import Metadata
 from grukit.graph.onnx.standard_nodes import direction_name
 from grukit.graph.quantization import bfloat16_bits, quantized
 
@@ -55,8 +56,9 @@ def encode(graph: Graph, precision: Any) -> bytes:
     for operation, number in numbers.items():
         entry, arrays = _described(operation, numbers)
         entries.append(entry)
+        fixed = isinstance(operation, Constant) or (isinstance(operation, Convolution) and operation.fixed)
         for name, array in arrays.items():
-            exact = array.ndim < 2 or isinstance(operation, Constant) or name.startswith("initial.")
+            exact = array.ndim < 2 or fixed or name.startswith("initial.")
             stored = _stored(array, "float32" if exact else precision)
             tensors |= {f"{number}.{name}{suffix}": np.asarray(each, order="C") for suffix, each in stored.items()}
     check_size("the model", sum(each.nbytes for each in tensors.values()))
@@ -73,6 +75,7 @@ def encode(graph: Graph, precision: Any) -> bytes:
         entries,
         nodes,
         graph.state_outputs,
+        msgspec.UNSET if graph.metadata == Metadata() else graph.metadata,
     )
     description.check_uses()
     text = json.dumps(msgspec.to_builtins(description), separators=(",", ":"))
@@ -131,8 +134,8 @@ def _described(operation: Operation | RecurrentStack, numbers: Numbers) -> tuple
         case Pointwise(expression):
             places = {each: place for place, each in enumerate(ordered([expression]))}
             entry = d.PointwiseEntry([(each.op, [places[arg] for arg in each.args], each.value) for each in places])
-        case Convolution(weight, bias, groups, strides, dilations, pads, spreads):
-            entry = d.ConvolutionEntry(bias is not None, groups, strides, dilations, pads, spreads)
+        case Convolution(weight, bias, groups, strides, dilations, pads, spreads, fixed):
+            entry = d.ConvolutionEntry(bias is not None, groups, strides, dilations, pads, spreads, fixed)
             arrays = {"weight": weight, "bias": bias}
         case Reduce(kind, axes):
             entry = d.ReduceEntry(kind, axes)

@@ -79,7 +79,7 @@ class ChannelsLastConvolution(torch.nn.Module):
         super().__init__()
         self.operation = operation
         self.weight, self.bias = (
-            None if each is None else torch.nn.Parameter(torch.tensor(np.array(each), dtype=dtype))
+            None if each is None else torch.nn.Parameter(torch.tensor(np.array(each), dtype=dtype), not operation.fixed)
             for each in (operation.weight, operation.bias)
         )
 

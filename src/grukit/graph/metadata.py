@@ -1,0 +1,64 @@
+"""What a deployed model needs to know beside its operations. The model file stores it as it is declared here."""
+
+from typing import Literal
+
+import msgspec
+
+from grukit.errors import ModelError
+
+SAMPLE_RATES = range(1_000, 768_001)
+MAX_STFT_SIZE = 16_384
+MAX_OVERLAP = 32  # windows that cover one sample
+
+WindowName = Literal["hann", "sqrt-hann", "hamming", "blackman", "vorbis", "rectangular"]
+
+
+class Stft(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The arguments of `torch.stft`. Windows are periodic, and a shorter one lies in the middle of the transform."""
+
+    size: int
+    hop: int
+    window: WindowName
+    window_length: int | None = None
+    normalized: bool = False
+
+    def __post_init__(self) -> None:
+        length = self.size if self.window_length is None else self.window_length
+        if not (4 <= length <= self.size <= MAX_STFT_SIZE and 1 <= self.hop <= length and self.taps <= MAX_OVERLAP):
+            raise ModelError(
+                f"an STFT has a size from 4 to {MAX_STFT_SIZE:,}, a window no longer than that, and a hop from "
+                f"1/{MAX_OVERLAP} of the size up to the window's length; not {self}"
+            )
+
+    @property
+    def taps(self) -> int:
+        """The hops that one transform reads."""
+        return -(-self.size // self.hop)
+
+    @property
+    def bins(self) -> int:
+        return self.size // 2 + 1
+
+    def __str__(self) -> str:
+        length = "" if self.window_length is None else f":{self.window_length}"
+        return f"{self.size},{self.hop},{self.window}{length}" + ",normalized" * self.normalized
+
+
+class Metadata(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Every field has a default, which a file leaves out, so that older files open when one is added."""
+
+    sample_rate: int | None = None  # A model that has one takes sound: each frame of its input is consecutive samples.
+    rate_is_assumed: bool = False  # Nobody stated the rate, so sound at another one is refused, and not resampled.
+    stft: Stft | None = None  # the transform that was put around a model of spectra
+    task: str | None = None  # the one that trained it
+    labels: tuple[str, ...] = ()  # of the output's classes
+    vocabulary: tuple[str, ...] = ()  # the text of each token
+    input_columns: tuple[str, ...] = ()
+    output_columns: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.sample_rate is not None and not (type(self.sample_rate) is int and self.sample_rate in SAMPLE_RATES):
+            raise ModelError(
+                f"a sample rate is a whole number from {SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,} a second, "
+                f"not {self.sample_rate!r:.40}"
+            )

@@ -19,6 +19,8 @@ def parameters(graph: Graph) -> int:
                 arrays += [array for each in stack.weights for symbol, array in each.items() if symbol not in fixed]
             case Constant(array, trainable=True):
                 arrays.append(array)
+            case Convolution(fixed=True):
+                pass
             case LayerNorm(_, gain, shift):
                 arrays += [gain, shift]
             case operation:

@@ -176,11 +176,12 @@ class Lowering:
         self._terms += rows * groups * matrix.shape[1]
         if self._terms > MAX_WORKING_VALUES:
             raise ModelError(f"at {node}, the products of one frame read more than {MAX_WORKING_VALUES:,} values")
-        as_stage = rows == groups == 1 and builder.timing is not None and self._in_blocks(matrix.size)
+        fixed = isinstance(operation, op.Convolution) and operation.fixed
+        as_stage = rows == groups == 1 and builder.timing is not None and self._in_blocks(matrix.size) and not fixed
         view = views[0] if as_stage else builder.in_one_buffer(views[0])
         terms = _patches(operation, view, shape) if isinstance(operation, op.Convolution) else view
         if not as_stage:
-            return builder.product(terms.reshape(rows, groups, -1), matrix, operation.bias).reshape(shape)
+            return builder.product(terms.reshape(rows, groups, -1), matrix, operation.bias, fixed).reshape(shape)
         source, target = builder.contiguous(terms), builder.buffer(len(matrix))
         self._dense[result] = Dense(Linear(matrix, operation.bias), reads=[source], writes=[target])
         builder.add_stage(self._dense[result])

@@ -210,15 +210,13 @@ class NestBuilder:
         found = self.buffers_of(view)
         return view if len(found) == 1 and found[0].array is None else self.copied(view, memory_order(view))
 
-    def product(self, terms: View, weights: np.ndarray, bias: np.ndarray | None = None) -> View:
+    def product(self, terms: View, weights: np.ndarray, bias: np.ndarray | None = None, fixed: bool = False) -> View:
         """(rows, groups, depth) of one buffer, and (columns, depth), give (rows, columns)."""
-        scales = None
-        if self._precision == "int8":
+        scales, precision = None, "float32" if fixed else self._precision
+        if precision == "int8":
             weights, scales = quantized(weights)
         else:
-            weights = (
-                bfloat16_bits(weights) if self._precision == "bfloat16" else weights.astype(np.float32, copy=False)
-            )
+            weights = bfloat16_bits(weights) if precision == "bfloat16" else weights.astype(np.float32, copy=False)
         used = (terms >= 0).any((0, 1))
         if used.any() and not used.all():
             terms, weights = terms[..., used], weights[:, used]

@@ -5,7 +5,7 @@ from scipy import special
 from grukit.cpu.codegen.ir import Pointer, define, loop
 from grukit.cpu.codegen.jit import Library
 from grukit.cpu.codegen.maths import OPERATIONS
-from grukit.cpu.codegen.target import host
+from grukit.cpu.codegen.target import Target, host
 from grukit.cpu.programs.python_entry import bind
 
 ORACLES = {"sigmoid": special.expit} | {name: getattr(np, name) for name in ("tanh", "exp", "expm1", "log", "log1p")}
@@ -57,3 +57,14 @@ def test_sine_and_cosine_are_right_for_large_angles_and_bounded_beyond(name, dty
     np.testing.assert_allclose(applied(name, x), getattr(np, name)(x.astype(float)), rtol=4 * np.finfo(dtype).eps)
     extreme = applied(name, np.array([np.nan, np.inf, -np.inf, 1e20, -1e30, 1e9, 0, 3e38], dtype))
     assert np.isnan(extreme[:3]).all() and (np.abs(extreme[3:]) <= 1 + 1e-6).all()
+
+
+def test_the_square_root_without_an_instruction(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRUKIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Target, "has_floats", False)
+    x = np.random.default_rng(0).integers(0, 2**32, 200_000, np.uint32).view(np.float32)
+    x[:4] = 0, np.inf, -np.inf, -0.0
+    with np.errstate(all="ignore"):
+        got, want = applied("sqrt", x), np.sqrt(x)
+    normal = ~((x != 0) & (np.abs(x) < np.finfo(np.float32).tiny))  # a call may flush the others
+    np.testing.assert_allclose(got[normal], want[normal], rtol=2e-7)

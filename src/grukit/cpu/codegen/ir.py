@@ -98,6 +98,10 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
+    def like(self, name: str) -> Any:
+        """Another value of the same type."""
+        return Value(self.type, name)
+
     def __bool__(self) -> bool:
         raise TypeError("this value is only known at run time: use `when` or `select`")
 
@@ -223,6 +227,18 @@ def fused(a: Any, b: Any, c: Any) -> Value:
     return external(f"llvm.fmuladd.{operands[0].type.suffix}", operands[0].type, *operands)
 
 
+def in_registers(values: Sequence[Value], registers: Sequence[str] = ()) -> list[Any]:
+    """The same values, which LLVM no longer sees through. They pass through these registers, or any general ones."""
+    if len(values) < 2 or not module().target.architecture.startswith(("thumb", "riscv")):
+        return list(values)
+    constraints = [f"={each}" for each in registers or ["r"] * len(values)] + list(map(str, range(len(values))))
+    group = Type("{" + ", ".join(str(each.type) for each in values) + "}")
+    passed = call(f'asm "", "{",".join(constraints)}"', group, *values)  # an instruction of no bytes
+    return [
+        each.like(instruction(each.type, f"extractvalue {passed}, {index}").name) for index, each in enumerate(values)
+    ]
+
+
 class Pointer(Value):
     def __init__(self, element: str, name: str) -> None:
         super().__init__(Type("ptr"), name)
@@ -233,6 +249,9 @@ class Pointer(Value):
             return self
         moved = instruction(self.type, f"getelementptr {self.element}, {self}, {as_value(offset)}")
         return Pointer(self.element, moved.name)
+
+    def like(self, name: str) -> "Pointer":
+        return Pointer(self.element, name)
 
     def to(self, element: str) -> "Pointer":
         return Pointer(element, self.name)
@@ -271,12 +290,12 @@ class Variable:
 
     def __init__(self, initial: Any) -> None:
         initial = initial if isinstance(initial, Value) else as_value(initial)
-        self._lanes, self._place = initial.type.lanes, on_stack(initial.type)
+        self._initial, self._place = initial, on_stack(initial.type)
         self.value = initial
 
     @property
     def value(self) -> Any:
-        return self._place.load(self._lanes)
+        return self._initial.like(self._place.load(self._initial.type.lanes).name)
 
     @value.setter
     def value(self, new: Any) -> None:
@@ -332,8 +351,9 @@ def _define(name: str, types: Sequence[Any], body: Callable[..., Any], linkage: 
     result = body(*parameters)
     statement(f"ret {'void' if result is None else result}")
     returned = None if result is None else result.type
-    # Only with a frame pointer does LLVM align the stack for the vectors that it spills.
-    attributes = 'noinline nounwind "frame-pointer"="all" "min-legal-vector-width"="512"'
+    # Only with a frame pointer does LLVM align the stack for the wide vectors that it spills.
+    own = "optsize" if current.target.compact else '"frame-pointer"="all" "min-legal-vector-width"="512"'
+    attributes = f'noinline nounwind "no-builtins" {own}'
     head = f"define {linkage} {returned or 'void'} @{name}({', '.join(map(str, parameters))}) {attributes} {{"
     current.definitions.append("\n".join([head, *current.allocations, *current.lines, "}\n"]))
     current.lines, current.allocations = outer

@@ -31,7 +31,14 @@ def _machine(target: Target, for_this_process: bool) -> llvm.TargetMachine:
     if for_this_process:  # its sections may land far apart
         return kind.create_target_machine(target.cpu, target.features, 2, "default", "jitdefault", jit=True)
     position = "pic" if target.index_bits == 64 else "static"
-    return kind.create_target_machine(target.cpu, target.features, 2, position, "default")
+    return kind.create_target_machine(target.cpu, target.features, 2, position, "default", abiname=_abi(target))
+
+
+def _abi(target: Target) -> str:
+    """A RISC-V triple does not say which registers pass floats, and a linker refuses objects that differ in it."""
+    if not target.architecture.startswith("riscv"):
+        return ""
+    return ("lp64" if target.index_bits == 64 else "ilp32") + next((each for each in "df" if target.has(each)), "")
 
 
 def generated(target: Target, emit: Callable[[], Any]) -> str:
@@ -41,21 +48,31 @@ def generated(target: Target, emit: Callable[[], Any]) -> str:
 
 
 def object_code(source: str, target: Target, for_this_process: bool = False) -> bytes:
-    """The generators unroll and tile by themselves, so a few cheap passes are all that comes before code generation."""
     with _lock:
         machine = _machine(target, for_this_process)
         given = llvm.create_context()  # one for each module, so that its constants and types go with it
         with llvm.parse_assembly(source, given) as module:
             module.data_layout = str(machine.target_data)
             module.verify()
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_loop_rotate_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+            _optimise(module, machine, target)
             return bytes(machine.emit_object(module))
+
+
+def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, target: Target) -> None:
+    """The generators unroll and tile by themselves, so a few cheap passes do, except where each byte of code counts."""
+    options = llvm.create_pipeline_tuning_options()
+    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    if target.compact:
+        passes = builder.getModulePassManager()
+    else:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_simplify_cfg_pass()
+    passes.run(module, builder)
 
 
 class Library:

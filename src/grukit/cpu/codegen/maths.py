@@ -111,6 +111,20 @@ def log1p(a: Value) -> Value:
     return log(total) + select((total > 0) & (total < math.inf), lost, 0)
 
 
+def sqrt(a: Value) -> Value:
+    """Without an instruction for it, and in C source, it takes Heron's steps from half the exponent."""
+    target, form = module().target, _FORMATS[a.type.element]
+    if target.has_floats and target.architecture != "c":
+        return external(f"llvm.sqrt.{a.type.suffix}", a.type, a)
+    tiny = a < 2.0**-100  # a denormal has no exponent to halve
+    scaled = select(tiny, a * 2.0**64, a)
+    half_bias = int((form.exponent_bias - 0.07) * 2 ** (form.mantissa_bits - 1))  # less what evens out the error
+    root = ((scaled.bits_as(form.integer) >> 1) + half_bias).bits_as(a.type.element)
+    for _ in range(3 if a.type.element == "float" else 4):
+        root = (root + scaled / root) * 0.5
+    return select((a > 0) & (a < math.inf), select(tiny, root * 2.0**-32, root), select(a < 0, math.nan, a))
+
+
 def _sine(a: Value, half_turns: float) -> Value:
     """sin(a + half_turns * π). Its argument is first reduced by whole multiples of π, of which each flips the sign."""
     form = _FORMATS[a.type.element]
@@ -158,6 +172,7 @@ def flushing_denormals() -> Iterator[None]:
         yield
 
 
+FUNCTIONS = {each.__name__: each for each in (sigmoid, tanh, exp, expm1, log, log1p, sin, cos)}  # the long ones
 OPERATIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -165,9 +180,9 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "div": operator.truediv,
     "neg": operator.neg,
     "sized": lambda a: a,  # a scalar is broadcast wherever it meets a vector or is stored
-    "sqrt": lambda a: external(f"llvm.sqrt.{a.type.suffix}", a.type, a),
+    "sqrt": sqrt,
     "less": lambda a, b: (a < b).to(a.type.element),
     "less_equal": lambda a, b: (a <= b).to(a.type.element),
     "where": lambda condition, a, b: select(condition > 0, a, b),
-    **{function.__name__: function for function in (sigmoid, tanh, exp, expm1, log, log1p, sin, cos)},
+    **FUNCTIONS,
 }

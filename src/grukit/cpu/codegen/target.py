@@ -15,8 +15,9 @@ class Target:
     cpu: str
     features: str
     vector_bytes: int
-    registers: int  # vector registers
+    registers: int  # vector registers. Without vectors, a vector is one float
     index_bits: int = 64
+    compact: bool = False  # a core without caches to fill or much room for code: loops stay rolled, rows go one by one
 
     @property
     def architecture(self) -> str:
@@ -25,8 +26,19 @@ class Target:
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 
+    @property
+    def has_floats(self) -> bool:
+        """Whether arithmetic on floats is instructions, rather than calls of the compiler's library."""
+        return self.has("f") if self.architecture.startswith("riscv") else not self.triple.endswith("eabi")
+
+    @property
+    def general_registers(self) -> int:
+        """Those of a compact target that arithmetic can use."""
+        return 8 if self.architecture == "thumbv6m" else 24 if self.architecture.startswith("riscv") else 14
+
     def __str__(self) -> str:
-        return f"{self.cpu} ({self.triple}), {8 * self.vector_bytes}-bit vectors"
+        vectors = f"{8 * self.vector_bytes}-bit vectors" if self.vector_bytes > 4 else "no vectors"
+        return f"{self.cpu} ({self.triple}), {vectors}"
 
 
 def described(triple: str, cpu: str, features: str) -> Target:
@@ -38,9 +50,14 @@ def described(triple: str, cpu: str, features: str) -> Target:
         return replace(target, vector_bytes=32)
     if target.architecture == "aarch64":
         return replace(target, registers=32)
-    if target.architecture.startswith("thumb"):
-        return replace(target, registers=8, index_bits=32)  # 32 scalar registers, which LLVM fills four at a time
-    return replace(target, index_bits=32) if target.architecture == "wasm32" else target
+    if target.architecture in ("wasm32", "armv7"):
+        return replace(target, index_bits=32)
+    if not target.architecture.startswith(("thumb", "riscv")):
+        return target
+    target = replace(target, index_bits=64 if target.architecture == "riscv64" else 32, compact=True)
+    if target.has("mve.fp"):
+        return replace(target, registers=8)
+    return replace(target, vector_bytes=4, registers=32 if target.has_floats else 8)
 
 
 def host() -> Target:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Type, Value, ceiling, constant, external, loop, when
+from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Type, Value, ceiling, constant, external, loop, module, when
 from grukit.cpu.codegen.target import Target
 
 CACHE_LINE = 64  # bytes
@@ -72,6 +72,8 @@ class Width:
 
     def prefetch(self, row: Pointer, to_write: bool) -> None:
         """Any address will do: it is only a hint."""
+        if module().target.compact:
+            return
         options = [constant(Type("i32"), each) for each in (to_write, 3, 1)]  # into the nearest cache, as data
 
         def emit(column: Index, count: int) -> None:

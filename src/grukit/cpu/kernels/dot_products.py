@@ -10,6 +10,7 @@ from grukit.cpu.codegen.ir import (
     Type,
     Value,
     Variable,
+    ceiling,
     constant,
     external,
     fused,
@@ -17,6 +18,7 @@ from grukit.cpu.codegen.ir import (
     module,
     select,
     smaller,
+    subroutine,
 )
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, folded
@@ -35,10 +37,14 @@ class Dot:
     parts = 1  # multiply-adds of each sum in a step
     scratch_registers = 0  # besides the sums, one panel of weights and one operand
     cost = 1.0  # of a weight, against one of float32, when threads share out the work
-    operand_step = 1  # elements that a step moves on in a prepared operand
 
     @property
     def stored(self) -> str:
+        return self.element
+
+    @property
+    def prepared(self) -> str:
+        """The type of the operand's entries, as the inner loop reads them."""
         return self.element
 
     @property
@@ -48,6 +54,10 @@ class Dot:
     def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The stored weights, and a scale for each output if they need one."""
         return matrix.astype(np.float32, copy=False), None
+
+    def interleaved(self, panels: np.ndarray) -> np.ndarray:
+        """Encoded weights of (panels, steps, columns, group), as they are stored."""
+        return panels
 
     def words(self, weights: Value) -> Value:
         """As `encoded`, in generated code, with a step's group in each lane: for the dots that layers use."""
@@ -60,6 +70,9 @@ class Dot:
     def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
         raise NotImplementedError
 
+    def operand_scale(self, depth: Width, prepared: Pointer) -> Value | None:
+        return None
+
     def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
         return pointer.load(lanes)
 
@@ -69,7 +82,7 @@ class Dot:
     def added(self, total: Value, weights: Value, operand: Value) -> Value:
         return fused(weights, operand, total)
 
-    def finished(self, total: Value, depth: Width, operand: Pointer, scales: Pointer) -> Value:
+    def finished(self, total: Value, scales: Pointer, operand_scale: Value | None) -> Value:
         return total
 
 
@@ -81,7 +94,7 @@ def _widened(pairs: Value, part: int) -> Value:
 class Bfloat16(Dot):
     """Two weights in each 32-bit lane, widened to float32 by a shift or a mask."""
 
-    group = parts = operand_step = 2
+    group = parts = 2
     scratch_registers = 3
     stored = "i16"
 
@@ -89,7 +102,7 @@ class Bfloat16(Dot):
         return bfloat16_bits(matrix), None
 
     def prepared_size(self, depth: Width) -> int:
-        return depth.padded if depth.size % 2 else 0  # the last pair must end in a zero
+        return depth.size + 1 if depth.size % 2 else 0  # the last pair must end in a zero
 
     def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
         depth.copy(operand, prepared)
@@ -106,9 +119,10 @@ class _Pairs(Dot):
     """The operand is prepared as 16-bit values, two of which meet two weights in each lane."""
 
     group = 2
+    prepared = "i16"
 
     def prepared_size(self, depth: Width) -> int:
-        return depth.padded // 2 + 1  # and a scale
+        return ceiling(depth.padded, 4) * 2 + 1  # and a scale
 
     def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
         return pointer.to("i32").load().resized(lanes).bits_as("i16")
@@ -143,6 +157,31 @@ class NativeBfloat16(_Pairs):
         return external(name, total.type, total, weights.bits_as("bfloat"), operand.bits_as("bfloat"))
 
 
+@subroutine
+def _quantize(depth: Width, operand: Pointer, result: Pointer) -> Value:
+    """Write the operand as whole numbers, and return their scale. A NaN reaches the product's result through that."""
+    levels = min(2**15, 2 ** ((2**31 // (127 * depth.size)).bit_length() - 1)) - 1  # so that no sum overflows
+    lanes = 2 * depth.lanes  # which halves the counting, and the chain of comparisons
+    largest = Variable(constant(Type("i32", lanes), 0))  # magnitudes compare as integers, with NaN above all
+
+    def find(column: Index, count: int) -> None:
+        bits = (operand.to("i32") + column).load(count).resized(lanes)
+        largest.value = larger(largest.value, bits & (2**31 - 1))
+
+    depth.cover(find, 2)
+    # An infinite entry counts as the largest float, so that it saturates a gate as it does in float32.
+    peak = smaller(larger(folded(largest.value, larger).bits_as("float"), 1e-30), _LARGEST_FLOAT)
+    factor, rounder = levels / peak, np.float32(1.5 * 2**23)  # which leaves a whole number in the low bits
+
+    def emit(column: Index, count: int) -> None:
+        shifted = fused((operand + column).load(count).resized(depth.sized(count).padded), factor, float(rounder))
+        whole = shifted.bits_as("i32") - int(rounder.view(np.int32))
+        (result + column).store(smaller(larger(whole, -levels - 1), levels).to("i16"))
+
+    depth.cover(emit, 2)
+    return peak * (1 / levels)
+
+
 class Int8(_Pairs):
     """int8 weights against an operand scaled, row by row, to 16 bits. The sums are exact, so all targets agree."""
 
@@ -155,25 +194,10 @@ class Int8(_Pairs):
         return quantized(matrix)
 
     def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
-        levels = min(2**15 - 2, 2**31 // (127 * depth.size) - 1)  # so that no sum overflows
-        largest = Variable(depth.zero().bits_as("i32"))  # magnitudes compare as integers, with NaN above all
+        prepared[self.prepared_size(depth) - 1] = _quantize(depth, operand, prepared.to("i16"))
 
-        def find(column: Index, count: int) -> None:
-            values = (operand + column).load(count).resized(depth.lanes)
-            largest.value = larger(largest.value, values.bits_as("i32") & (2**31 - 1))
-
-        depth.cover(find)
-        # An infinite entry counts as the largest float, so that it saturates a gate as it does in float32.
-        peak = smaller(larger(folded(largest.value, larger).bits_as("float"), 1e-30), _LARGEST_FLOAT)
-        factor, rounder = levels / peak, 1.5 * 2**23
-
-        def emit(column: Index, count: int) -> None:
-            values = (operand + column).load(count).resized(depth.lanes)
-            rounded = fused(smaller(larger(values, -_LARGEST_FLOAT), _LARGEST_FLOAT), factor, rounder)
-            (prepared.to("i16") + column).store(rounded.bits_as("i32").to("i16"))
-
-        depth.cover(emit)
-        prepared[depth.padded // 2] = peak * (1 / levels)  # NaN reaches the result through this
+    def operand_scale(self, depth: Width, prepared: Pointer) -> Value:
+        return prepared[self.prepared_size(depth) - 1]
 
     def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
         return pointer.load(2 * lanes).to("i16")
@@ -186,8 +210,32 @@ class Int8(_Pairs):
         even, odd = (products.shuffled(range(start, products.type.lanes, 2)) for start in (0, 1))
         return total + (even + odd)
 
-    def finished(self, total: Value, depth: Width, operand: Pointer, scales: Pointer) -> Value:
-        return total.to("float") * scales.load(total.type.lanes) * operand[depth.padded // 2]
+    def finished(self, total: Value, scales: Pointer, operand_scale: Value | None) -> Value:
+        return total.to("float") * scales.load(total.type.lanes) * operand_scale
+
+
+class PlainInt8(Int8):
+    """An integer multiplication for each weight."""
+
+    group = 1
+    scratch_registers = 0
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(lanes).to("i32")
+
+    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load().to("i32").resized(lanes)
+
+    def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        return total + weights * operand
+
+
+class DspInt8(Int8):
+    """For Arm's DSP extension, whose loop is in `rolled_products`."""
+
+    def interleaved(self, panels: np.ndarray) -> np.ndarray:
+        both = panels[:, :, 0::2] + 256 * panels[:, :, 1::2].astype("<i2")
+        return np.ascontiguousarray(both).view(np.int8).reshape(panels.shape)
 
 
 _PAIRED_PRODUCTS = {
@@ -203,7 +251,8 @@ def has_bfloat16(target: Target) -> bool:
 
 def dot_for(precision: str, target: Target) -> Dot:
     bfloat16 = NativeBfloat16 if has_bfloat16(target) else Bfloat16
-    return {"float32": Dot, "bfloat16": bfloat16, "int8": Int8}[precision]("float")
+    int8 = Int8 if not target.compact else DspInt8 if target.has("dsp") and target.vector_bytes == 4 else PlainInt8
+    return {"float32": Dot, "bfloat16": bfloat16, "int8": int8}[precision]("float")
 
 
 def zero_sum(dot: Dot, lanes: int) -> Variable:

@@ -23,6 +23,7 @@ from grukit.cpu.codegen.ir import (
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, transposed, whole_lines
 from grukit.cpu.kernels.dot_products import Dot
+from grukit.cpu.kernels.rolled_products import multiply_row
 from grukit.cpu.kernels.tiles import BUSY_SUMS, most_sums, tile, tile_rows, tile_vectors
 
 
@@ -86,7 +87,7 @@ class Panels:
             values[outputs, : self.depth.size] = matrix
             if scales is not None:
                 words[self.size :][outputs] = scales
-        panels = values.reshape(self.pieces, -1, self.steps, self.dot.group).swapaxes(1, 2)
+        panels = self.dot.interleaved(values.reshape(self.pieces, -1, self.steps, self.dot.group).swapaxes(1, 2))
         words.view(values.dtype)[: values.size].reshape(panels.shape)[...] = panels
         return words
 
@@ -99,7 +100,13 @@ class Panels:
         self, weights: Sequence[Pointer], operand: "Rows", result: "Rows", rows: Index, share: "Share", flip: Truth
     ) -> None:
         """Multiply by the panels in `share`. `flip` reverses their order, to find the last ones still in the cache."""
-        _multiply(self, weights[0], *operand, *result, rows, *share, flip)
+        if not self.target.compact:
+            _multiply(self, weights[0], *operand, *result, rows, *share, flip)
+            return
+        panel = self.result.sized(self.vectors * self.result.lanes)  # there are no threads to share the panels
+        with loop(0, rows) as row:
+            ends = (first + row * stride for first, stride in (operand, result))
+            multiply_row(self.dot, self.depth, panel, self.pieces, weights[0], weights[0] + self.size, *ends)
 
 
 Rows = tuple[Pointer, int]  # the first, and the stride
@@ -129,8 +136,8 @@ def _multiply(
         sums = tile(
             dot,
             lanes,
-            operands,
-            dot.operand_step,
+            [each.to(dot.prepared) for each in operands],
+            dot.group,
             columns,
             panels.step_size,
             panels.steps,
@@ -140,8 +147,9 @@ def _multiply(
         column = panel * (panels.vectors * lanes)
         corner, scales = result + (row * result_stride + column), weights + panels.size + column
         for index, totals in enumerate(sums):
+            scale = dot.operand_scale(panels.depth, operands[index])
             for vector, total in enumerate(totals):
-                finished = dot.finished(total, panels.depth, operands[index], scales + vector * lanes)
+                finished = dot.finished(total, scales + vector * lanes, scale)
                 (corner + (index * result_stride + vector * lanes)).store(finished)
 
     def wide(height: int) -> None:

@@ -6,15 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from grukit.cpu.codegen.ir import Index, Pointer, Type, Value, Variable, ceiling, constant, larger, select
+from grukit.cpu.codegen.ir import Index, Pointer, Type, Value, Variable, ceiling, constant, larger, module, select
 from grukit.cpu.codegen.maths import OPERATIONS
 from grukit.cpu.codegen.vectors import Record, Width, folded
+from grukit.cpu.kernels.tiles import TOGETHER as TOGETHER
+from grukit.cpu.kernels.tiles import side_by_side
 from grukit.equations.nodes import Node, evaluate
 from grukit.equations.schedule import FusedLoop, Phase, uniform
-
-# The vectors that one turn of a loop handles side by side. A single vector would wait on its chain of activations,
-# which is longer than the processor looks ahead. More than this many would spill their registers.
-TOGETHER = 4
 
 _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "mean": (operator.add, 0.0),
@@ -147,7 +145,7 @@ class RowLoops:
                 parts = self._vectors(select(valid, known[node.args[0]], neutral))
                 total.value = combine(total.value, _combined(parts, combine))
 
-        width.cover(emit_vectors, TOGETHER)
+        width.cover(emit_vectors, side_by_side(module().target))
         for node, total in totals.items():
             result = folded(total.value, _REDUCTIONS[node.op][0])
             places[node].pointer.store(result * (1 / width.size) if node.op == "mean" else result)

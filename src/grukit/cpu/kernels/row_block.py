@@ -86,6 +86,8 @@ class RowBlock:
         if self.lengths is None:
             return self.count
         lengths = self.lengths
+        if isinstance(self.count, int) and self.count == 1:  # so that its length can stay in a register
+            return select(lengths[0] > step, 1, 0)
         count = Variable(select(lengths[self.count - 1] > step, self.count, 0))
         with when(count.value == 0), repeat_while(lambda: lengths[count.value] > step):
             count.value += 1

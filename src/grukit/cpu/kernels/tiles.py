@@ -6,11 +6,20 @@ from itertools import product
 
 from grukit.cpu.codegen.ir import Index, Pointer, Value, ceiling, loop, select
 from grukit.cpu.codegen.target import Target
-from grukit.cpu.kernels.dot_products import Dot, zero_sum
+from grukit.cpu.kernels.dot_products import Dot, DspInt8, zero_sum
 
 MOST_ROWS = 8  # each row takes a pointer, and general registers run out
 BUSY_SUMS = 8  # independent sums that keep two multiply-add units of latency four busy
 UNROLLED = 24  # multiply-adds in one turn of the loop, enough to hide its counting
+# The vectors that one turn of a pointwise loop handles. A single vector would wait on its chain of activations, which
+# is longer than the processor looks ahead. More than this many would spill their registers.
+TOGETHER = 4
+LOOP_REGISTERS = 6  # of a rolled product, besides its sums: two addresses, a count, an operand and two weights
+
+
+def side_by_side(target: Target) -> int:
+    """The vectors in one turn of a pointwise loop. A compact core runs its instructions one at a time in any case."""
+    return 1 if target.compact else TOGETHER
 
 
 def most_sums(target: Target) -> int:
@@ -24,8 +33,28 @@ def tile_rows(target: Target, dot: Dot, vectors: int) -> int:
     return max(1, min(MOST_ROWS, min(free, most_sums(target)) // vectors))
 
 
+def rolled_sums(target: Target, dot: Dot) -> int:
+    """The most sums in the one row of a compact target's tile. They share each turn's operand and counting."""
+    if dot.summed == "i32" and target.vector_bytes == 4:
+        return min(12, max(3, target.general_registers - LOOP_REGISTERS))
+    return max(4, target.registers // 2 - 2)  # as many hold their weights, and a few the operand and its products
+
+
+def rolled_steps(target: Target, dot: Dot, vectors: int) -> int:
+    """The most steps in a turn of that tile's loop: a power of two."""
+    if isinstance(dot, DspInt8):
+        return 8  # at one instruction for each product, the loop's own four would show
+    if target.general_registers <= 8 or (dot.summed == "float" and not target.has_floats):
+        return 1  # more would only spill registers, or repeat calls of the library's arithmetic
+    return 4 if vectors * dot.group <= 4 else 2 if vectors * dot.group <= 8 else 1  # about 16 products a turn
+
+
 def tile_vectors(target: Target, dot: Dot, total: int) -> int:
     """The width of a tile: three vectors need the fewest loads; two may pad `total` less, or hold more sums."""
+    if isinstance(dot, DspInt8):
+        return 2 if total <= 2 else 4  # two columns take three registers
+    if target.compact:
+        return ceiling(total, ceiling(total, rolled_sums(target, dot)))
 
     def drawbacks(vectors: int) -> tuple[int, bool]:
         return ceiling(total, vectors) * vectors, vectors * tile_rows(target, dot, vectors) < most_sums(target)

@@ -54,7 +54,7 @@ class NativeModel:
             raise ModelError(
                 "a compiled model's inputs must be all whole numbers or all real numbers, not some of each"
             )
-        self._chunks = Chunks(1 if target.architecture.startswith(("thumb", "riscv32")) else CHUNK)
+        self._chunks = Chunks(1 if target.compact else CHUNK)
         self._words = np.empty(kernel.store.size, "<f4")
         kernel.store.move_to(self._words)
         self.inputs, self.outputs = kernel.inputs, kernel.outputs

@@ -48,9 +48,13 @@ def loss_of(results):
     return sum(each.sum() for each in weighed)
 
 
-def with_gradients(results, *sources):
-    wanted = [each for each in tensors(sources) if each.requires_grad]
-    return [*tensors(results), *torch.autograd.grad(loss_of(results), wanted, materialize_grads=True)]
+def with_gradients(results, *sources, order=1):
+    """Each further order differentiates a loss of all that came before, which is not linear in any of it."""
+    wanted, results = [each for each in tensors(sources) if each.requires_grad], tensors(results)
+    for _ in range(order - 1):
+        loss = loss_of([each.tanh() for each in results])
+        results += torch.autograd.grad(loss, wanted, create_graph=True, materialize_grads=True)
+    return [*results, *torch.autograd.grad(loss_of(results), wanted, materialize_grads=True)]
 
 
 def close(actual, expected):
@@ -70,9 +74,9 @@ def oracle(layer, x, hx=None, lengths=None, resets=None, cell=None, **options):
     return reference.run(cell or layer.equations.name, weights, x, hx, lengths, resets, **options)
 
 
-def check(layer, x=None, hx=None, lengths=None, resets=None, run=None, **options):
+def check(layer, x=None, hx=None, lengths=None, resets=None, run=None, order=1, **options):
     """`run` stands in for the layer's call. `options` are the oracle's."""
     x = inputs(layer) if x is None else x
     sources = x, hx, list(layer.parameters())
-    expected = with_gradients(oracle(layer, x, hx, lengths, resets, **options), sources)
-    close(with_gradients((layer if run is None else run)(x, hx, lengths, resets), sources), expected)
+    expected = with_gradients(oracle(layer, x, hx, lengths, resets, **options), sources, order=order)
+    close(with_gradients((layer if run is None else run)(x, hx, lengths, resets), sources, order=order), expected)

@@ -128,7 +128,7 @@ def one_or_tuple(values):
     return values[0] if len(values) == 1 else tuple(values)
 
 
-def check(case, lengths, dtype=torch.float64, run=lambda layer: layer, **arguments):
+def check(case, lengths, dtype=torch.float64, run=lambda layer: layer, order=1, **arguments):
     """Compare the output, the final states and every gradient, with resets and with NaN for padding."""
     function, step, input_size, hidden, sizes, options = case
     layer = randomised(nn.Recurrent(function, input_size, hidden, dtype=dtype, **options, **arguments))
@@ -141,8 +141,8 @@ def check(case, lengths, dtype=torch.float64, run=lambda layer: layer, **argumen
     if step is grud:
         given[0] = given[0].masked_fill(given[1] <= 0, torch.nan)
     sources = inputs, hx, list(layer.parameters())
-    found = with_gradients(run(layer)(one_or_tuple(given), one_or_tuple(hx), lengths, resets), sources)
-    expected = with_gradients(looped(step, layer, inputs, hx, lengths, resets), sources)
+    found = with_gradients(run(layer)(one_or_tuple(given), one_or_tuple(hx), lengths, resets), sources, order=order)
+    expected = with_gradients(looped(step, layer, inputs, hx, lengths, resets), sources, order=order)
     for got, want in zip(tensors(found), tensors(expected), strict=True):
         tolerance = (1e-9 if dtype == torch.float64 else 2e-4) * (1 + want.abs().max().item())
         torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=tolerance)

@@ -264,3 +264,9 @@ def test_cells_with_several_inputs_and_sizes(name, anywhere):
     if str(anywhere) != "cpu":
         pytest.skip("this oracle runs on the CPU")
     assert sized_cases.check(sized_cases.CASES[name], [3, 2], torch.float32, bidirectional=True).backend == "triton"
+
+
+def test_second_derivatives(triton_device):
+    if triton_device != "cpu":
+        pytest.skip("this oracle runs on the CPU")
+    sized_cases.check(sized_cases.CASES["fastgrnn"], [2, 1], torch.float32, order=2)

@@ -1,11 +1,12 @@
-"""The derivative table, and reverse-mode differentiation of a graph into another graph."""
+"""The derivative table, and differentiation of a graph into another graph, in reverse mode and in forward mode."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 
-from grukit.equations.functions import cos, mean, sin, where
-from grukit.equations.nodes import ZERO, Node, node, ordered
+from grukit.equations.functions import cos, mean, sin, sized, where
+from grukit.equations.nodes import MASK, ZERO, Node, evaluate, input_node, node, ordered, rebuilt, state
 from grukit.equations.sizes import Sizes
+from grukit.equations.traced_cell import Equations
 
 # Each rule takes the result's gradient g, the result y and the arguments. It returns each argument's gradient, or None.
 DERIVATIVES: dict[str, Callable[..., tuple[Node | None, ...]]] = {
@@ -73,3 +74,52 @@ def differentiate(seeds: Iterable[tuple[Node, Node]], sizes: Sizes, leaves: Cont
                 if term is not None:
                     terms[arg][size].append(term)
     return gradients
+
+
+def with_tangents(equations: Equations, sizes: Sizes, of_inputs: bool, of_symbols: Collection[str]) -> Equations:
+    """The cell that also carries the states' derivatives along one direction of its inputs and parameters.
+
+    The tangents of the states come before the states, so its output is the tangent of the output. Those of the inputs
+    follow the inputs. Parameters are named by `tangent_symbols`.
+    """
+    states, inputs, names = len(equations.states), len(equations.inputs), tangent_symbols(equations)
+
+    def rule(each: Node, pairs: list[tuple[Node, Node]]) -> tuple[Node, Node]:
+        """A node's value and its tangent. Sizes are spelt out, since they need not follow from the new equations."""
+        args, size = [value for value, _ in pairs], sizes(each)
+        if each.op == "mask":
+            return MASK, ZERO
+        if each.op == "input":
+            return each, input_node(inputs + (each.value or 0)) if of_inputs else ZERO
+        if each.op == "state":
+            return sized(state(states + each.value), size), sized(each, size)
+        if each.op in ("parameter", "product"):
+
+            def use(symbol: str, operands: list[Node]) -> Node:
+                return sized(node(each.op, *(sized(a, sizes(each.args[0])) for a in operands), value=symbol), size)
+
+            own, tangent = names[each.value]
+            terms = [use(own, [moved]) for _, moved in pairs if moved is not ZERO]
+            return use(own, args), sum(terms, start=use(tangent, args) if each.value in of_symbols else ZERO)
+        value, terms = rebuilt(each, args), []
+        for index, (_, moved) in enumerate(pairs):  # a pointwise rule is linear in g, so it serves both modes
+            if moved is not ZERO and each.op == "mean":
+                terms.append(mean(moved))
+            elif moved is not ZERO and (term := DERIVATIVES[each.op](moved, value, *args)[index]) is not None:
+                terms.append(term)
+        return value, sum(terms, start=ZERO)
+
+    found = evaluate(sizes.updates, {}, rule)
+    updates = [sized(pair[part], size) for part in (1, 0) for pair, size in zip(found, sizes.states, strict=True)]
+    return Equations(
+        equations.name,
+        tuple(f"state_{index}" for index in range(2 * states)),
+        tuple(updates),
+        inputs=tuple(f"input_{index}" for index in range(inputs * (1 + of_inputs))),
+        blocks=equations.blocks,
+    )
+
+
+def tangent_symbols(equations: Equations) -> dict[str, tuple[str, str]]:
+    """The names of each parameter and of its tangent. Both are new, so that none can clash with a user's."""
+    return {symbol: (f"value_{index}", f"tangent_{index}") for index, symbol in enumerate(equations.symbols)}

@@ -1,14 +1,17 @@
 """Backward passes of every kind, and the function transforms."""
 
 import pytest
+import sized_cases
 import torch
 from layer_checks import check, close, equal, inputs, loss_of, make, oracle, states, with_gradients
 from torch.autograd import forward_ad
+from torch.autograd.functional import hessian
 from torch.func import functional_call, grad, jvp, stack_module_state, vmap
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from grukit import nn
+from grukit.equations import traced_cell
 from grukit.nn.backends.cpu import CpuKernels
 from grukit.nn.torch_hooks import private
 
@@ -92,9 +95,41 @@ def test_a_gradient_penalty_over_chained_calls(cell):
         (slope,) = torch.autograd.grad(loss_of(run(output, state, [7, 3, 5])), x, create_graph=True)
         return with_gradients(slope.square(), x, list(layer.parameters()))
 
-    expected = penalty(lambda *given: oracle(layer, *given))
+    close(penalty(layer), penalty(lambda *given: oracle(layer, *given)))
+
+
+@pytest.mark.parametrize("name", ["grud", "decoder", "fastgrnn of low rank", "augru in blocks"])
+def test_second_derivatives_by_every_input_state_and_weight(name):
+    sized_cases.check(sized_cases.CASES[name], [4, 0, 3], order=2, bidirectional=True)
+
+
+def test_third_derivatives():
+    layer = make("rnn", layers=1)
+    check(layer, hx=states(layer), lengths=[7, 2, 3], order=3)
+
+
+def test_second_derivatives_keep_the_draws_of_their_call(monkeypatch):
+    layer = make("mgu", layers=1, recurrent_dropout=0.3, zoneout=0.2)
+    x, found = inputs(layer), []
+    for backend in ("llvm", "torch"):
+        monkeypatch.setenv("GRUKIT_BACKEND", backend)
+        torch.manual_seed(1)
+        found.append(with_gradients(layer(x), x, list(layer.parameters()), order=2))
+    close(*found)
+
+
+def test_second_derivatives_of_a_cell_too_large_to_double(monkeypatch):
+    monkeypatch.setattr(traced_cell, "MAX_STATES", 1)
     with slowly():
-        close(penalty(layer), expected)
+        check(make("gru2", layers=1), order=2)
+
+
+def test_a_vectorised_hessian():
+    layer = make(layers=1)
+    x = inputs(layer, 2, 1)
+    expected = hessian(lambda x: oracle(layer, x)[0].square().sum(), x)
+    with slowly():
+        close(hessian(lambda x: layer(x)[0].square().sum(), x, vectorize=True), expected)
 
 
 @pytest.mark.parametrize("cell", ["gru", "ligru"])

@@ -168,7 +168,7 @@ def _differentiate(context: Any, seeds: list[Tensor | None]) -> tuple[Any, ...]:
     saved, x, *tensors = context.saved_tensors
     call = _gathered(x, tensors[: context.weights], tensors[context.weights : -4], *tensors[-4:])
     kernels, needs = OperatorKernels(_kernels(context.key, x)), [needs_x, *needs_weights, *needs_states]
-    of_x, *found = autograd.backward(kernels, call, saved, seeds[:-1], needs)
+    of_x, *found = autograd.backward(kernels, call, saved, seeds[:-1], needs, OperatorKernels)
     return None, of_x, found[: context.weights], found[context.weights :], *[None] * len(rest)
 
 

@@ -9,7 +9,7 @@ from graphs import RandomGraph
 from guarded import guarded, guarded_work_area
 
 from grukit.cpu.programs import inference, job
-from grukit.graph.passes import lowering
+from grukit.graph.passes import lowering, spans
 from grukit.runtime import Model
 
 SEEDS = range(*map(int, os.environ.get("GRUKIT_GRAPH_SEEDS", "0,12").split(",")))  # widen it after a change
@@ -23,6 +23,9 @@ def seed(request, monkeypatch):
         monkeypatch.setattr(lowering, "BLOCK_WEIGHTS", 1)
         monkeypatch.setattr(inference, "WINDOW_VALUES", 1000)
         monkeypatch.setattr(inference, "SEQUENCE_VALUES", 5000)
+    monkeypatch.setattr(inference, "MOST_TICKS", (768, 768, 1, 7, 13)[request.param % 5])
+    monkeypatch.setattr(spans, "SPAN_VALUES", 10**5)
+    monkeypatch.setattr(spans, "MOST_SPAN_VALUES", 10**5)
     return request.param
 
 

@@ -45,7 +45,7 @@ class PreparedCall:
         self._moves_back = any(each.order for each in self._outputs)
         strides = [each.strides for each in (*self._inputs, *self._outputs)]
         sizes = [math.prod(each.shape) for each in (*self._inputs, *self._outputs)]
-        self.run = engine.program.bind_sequence(steps, batch, strides, sizes, threads, whole)
+        self.run = engine.program.bind_sequence(steps, batch, strides, sizes, threads, whole, whole)
 
     def outputs(self, state: np.ndarray, arrays: list[np.ndarray], lengths: Any = None) -> list[np.ndarray]:
         """Take the inputs through the state, which is changed."""

@@ -23,16 +23,19 @@ from grukit.cpu.codegen.ir import (
 )
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.kernels.dot_products import dot_for
+from grukit.cpu.kernels.frames.window import clamped
 from grukit.cpu.kernels.row_block import RowBlock, SequenceView
 from grukit.cpu.programs.block_stages import DenseLayer, RecurrentLayer, Scope, WeightStore
-from grukit.cpu.programs.frame_stage import FrameStage, Tick, clamped
+from grukit.cpu.programs.frame_stage import FrameStage
+from grukit.cpu.programs.ticks import Tick
 from grukit.cpu.threads.cost_model import MOST_BLOCK_ROWS, Chunks, Workload
 from grukit.errors import ModelError
 from grukit.graph import Attend, Graph, LayerNorm
 from grukit.graph.costs import multiply_adds
 from grukit.graph.model_graph import MAX_WORKING_VALUES
-from grukit.graph.passes import memory
+from grukit.graph.passes import memory, spans
 from grukit.graph.passes.lowering import Lowering, used_inputs
+from grukit.graph.passes.merging import merge_matrices
 from grukit.graph.passes.steps import Buffer, Dense, Frames, RecurrentStage, Stage
 from grukit.graph.timing import PLAIN, obstacle
 
@@ -45,20 +48,24 @@ class _Call:
     ports: Sequence[SequenceView]
     window: Index
     whole: Truth
+    ends: Truth
     start: Index = 0  # of the current window
 
 
 class GraphKernel:
     """Its ports are the inputs that it uses, then the outputs, without those that are carried."""
 
-    def __init__(self, graph: Graph, precision: str, target: Target) -> None:
+    def __init__(self, graph: Graph, precision: str, target: Target, most_ticks: int = 1) -> None:
+        """With `most_ticks`, a stage of frames may take that many at once, for more code and working memory."""
         lowering, dot = Lowering(graph, precision), dot_for(precision, target)
         program, self.store = lowering.program, WeightStore()
         self.inputs, self.outputs = used_inputs(graph), graph.free_outputs
         self.places, self.carried, self.carried_on = lowering.places, lowering.carried, lowering.carried_on
         self.state_size, self.causal = program.state_size, obstacle(graph) is None
+        if precision == "float32" and most_ticks > 1:  # the stages have faster products for the other precisions
+            merge_matrices(program)
         memory.prune(program)
-        memory.cut_at_windows(program)
+        spans.divide(program, most_ticks)
         self._phases, self._counter, self._cost = program.phases, program.counter, dot.cost
         self._starts: list[int] = []  # of each stage's weights
         self._frames: dict[Stage, FrameStage] = {}
@@ -143,10 +150,18 @@ class GraphKernel:
         layers = (directions * layer.work_size(rows, chunks) for layer in self._layers.values())
         return max([members * self.footprint.scratch, *layers])
 
-    def emit(self, scope: Scope, ports: Sequence[SequenceView], window: Index, whole: Truth) -> None:
-        """`whole` says that the rows end with this call. Unless the graph is causal, `window` must cover all ticks."""
-        call, block = _Call(scope, ports, window, as_value(whole)), scope.block
-        first, stop = Variable(0), block.steps + select(call.whole, self._tail, 0)
+    def emit(
+        self, scope: Scope, ports: Sequence[SequenceView], window: Index, whole: Truth, ends: Truth = None
+    ) -> None:
+        """`whole` says that the rows start and end with this call, and `ends` that they end, as a stream's may.
+
+        Unless the graph is causal, `window` must cover all ticks.
+        """
+        call, block = (
+            _Call(scope, ports, window, as_value(whole), as_value(whole if ends is None else ends)),
+            scope.block,
+        )
+        first, stop = Variable(0), block.steps + select(call.ends, self._tail, 0)
         if self._lead:
             with loop(0, block.count) as slot, when(self._tick(call, slot).earlier == 0):
                 first.value = -self._lead
@@ -155,7 +170,7 @@ class GraphKernel:
             if number % 2 == 0:
                 for stage in stages:
                     with scope.group.each(block.count) as slot:
-                        self._frames[stage].emit(self._tick(call, slot))
+                        self._frames[stage].emit_once(self._tick(call, slot))
             elif stages:
                 with loop(call.start, stop, window) as start, when(scope.group.running):
                     for stage in stages:
@@ -171,8 +186,8 @@ class GraphKernel:
         with call.scope.group.each(call.scope.block.count) as slot:
             tick = self._tick(call, slot)
             first = larger(call.start, select(tick.earlier == 0, -self._lead, 0))
-            stop = smaller(call.start + call.window, tick.length + select(call.whole, self._tail, 0))
-            with when(tick.length > 0):
+            stop = smaller(call.start + call.window, tick.length + select(call.ends, self._tail, 0))
+            with when(self._has_ticks(call, tick.earlier, tick.length)):
                 self._frames[stage].emit_ticks(tick, first, stop)
 
     def _emit_layer(self, call: _Call, stage: Stage) -> None:
@@ -187,8 +202,10 @@ class GraphKernel:
             start = first * timing.rate + timing.latency - tick.earlier
             with loop(0, count) as slot:
                 length = as_value(block.length(first_slot + slot))
-                stop = smaller(call.start + call.window, length + select(call.whole, timing.overhang, 0))
-                lengths[slot] = select(length > 0, ceiling(larger(stop - start, 0), timing.rate), 0)
+                stop = smaller(call.start + call.window, length + select(call.ends, timing.overhang, 0))
+                lengths[slot] = select(
+                    self._has_ticks(call, tick.earlier, length), ceiling(larger(stop - start, 0), timing.rate), 0
+                )
             rows = None if block.rows is None else block.rows + first_slot
             own = replace(
                 scope, block=RowBlock(count, lengths[0], rows=rows, lengths=lengths), work=self._scratch(call)
@@ -201,6 +218,10 @@ class GraphKernel:
             with when(lengths[0] > 0):
                 self._layers[stage].emit(own, *ends)
 
+    def _has_ticks(self, call: _Call, earlier: Index, length: Index) -> Truth:
+        """A row without frames has no padding either."""
+        return length + select(call.ends, earlier, 0) > 0
+
     def _tick(self, call: _Call, slot: Index) -> Tick:
         scope, earlier = call.scope, as_value(0)
         if self._counter is not None:
@@ -209,10 +230,10 @@ class GraphKernel:
         pointer, length = partial(self._pointer, call, slot), as_value(scope.block.length(slot))
 
         def stride(buffer: Buffer) -> Index:
-            return 0 if buffer.space == "scratch" else self._sequence(call, buffer).time_stride
+            return self._sequence(call, buffer).time_stride if buffer.space in ("port", "sequence") else 0
 
         return Tick(
-            pointer, stride, scope.group, scope.weights, 0, earlier, length, call.whole, self._counter is not None
+            pointer, stride, scope.group, scope.weights, 0, earlier, length, call.ends, self._counter is not None
         )
 
     def _scratch(self, call: _Call) -> Pointer:

@@ -22,6 +22,7 @@ START_COST = 30_000  # nanoseconds that it takes to hand work to a sleeping thre
 WINDOW_CHUNKS = 8  # a stage keeps its weights in the cache for this many chunks before the next one's turn
 WINDOW_VALUES = 2**21  # but the frames between the stages of a window take no more than this
 SEQUENCE_VALUES = 2**26  # where a window has to be the whole sequence, a block takes fewer rows to stay within this
+MOST_TICKS = 768  # that a stage of frames takes at once
 FRAME_CHUNK = 32  # steps of a chunk, where no stage of a matrix does most of the work
 
 Strides = Sequence[tuple[int, int]]  # of each port: from a frame to that of the next step, and of the next row
@@ -32,22 +33,22 @@ class InferenceProgram:
 
     def __init__(self, graph: Graph, precision: str) -> None:
         self._target = host()
-        self.kernel = kernel = GraphKernel(graph, precision, self._target)
+        self.kernel = kernel = GraphKernel(graph, precision, self._target, MOST_TICKS)
         self._weights = aligned_bytes(4 * kernel.store.size)
         kernel.store.move_to(self._weights.view(np.float32))
         self._ports = [f"port{index}" for index in range(len(kernel.inputs) + len(kernel.outputs))]
         own = (field for port in self._ports for field in sequence_fields(port))
-        self._fields = (*COMMON_FIELDS, "state", "weights", "window", "whole", "by_direction", "calls", *own)
+        self._fields = (*COMMON_FIELDS, "state", "weights", "window", "whole", "ends", "by_direction", "calls", *own)
         self._library = Library(f"{precision} {kernel.outline()}", self._target, self._emit)
         self._workload, self._layers = kernel.heaviest_workload, max(1, len(kernel.recurrent))
         self._directions = min((stage.stack.directions for stage in kernel.recurrent), default=1)
 
     def bind_sequence(
-        self, steps: int, batch: int, strides: Strides, sizes: Sequence[int], threads: int, whole: bool
+        self, steps: int, batch: int, strides: Strides, sizes: Sequence[int], threads: int, whole: bool, ends: bool
     ) -> Callable[..., None]:
         """A function of the state, each port's array and, where rows differ in length, their order and lengths.
 
-        `sizes` are those of the arrays. `whole` says that the rows end with the call, as a stream's do not.
+        `sizes` are those of the arrays. `whole` and `ends` are as in `GraphKernel.emit`.
         """
         if not batch:
             return lambda *_: None
@@ -57,7 +58,9 @@ class InferenceProgram:
         arguments += [buffer(name, 8 * batch, optional=True) for name in ("order", "lengths")]
         work = self.kernel.total_workload._replace(other_weights=steps * self.kernel.work_per_pair)
         long = is_long(work, steps, batch, tasks, self._target.vector_bytes // 4)
-        function = bind_job(self._library, self._fields, known | {"whole": whole}, arguments, work_bytes, long)
+        function = bind_job(
+            self._library, self._fields, known | {"whole": whole, "ends": ends}, arguments, work_bytes, long
+        )
         return _with_workers(function, tasks)
 
     def bind_step(
@@ -135,7 +138,9 @@ class InferenceProgram:
         weights, state, state_size = job.address("weights"), job.address("state"), self.kernel.state_size
         with job.each_block(group, number) as block:
             scope = Scope(group, block, weights, state, state_size, area, job.chunks, odd_call, member, by_direction)
-            self.kernel.emit(scope, [job.sequence(each) for each in self._ports], job.window, job.whole != 0)
+            self.kernel.emit(
+                scope, [job.sequence(each) for each in self._ports], job.window, job.whole != 0, job.ends != 0
+            )
 
 
 def _with_workers(function: Callable[..., None], tasks: int) -> Callable[..., None]:

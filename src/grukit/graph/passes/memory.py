@@ -1,12 +1,10 @@
-"""Drops the work that nothing needs, cuts long stages, and gives each buffer its place."""
+"""Drops the work that nothing needs, and gives each buffer its place."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from grukit.graph.passes.nests import COLUMNS
-from grukit.graph.passes.steps import OFFSET_BITS, Buffer, Delay, Frames, Nest, Program, Stage, Step
-
-NARROW = 128  # floats of a frame, up to which its steps mostly wait for each other's results
+from grukit.graph.passes.steps import OFFSET_BITS, Buffer, Frames, Nest, Program, Stage, Step
 
 
 class Footprint(NamedTuple):
@@ -41,31 +39,6 @@ def prune(program: Program) -> None:
     program.phases = [[stage for stage in phase if steps_of(stage)] for phase in program.phases]
 
 
-def cut_at_windows(program: Program) -> None:
-    """A stage of narrow frames ends before each window.
-
-    The processor then overlaps the short work of successive ticks, and a stage after a stride skips its idle ticks.
-    """
-
-    def pieces(steps: list[Step]) -> Iterator[Stage]:
-        used = [[*step.sources, *step.targets] for step in steps]
-        last = {each: position for position, buffers in enumerate(used) for each in buffers}
-        start, live = 0, set[Buffer]()
-        for position, step in enumerate(steps):
-            live = {each for each in live if last[each] >= position}
-            narrow = sum(each.size for each in live) <= NARROW and all(each.space != "state" for each in live)
-            if narrow and position and isinstance(step, Delay) and not isinstance(steps[position - 1], Delay):
-                yield Frames(steps[start:position])
-                start = position
-            live.update(used[position])
-        yield Frames(steps[start:])
-
-    program.phases = [
-        [piece for stage in phase for piece in (pieces(stage.steps) if isinstance(stage, Frames) else [stage])]
-        for phase in program.phases
-    ]
-
-
 def place(program: Program) -> Footprint:
     """A buffer that several stages use lasts for a window of ticks, or a whole call; any other just within a frame."""
     stages = [stage for phase in program.phases for stage in phase]
@@ -77,6 +50,12 @@ def place(program: Program) -> Footprint:
                 if buffer.space == "scratch":
                     across[buffer] = across.get(buffer, (number,))[0], number
                     within[number][buffer] = within[number].get(buffer, (position,))[0], position
+        position = 0
+        for piece in stage.pieces if isinstance(stage, Frames) else ():  # each of its ticks needs the whole span
+            start, position = position, position + len(piece.steps)
+            for buffer in (each for step in piece.steps for each in (*step.sources, *step.targets) if each.pitch):
+                first, last = within[number][buffer]
+                within[number][buffer] = min(first, start), max(last, position - 1)
     for buffer, (first, last) in across.items():
         if first < last or not isinstance(stages[first], Frames):
             buffer.space = "sequence" if buffer.timing else "row"
@@ -92,6 +71,11 @@ def padded(size: int) -> int:
     return size + -size % COLUMNS
 
 
+def _room(buffer: Buffer) -> int:
+    """Spans get a cache line more, so that their first frames, all that a step uses, fall in different sets."""
+    return padded(buffer.frames * buffer.pitch) + COLUMNS if buffer.pitch else padded(buffer.size)
+
+
 def _arena(spans: Mapping[Buffer, tuple[int, int]]) -> int:
     """Give each buffer the lowest offset that is free throughout its span, and return the size of it all."""
     live: list[Buffer] = []
@@ -100,9 +84,9 @@ def _arena(spans: Mapping[Buffer, tuple[int, int]]) -> int:
         live = sorted((each for each in live if spans[each][1] >= first), key=lambda each: each.offset)
         buffer.offset = 0
         for other in live:
-            if buffer.offset + buffer.size <= other.offset:
+            if buffer.offset + _room(buffer) <= other.offset:
                 break
-            buffer.offset = other.offset + padded(other.size)
+            buffer.offset = other.offset + _room(other)
         live.append(buffer)
-        total = max(total, buffer.offset + padded(buffer.size))
+        total = max(total, buffer.offset + _room(buffer))
     return total

@@ -157,13 +157,13 @@ class NestBuilder:
                     nest.operands.append(_placed(view, places, nest.shape))
                     nest.reads += self.buffers_of(view)
                     known[index] = state(len(nest.operands))
-            result = self._write(nest, _substituted(expression, known))
+            result = self._write(nest, substituted(expression, known))
             return np.asarray(result[0, 0] + places)
         order = memory_order(np.broadcast_to(self._leading(given), shape))
         arranged = [shape[axis] for axis in order]
         split = _rows_and_columns(arranged)
         nest = self._nest(split, operands=[each.transpose(order).reshape(split) for each in operands])
-        result = self._write(nest, _substituted(expression, {index: state(index + 1) for index in range(len(given))}))
+        result = self._write(nest, substituted(expression, {index: state(index + 1) for index in range(len(given))}))
         return result.reshape(arranged).transpose(np.argsort(order))
 
     def store(self, view: View, target: View) -> None:
@@ -321,5 +321,5 @@ def _placed(view: View, places: np.ndarray, shape: tuple[int, int]) -> View:
     return result.reshape(shape)
 
 
-def _substituted(expression: Node, operands: Mapping[int, Node]) -> Node:
+def substituted(expression: Node, operands: Mapping[int, Node]) -> Node:
     return evaluate([expression], {state(index): node for index, node in operands.items()}, rebuilt)[0]

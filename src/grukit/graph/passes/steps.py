@@ -5,7 +5,7 @@ an offset in the low ones, or -1 for a zero. Moving data is then indexing a view
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,8 @@ class Buffer:
     array: np.ndarray | None = None  # of a constant
     parent: "Buffer | None" = None
     stride: int = 0  # by which an alias moves at each turn of a `Loop`
+    frames: int = 1  # that a scratch buffer holds, for a span of ticks
+    pitch: int = 0  # from one of those to the next
 
     @property
     def view(self) -> View:
@@ -43,6 +45,10 @@ class Buffer:
     @property
     def root(self) -> "Buffer":
         return self.parent or self
+
+    @property
+    def rate(self) -> int:
+        return self.timing.rate if self.timing else 1
 
 
 @dataclass(eq=False, kw_only=True)
@@ -90,6 +96,7 @@ class Delay(Step):
     source: Timing
     result: Timing
     ring: Buffer | None  # its frames, then the place of the newest. A window of the current frame needs none
+    spacing: int = 0  # frames from tap to tap, where the windows of a span overlap on one line
 
     @property
     def frames(self) -> int:
@@ -139,11 +146,20 @@ class StatePlace:
         return self.start(len(self.sizes))
 
 
+class Piece(NamedTuple):
+    """Steps that go through a span tick by tick, or one step that takes all its ticks `together`."""
+
+    steps: list[Step]
+    together: bool = False
+
+
 @dataclass(eq=False)
 class Frames:
     """A stage that takes each frame of each row through its steps."""
 
     steps: list[Step] = field(default_factory=list)
+    ticks: int = 1  # of a span
+    pieces: list[Piece] = field(default_factory=list)  # its steps again, if a span has several ticks
 
 
 @dataclass(eq=False)

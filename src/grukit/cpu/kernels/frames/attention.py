@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,19 +10,9 @@ from grukit.cpu.codegen.maths import exp
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import in_tiles
 from grukit.cpu.kernels.dot_products import dot_for
+from grukit.cpu.kernels.frames.window import RowFrames
 from grukit.cpu.kernels.tiles import MOST_ROWS, tile
 from grukit.graph.passes.steps import KEYS_AT_ONCE, Attention
-
-
-class RowFrames(NamedTuple):
-    """The frames of one row of a sequence."""
-
-    first: Pointer
-    stride: Index
-    length: Index
-
-    def at(self, frame: Index) -> Pointer:
-        return self.first + frame * self.stride
 
 
 class AttentionKernel:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import product
+from typing import Any, NamedTuple
 
 from grukit.cpu.codegen.ir import (
     Index,
@@ -19,26 +20,68 @@ from grukit.cpu.codegen.ir import (
     select,
     smaller,
     subroutine,
+    when,
 )
 from grukit.cpu.codegen.maths import OPERATIONS
 from grukit.cpu.codegen.vectors import Width, in_tiles
 from grukit.cpu.kernels.frames.tiling import DATA, Access, Block, Lanes, OffsetSeries, TermRun, Tiling, vector_lanes
 from grukit.cpu.kernels.pointwise import TOGETHER
-from grukit.cpu.kernels.tiles import BUSY_SUMS, UNROLLED
+from grukit.cpu.kernels.tiles import MOST_ROWS, UNROLLED
+
+
+class _Frames(NamedTuple):
+    """Those that a tile takes."""
+
+    pointers: Sequence[Pointer]  # at the first of them
+    pitches: Sequence[Index]  # from each pointer to the next frame's
+    count: Index
+
+    def part(self, first: Index, count: Index) -> "_Frames":
+        moved = [pointer + first * pitch for pointer, pitch in zip(self.pointers, self.pitches, strict=True)]
+        return _Frames(moved, self.pitches, count)
 
 
 @subroutine
-def nest(tiling: Tiling, *pointers: Pointer) -> None:
-    data = pointers[DATA]
-    for target, size, parts in tiling.copies:
-        Width(size, "float", tiling.lanes).clear(pointers[target])
-        for pointer, count, sources, places in parts:
-            with loop(0, count) as index:
-                pointers[target][_at(places, index, data)] = pointers[pointer][_at(sources, index, data)].to("float")
+def nest(tiling: Tiling, count: Index, data: Pointer, *buffers: Any) -> None:
+    """For `count` frames. `buffers` are a pointer to each, and then the pitch of each."""
+    frames = _Frames([data, *buffers[: len(buffers) // 2]], [0, *buffers[len(buffers) // 2 :]], count)
+    if tiling.shared_sums:
+        _blocks(tiling, frames)
+        return
+    with loop(0, count) as frame:
+        pointers = (single := frames.part(frame, 1)).pointers
+        for target, size, parts in tiling.copies:
+            Width(size, "float", tiling.lanes).clear(pointers[target])
+            for pointer, numbers, sources, places in parts:
+                with loop(0, numbers) as index:
+                    number = pointers[pointer][_at(sources, index, data)]
+                    pointers[target][_at(places, index, data)] = number.to("float")
+        _blocks(tiling, single)
+
+
+def _blocks(tiling: Tiling, frames: _Frames) -> None:
+    """The last tile of rows, and of frames, overlaps the one before it."""
     for block in tiling.blocks:
+        columns = range(0, block.columns, vector_lanes(block.columns, tiling.lanes))
+        vectors, together = _shared_tile(len(columns), tiling.shared_sums // (block.tile_rows * block.chains))
         with loop(0, block.tiles) as tile, loop(0, block.rows, block.tile_rows) as row:
             first = smaller(row, block.rows - block.tile_rows) if block.rows % block.tile_rows else row
-            _Tile(tiling, block, pointers, tile, first).emit()
+            alone = frames.count
+            if together > 1:
+                alone = select(frames.count < together, frames.count, 0)
+                with when(alone == 0):
+                    for start in range(0, len(columns), vectors):
+                        with loop(0, frames.count, together) as frame:
+                            part = frames.part(smaller(frame, frames.count - together), together)
+                            _Tile(tiling, block, part, tile, first, columns[start : start + vectors]).emit()
+            with loop(0, alone) as frame:
+                _Tile(tiling, block, frames.part(frame, 1), tile, first, columns).emit()
+
+
+def _shared_tile(vectors: int, sums: int) -> tuple[int, int]:
+    """The vectors and the frames of the tile with at most so many sums that needs the fewest loads."""
+    sizes = [(width, min(MOST_ROWS, sums // width)) for width in range(1, min(vectors, TOGETHER, sums // 3) + 1)]
+    return min(sizes, key=lambda size: ceiling(vectors, size[0]) + vectors / size[1], default=(vectors, 1))
 
 
 def _at(series: OffsetSeries, index: Index, data: Pointer) -> Index:
@@ -72,15 +115,19 @@ def _loaded(parts: Sequence[tuple[Pointer, Lanes]], lanes: int) -> Value:
 
 
 class _Tile:
-    def __init__(self, tiling: Tiling, block: Block, pointers: Sequence[Pointer], tile: Index, row: Index) -> None:
-        self._tiling, self._block, self._pointers, self._tile, self._row = tiling, block, pointers, tile, row
-        self._data, self._lanes = pointers[DATA], vector_lanes(block.columns, tiling.lanes)
-        self._vectors = list(product(range(block.tile_rows), range(0, block.columns, self._lanes)))  # row and column
+    def __init__(self, tiling: Tiling, block: Block, frames: _Frames, tile: Index, row: Index, columns: range) -> None:
+        self._tiling, self._block, self._frames, self._tile, self._row = tiling, block, frames, tile, row
+        self._data, self._lanes = frames.pointers[DATA], columns.step
+        self._vectors = list(product(range(frames.count * block.tile_rows), columns))  # row and column
         self._rows, self._neutral = cache(self._row_pointers), -math.inf if tiling.combine == "max" else 0
 
     def _row_pointers(self, access: Access) -> list[Pointer]:
-        start = self._pointers[access.pointer] + _at(access.tiles, self._tile, self._data)
-        return _neighbours(start, access.rows, self._row, self._block.tile_rows, self._data)
+        """Those of each frame in turn."""
+        start = self._frames.pointers[access.pointer] + _at(access.tiles, self._tile, self._data)
+        rows = _neighbours(start, access.rows, self._row, self._block.tile_rows, self._data)
+        return [
+            row + frame * self._frames.pitches[access.pointer] for frame in range(self._frames.count) for row in rows
+        ]
 
     def emit(self) -> None:
         totals = dict(zip(self._vectors, self._reduced(), strict=True))
@@ -109,11 +156,10 @@ class _Tile:
         neutral = constant(Type("float", self._lanes), self._neutral)
         if block.terms is None:
             return [neutral] * len(self._vectors)
-        # A small tile sums alternate terms apart, to fill the pipeline.
-        chains = max(1, min(BUSY_SUMS // len(self._vectors), sum(run.length for run in block.runs) // 4))
+        chains = block.chains
         sums = [[Variable(neutral) for _ in self._vectors] for _ in range(chains)]
         rows = self._rows(block.terms)
-        panel = self._pointers[self._tiling.panels].to(self._tiling.stored or "float")
+        panel = self._frames.pointers[self._tiling.panels].to(self._tiling.stored or "float")
         panel += _at(block.panels, self._tile, self._data)
         unrolled = chains * ceiling(UNROLLED, chains * len(self._vectors))
         for run in block.runs:
@@ -123,7 +169,9 @@ class _Tile:
                     total.value = self._combined(total.value, self._along_terms(starts, run.length))
                 continue
             size = run.length if run.length <= 2 * unrolled else unrolled
-            in_tiles(run.length, size, lambda first, count, run=run: self._terms(run, rows, panel, sums, first, count))  # type: ignore[misc]
+            with loop(0, run.repeats) as repeat:
+                terms, weights = [row + repeat * run.jumps[0] for row in rows], panel + repeat * run.jumps[1]
+                in_tiles(run.length, size, partial(self._terms, run, terms, weights, sums))
         return [reduce(self._combined, (each.value for each in own)) for own in zip(*sums, strict=True)]
 
     def _along_terms(self, starts: list[Pointer], length: int) -> Value:

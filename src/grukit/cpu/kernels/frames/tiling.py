@@ -48,6 +48,8 @@ class TermRun(NamedTuple):
     terms: OffsetSeries
     weights: OffsetSeries
     lanes: Lanes
+    repeats: int = 1  # of all that, as for each tap of a convolution
+    jumps: tuple[int, int] = (0, 0)  # of the terms and the weights, from one repeat to the next
 
     @property
     def is_contiguous(self) -> bool:
@@ -65,6 +67,7 @@ class Block(NamedTuple):
     runs: tuple[TermRun, ...]
     operands: tuple[tuple[Access, ...], ...]  # each may lie in several buffers
     results: tuple[Access, ...]
+    chains: int  # a small tile sums alternate terms apart, to fill the pipeline
 
 
 class TableCopy(NamedTuple):
@@ -88,6 +91,7 @@ class Tiling(NamedTuple):
     results: tuple[int, ...]
     copies: tuple[TableCopy, ...]
     blocks: tuple[Block, ...]
+    shared_sums: int  # the most in a tile of several frames, which share its weights; 0 if there are no such tiles
 
 
 class _Part(NamedTuple):
@@ -114,10 +118,20 @@ def _alike_rows(*arrays: np.ndarray) -> list[list[int]]:
     return _classes(row.tobytes() for row in np.concatenate(arrays, 1))
 
 
+def _period(places: np.ndarray) -> int:
+    """The length of the evenly spaced runs that these series consist of, if that spares them tables; else all of it."""
+    breaks, count = np.flatnonzero(np.diff(places, 2).any(0)), places.shape[1]
+    if not len(breaks) or (length := int(breaks[0]) + 2) < 4 or count % length:
+        return count
+    return count if np.ptp(np.diff(places.reshape(len(places), -1, length), axis=1), (1, 2)).any() else length
+
+
 class TiledNest:
     """`tiling` is the code. Its pointers are `data`, then `buffers`. Any that it adds join the nest's."""
 
-    def __init__(self, nest: Nest, known: list[Buffer], target: Target) -> None:
+    def __init__(self, nest: Nest, known: list[Buffer], target: Target, in_span: bool = False) -> None:
+        """`in_span` says that it gets several frames at once."""
+        self._shares = in_span and nest.weights is not None and nest.shape[0] < MOST_ROWS
         self._nest, self._known, self._target, self._lanes = nest, known, target, target.vector_bytes // 4
         expressions, results = listed([expression for expression, _ in nest.results])
         views = [nest.terms, *nest.operands]
@@ -144,7 +158,8 @@ class TiledNest:
         nest.writes += [self.buffers[each.target - 1] for each in copies]
         stored = None if nest.weights is None else STORED[nest.weights.dtype.name]
         stored, panels = ("float", self._pointer(nest.panel)) if nest.panel else (stored, DATA)
-        self.tiling = Tiling(self._lanes, nest.combine, stored, panels, expressions, results, copies, blocks)
+        shared = most_sums(target) if self._shares and not copies else 0
+        self.tiling = Tiling(self._lanes, nest.combine, stored, panels, expressions, results, copies, blocks, shared)
         self.data = b"".join(self._data)
 
     def _added(self, array: np.ndarray) -> int:
@@ -247,10 +262,13 @@ class TiledNest:
                 if runs[tiles[0]][1]:
                     firsts = self._series(np.array([runs[tile][0] for tile in tiles]))
                     summed = Access(terms[0].pointer, self._series(starts[-1][alike]), firsts)
+                tile_rows = self._tile_rows(len(alike), vectors := ceiling(count, self._lanes))
+                length = sum(run.length * run.repeats for run in runs[tiles[0]][1])
+                chains = min(BUSY_SUMS // (tile_rows * vectors), length // 4, BUSY_SUMS // (1 + self._shares))
                 blocks.append(
                     Block(
                         len(alike),
-                        self._tile_rows(len(alike), ceiling(count, self._lanes)),
+                        tile_rows,
                         len(tiles),
                         count,
                         summed,
@@ -258,6 +276,7 @@ class TiledNest:
                         runs[tiles[0]][1],
                         tuple(tuple(accesses[id(part)] for part in each if id(part) in accesses) for each in operands),
                         tuple(accesses[id(part)] for part in results),
+                        max(1, chains),
                     )
                 )
         return tuple(blocks)
@@ -293,8 +312,11 @@ class TiledNest:
         stride = self._nest.panel.size // len(offsets) if self._nest.panel else panel_width(len(groups), self._lanes)
         for alike in _alike_rows(lanes[present]):
             terms = present[alike]
-            series = self._series(starts[terms] - start), self._series(terms * stride)
-            runs.append(TermRun(len(terms), *series, tuple(lanes[terms[0], groups - groups[0]].tolist())))
+            places = np.stack([starts[terms] - start, terms * stride])
+            length = _period(places) if self._nest.weights is not None else len(terms)
+            jumps = (0, 0) if length == len(terms) else (places[:, length] - places[:, 0]).tolist()
+            series, own = map(self._series, places[:, :length]), tuple(lanes[terms[0], groups - groups[0]].tolist())
+            runs.append(TermRun(length, next(series), next(series), own, len(terms) // length, tuple(jumps)))
         return start, tuple(runs)
 
 

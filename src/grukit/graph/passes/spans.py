@@ -1,0 +1,90 @@
+"""Lets a stage of frames take a span of ticks through one step before it goes on to the next.
+
+Products then use each weight for several frames, and a window copies each frame once, instead of once for each tap.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from grukit.graph.passes.memory import padded, steps_of
+from grukit.graph.passes.nests import COLUMNS
+from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Delay, Frames, Nest, Piece, Program, Step, View
+
+SPAN_VALUES = 8192  # floats that a span holds at a time: they stay in the nearest cache
+MOST_SPAN_VALUES = 65_536  # where the weights are more, and leave that cache anyway, a span may hold as many as they
+FEWEST_TICKS = 6  # those of a register tile
+
+
+def divide(program: Program, most_ticks: int) -> None:
+    """Give each stage that runs at every tick its pieces, and the number of ticks in a span."""
+    users: dict[Buffer, set[Step]] = defaultdict(set)
+    for step in (step for phase in program.phases for stage in phase for step in steps_of(stage)):
+        for buffer in (*step.sources, *step.targets):
+            users[buffer].add(step)
+    for stage in (stage for phase in program.phases[1::2] for stage in phase if isinstance(stage, Frames)):
+        pieces, own = list(_pieces(stage.steps)), set(stage.steps)
+        lives: dict[Buffer, range] = {}
+        for number, piece in enumerate(pieces):
+            for buffer in (each for step in piece.steps for each in (*step.sources, *step.targets)):
+                if buffer.space == "scratch" and users[buffer] <= own:
+                    lives[buffer] = range(lives[buffer].start if buffer in lives else number, number + 1)
+        lives = {buffer: life for buffer, life in lives.items() if len(life) > 1}
+        lines = {
+            step.writes[0]: step
+            for step in stage.steps
+            if isinstance(step, Delay) and step.writes[0] in lives and _may_overlap(step, users[step.writes[0]])
+        }
+        held = np.zeros(len(pieces))  # floats for each tick
+        for buffer, life in lives.items():
+            held[life] += (lines[buffer].reads[0].size if buffer in lines else buffer.size) / buffer.rate
+        weights = sum(step.weights.size for step in own if isinstance(step, Nest) and step.weights is not None)
+        fitting = int(min(max(weights, SPAN_VALUES), MOST_SPAN_VALUES) / max(held.max(), 1))
+        ticks = min(most_ticks, fitting // FEWEST_TICKS * FEWEST_TICKS)
+        if ticks > 1 and any(piece.together for piece in pieces):
+            stage.pieces, stage.ticks = pieces, ticks
+            for buffer in lives:
+                buffer.frames = -(-ticks // buffer.rate)
+                buffer.pitch = padded(buffer.size) if 2 * buffer.size > COLUMNS else buffer.size
+            for buffer, step in lines.items():
+                _overlap(step, users[buffer])
+
+
+def _pieces(steps: Sequence[Step]) -> Iterator[Piece]:
+    """All steps from the first to the last that use a changing part of the state must go tick by tick."""
+    changing = {buffer for step in steps for buffer in step.targets if buffer.space == "state"}
+    used = [changing.intersection([*step.sources, *step.targets]) for step in steps]
+    last = {buffer: position for position, buffers in enumerate(used) for buffer in buffers}
+    reach, waiting = -1, list[Step]()
+    for position, step in enumerate(steps):
+        reach = max([reach, *(last[buffer] for buffer in used[position])])
+        if position > reach and isinstance(step, Nest | Delay):
+            yield from [Piece(waiting)] * bool(waiting)
+            yield Piece([step], together=True)
+            waiting = []
+        else:
+            waiting.append(step)
+    yield from [Piece(waiting)] * bool(waiting)
+
+
+def _may_overlap(delay: Delay, users: set[Step]) -> bool:
+    """Only nests read through views, which can follow the taps to other places."""
+    readers = all(isinstance(step, Nest) and step.panel is not delay.writes[0] for step in users - {delay})
+    return readers and delay.window.stride == 1
+
+
+def _overlap(delay: Delay, users: set[Step]) -> None:
+    """Lay the windows of a span out as one line of frames, on which they overlap."""
+    (line,), size = delay.writes, delay.reads[0].size
+    delay.spacing = spacing = min(delay.window.dilation, line.frames)
+    line.frames, line.pitch = line.frames + (delay.window.taps - 1) * spacing, size
+
+    def moved(view: View) -> View:
+        return view + (view >> OFFSET_BITS == line.number) * ((view & OFFSET_MASK) // size * (spacing - 1) * size)
+
+    for nest in (each for each in users if isinstance(each, Nest)):
+        nest.terms, nest.operands = (
+            nest.terms if nest.terms is None else moved(nest.terms),
+            [*map(moved, nest.operands)],
+        )

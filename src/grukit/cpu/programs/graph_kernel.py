@@ -62,6 +62,7 @@ class GraphKernel:
         self.inputs, self.outputs = used_inputs(graph), graph.free_outputs
         self.places, self.carried, self.carried_on = lowering.places, lowering.carried, lowering.carried_on
         self.state_size, self.causal = program.state_size, obstacle(graph) is None
+        most_ticks = 1 if target.compact else most_ticks
         if precision == "float32" and most_ticks > 1:  # the stages have faster products for the other precisions
             merge_matrices(program)
         memory.prune(program)

@@ -25,8 +25,7 @@ from grukit.cpu.codegen.ir import (
 from grukit.cpu.codegen.maths import OPERATIONS
 from grukit.cpu.codegen.vectors import Width, in_tiles
 from grukit.cpu.kernels.frames.tiling import DATA, Access, Block, Lanes, OffsetSeries, TermRun, Tiling, vector_lanes
-from grukit.cpu.kernels.pointwise import TOGETHER
-from grukit.cpu.kernels.tiles import MOST_ROWS, UNROLLED
+from grukit.cpu.kernels.tiles import MOST_ROWS, TOGETHER, UNROLLED
 
 
 class _Frames(NamedTuple):

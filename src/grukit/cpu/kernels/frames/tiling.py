@@ -13,8 +13,7 @@ import numpy as np
 from grukit.cpu.codegen.ir import ceiling
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import CACHE_LINE
-from grukit.cpu.kernels.pointwise import TOGETHER
-from grukit.cpu.kernels.tiles import BUSY_SUMS, MOST_ROWS, most_sums
+from grukit.cpu.kernels.tiles import BUSY_SUMS, MOST_ROWS, TOGETHER, most_sums
 from grukit.graph.operations import Listing, listed
 from grukit.graph.passes.nests import numbers_in
 from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Nest, View
@@ -314,9 +313,9 @@ class TiledNest:
             terms = present[alike]
             places = np.stack([starts[terms] - start, terms * stride])
             length = _period(places) if self._nest.weights is not None else len(terms)
-            jumps = (0, 0) if length == len(terms) else (places[:, length] - places[:, 0]).tolist()
+            jumps = (places[:, length % len(terms)] - places[:, 0]).tolist()
             series, own = map(self._series, places[:, :length]), tuple(lanes[terms[0], groups - groups[0]].tolist())
-            runs.append(TermRun(length, next(series), next(series), own, len(terms) // length, tuple(jumps)))
+            runs.append(TermRun(length, next(series), next(series), own, len(terms) // length, (jumps[0], jumps[1])))
         return start, tuple(runs)
 
 

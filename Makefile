@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 RIGS := $(PYTHON) tests/platforms/rigs.py
 
-.PHONY: demo test lint test-base test-platforms test-lowest test-gpu bench
+.PHONY: demo test lint docs test-base test-platforms test-lowest test-gpu bench
 
 demo: .venv/torch
 	$(BIN)/grukit demo
@@ -19,6 +19,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in build/docs. A broken link or docstring fails it.
+docs: .venv/dev
+	$(BIN)/sphinx-build -q --fail-on-warning docs build/docs
 
 # The wheel, with its base requirements alone.
 test-base:

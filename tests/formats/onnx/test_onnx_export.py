@@ -12,6 +12,7 @@ from grukit import nn
 from grukit.cells import ONE_SIZE_CELLS
 from grukit.equations import cell, elu, hard_sigmoid, leaky_relu, sigmoid, tanh
 from grukit.graph import layers_of
+from grukit.graph.onnx.state_ports import takes_pieces
 from grukit.nn.conversion import to_graph
 
 pytestmark = pytest.mark.usefixtures("plain_torch")
@@ -192,6 +193,30 @@ def test_any_graph(kind, lengths, exported):
         if layers_of(graph) is None:
             fed |= {port.name: inputs[port.name].astype(int if port.integer else "f4") for port in graph.inputs}
             assert_close(model.run(list(expected), fed), list(expected.values()), 1e-3)
+
+
+@pytest.mark.parametrize("lengths", [None, [17, 0, 7]])
+def test_any_graph_that_needs_no_later_frames_takes_a_sequence_in_pieces(lengths, exported):
+    graphs = (RandomGraph(seed, "streams") for seed in range(90))
+    chosen = [each for each in graphs if takes_pieces(each.graph) and not layers_of(each.graph)]
+    kinds = set()
+    for made in chosen:
+        graph, inputs, state, pieces = made.graph, made.inputs(17, 3), {}, []
+        model, expected = exported(graph, lengths=bool(lengths))[0], interpreter.run(graph, inputs, lengths)
+        for steps in np.split(np.arange(17), [1, 2, 9]):
+            fed = {
+                p.name: inputs[p.name].take(steps, p.axes.index("time")) if "time" in p.axes else inputs[p.name]
+                for p in graph.inputs
+            }
+            fed |= {"lengths": np.clip(lengths - steps[0], 0, len(steps))} if lengths else {}
+            pieces.append(dict(zip((e.name for e in model.get_outputs()), model.run(None, fed | state), strict=True)))
+            state = {each.name: pieces[-1][f"next_{each.name}"] for each in model.get_overridable_initializers()}
+        kinds |= {name.rstrip("_0123456789") for name in state}
+        for port in graph.outputs:
+            own = [each[port.name] for each in pieces]
+            whole = np.concatenate(own, port.axes.index("time")) if "time" in port.axes else own[-1]
+            assert_close(whole, expected[port.name], 1e-3)
+    assert kinds >= {"state_h", "state_past", "state_sum", "state_maximum", "started"}
 
 
 @pytest.mark.parametrize(

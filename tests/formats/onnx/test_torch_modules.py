@@ -1,5 +1,7 @@
 """Whole torch modules: saved with an example, and as torch's exporters write them."""
 
+import copy
+
 import interpreter
 import numpy as np
 import onnx
@@ -194,6 +196,28 @@ def test_a_chain_runs_with_its_rearranged_final_states(tmp_path):
     found = model.run({"x": x})
     assert_close([found[name] for name in names], expected, 1e-4)
     assert_close(model(x)[0], expected[0], 1e-4)
+    back = copy.deepcopy(model.to_torch())
+    assert_close([back.run({"x": torch.tensor(x)})[name] for name in names], expected, 1e-4)
+    grukit.save(back, tmp_path / "again.onnx")
+    assert_close(session(tmp_path / "again.onnx").run(names[1:-1], {"input": x}), expected[1:-1], 1e-4)
+    assert grukit.load(tmp_path / "again.onnx").run({"input": x}).keys() > set(names[1:-1])
+
+
+def test_an_exported_module_takes_pieces_and_comes_back_without_its_states(tmp_path):
+    def forward(x, convolutions, rnn):
+        y = rnn(convolutions(x))[0]
+        return y, y.mean(1), y.max(1).values
+
+    module, x = shaken(Net(forward, MODULES["causal"](), nn.GRU(2, 3, batch_first=True))), noise(2, 12, 4)
+    grukit.save(module, tmp_path / "m.onnx", example=torch.tensor(x), time_axis=1)
+    model, state, pieces = session(tmp_path / "m.onnx"), {}, []
+    for piece in np.split(x, [1, 2, 7], 1):
+        y, mean, largest, *rest = model.run(None, {"input": piece} | state)
+        state = {each.name.removeprefix("next_"): a for each, a in zip(model.get_outputs()[3:], rest, strict=True)}
+        pieces.append(y)
+    assert_close([np.concatenate(pieces, 1), mean, largest], module(torch.tensor(x)), 1e-4)
+    found = interpreter.run(graph_of(onnx.load(tmp_path / "m.onnx")), {"input": x})
+    assert_close(list(found.values()), module(torch.tensor(x)), 1e-4)
 
 
 @pytest.mark.parametrize("steps", [slice(-3, None), -3, 2])
@@ -204,6 +228,13 @@ def test_a_sequence_that_lacks_the_selected_steps_is_refused(steps, tmp_path):
         for short, lengths in ((x[:, :2], None), (x, [3, 2])):
             with pytest.raises(ValueError, match="at least 3 steps"):
                 each(short, lengths=lengths)
+    for fed in ({"x": x[:, :2]}, {"x": x, "lengths": np.array([3, 2])}):
+        grukit.save(model, tmp_path / "again.onnx", lengths="lengths" in fed)
+        with pytest.raises(Exception, match="needs at least 3 steps"):
+            session(tmp_path / "again.onnx").run(None, fed)
+    grukit.save(model, tmp_path / "again.onnx")
+    with pytest.raises(ValueError, match="at least 3 steps"):
+        grukit.load(tmp_path / "again.onnx")(x[:, :2])
 
 
 def test_a_module_with_a_window_refuses_a_partial_state(tmp_path):

@@ -98,6 +98,12 @@ class OnnxFile:
     def __reduce__(self) -> tuple[Any, ...]:
         return OnnxFile, (self.model, self._folder)
 
+    def drop_next_states(self) -> None:
+        """Remove the outputs that feed optional inputs in grukit's own export. A stream keeps those states itself."""
+        states = {f"next_{each.name}" for each in self.model.graph.input if each.name not in self.inputs}
+        for each in [each for each in self.model.graph.output if each.name in states]:
+            self.model.graph.output.remove(each)
+
     def attributes(self, node: NodeProto) -> dict[str, Any]:
         """A node's attributes, after ONNX has checked the node against the declaration of its operator."""
         if operator(node) != node.op_type or subgraphs(node):

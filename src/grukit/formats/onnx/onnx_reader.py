@@ -95,6 +95,8 @@ def _translated(file: OnnxFile, carry: Carry, shapes: Shapes | None) -> tuple[Gr
                 raise
             except ModelError:
                 continue
+    if carry is None and file.model.producer_name == "grukit":
+        file.drop_next_states()
     try:
         return _first_that_suits(file, readings.free_readings(file), carry)
     except FreeAxisError as error:

@@ -1,8 +1,8 @@
 """A graph as ONNX nodes, with free time and batch. Inside, time comes first, and past a row's length is anything."""
 
 import math
-from collections.abc import Sequence
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,21 +11,25 @@ from onnx import GraphProto, TensorProto
 from grukit.errors import ModelError
 from grukit.graph.builder import chain, layers_of
 from grukit.graph.layers import RecurrentStack
-from grukit.graph.model_graph import Graph, GraphNode, Port
+from grukit.graph.model_graph import Graph, GraphNode, Port, StateOutput
 from grukit.graph.onnx.node_builder import END, NodeBuilder
 from grukit.graph.onnx.recurrent_layer import LayerLowering, LayerValues
+from grukit.graph.onnx.state_ports import StatePorts, takes_pieces
 from grukit.graph.onnx.within_frames import ExportedTensor, WithinFrames, reshaped, spread, with_leading
-from grukit.graph.operations import Accumulate, Attend, Clock, Last, Reverse, Scan, Shape, Window
+from grukit.graph.operations import Accumulate, Attend, Clock, Gather, Last, Reverse, Scan, Shape, Window
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 LOWEST = float(np.finfo(np.float32).min)
 
 
 def lowered(graph: Graph, lengths: bool) -> GraphProto:
-    """A chain gets the names of `chain`, and inputs and outputs for its states. Any other graph keeps its own."""
+    """A chain gets the names of `chain`, and any other graph keeps its own. States are further inputs and outputs."""
     if layers := layers_of(graph):
-        return _GraphLowering(chain(layers, graph.batch_first), "lengths" * lengths, True).g.graph("grukit")
-    return _GraphLowering(graph, graph.lengths or "lengths" * lengths, False).g.graph("grukit")
+        # Those that an earlier export wrote are written again as states.
+        kept = tuple(each for each in graph.state_outputs if each.name != "next_started")
+        plain = replace(chain(layers, graph.batch_first), state_outputs=kept)
+        return _GraphLowering(plain, "lengths" * lengths, True).g.graph("grukit")
+    return _GraphLowering(graph, graph.lengths or "lengths" * lengths, takes_pieces(graph)).g.graph("grukit")
 
 
 class _GraphLowering:
@@ -33,26 +37,29 @@ class _GraphLowering:
         names = [port.name for port in (*graph.inputs, *graph.outputs)] + [lengths] * bool(lengths)
         if "" in names or len(set(names)) < len(names):
             raise ModelError(f"in ONNX each input and output needs a name of its own, unlike {names!r:.200}")
-        g = self.g = NodeBuilder(reserved=set(names))
-        self.graph, self.lengths, self.exposes_states, self.frames = graph, lengths, exposes_states, WithinFrames(g)
+        rearranged = {each.name + "_state" * (each.name in names): each for each in graph.state_outputs}
+        g = self.g = NodeBuilder(reserved={*names, *rearranged})
+        self.graph, self.lengths, self.frames = graph, lengths, WithinFrames(g)
         self.length, self.layers = cache(self._length), cache(self._layers)
         self.batch, self.time = self._size("batch"), self._size("time")
+        self.states = StatePorts(g, self.batch, {*names, *rearranged}) if exposes_states else None
         self.tokens: dict[int, str] = {}
         self.values = [self._input(port) for port in graph.inputs]
         self.clean: set[str] = set()  # the values that are known to be zero past each row's length
-        self.maxima: dict[str, ExportedTensor] = {}  # what each running maximum runs over
+        self.maxima: dict[str, str] = {}  # the last frame of each running maximum
+        self.finals: list[ExportedTensor] = []  # of the scans along time
         if lengths:
             g.input(lengths, INT64, ["batch" if graph.batched else 1])
-        for node, results in graph:
-            self.values += self._results(node, results)
+        for index, (node, results) in enumerate(graph):
+            self.values += self._results(index, node, results)
+        if self.states:
+            self.states.finish(lengths or g.Expand(self.time, self.batch))
         states = len(g.outputs)
         for port in graph.outputs:
             self._output(port)
         g.outputs = g.outputs[states:] + g.outputs[:states]
-        if "started" in vars(self):
-            ran = g.Greater(lengths or g.Expand(self.time, self.batch), 0)
-            g.output("next_started", g.Cast(g.Or(self.started, ran), to=FLOAT), ["batch"])
-            g.inputs.sort(key=lambda each: each.name == "started")  # It comes last, as it does among the outputs.
+        for name, each in rearranged.items():
+            self._state_output(name, each)
 
     def _size(self, axis: Any) -> str:
         for port in self.graph.inputs:
@@ -79,6 +86,16 @@ class _GraphLowering:
         axes = [None if each == "time" and clock != Clock() else each for each in port.axes]
         g.output(port.name, g.transposed(name, np.argsort(port.time_first).tolist()), axes)
 
+    def _state_output(self, name: str, output: StateOutput) -> None:
+        g, port = self.g, Port(name, 0, output.axes)
+        value = g.constant(np.full(port.shape, output.fill))
+        if "batch" in port.axes:
+            fill = self._for_each_row(ExportedTensor(g.constant(output.fill), 0, ()))
+            places = np.reshape(output.places, port.shape) + 1  # The fill comes first.
+            sources = [fill, *self.finals] if places.min() == 0 else self.finals
+            value = self.frames.emit(Gather(places - (places.min() > 0)), sources, port.shape, None)
+        g.output(name, g.transposed(value, np.argsort(port.time_first).tolist()), port.axes)
+
     def _for_each_row(self, x: ExportedTensor) -> ExportedTensor:
         name = x.name if x.leading else self.g.Expand(x.name, self.g.Concat(self.batch, list(x.shape), axis=0))
         return ExportedTensor(name, max(1, x.leading), x.shape)
@@ -100,26 +117,25 @@ class _GraphLowering:
             return x.name
         return self.g.Where(self.g.valid_steps(x.name, self.length(clock), 2 + len(x.shape)), x.name, float(fill))
 
-    def _results(self, node: GraphNode, results: range) -> list[ExportedTensor]:
+    def _results(self, index: int, node: GraphNode, results: range) -> list[ExportedTensor]:
         operation, operands = node.operation, [self.values[each] for each in node.operands]
         clocks: list[Any] = [self.graph.types[each].clock for each in node.operands]
         shape, clock = self.graph.types[results[0]]
         leading = max((each.leading for each in operands), default=0)
         match operation:
             case Scan():
-                return self._scan(
-                    operation, node.name, operands, clocks[0], [self.graph.types[each].shape for each in results]
-                )
+                shapes = [self.graph.types[each].shape for each in results]
+                suffix = f"_{index}" * (len(self.graph.recurrent) > 1)
+                return self._scan(operation, suffix, operands, clocks[0], shapes)
             case Window():
-                name = self._window(operation, operands[0], clocks[0], clock or Clock())
+                name = self._window(index, operation, operands[0], clocks[0], clock or Clock())
             case Accumulate("sum"):
-                name = self.g.CumSum(operands[0].name, 0)
+                name = self._running_sum(index, operands[0])
             case Accumulate():
-                self.maxima[name := self._running_maximum(operands[0])] = operands[0]
-            case Last() if operands[0].name in self.maxima:  # This needs no loop.
-                name, leading = self._maximum(self.maxima[operands[0].name], clocks[0]), 1
-            case Last():
-                name, leading = self._last(operands[0], clocks[0]), 1
+                name = self._running_maximum(index, operands[0], clocks[0])
+            case Last(fewest):
+                name, leading = self.maxima.get(operands[0].name) or self._last(index, operands[0], clocks[0]), 1
+                name = self._guarded(name, operands[0], clocks[0], fewest) if fewest > 1 else name
             case Reverse():
                 name = self._reversed(operands[0], self.length(clocks[0]))
             case Attend(causal):
@@ -128,9 +144,29 @@ class _GraphLowering:
                 name = self.frames.emit(operation, operands, shape, self.tokens.get((*node.operands, -1)[0]))
         return [ExportedTensor(name, leading, shape)]
 
-    def _window(self, window: Window, x: ExportedTensor, given: Clock, clock: Clock) -> str:
+    def _after_its_past(self, name: str, x: ExportedTensor, frames: int, fill: float = 0.0) -> str:
+        """`x` with some frames before it: those that the last call left as a state, or else the fill."""
+        g, rank = self.g, 2 + len(x.shape)
+        if not self.states or not frames:
+            return g.padded(x.name, rank, 0, frames, 0, fill)
+        past = self.states.given(name, (frames, *x.shape))
+        joined = g.Concat(self.states.or_filled(past, fill), x.name, axis=0)
+        self.states.pass_on(past, self._from_the_end(joined, rank, frames))
+        return joined
+
+    def _from_the_end(self, x: str, rank: int, frames: int) -> str:
+        """Some frames of each row, from the one whose index is the row's number of steps."""
+        g, swapped = self.g, [1, 0, *range(2, rank)]
+        if not self.lengths:
+            return g.Slice(x, self.time, g.Add(self.time, frames), [0])
+        places = g.Add(g.Unsqueeze(self.lengths, [1, 2]), np.arange(frames, dtype=np.int64)[:, None])
+        return g.transposed(g.GatherND(g.transposed(x, swapped), places, batch_dims=1), swapped)
+
+    def _window(self, index: int, window: Window, x: ExportedTensor, given: Clock, clock: Clock) -> str:
         g, before, after = self.g, max(0, window.before), max(0, window.after)
-        padded = g.padded(self._filled(x, given, window.fill), 2 + len(x.shape), 0, before, after, window.fill)
+        x = x._replace(name=self._filled(x, given, window.fill))
+        padded = self._after_its_past(f"state_past_{index}", x, before, window.fill)
+        padded = g.padded(padded, 2 + len(x.shape), 0, 0, after, window.fill)
         taps = []
         for offset in range(0, window.span, window.dilation):
             start, short = offset + before - window.before, window.span - 1 - offset + after - window.after
@@ -139,7 +175,29 @@ class _GraphLowering:
         gains = given.extra < 0 and clock.extra > given.extra
         return g.Slice(g.joined(taps, 2), [0], self._frames(self.time, clock), [0]) if gains else g.joined(taps, 2)
 
-    def _running_maximum(self, x: ExportedTensor) -> str:
+    def _running_sum(self, index: int, x: ExportedTensor) -> str:
+        g, total = self.g, self.g.CumSum(x.name, 0)
+        if self.states:
+            total = g.Add(total, past := self.states.given(f"state_sum_{index}", (1, *x.shape)))
+            self.states.pass_on(past, self._from_the_end(g.Concat(past, total, axis=0), 2 + len(x.shape), 1))
+        return total
+
+    def _running_maximum(self, index: int, x: ExportedTensor, clock: Clock) -> str:
+        """Its last frame needs no loop. As with any last frame, that of an empty sequence is zero."""
+        g, running = self.g, self._scanned_maximum(x)
+        largest = g.ReduceMax(g.padded(self._filled(x, clock, -np.inf), 2 + len(x.shape), 0, 1, 0, -np.inf), [0])
+        ones = self._filled(x._replace(name=g.Expand(1.0, g.Shape(x.name))), clock, 0.0)
+        exists = g.Greater(g.ReduceSum(ones, [0]), 0.0)
+        if self.states:
+            past = self.states.given(f"state_maximum_{index}", (1, *x.shape))
+            earlier = self.states.or_filled(past, -np.inf)
+            running, largest = g.Max(running, earlier), g.Max(largest, earlier)
+            exists = g.Or(exists, g.Greater(earlier, -np.inf))
+            self.states.pass_on(past, largest)
+        self.maxima[running] = g.Squeeze(g.Where(exists, largest, 0.0), [0])
+        return running
+
+    def _scanned_maximum(self, x: ExportedTensor) -> str:
         g, body, shape = self.g, self.g.inner(), [None, *x.shape]
         largest = body.Max(*(body.input(g.name("step"), FLOAT, shape) for _ in range(2)))
         for _ in range(2):
@@ -151,19 +209,25 @@ class _GraphLowering:
         )
         return g.Slice(scanned[1], [0], [-1], [0])
 
-    def _maximum(self, x: ExportedTensor, clock: Clock) -> str:
-        """Over time. As with any last frame, that of an empty sequence is zero."""
+    def _last(self, index: int, x: ExportedTensor, clock: Clock) -> str:
         g, rank = self.g, 2 + len(x.shape)
-        largest = g.ReduceMax(g.padded(self._filled(x, clock, -np.inf), rank, 0, 1, 0, -np.inf), [0], keepdims=0)
-        ones = self._filled(x._replace(name=g.Expand(1.0, g.Shape(x.name))), clock, 0.0)
-        return g.Where(g.Greater(g.ReduceSum(ones, [0], keepdims=0), 0.0), largest, 0.0)
-
-    def _last(self, x: ExportedTensor, clock: Clock) -> str:
-        g, padded = self.g, self.g.padded(x.name, 2 + len(x.shape), 0, 1, 0)
         if not self.lengths:  # A sequence that windows have shortened may be empty.
-            return g.Gather(padded if clock.length(1) == 0 else x.name, -1)
-        rows = g.transposed(padded, [1, 0, *range(2, 2 + len(x.shape))])
+            return g.Gather(g.padded(x.name, rank, 0, clock.length(1) == 0, 0), -1)
+        rows = g.transposed(self._after_its_past(f"state_last_{index}", x, 1), [1, 0, *range(2, rank)])
         return g.GatherND(rows, g.Unsqueeze(self.length(clock), [1]), batch_dims=1)
+
+    def _guarded(self, result: str, x: ExportedTensor, clock: Clock, fewest: int) -> str:
+        """ONNX has no assertions, so a row with too few frames makes a Gather fail, whose name says why."""
+        g, zeros = self.g, self.g.Expand(0.0, self.g.sizes(x.name, 0, 2))
+        name = f"needs at least {fewest * clock.rate - clock.extra} steps, as {result} selects them"
+        if self.lengths:
+            short = g.And(g.Greater(self.lengths, 0), g.Less(self.length(clock), fewest))
+            places = g.Unsqueeze(g.Where(short, 2**31, 0), [1])
+            probe = g.GatherND(g.Transpose(g.padded(zeros, 2, 0, 1, 0)), places, batch_dims=1)
+        else:
+            probe = g.Gather(zeros, -fewest)
+        g.nodes[-1].name = name
+        return g.Add(result, g.Reshape(probe, [0, *[1] * len(x.shape)]))
 
     def _reversed(self, x: ExportedTensor, lengths: str) -> str:
         """The result is not clean: before version 1.28, ONNX Runtime does not write an empty row at all."""
@@ -192,7 +256,7 @@ class _GraphLowering:
         return result if timed else g.Squeeze(result, [0])
 
     def _scan(
-        self, scan: Scan, name: str, operands: list[ExportedTensor], clock: Clock, shapes: list[Shape]
+        self, scan: Scan, suffix: str, operands: list[ExportedTensor], clock: Clock, shapes: list[Shape]
     ) -> list[ExportedTensor]:
         """The layers see the rows within a frame, and time if they do not run along it, as part of their batch."""
         g, stack, count = self.g, scan.stack, len(scan.stack.input_sizes) + scan.masked
@@ -221,10 +285,11 @@ class _GraphLowering:
             g.transposed(g.Reshape(spread(g, each, rows).name, [-1, *each.shape[-2:]]), [1, 0, 2])
             for each in operands[count:]
         ]
-        names = [f"state_{each}" + f"_{name}" * (len(self.graph.recurrent) > 1) for each in stack.equations.states]
-        fresh = ""
-        if self.exposes_states:
-            states, fresh = self._state_inputs(stack, names)
+        fresh, ports = "", list[str]()
+        if self.states and scan.along_time:
+            sizes = zip(stack.equations.states, stack.state_sizes, strict=True)
+            ports = [self.states.given(f"state_{each}{suffix}", (len(stack.weights), *frame, n)) for each, n in sizes]
+            states, fresh = self._starts(stack, ports, frame, states)
         elif stack.initial and not states:
             states = [
                 g.Expand(each[:, None], g.Concat(g.sizes(inputs[0], 1, 2), [1], axis=0)) for each in stack.initial
@@ -234,16 +299,18 @@ class _GraphLowering:
             output = self._reversed(ExportedTensor(output, 2, ()), lengths)
         elif not mask:
             self.clean.add(output)
-        for each, final, size in zip(names * self.exposes_states, finals, stack.state_sizes, strict=False):
-            g.output(f"next_{each}", final, [len(stack.weights), "batch", size])
+        for port, final in zip(ports, finals, strict=False):
+            self.states.pass_on(port, g.Reshape(final, g.Shape(port)) if frame else final)  # type: ignore[union-attr]
         if not plain:
             output = g.Reshape(
                 output if scan.along_time else g.transposed(output, [1, 0, 2]), with_leading(g, widest, shapes[0])
             )
-        return [ExportedTensor(output, widest.leading, shapes[0])] + [
+        ends = [
             ExportedTensor(g.Reshape(g.transposed(final, [1, 0, 2]), with_leading(g, rows, shape)), rows.leading, shape)
             for final, shape in zip(finals, shapes[1:], strict=True)
         ]
+        self.finals += ends * scan.along_time
+        return [ExportedTensor(output, widest.leading, shapes[0]), *ends]
 
     def _layers(self, stack: RecurrentStack, masked: bool) -> list[tuple[LayerLowering, list[str]]]:
         stack, layers = stack.folded(), []
@@ -262,22 +329,16 @@ class _GraphLowering:
             finals.append(final)
         return [inputs[0], *(g.joined(each, 0) for each in zip(*finals, strict=True))]
 
-    def _state_inputs(self, stack: RecurrentStack, names: Sequence[str]) -> tuple[list[str], str]:
-        """A chain's optional inputs, and the flag of the rows that start afresh: not started, and with zero states."""
-        g, count, full = self.g, len(stack.weights), self.g.Concat([1], self.batch, [1], axis=0)
+    def _starts(self, stack: RecurrentStack, ports: list[str], rows: Shape, own: list[str]) -> tuple[list[str], str]:
+        """The states as the layers take them, and the flag of a fresh start. `own` is what the graph starts from."""
+        assert self.states
+        g, firsts = self.g, own or [self.g.constant(each[:, None]) for each in stack.initial or ()]
         states = [
-            g.Expand(g.input(name, FLOAT, [count, "batch", size], np.zeros((count, 1, size))), full)
-            for name, size in zip(names, stack.state_sizes, strict=True)
+            g.Reshape(each, [0, -1, n]) if rows else each for each, n in zip(ports, stack.state_sizes, strict=True)
         ]
-        if not (stack.initial or stack.equations.uses("fresh")):
+        if not (firsts or stack.equations.uses("fresh")):
             return states, ""
-        largest = g.ReduceMax(g.Abs(g.joined(states, 2)), [0, 2], keepdims=0)
-        fresh = g.Unsqueeze(g.And(g.Not(self.started), g.Equal(largest, 0.0)), [1])
-        if stack.initial:
-            return [g.Where(fresh, first[:, None], each) for first, each in zip(stack.initial, states, strict=True)], ""
+        fresh = g.Reshape(g.Expand(self.states.fresh(ports), [*rows, 1]), [-1, 1])
+        if firsts:
+            return [g.Where(fresh, first, each) for first, each in zip(firsts, states, strict=True)], ""
         return states, g.Cast(fresh, to=FLOAT)
-
-    @cached_property
-    def started(self) -> str:
-        """(batch,) bool. The input is a float, like the states, so that a caller can treat them all alike."""
-        return self.g.Greater(self.g.input("started", FLOAT, ["batch"], np.zeros(1)), 0.0)

@@ -6,12 +6,16 @@ import torch
 from grukit.graph import Graph, layers_of
 from grukit.nn.conversion.graph_module import GraphModule
 from grukit.nn.conversion.layers import chain_of, module_of
+from grukit.nn.conversion.source_call import SourceCall
 from grukit.nn.sequential import Sequential
 
 
 def to_graph(module: torch.nn.Module) -> Graph:
     """What a layer, a Sequential of layers or a result of `to_torch` computes in eval mode. Others are refused."""
-    return module.current_graph() if type(module) is GraphModule else chain_of(module)
+    if type(module) is GraphModule:
+        return module.current_graph()
+    source = vars(module).get("run")
+    return source.named(chain_of(module)) if isinstance(source, SourceCall) else chain_of(module)
 
 
 def to_torch(graph: Graph) -> torch.nn.Module:
@@ -21,4 +25,7 @@ def to_torch(graph: Graph) -> torch.nn.Module:
     if (layers := layers_of(graph)) is None or not graph.recurrent:
         return GraphModule(graph, dtype).eval()
     modules = [module_of(layer, graph.batch_first, dtype) for layer in layers]
-    return (modules[0] if len(modules) == 1 else Sequential(*modules)).eval()
+    module = modules[0] if len(modules) == 1 else Sequential(*modules)
+    if graph.state_names or graph.state_outputs:
+        vars(module)["run"] = SourceCall(module, graph)
+    return module.eval()

@@ -3,12 +3,12 @@
 import importlib.util
 import subprocess
 import sys
-import wave
 
 import h5py
 import numpy as np
 import onnx
 import pytest
+import soundfile
 import torch
 from formats.support import assert_close, node_result, noise, onnx_model, session
 
@@ -82,23 +82,7 @@ def test_keras(shared, keras):
     assert_close(model.stream().run(x[0]), source(x)[0], 5e-5)
 
 
-# Arguments: a model, the noisy samples, and the file for the clean ones.
-CLEAN_WITHOUT_TORCH = """
-import sys
-
-sys.modules["torch"] = None
-import numpy as np
-import grukit
-
-stream, window = grukit.load(sys.argv[1]).stream(), np.hanning(513)[:-1] ** 0.5
-noisy = np.load(sys.argv[2])
-clean = np.zeros_like(noisy)
-for start in range(0, len(noisy) - 511, 256):
-    spectrum = np.fft.rfft(window * noisy[start : start + 512])
-    real, imaginary = stream.step(np.stack([spectrum.real, spectrum.imag], 1)).T
-    clean[start : start + 512] += window * np.fft.irfft(real + 1j * imaginary)
-np.save(sys.argv[3], clean)
-"""
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from grukit.cli import main; main()"
 
 
 @pytest.mark.filterwarnings("ignore")  # the exporter's own
@@ -109,9 +93,7 @@ def test_gtcrn_cleans_a_recording_frame_by_frame_without_torch(shared, tmp_path,
     spec.loader.exec_module(source := importlib.util.module_from_spec(spec))
     module = source.GTCRN().eval().requires_grad_(False)
     module.load_state_dict(torch.load(folder / "model_trained_on_dns3.tar", "cpu")["model"])
-    with wave.open(str(folder / "mix.wav")) as file:
-        noisy = np.frombuffer(file.readframes(file.getnframes()), "<i2") / np.float32(2**15)
-    np.save(tmp_path / "noisy.npy", np.pad(noisy, 256, "reflect"))  # as torch.stft pads
+    noisy = soundfile.read(folder / "mix.wav", dtype="float32")[0]
 
     transform = 512, 256, 512, torch.hann_window(512).sqrt()
     spectra = torch.view_as_real(torch.stft(torch.tensor(noisy), *transform, return_complex=True))[None]
@@ -126,8 +108,12 @@ def test_gtcrn_cleans_a_recording_frame_by_frame_without_torch(shared, tmp_path,
 
     cases = {tmp_path / "offline.safetensors": module(spectra), folder / "gtcrn.onnx": torch.cat(frames, 2)}
     for path, enhanced in cases.items():
-        expected = torch.istft(torch.view_as_complex(enhanced[0].contiguous()), *transform).numpy()
-        assert np.abs(expected - noisy[: len(expected)]).max() > 0.05
-        arguments = path, tmp_path / "noisy.npy", tmp_path / "clean.npy"
-        subprocess.run([sys.executable, "-c", CLEAN_WITHOUT_TORCH, *arguments], check=True, timeout=300)
-        assert_close(np.load(tmp_path / "clean.npy")[256 : 256 + len(expected)], expected, 1e-4)
+        expected = torch.istft(torch.view_as_complex(enhanced[0].contiguous()), *transform, length=len(noisy)).numpy()
+        assert np.abs(expected - noisy).max() > 0.05
+        model, clean = tmp_path / f"{path.stem}-denoiser.safetensors", tmp_path / f"{path.stem}.wav"
+        for arguments in (
+            ["convert", path, model, "--stft", "512,256,sqrt-hann"],
+            ["predict", model, folder / "mix.wav", "--out", clean],
+        ):
+            subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *arguments], check=True, timeout=300)
+        assert_close(soundfile.read(clean)[0], expected, 1e-4)

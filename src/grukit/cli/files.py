@@ -27,6 +27,11 @@ ShapeOptions = Annotated[
     list[str] | None,
     Option("--shape", metavar="INPUT=1,576", help="The shape of an ONNX input with free sizes. May be repeated."),
 ]
+StftOption = Annotated[
+    str | None,
+    Option(metavar="512,256,sqrt-hann", help="The size, hop and window of a model of spectra. It then takes samples."),
+]
+SampleRate = Annotated[int | None, Option(help="The rate at which the model was trained, if it does not record it.")]
 
 
 def _pairs(options: Iterable[str], usage: str) -> dict[str, str]:
@@ -52,13 +57,22 @@ def shaped(options: Iterable[str] | None) -> dict[str, tuple[int, ...]] | None:
     return {name: tuple(map(int, each)) for name, each in sizes.items()} or None
 
 
+def knob_values(options: Iterable[str] | None) -> dict[str, float]:
+    usage = "--knob takes NAME=NUMBER, such as gain=0.5"
+    texts = _pairs(options or (), usage)
+    try:
+        return {name: float(text) for name, text in texts.items()}
+    except ValueError:
+        raise ArgumentError(f"{usage}; not {' '.join(options or ())!r}") from None
+
+
 def unrecorded(settings: Iterable[str] | None) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for setting in settings or ():
         name, equals, text = (part.strip() for part in setting.lower().partition("="))
         if not (name and equals and text):
             raise ArgumentError(f"--set takes NAME=VALUE, such as activation=relu, not {setting!r}")
-        if name in ("path", "precision", "threads", "layer", "defaults", "carry", "shapes"):
+        if name in ("path", "precision", "threads", "layer", "defaults", "carry", "shapes", "stft", "sample_rate"):
             raise ArgumentError(f"{name} is not a setting of the model: see --help for the command's own options")
         values[name.replace("-", "_")] = (
             int(text) if text.isdecimal() else {"true": True, "false": False}.get(text, text)
@@ -69,6 +83,22 @@ def unrecorded(settings: Iterable[str] | None) -> dict[str, Any]:
 def _printable(text: str) -> str:
     """Escape control characters. Names come from the file, and must not send commands to the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def process_recording(
+    model: Path, recording: str | None, out: Path | None, knobs: dict[str, float], overwrite: bool, **options: Any
+) -> None:
+    """What `grukit predict` does with a model file. `options` are those of `grukit.load`."""
+    from grukit.formats import atomic, load
+    from grukit.formats.sound.recordings import process_file
+
+    if recording is None or out is None:
+        raise ArgumentError(
+            f"a model file takes a recording and writes one: grukit predict {model} IN.wav --out OUT.wav"
+        )
+    atomic.check_target(out, [model, Path(recording)], overwrite)
+    seconds = process_file(load(model, **options), Path(recording), out, knobs, overwrite)
+    print(f"Wrote {out} ({seconds:,.1f} s).")
 
 
 def inspect(
@@ -107,6 +137,8 @@ def convert(
     layer: LayerName = None,
     carry: CarryOptions = None,
     shape: ShapeOptions = None,
+    stft: StftOption = None,
+    sample_rate: SampleRate = None,
     settings: SetOptions = None,
     defaults: Defaults = False,
     batch_first: Annotated[
@@ -127,6 +159,8 @@ def convert(
         layer=layer,
         carry=carried(carry),
         shapes=shaped(shape),
+        stft=stft,
+        sample_rate=sample_rate,
         batch_first=batch_first,
         precision=precision,
         lengths=lengths,

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grukit.errors import ArgumentError, ModelError
+from grukit.errors import ModelError
 from grukit.formats import atomic, detection, loading, saving
 from grukit.formats.common.model_reader import Arrays, CannotRunError, ImportedModel, Reference
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
+from grukit.formats.sound.options import doubts, with_sound
 from grukit.graph import Graph, Port, layers_of
 from grukit.runtime import Model
 
@@ -50,6 +51,8 @@ def convert(
     layer: str | None = None,
     carry: Mapping[str, str] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    stft: str | None = None,
+    sample_rate: int | None = None,
     batch_first: bool | None = None,
     precision: str | None = None,
     lengths: bool = False,
@@ -61,61 +64,81 @@ def convert(
         imported = loading.read_model(reader, layer, unrecorded, carry, shapes)
         unrecorded.refuse_unused()
         inputs = [source / name for name in RUN_FILES] if source.is_dir() else [source]
-        _check_target(target, [*inputs, *reader.external_files], overwrite)
-        graph = loading.with_layout(imported.graph, batch_first)
+        atomic.check_target(target, [*inputs, *reader.external_files], overwrite)
+        of_sound = with_sound(imported.graph, stft, sample_rate)
+        graph = loading.with_layout(of_sound, batch_first)
         precision = precision or ("float32" if to_onnx else reader.precision)
-        # The loose tolerance of a reduced precision could hide a misreading, so float32 is always checked too.
-        precisions = dict.fromkeys(("float32", precision))
-        contents = {each: saving.encode(graph, target, each, lengths) for each in precisions}
+        content = saving.encode(graph, target, precision, lengths)
         notes: list[str] = []
         reference, calls, expected = _expected(imported, notes)
     unchecked = [reference.unchecked] if reference.unchecked else []
-    if missing := [port.name for port in graph.outputs if port.name not in expected]:
+    if missing := [port.name for port in imported.graph.outputs if port.name not in expected]:
         unchecked.append(f"the outputs {', '.join(missing):.200}, which the reference does not give")
     if unrecorded.answers:
         unchecked.append(f"whether {as_arguments(unrecorded.answers)} is right, which grukit took on trust")
     if not all(np.isfinite(each).all() for each in expected.values()):
         unchecked.append("the outputs that are NaN or infinite in the source too")
+    if stft:
+        unchecked.append(
+            f"whether the model was trained with the STFT {graph.metadata.stft}, which grukit took on trust"
+        )
     if to_onnx and (unnamed := [pair for pair in graph.carries if pair[0] != f"{pair[1]}_out"]):
         options = " ".join(f"--carry {output}={state}" for output, state in unnamed)
         notes.append(f"ONNX does not record what is carried, so the result needs {options:.200} again")
-    program, differences = "ONNX Runtime" if to_onnx else "grukit", {}
-    magnitudes = {name: np.abs(each[np.isfinite(each)], dtype=np.float64) for name, each in expected.items()}
-    for each, content in contents.items():
-        try:
-            run = _in_onnx_runtime(content, graph, lengths) if to_onnx else _in_grukit(content)
-            actual = _results(_laid_out(run, imported.graph, graph), imported.graph, calls)
-        except CannotRunError as error:
-            if not isinstance(error.__cause__, ImportError):
-                raise ModelError(f"{program} could not run the result, which was not written: {error}") from error
-            break
-        differences[each] = 0.0
-        for name, sizes in magnitudes.items():  # Each output is judged at its own scale, so a large one hides no other.
-            errors, largest = _errors(actual[name], expected[name]), sizes.max(initial=0)
-            differences[each] = max(differences[each], float(errors.max(initial=0)))
-            if each == "float32":
-                agrees = errors.max(initial=0) <= TOLERANCE * max(1, largest)
-            else:
-                agrees = np.linalg.norm(errors) <= REDUCED_TOLERANCE * np.linalg.norm(sizes)
-            if not agrees:
-                raise ModelError(
-                    f"the {each} result in {program} differs from {reference.description} by {errors.max():.3g} in "
-                    f"{name!r:.80}, which reaches {largest:.3g}. {target} was not written; grukit.save writes without "
-                    "this check"
-                )
-    atomic.write(target, contents[precision])
-    largest = max(float(each.max(initial=0)) for each in magnitudes.values())
-    given = [calls[0][port.name].shape for port in graph.free_inputs]
-    return ConversionCheck(reference.description, program, differences, largest, given, len(calls), notes, unchecked)
+    result = _Result(target, precision, lengths)
+    if stft:  # The source's program knows only spectra, so the model is checked without its transforms, and with them.
+        differences = result.differences(imported.graph, imported.graph, reference, calls, expected)
+        result.differences(of_sound, graph, *_expected(ImportedModel(of_sound), notes))
+    else:
+        differences = result.differences(imported.graph, graph, reference, calls, expected)
+    atomic.write(target, content)
+    largest = max(float(np.abs(each[np.isfinite(each)]).max(initial=0)) for each in expected.values())
+    given, notes = [calls[0][port.name].shape for port in imported.graph.free_inputs], notes + doubts(graph)
+    return ConversionCheck(
+        reference.description, result.program, differences, largest, given, len(calls), notes, unchecked
+    )
 
 
-def _check_target(target: Path, inputs: list[Path], overwrite: bool) -> None:
-    if not target.exists():
-        return
-    if any(each.exists() and target.samefile(each) for each in inputs):
-        raise ArgumentError(f"{target} belongs to the input, which is never overwritten: give the result another name")
-    if not overwrite:
-        raise FileExistsError(f"{target} exists already: choose another name, or pass --overwrite")
+class _Result(NamedTuple):
+    target: Path
+    precision: str
+    lengths: bool
+
+    @property
+    def program(self) -> str:
+        return "ONNX Runtime" if saving.is_onnx(self.target) else "grukit"
+
+    def differences(
+        self, source: Graph, graph: Graph, reference: Reference, calls: list[Arrays], expected: Arrays
+    ) -> dict[str, float]:
+        """The largest in each precision, between `expected` and the stored `graph`. Large ones are refused."""
+        target, program, differences = self.target, self.program, {}
+        magnitudes = {name: np.abs(each[np.isfinite(each)], dtype=np.float64) for name, each in expected.items()}
+        # The loose tolerance of a reduced precision could hide a misreading, so float32 is always checked too.
+        for each in dict.fromkeys(("float32", self.precision)):
+            content = saving.encode(graph, target, each, self.lengths)
+            try:
+                run = _in_onnx_runtime(content, graph, self.lengths) if saving.is_onnx(target) else _in_grukit(content)
+                actual = _results(_laid_out(run, source, graph), source, calls)
+            except CannotRunError as error:
+                if not isinstance(error.__cause__, ImportError):
+                    raise ModelError(f"{program} could not run the result, which was not written: {error}") from error
+                break
+            differences[each] = 0.0
+            for name, sizes in magnitudes.items():  # Each is judged at its own scale, so a large one hides no other.
+                errors, largest = _errors(actual[name], expected[name]), sizes.max(initial=0)
+                differences[each] = max(differences[each], float(errors.max(initial=0)))
+                if each == "float32":
+                    agrees = errors.max(initial=0) <= TOLERANCE * max(1, largest)
+                else:
+                    agrees = np.linalg.norm(errors) <= REDUCED_TOLERANCE * np.linalg.norm(sizes)
+                if not agrees:
+                    raise ModelError(
+                        f"the {each} result in {program} differs from {reference.description} by {errors.max():.3g} in "
+                        f"{name!r:.80}, which reaches {largest:.3g}. {target} was not written; grukit.save writes "
+                        "without this check"
+                    )
+        return differences
 
 
 def _expected(imported: ImportedModel, notes: list[str]) -> tuple[Reference, list[Arrays], Arrays]:

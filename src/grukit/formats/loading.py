@@ -13,6 +13,7 @@ from grukit.formats.common.free_sizes import FreeSizeError, SizedOnCall
 from grukit.formats.common.model_reader import ImportedModel, ModelReader
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.formats.detection import open_reader
+from grukit.formats.sound.options import with_sound
 from grukit.graph import Graph, Port
 from grukit.runtime import Model
 
@@ -25,6 +26,8 @@ def load(
     layer: str | None = None,
     carry: Mapping[str, str] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    stft: str | Sequence[int | str] | None = None,
+    sample_rate: int | None = None,
     batch_first: bool | None = None,
     defaults: bool = False,
     **unrecorded: Any,
@@ -43,6 +46,9 @@ def load(
         carry: the outputs that are the next step's inputs, as {output: input}. By default these are the pairs that
             the file records, and each output NAME_out with the input NAME.
         shapes: the shapes of inputs, by name, where an ONNX file leaves sizes free that are not time or batch.
+        stft: the size, hop and window of a model of spectra, such as "512,256,sqrt-hann". The result is a model from
+            samples to samples.
+        sample_rate: the rate at which a model of sound was trained, if the file does not record it.
         batch_first: whether inputs are (batch, time, features) instead of (time, batch, features). The default is the
             layout of the source. PyTorch's state dicts do not record theirs, and open with time first.
         defaults: whether settings that the file does not record take the defaults of their framework.
@@ -66,12 +72,12 @@ def load(
         try:
             graph = read_model(reader, layer, settings, carry, shapes).graph
         except FreeSizeError as error:
-            if batch_first is not None:
+            if (batch_first, stft, sample_rate) != (None, None, None):
                 raise
             settings.refuse_unused()
             return SizedOnCall(error, precision, threads)
         settings.refuse_unused()
-    return Model(with_layout(graph, batch_first), precision, threads)
+    return Model(with_layout(with_sound(graph, stft, sample_rate), batch_first), precision, threads)
 
 
 def load_layers(

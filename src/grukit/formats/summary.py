@@ -15,7 +15,8 @@ from grukit.formats.common.carrying import with_carries
 from grukit.formats.common.file_errors import errors_in
 from grukit.formats.common.model_reader import ImportedModel
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
-from grukit.graph import Graph, GraphNode, RecurrentStack, costs, timing
+from grukit.formats.sound.options import doubts
+from grukit.graph import Graph, GraphNode, RecurrentStack, costs, sound, timing
 from grukit.graph.onnx.standard_nodes import direction_name
 from grukit.runtime import Model
 
@@ -83,12 +84,18 @@ def _facts(graph: Graph, precision: str) -> list[str]:
     facts = [f"Inputs: {listed(graph.inputs)}.", f"Outputs: {listed(graph.outputs)}."]
     if graph.carries:
         facts.append(f"Carried: {', '.join(f'{output:.80} to {target:.80}' for output, target in graph.carries)}.")
+    if stft := graph.metadata.stft:
+        facts.append(f"It turns samples into samples, through the STFT {stft}.")
+    if rate := graph.metadata.sample_rate:
+        facts.append(f"The sample rate is {rate} Hz.")
+    facts += [f"{each}." for each in doubts(graph)]
     facts.append(f"A frame takes {costs.multiply_adds(graph):,} multiply-adds, in {len(graph.nodes):,} operations.")
     if obstacle := timing.obstacle(graph):
         return [*facts, f"It cannot stream: {obstacle}."]
     state, working = Model(graph, precision).memory
     memory = f"{state:,} bytes of state and {working:,} bytes of working memory"
-    return [*facts, f"A stream has a delay of {timing.delay(graph):,} frames, and needs {memory}."]
+    delay = f"{sound.lag(graph):,} samples" if stft else f"{timing.delay(graph):,} frames"
+    return [*facts, f"A stream has a delay of {delay}, and needs {memory}."]
 
 
 def _add(summary: FileSummary, names: list[str], imported: ImportedModel) -> None:
@@ -121,7 +128,9 @@ def _parameters(layer: g.Operation | RecurrentStack) -> int:
     if isinstance(layer, RecurrentStack):
         distinct = layer.weights[::2] if layer.shares_directions else layer.weights
         return sum(weights[symbol].size for weights in distinct for symbol in layer.equations.symbols)
-    trains = not isinstance(layer, g.Gather) and getattr(layer, "trainable", True)
+    trains = (
+        not isinstance(layer, g.Gather) and getattr(layer, "trainable", True) and not getattr(layer, "fixed", False)
+    )
     return trains * sum(each.size for each in vars(layer).values() if isinstance(each, np.ndarray))
 
 

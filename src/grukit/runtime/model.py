@@ -13,6 +13,7 @@ from grukit.graph import Graph, layers_of, timing
 from grukit.graph.quantization import PRECISIONS
 from grukit.runtime.arrays import FLOAT, zeros
 from grukit.runtime.engine import Engine
+from grukit.runtime.sound import SoundStream
 from grukit.runtime.stream import Stream
 
 
@@ -52,6 +53,7 @@ class Model:
         lambda self: self._graph.free_inputs[0].type.size, doc="Numbers in a frame of the first input."
     )
     output_size = property(lambda self: self._graph.free_outputs[0].type.size, doc="Those of the first output.")
+    metadata = property(lambda self: self._graph.metadata, doc="What it records, such as its sample rate or labels.")
     delay = property(lambda self: timing.delay(self._graph), doc="The steps by which a stream's output lags.")
 
     @property
@@ -137,3 +139,18 @@ class Model:
         with needs("torch", "to_torch"):
             from grukit.nn.conversion import to_torch
         return to_torch(self._graph)
+
+    def process(self, samples: Any, sample_rate: int, knobs: Mapping[str, float] | None = None) -> np.ndarray:
+        """Take sound through a model from samples to samples. The result has its shape and rate, and no delay.
+
+        Args:
+            samples: floats of the shape (samples,) or (samples, channels), where full scale is 1.
+            sample_rate: that of the samples. They are resampled if the model has another.
+            knobs: the value of each knob of an effect, by name.
+        """
+        stream = self.sound_stream(sample_rate, knobs)
+        return np.concatenate([stream.process(samples), stream.finish()])
+
+    def sound_stream(self, sample_rate: int, knobs: Mapping[str, float] | None = None) -> SoundStream:
+        """Make a `SoundStream`, which does what `process` does to sound that comes in chunks of any length."""
+        return SoundStream(self, sample_rate, knobs)

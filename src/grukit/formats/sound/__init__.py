@@ -1,0 +1,1 @@
+"""Audio files, and the options that make a model one of sound."""

@@ -69,7 +69,7 @@ __attribute__((section(".vectors"), used)) static const void *const vectors[] = 
 """
 LAYOUT = """SECTIONS {{
     .text {0.flash} : {{ KEEP(*(.vectors)) *(.text*) *(.rodata*) }}
-    .bss {0.ram} : {{ *(.data*) *(.bss*) }}
+    .bss {0.ram} (NOLOAD) : {{ *(.data*) *(.bss*) }}
     /DISCARD/ : {{ *(.ARM.exidx*) }}
     stack_top = {0.ram} + {0.ram_bytes};
 }}"""

@@ -82,7 +82,7 @@ class Dot:
     def added(self, total: Value, weights: Value, operand: Value) -> Value:
         return fused(weights, operand, total)
 
-    def finished(self, total: Value, scales: Pointer, operand_scale: Value | None) -> Value:
+    def finished(self, total: Value, scales: Pointer | None, operand_scale: Value | None) -> Value:
         return total
 
 
@@ -210,8 +210,10 @@ class Int8(_Pairs):
         even, odd = (products.shuffled(range(start, products.type.lanes, 2)) for start in (0, 1))
         return total + (even + odd)
 
-    def finished(self, total: Value, scales: Pointer, operand_scale: Value | None) -> Value:
-        return total.to("float") * scales.load(total.type.lanes) * operand_scale
+    def finished(self, total: Value, scales: Pointer | None, operand_scale: Value | None) -> Value:
+        return (
+            total.to("float") if scales is None else total.to("float") * scales.load(total.type.lanes)
+        ) * operand_scale
 
 
 class PlainInt8(Int8):

@@ -49,6 +49,10 @@ class Panels:
         return tile_vectors(self.target, self.dot, self.matrices * self.result.vectors)
 
     @property
+    def panel(self) -> Width:
+        return self.result.sized(self.vectors * self.result.lanes)
+
+    @property
     def pieces(self) -> int:
         """The number of panels, which are the pieces of work that threads share."""
         return ceiling(self.matrices * self.result.vectors, self.vectors)
@@ -56,7 +60,7 @@ class Panels:
     @property
     def columns(self) -> int:
         """Elements that a row's results take."""
-        return self.pieces * self.vectors * self.result.lanes
+        return self.pieces * self.panel.size
 
     @property
     def steps(self) -> int:
@@ -65,7 +69,7 @@ class Panels:
     @property
     def step_size(self) -> int:
         """Stored weights in one step of one panel."""
-        return self.vectors * self.result.lanes * self.dot.group
+        return self.panel.size * self.dot.group
 
     @property
     def panel_size(self) -> int:
@@ -79,17 +83,22 @@ class Panels:
 
     def packed(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
         """Pack the matrices ahead of time, and return them as float32 words."""
-        encoded = [self.dot.encoded(matrix) for matrix in matrices]
-        values = np.zeros((self.columns, self.steps * self.dot.group), encoded[0][0].dtype)
-        words = np.zeros(self.size + (0 if encoded[0][1] is None else self.columns), np.float32)
-        for index, (matrix, scales) in enumerate(encoded):
-            outputs = slice(index * self.result.padded, index * self.result.padded + self.result.size)
-            values[outputs, : self.depth.size] = matrix
-            if scales is not None:
-                words[self.size :][outputs] = scales
-        panels = self.dot.interleaved(values.reshape(self.pieces, -1, self.steps, self.dot.group).swapaxes(1, 2))
-        words.view(values.dtype)[: values.size].reshape(panels.shape)[...] = panels
-        return words
+        values, scales = zip(*map(self.dot.encoded, matrices), strict=True)
+        stored, words = self.arranged(values), np.zeros(self.size, np.float32)
+        words.view(stored.dtype)[: stored.size] = stored.reshape(-1)
+        return words if scales[0] is None else np.concatenate([words, self._joined(scales)])
+
+    def arranged(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
+        """Matrices that are encoded already, in the order in which the product reads them."""
+        values = np.pad(self._joined(matrices), [(0, 0), (0, -self.depth.size % self.dot.group)])
+        return self.dot.interleaved(values.reshape(self.pieces, -1, self.steps, self.dot.group).swapaxes(1, 2))
+
+    def _joined(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """An array for each matrix, with the outputs first, as one with an entry for each column."""
+        joined = np.zeros((self.columns, *arrays[0].shape[1:]), arrays[0].dtype)
+        for index, array in enumerate(arrays):
+            joined[index * self.result.padded :][: self.result.size] = array
+        return joined
 
     def vector_at(self, packed: Pointer, vector: Index) -> Pointer:
         """The address of the first weights of one vector of results."""
@@ -103,10 +112,9 @@ class Panels:
         if not self.target.compact:
             _multiply(self, weights[0], *operand, *result, rows, *share, flip)
             return
-        panel = self.result.sized(self.vectors * self.result.lanes)  # there are no threads to share the panels
-        with loop(0, rows) as row:
+        with loop(0, rows) as row:  # there are no threads to share the panels
             ends = (first + row * stride for first, stride in (operand, result))
-            multiply_row(self.dot, self.depth, panel, self.pieces, weights[0], weights[0] + self.size, *ends)
+            multiply_row(self.dot, self.depth, self.panel, self.pieces, weights[0], weights[0] + self.size, *ends)
 
 
 Rows = tuple[Pointer, int]  # the first, and the stride

@@ -32,11 +32,11 @@ def multiply_row(
     panel: Width,
     panels: Index,
     weights: Pointer,
-    scales: Pointer,
+    scales: Pointer | None,
     operand: Pointer,
     result: Pointer,
 ) -> None:
-    """Write the results of `panels` whole panels."""
+    """Write the results of `panels` whole panels. Without `scales`, the caller applies those of the weights."""
     steps = ceiling(depth.size, dot.group)
     counts = (
         math.gcd(steps, rolled_steps(module().target, dot, panel.vectors)),
@@ -55,7 +55,7 @@ def _multiply_row(
     depth: Value,
     panels: Value,
     weights: Pointer,
-    scales: Pointer,
+    scales: Pointer | None,
     operand: Pointer,
     result: Pointer,
     scale: Value | None,
@@ -64,7 +64,8 @@ def _multiply_row(
     with loop(0, panels * panel.size, panel.size) as column:
         totals = sums(dot, panel, steps, _turns(following, operand, depth, steps * dot.group, panel.size))
         for offset, total in zip(range(0, panel.size, panel.lanes), totals, strict=True):
-            (result + column + offset).store(dot.finished(total, scales + column + offset, scale))
+            own = None if scales is None else scales + column + offset
+            (result + column + offset).store(dot.finished(total, own, scale))
 
 
 Turns = AbstractContextManager[tuple[Pointer, Pointer]]

@@ -14,6 +14,8 @@ from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width
 from grukit.cpu.kernels.frames.attention import AttentionKernel
 from grukit.cpu.kernels.frames.nest import nest
+from grukit.cpu.kernels.frames.rolled_nest import rolled_nest
+from grukit.cpu.kernels.frames.rolling import RolledNest
 from grukit.cpu.kernels.frames.tiling import TiledNest
 from grukit.cpu.kernels.frames.window import RowFrames, Slider, clamped, copy, slide
 from grukit.cpu.programs.block_stages import WeightStore
@@ -37,7 +39,11 @@ class FrameStage:
         self._tiled: dict[Step, tuple[Any, list[Buffer]]] = {}
         for step in (each for outer in stage.steps for each in (outer, *outer.body)):
             if isinstance(step, Nest):
-                tiled = TiledNest(step, buffers, target, step in together)
+                tiled = (
+                    RolledNest(step, buffers, target)
+                    if target.compact
+                    else TiledNest(step, buffers, target, step in together)
+                )
                 self._tiled[step], self._offsets[step] = (tiled.tiling, tiled.buffers), store.add_once(tiled.data)
                 step.terms, step.weights, step.operands, step.results = None, None, [], []  # they take much memory
             elif isinstance(step, Lookup):
@@ -138,6 +144,9 @@ class FrameStage:
 
     def _nest(self, step: Nest, tick: Tick) -> None:
         (tiling, buffers), data = self._tiled[step], tick.weights + self._offsets[step]
+        if self._target.compact:
+            rolled_nest(tiling, data, *map(tick.at, buffers))
+            return
         if tick.stop is None:
             nest(tiling, 1, data, *map(tick.at, buffers), *[0] * len(buffers))
             return

@@ -9,6 +9,7 @@ from graphs import RandomGraph
 from guarded import guarded, guarded_work_area
 
 from grukit.cpu.programs import inference, job
+from grukit.graph import timing
 from grukit.graph.passes import lowering, spans
 from grukit.runtime import Model
 
@@ -64,6 +65,8 @@ def test_a_stream_is_the_whole_sequence_after_its_delay(seed):
     drawn = RandomGraph(seed + 1000, "streams")
     graph, model, steps = drawn.graph, Model(drawn.graph), 45
     check_whole(drawn, model)
+    if "cut off" in (timing.obstacle(graph) or ""):
+        return
     inputs, stream, stepped = drawn.inputs(steps + 30, 2), model.stream(batch=2), []
     want = interpreter.run(graph, inputs)
     rows = {port.name: by_row_and_step(inputs[port.name], port) for port in graph.inputs}
@@ -77,6 +80,20 @@ def test_a_stream_is_the_whole_sequence_after_its_delay(seed):
     stream.reset()
     pieces = np.split(inputs["x"], [1, 8, steps], graph.inputs[0].axes.index("time"))[:3]
     ran = [stream.run(inputs | {"x": piece}) for piece in pieces]
+    static = {name: each for name, each in inputs.items() if name != "x"}
+    rest, ended = (
+        stream.finish(static),
+        interpreter.run(graph, inputs | {"x": np.concatenate(pieces, graph.inputs[0].axes.index("time"))}),
+    )
+    assert not stream.state.any()
+    crops = any(clock and clock.extra < 0 for _, clock in graph.types) and any(
+        getattr(node.operation, "after", 0) < 0 for node in graph.nodes
+    )
+    for port in graph.outputs * (not crops):  # A stream cannot take back the frames that a crop at the end drops.
+        got, whole = by_row_and_step(rest[port.name], port), by_row_and_step(ended[port.name], port)
+        if clock := graph.types[port.value].clock:
+            whole = whole[:, -(-max(steps - model.delay, 0) // clock.rate) :]
+        agree({"rest": got}, {"rest": whole})
     for port in graph.outputs:
         got = np.stack([each[port.name].reshape(2, *port.shape) for each in stepped], 1)
         np.testing.assert_array_equal([each[port.name].reshape(2, *port.shape)[1] for each in again], got[1, :20])

@@ -43,6 +43,37 @@ def test_looking_ahead_is_a_delay():
         model(x, model(x)[1])
 
 
+def test_finishing_gives_the_frames_that_look_past_the_end():
+    model, x = Model(built(spotter)), rng.normal(size=(30, 3, 6))
+    stream = model.stream(batch=3)
+    assert stream.finish().shape == (0, 3, 9)
+    stream.run(x[:-1])
+    stream.reset([1])
+    stream.run(x[-1:])
+    stream.reset([2])
+    rest = stream.finish()
+    np.testing.assert_array_equal(rest[:, 0], model(x[:, 0])[0][-2:])
+    np.testing.assert_array_equal(rest[:, 1], [model(x[-1:, 1])[0][0], np.zeros(9)])
+    assert not rest[:, 2].any() and not stream.state.any()
+    assert Model(g.chain([stack("gru", 6, 4)])).stream().finish().shape == (0, 4)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_stream_has_no_answer_before_it_has_the_steps_that_are_selected(stride):
+    builder = g.GraphBuilder()
+    x = builder.add(g.Window(stride=stride), builder.input("x", ("time", "batch", 6)))
+    recent = builder.add(g.Last(3), builder.add(g.Window(3, before=2), x))
+    builder.output("mean", builder.reduce(recent, "mean", [0]), ("batch", 1, 6))
+    builder.output("last", builder.add(g.Last(), x), ("batch", 1, 6))
+    stream, frames = Model(builder.finish()).stream(), rng.normal(size=(9, 6))
+    for steps, frame in enumerate(frames, 1):
+        got, seen = stream.step(frame), frames[:steps:stride]
+        np.testing.assert_allclose(
+            got["mean"].ravel(), seen[-3:].mean(0) if len(seen) >= 3 else np.full(6, np.nan), atol=1e-6
+        )
+        np.testing.assert_allclose(got["last"].ravel(), seen[-1], atol=1e-6)
+
+
 def test_one_answer_for_a_sequence_streams_the_answer_so_far():
     graph = built(lambda builder, x: builder.over_time(builder.add(stack("lstm", 6, 5), x), "mean"))
     stream, x = Model(graph).stream(), rng.normal(size=(6, 1, 6))
@@ -57,6 +88,13 @@ def test_one_answer_for_a_sequence_streams_the_answer_so_far():
         (lambda builder, x: builder.add(g.Attend(causal=True), x, x, x), "Attend"),
         (lambda builder, x: builder.add(stack("gru", 6, 3, reverse=(True,)), x), "Scan"),
         (lambda builder, x: builder.pointwise(lambda a, b: a - b, x, builder.over_time(x, "max")), "Last"),
+        (lambda builder, x: builder.add(g.Last(), builder.add(g.Window(before=1, after=-1), x)), "Last"),
+        (
+            lambda builder, x: builder.results(
+                g.Scan(stack("gru", 6, 3)), builder.reshape(builder.add(g.Window(after=-2), x), [6])
+            )[1],
+            "Scan",
+        ),
     ],
 )
 def test_a_model_that_cannot_stream_names_the_operation(function, name):
@@ -199,6 +237,18 @@ def test_attention_over_more_keys_than_are_taken_at_once(causal):
     graph, x, lengths = built(function), 2 * rng.normal(size=(300, 3, 6)), [129, 300, 16]
     want = interpreter.run(graph, {"x": x}, lengths)["y"]
     np.testing.assert_allclose(Model(graph)(x, lengths=lengths)[0], want, atol=1e-4)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("place", [1, 21, 143])
+def test_causal_attention_keeps_later_frames_from_earlier_ones(bad, place):
+    model = Model(built(lambda builder, x: builder.add(g.Attend(causal=True), x, x, x)))
+    x = rng.normal(size=(150, 6))
+    want = model(x)[0]
+    x[place] = bad
+    got = model(x)[0]
+    np.testing.assert_array_equal(got[:place], want[:place])
+    assert not np.isfinite(got[place]).any()
 
 
 def test_an_output_with_time_inside_survives_the_next_call():

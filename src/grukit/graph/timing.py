@@ -1,11 +1,11 @@
 """When each value of a graph is known. A *tick* is the arrival of one frame of the input."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from grukit.errors import ArgumentError
-from grukit.graph.model_graph import Graph
-from grukit.graph.operations import Accumulate, Attend, Last, Reverse, Scan, Window
+from grukit.graph.model_graph import Graph, GraphNode
+from grukit.graph.operations import Accumulate, Attend, Reverse, Scan, Window
 
 
 class Timing(NamedTuple):
@@ -34,15 +34,21 @@ def latest(timings: Iterable[Timing | None]) -> Timing | None:
     return max((each for each in timings if each), default=None)
 
 
-def delay(graph: Graph) -> int:
-    """The steps by which a stream's outputs lag behind its input."""
+def _timed(graph: Graph) -> Iterator[tuple[GraphNode, range, Timing | None]]:
+    """Each node and its results, with the ticks at which it runs."""
     timings = [PLAIN if port.type.clock else None for port in graph.inputs]
-    lags = [0] * len(timings)  # a value without time lags as the sequence does that it sums up
     for node, results in graph:
         timing = latest(timings[each] for each in node.operands)
         if timing and isinstance(node.operation, Window):
             timing = timing.through(node.operation)
         timings += [timing if graph.types[each].clock else None for each in results]
+        yield node, results, timing
+
+
+def delay(graph: Graph) -> int:
+    """The steps by which a stream's outputs lag behind its input."""
+    lags = [0] * len(graph.inputs)  # a value without time lags as the sequence does that it sums up
+    for node, results, timing in _timed(graph):
         lags += [timing.latency if timing else max((lags[each] for each in node.operands), default=0)] * len(results)
     return max(0, *(lags[port.value] for port in graph.outputs))
 
@@ -50,8 +56,9 @@ def delay(graph: Graph) -> int:
 def obstacle(graph: Graph) -> str | None:
     """Why the graph cannot stream, or None if it can."""
     summaries: dict[int, str] = {}  # the values that are known only at the end, with the node that makes them so
-    for node, results in graph:
-        operation, along_time = node.operation, any(graph.types[each].clock for each in node.operands)
+    used = {each for node in graph.nodes for each in node.operands} | {port.value for port in graph.outputs}
+    for node, results, timing in _timed(graph):
+        operation, timeless = node.operation, [each for each in results if not graph.types[each].clock]
         if isinstance(operation, Scan) and operation.along_time and True in operation.stack.reverse:
             return f"{node} is a bidirectional or reverse layer, which needs the end of the sequence"
         if isinstance(operation, Reverse):
@@ -59,21 +66,26 @@ def obstacle(graph: Graph) -> str | None:
         if isinstance(operation, Attend):
             return f"{node} needs every frame of the sequence"
         source = next((summaries[each] for each in node.operands if each in summaries), None)
-        if source and along_time:
+        if source and timing:
             return f"{node} needs at each frame what {source} knows only at the end of the sequence"
-        if source or isinstance(operation, Last) or (isinstance(operation, Scan) and operation.along_time):
-            summaries |= {each: source or str(node) for each in results if not graph.types[each].clock}
+        if timing and timing.overhang < 0 and used.intersection(timeless):
+            return f"{node} sums up a sequence whose last frames are cut off, which needs to know where it ends"
+        if source or timing:
+            summaries |= dict.fromkeys(timeless, source or str(node))
     return None
 
 
+def keeper_of_frames(graph: Graph) -> GraphNode | None:
+    """The first node that remembers more than a call's state holds, which is that of the scans alone."""
+    return next((node for node in graph.nodes if isinstance(node.operation, Window | Accumulate)), None)
+
+
 def refuse_partial_state(graph: Graph) -> None:
-    """A call's state is that of the scans alone, so it cannot continue a graph that remembers more."""
-    for node in graph.nodes:
-        if isinstance(node.operation, Window | Accumulate):
-            raise ArgumentError(
-                f"a call's state lacks the past frames that {node} needs: give the whole sequence at once, or give "
-                "each part to the `run` of one stream of the loaded model, and keep that stream's `state` to carry on"
-            )
+    if node := keeper_of_frames(graph):
+        raise ArgumentError(
+            f"a call's state lacks the past frames that {node} needs: give the whole sequence at once, or give "
+            "each part to the `run` of one stream of the loaded model, and keep that stream's `state` to carry on"
+        )
 
 
 def refuse_short_rows(graph: Graph, lengths: Sequence[int]) -> None:

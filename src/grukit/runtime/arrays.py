@@ -1,7 +1,8 @@
 """Users' arrays, checked and brought into the form that kernels read."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,18 @@ FLOAT, TOKEN = np.dtype(np.float32), np.dtype(np.int32)
 ALIGNED_FROM = 1024
 
 
+def zeros_maker(shape: tuple[int, ...], dtype: np.dtype = FLOAT) -> Callable[[], np.ndarray]:
+    """They start on a cache line, unless they are so few that finding one would take longer than using them."""
+    return partial(np.zeros if math.prod(shape) < ALIGNED_FROM else _aligned_zeros, shape, dtype)
+
+
 def zeros(shape: tuple[int, ...], dtype: np.dtype = FLOAT) -> np.ndarray:
-    """On a cache line, unless they are so few that finding one would take longer than using them."""
-    if (size := math.prod(shape)) < ALIGNED_FROM:
-        return np.zeros(shape, dtype)
-    array = aligned_bytes(dtype.itemsize * size).view(dtype).reshape(shape)
-    array[...] = 0
+    return zeros_maker(shape, dtype)()
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    array = np.ndarray(shape, dtype, aligned_bytes(dtype.itemsize * math.prod(shape)))
+    array.fill(0)
     return array
 
 
@@ -33,7 +40,7 @@ def as_array(values: Any, name: str) -> np.ndarray:
 
 def numbers(values: Any, name: str) -> np.ndarray:
     """As contiguous float32, without a copy if it is that already."""
-    array = as_array(values, name)
+    array = values if type(values) is np.ndarray else as_array(values, name)
     if array.dtype is not FLOAT:
         if array.dtype.kind not in "fiub":
             raise ArgumentTypeError(f"{name} must hold real numbers, not {array.dtype}")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,10 +11,9 @@ import numpy as np
 from grukit.cpu.programs.inference import InferenceProgram
 from grukit.cpu.programs.job import HeldArea
 from grukit.graph import Clock, Graph
-from grukit.graph.lengths import WHOLE_ROWS
 from grukit.graph.passes.memory import padded
-from grukit.graph.timing import refuse_short_rows
-from grukit.runtime.arrays import FLOAT, as_array, by_name, numbers, row_tables, tokens
+from grukit.graph.timing import keeper_of_frames, refuse_short_rows
+from grukit.runtime.arrays import FLOAT, TOKEN, as_array, by_name, numbers, row_tables, tokens, zeros_maker
 from grukit.runtime.layouts import Arrangement, Form, Shape, matched
 from grukit.runtime.states import CarriedStates, RecurrentStates
 
@@ -22,51 +22,68 @@ _staging = HeldArea()
 
 
 class PreparedCall:
-    """What runs inputs of given shapes, which are checked here."""
+    """What runs inputs of given shapes, which are checked here. All that follows from them is worked out once."""
 
     def __init__(
-        self, engine: "Engine", shapes: Sequence[Shape], threads: int, forms: Sequence[Form], whole: bool
+        self,
+        engine: "Engine",
+        shapes: Sequence[Shape],
+        threads: int,
+        forms: Sequence[Form],
+        whole: bool,
+        due: Sequence[int] | None = None,
     ) -> None:
+        """`due` are the frames of each output, if the call ends a stream."""
         graph, kernel = engine.graph, engine.program.kernel
         form, steps, batch = matched(graph, kernel.inputs, shapes, forms)
         self.steps, self.batch, self.states = steps, batch, engine.states(batch, form.batched)
+        self.fresh_state = zeros_maker((batch, engine.state_size))
         self._selecting = graph if whole and graph.selections else None
         self._inputs = [Arrangement.of(form.axes(port, graph), steps, batch) for port in kernel.inputs]
         self._tokens = [
             (index, graph.tokens.get(port.name)) for index, port in enumerate(kernel.inputs) if port.integer
         ]
         self._moved = [(index, each.order) for index, each in enumerate(self._inputs) if each.order]
-        self._outputs = []
-        for port in kernel.outputs:
-            frames = (graph.types[port.value].clock or Clock()).length(steps) if whole else steps
-            self._outputs.append(Arrangement.of(form.axes(port, graph), frames, batch))
+        clocks = [graph.types[port.value].clock or Clock() for port in kernel.outputs]
+        frames = due or [clock.length(steps) if whole else steps for clock in clocks]
+        self._outputs = [
+            Arrangement.of(form.axes(port, graph), count, batch)
+            for port, count in zip(kernel.outputs, frames, strict=True)
+        ]
+        # An output that is copied to the user's layout first lies in held memory, which spares its page faults.
         staged = [padded(math.prod(each.shape)) if each.order else 0 for each in self._outputs]
-        self._starts = [FLOAT.itemsize * each for each in accumulate(staged, initial=0)]  # in the staging area
-        self._moves_back = any(each.order for each in self._outputs)
+        starts = [FLOAT.itemsize * each for each in accumulate(staged, initial=0)]
+        self._makers = [
+            partial(_staged, each.shape, start, starts[-1]) if each.order else partial(np.empty, each.shape, FLOAT)
+            for each, start in zip(self._outputs, starts, strict=False)
+        ]
+        self._moves_back, self._has_gaps = any(each.order for each in self._outputs), due is not None
         strides = [each.strides for each in (*self._inputs, *self._outputs)]
         sizes = [math.prod(each.shape) for each in (*self._inputs, *self._outputs)]
-        self.run = engine.program.bind_sequence(steps, batch, strides, sizes, threads, whole, whole)
+        self.run = engine.program.bind_sequence(steps, batch, strides, sizes, threads, whole, whole or due is not None)
 
     def outputs(self, state: np.ndarray, arrays: list[np.ndarray], lengths: Any = None) -> list[np.ndarray]:
         """Take the inputs through the state, which is changed."""
-        order, lengths, _ = WHOLE_ROWS if lengths is None else row_tables(lengths, self.batch, self.steps)
+        order = None
+        if lengths is not None:
+            order, lengths, _ = row_tables(lengths, self.batch, self.steps)
         if self._selecting:
             refuse_short_rows(self._selecting, lengths or [self.steps])
         for index, known in self._tokens:
             arrays[index] = tokens(arrays[index], known, lengths and self._inputs[index].within(lengths, self.steps))
         for index, axes in self._moved:
             arrays[index] = np.ascontiguousarray(arrays[index].transpose(axes))
-        new = np.empty if lengths is None else np.zeros
-        # An output that is copied to the user's layout first lies in held memory, which spares its page faults.
-        area = _staging.take(self._starts[-1]) if self._moves_back else None
-        if area is not None and lengths is not None:
-            area[: self._starts[-1]] = 0
-        outputs = [
-            np.ndarray(each.shape, FLOAT, area, start) if each.order else new(each.shape, FLOAT)
-            for each, start in zip(self._outputs, self._starts, strict=False)
-        ]
+        outputs = []
+        for make in self._makers:
+            outputs.append(output := make())
+            if lengths or self._has_gaps:
+                output.fill(0)
         self.run(state, *arrays, *outputs, order, lengths)
         return list(map(Arrangement.to_user, self._outputs, outputs)) if self._moves_back else outputs
+
+
+def _staged(shape: Shape, start: int, total: int) -> np.ndarray:
+    return np.ndarray(shape, FLOAT, _staging.take(total), start)
 
 
 class Engine:
@@ -77,6 +94,8 @@ class Engine:
         self.program = InferenceProgram(graph, precision)
         self.inputs, self.state_size = self.program.kernel.inputs, self.program.kernel.state_size
         self.output_names = [port.name for port in self.program.kernel.outputs]
+        # Carried inputs are the source's own, which carries nothing else.
+        self.remembers_frames = not graph.carries and keeper_of_frames(graph) is not None
         # As for a layer, a further input of size 1 may leave out its last axis.
         scalar = (*self.inputs[0].axes[:-1], 1)
         self._scalars = [i for i, port in enumerate(self.inputs) if i and port.axes == scalar and port.shape == (1,)]
@@ -94,18 +113,32 @@ class Engine:
         """The call for these inputs, and their arrays. A stream says whether it has `rows`."""
         if type(x) is np.ndarray and len(self.inputs) == 1:
             arrays = [x if self.inputs[0].integer else numbers(x, "x")]
+            key: tuple[Any, ...] = threads, rows, x.shape
         else:
             given = zip(self.inputs, by_name(x, self.inputs, self.graph), strict=True)
             arrays = [(as_array if port.integer else numbers)(each, port.name) for port, each in given]
             for index in self._scalars:
                 if arrays[index].shape == arrays[0].shape[:-1]:
                     arrays[index] = arrays[index][..., None]
-        key: tuple[Any, ...] = threads, rows, *[each.shape for each in arrays]
+            key = threads, rows, *[each.shape for each in arrays]
         if (call := self._prepared.get(key)) is None:
             if len(self._prepared) >= MOST_PREPARED_CALLS:
                 self._prepared.clear()
             call = self._prepared[key] = PreparedCall(self, key[2:], threads, self._forms(rows), rows is None)
         return call, arrays
+
+    def finishing(self, state: np.ndarray, given: Any, threads: int) -> tuple[PreparedCall, list[np.ndarray]]:
+        """The call that ends the streams of this state, and its arrays. `given` are the inputs without a time axis."""
+        form, rows = self._forms(state.ndim > 1)[0], state.reshape(-1, self.state_size)
+        sizes: dict[object, Any] = {"time": 0, "batch": len(rows)}
+        empty = {
+            port.name: np.zeros([sizes.get(each, each) for each in axes], TOKEN)
+            for port in self.inputs
+            if "time" in (axes := form.axes(port, self.graph))
+        }
+        _, arrays = self.prepared(empty | dict(given), threads, state.ndim > 1)
+        due = self.program.kernel.due_frames(rows)
+        return PreparedCall(self, [each.shape for each in arrays], threads, [form], False, due), arrays
 
     def _forms(self, rows: bool | None) -> list[Form]:
         batched = [True] if rows else [rows is None, rows is not None] if self.graph.batched else [False]

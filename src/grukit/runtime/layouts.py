@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,11 @@ FREE = ("batch", "time")
 def without_ones(shape: Shape) -> Shape:
     """A frame with an axis keeps one."""
     return tuple(size for size in shape if size != 1) or shape[:1]
+
+
+@cache
+def _inverse(order: Shape) -> Shape:
+    return tuple(map(order.index, range(len(order))))
 
 
 class Form(NamedTuple):
@@ -58,7 +64,7 @@ class Arrangement(NamedTuple):
         )
 
     def to_user(self, array: np.ndarray) -> np.ndarray:
-        return array if self.order is None else array.transpose(np.argsort(self.order)).copy()
+        return array if self.order is None else array.transpose(_inverse(self.order)).copy()
 
     def within(self, lengths: Sequence[int], steps: int) -> np.ndarray | None:
         """Which numbers of the user's array lie within their row's length."""

@@ -11,7 +11,7 @@ from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.extras import needs
 from grukit.graph import Graph, layers_of, timing
 from grukit.graph.quantization import PRECISIONS
-from grukit.runtime.arrays import FLOAT, zeros
+from grukit.runtime.arrays import FLOAT
 from grukit.runtime.engine import Engine
 from grukit.runtime.sound import SoundStream
 from grukit.runtime.stream import Stream
@@ -88,9 +88,9 @@ class Model:
         """
         engine = self._engine
         call, arrays = engine.prepared(x, self._threads)
-        rows = zeros((call.batch, engine.state_size))
+        rows = call.fresh_state()
         if state is not None:
-            if not self._graph.carries:  # Carried inputs are the source's own, which carries nothing else.
+            if engine.remembers_frames:
                 timing.refuse_partial_state(self._graph)
             call.states.write(state, rows)
         outputs = call.outputs(rows, arrays, lengths)
@@ -110,7 +110,7 @@ class Model:
         held = [name for _, name in graph.carries] + [name for name, _ in graph.state_names]
         state = {name: given.pop(name) for name in held if name in given}
         call, arrays = engine.prepared(given, self._threads)
-        rows, states = zeros((call.batch, engine.state_size)), call.states
+        rows, states = call.fresh_state(), call.states
         states.write_named(state, rows)
         outputs = dict(zip(engine.output_names, call.outputs(rows, arrays, lengths), strict=True))
         outputs |= states.read_named(rows)

@@ -1,7 +1,7 @@
 """A call's state as users give and get it, and as kernels hold it: one row of floats for each row of the batch."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -10,6 +10,14 @@ from grukit.errors import ArgumentError
 from grukit.graph import Graph, Port
 from grukit.runtime.arrays import FLOAT, numbers
 from grukit.runtime.layouts import Arrangement, Form, without_ones
+
+SEQUENCES = list, tuple
+
+
+def _refuse(arrays: Any, views: list[Any]) -> NoReturn:
+    given, wanted = [numbers(each, "the state").shape for each in arrays], [each[0] for each in views]
+    kind = "an array of the shape" if len(views) == 1 else f"{len(views)} arrays of the shapes"
+    raise ArgumentError(f"the state must be {kind} {str(wanted)[1:-1]}, not {str(given)[1:-1]:.200}")
 
 
 class RecurrentStates:
@@ -24,7 +32,8 @@ class RecurrentStates:
             for index, size in enumerate(place.sizes):
                 rows, each = [batch * place.rows] * (batched or place.rows > 1), place.rows * size
                 offset, strides = 4 * place.start(index) * (batch > 0), (4 * each, 4 * kernel.state_size, 4)
-                own.append(((place.scans, *rows, size), (place.scans, batch, each), offset, strides))
+                wanted, shape = (place.scans, *rows, size), (place.scans, batch, each)
+                own.append((wanted, wanted if shape == wanted else shape, offset, strides))
             self._views.append(own)
 
     def read(self, rows: np.ndarray) -> Any:
@@ -33,27 +42,31 @@ class RecurrentStates:
             arrays = []
             for wanted, shape, offset, strides in own:
                 values = np.ndarray(shape, FLOAT, rows, offset, strides)
-                values = values if self._batch == 1 else values.copy()
-                arrays.append(values if shape == wanted else values.reshape(wanted))
+                if self._batch != 1:
+                    values = values.copy()
+                arrays.append(values if shape is wanted else values.reshape(wanted))
             entries.append(tuple(arrays) if len(arrays) > 1 else arrays[0])
         return entries[0] if self._bare else tuple(entries)
 
     def write(self, state: Any, rows: np.ndarray) -> None:
         entries = [state] if self._bare else state
-        if not isinstance(entries, list | tuple) or len(entries) != len(self._views):
+        if not isinstance(entries, SEQUENCES) or len(entries) != len(self._views):
             raise ArgumentError(
                 f"the state must be a tuple with an entry for each of {len(self._views)} recurrent layer(s)"
             )
-        for entry, own, place in zip(entries, self._views, self._places, strict=True):
+        for entry, own, place in zip(entries, self._views, self._places):  # noqa: B905
             if entry is None:
                 continue
-            several = len(own) > 1 and (isinstance(entry, list | tuple) or np.ndim(entry))
-            arrays = [numbers(each, "the state") for each in (entry if several else [entry])]
-            if (given := [each.shape for each in arrays]) != (wanted := [each[0] for each in own]):
-                kind = "an array of the shape" if len(own) == 1 else f"{len(own)} arrays of the shapes"
-                raise ArgumentError(f"the state must be {kind} {str(wanted)[1:-1]}, not {str(given)[1:-1]:.200}")
-            for array, (_, shape, offset, strides) in zip(arrays, own, strict=True):
-                np.ndarray(shape, FLOAT, rows, offset, strides)[...] = array.reshape(shape)
+            several = len(own) > 1 and (isinstance(entry, SEQUENCES) or np.ndim(entry))
+            arrays = entry if several else [entry]
+            if len(arrays) != len(own):
+                _refuse(arrays, own)
+            for given, (wanted, shape, offset, strides) in zip(arrays, own):  # noqa: B905  A keyword costs 0.2 µs.
+                if (array := numbers(given, "the state")).shape != wanted:
+                    _refuse(arrays, own)
+                np.ndarray(shape, FLOAT, rows, offset, strides)[...] = (
+                    array if shape is wanted else array.reshape(shape)
+                )
             rows[:, place.flag] = 1
 
     def write_named(self, given: Mapping[str, Any], rows: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """A model run frame by frame."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -94,10 +95,29 @@ class Stream:
         call, arrays = self._engine.prepared(frames, self._threads, bool(self._rows))
         if call.batch != self._batch:
             raise ArgumentError(f"frames must have a batch of {self._batch}, as the stream has, not {call.batch}")
-        state = zeros(self._state.shape)  # an interrupted call changes nothing
+        state = call.fresh_state()  # an interrupted call changes nothing
         state[...] = self._state
         outputs = call.outputs(state, arrays)
-        self._state[...] = state
+        self._state[...] = state.reshape(self._state.shape)
+        return self._named(outputs)
+
+    def finish(self, inputs: Mapping[str, Any] | None = None) -> Any:
+        """End the sequence, return the frames that its output still lacks, laid out as by `run`, and start afresh.
+
+        Those are the frames that look past the end, into the model's padding. In a batch, a row with fewer of them than
+        another ends with zeros. An output that sums up the sequence is the final one.
+
+        Args:
+            inputs: those without a time axis, by name, if the model has any beside one with a time axis.
+        """
+        state = zeros(self._state.shape)
+        state[...] = self._state
+        call, arrays = self._engine.finishing(state, inputs or {}, self._threads)
+        outputs = call.outputs(state, arrays)
+        self.reset()
+        return self._named(outputs)
+
+    def _named(self, outputs: list[np.ndarray]) -> Any:
         return outputs[0] if len(outputs) == 1 else dict(zip(self._engine.output_names, outputs, strict=True))
 
     def reset(self, rows: Any = None) -> None:

@@ -20,7 +20,19 @@ from grukit.cpu.kernels.frames.tiling import TiledNest
 from grukit.cpu.kernels.frames.window import RowFrames, Slider, clamped, copy, slide
 from grukit.cpu.programs.block_stages import WeightStore
 from grukit.cpu.programs.ticks import Tick
-from grukit.graph.passes.steps import Attention, Buffer, Delay, Deliver, Frames, Lookup, Loop, Mirror, Nest, Step
+from grukit.graph.passes.steps import (
+    Attention,
+    Buffer,
+    Delay,
+    Deliver,
+    Frames,
+    Lookup,
+    Loop,
+    Mirror,
+    Nest,
+    Shortfall,
+    Step,
+)
 from grukit.graph.timing import PLAIN, Timing
 
 
@@ -68,6 +80,8 @@ class FrameStage:
                     settings = window, source, result, ring and placed(ring), spacing
                 case Deliver(result):
                     settings = result
+                case Shortfall(source, fewest):
+                    settings = source, fewest
                 case Loop(turns):
                     settings = turns
                 case Attention(heads, causal):
@@ -126,6 +140,9 @@ class FrameStage:
                         time = select(tick.ends, tick.frame(timing) - first, tick.time)
                         (held,), (port,) = step.reads, step.writes
                         copy(self._width(held.size), tick.pointer(held, 0), tick.pointer(port, time))
+                case Shortfall(timing, fewest):
+                    count = select(tick.ends, tick.frames(timing), tick.frames_before(timing, tick.length))
+                    tick.at(step.writes[0]).store(((tick.earlier + tick.length > 0) & (count < fewest)).to("float"))
                 case Loop(turns):
                     with loop(0, turns) as turn:
                         self._emit_steps(step.body, replace(tick, turn=turn))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from grukit.cpu.codegen.ir import (
     Index,
     Pointer,
@@ -61,6 +63,7 @@ class GraphKernel:
         program, self.store = lowering.program, WeightStore()
         self.inputs, self.outputs = used_inputs(graph), graph.free_outputs
         self.places, self.carried, self.carried_on = lowering.places, lowering.carried, lowering.carried_on
+        self._delivered = lowering.delivered
         self.state_size, self.causal = program.state_size, obstacle(graph) is None
         most_ticks = 1 if target.compact else most_ticks
         if precision == "float32" and most_ticks > 1:  # the stages have faster products for the other precisions
@@ -141,6 +144,21 @@ class GraphKernel:
     def ticks(self, steps: Index) -> Index:
         """Those of a whole row."""
         return self._lead + self._tail + steps
+
+    def due_frames(self, states: np.ndarray) -> list[int]:
+        """For each output, the most frames that one of these streams gives if it ends now.
+
+        The counts in the states are made whole numbers in range first, so that the kernel reads the same ones.
+        """
+        counts = np.zeros(1, int)
+        if self._counter is not None:
+            counts = np.nan_to_num(states[:, self._counter]).clip(0, self._horizon + self._period).astype(int)
+            states[:, self._counter] = counts
+        given = [np.maximum(counts - each.latency, 0) for each in self._delivered]
+        return [
+            int(((counts + each.extra) // each.rate - ceiling(ticks, each.rate)).max(initial=0, where=counts > 0))
+            for each, ticks in zip(self._delivered, given, strict=True)
+        ]
 
     def buffer_size(self, rows: Index, window: Index) -> Index:
         """For the values between stages, at the start of the work area."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grukit.equations import layer_norm
+from grukit.equations import layer_norm, where
 from grukit.equations.nodes import state
 from grukit.errors import ModelError
 from grukit.graph import operations as op
@@ -17,7 +17,7 @@ from grukit.graph.passes import scans
 from grukit.graph.passes.memory import padded
 from grukit.graph.passes.phases import Lowered, PhaseBuilder
 from grukit.graph.passes.steps import Buffer, Deliver, Dense, Lookup, Program, View
-from grukit.graph.timing import PLAIN, delay, obstacle
+from grukit.graph.timing import PLAIN, Timing, delay, obstacle
 
 BLOCK_WEIGHTS = 2048  # from here on, taking many frames through a matrix at once repays a stage of its own
 MOST_BLOCK_STAGES = 64  # each takes far longer to compile than a nest, and has a stage of frames after it
@@ -46,14 +46,18 @@ class Lowering:
         self.carried_on: dict[str, slice] = {}  # and what is carried to it, afterwards
         self._ports = used_inputs(graph)
         self._values = [self._input(port) for port in graph.inputs]
+        self._shortfalls: list[list[Lowered]] = [[] for _ in graph.inputs]  # of the selections that each value needs
         for node, results in graph:
             self._values += self._node(node, results[0])
+            self._shortfalls += [self._shortfalls_of(node)] * len(results)
+        self.delivered: list[Timing] = []  # of each free output
         streams, lag = obstacle(graph) is None, delay(graph)
         for index, port in enumerate(graph.free_outputs, len(self._ports)):
             value = self._output_value(port)
             if value.timing and streams:
                 value = builder.delayed(value, value.timing._replace(latency=lag))
             self._output(value, index)
+            self.delivered.append(value.timing or PLAIN)
         self._carry()
         counter = builder.remembered(1).offset if builder.timings - {PLAIN} or builder.horizon > 1 else None
         # What follows the scans' states starts on cache lines, and should do so in every row.
@@ -73,8 +77,20 @@ class Lowering:
             self.carried[port.name] = slice(buffer.offset, buffer.offset + size)
         return Lowered(buffer.view.reshape(port.shape), timing, int(timing is not None))
 
+    def _shortfalls_of(self, node: GraphNode) -> list[Lowered]:
+        found = {id(flag): flag for each in node.operands for flag in self._shortfalls[each]}
+        if isinstance(node.operation, op.Last) and node.operation.fewest > 1:
+            return [*found.values(), *self._builder.shortfall(self._values[node.operands[0]], node.operation.fewest)]
+        return [*found.values()]
+
     def _output_value(self, port: Port) -> Lowered:
-        value = self._values[port.value]
+        """It is NaN while a sequence is shorter than the steps that it selects from the end."""
+        builder, value = self._builder, self._values[port.value]
+        for flag in self._shortfalls[port.value]:
+            operands = builder.joined([flag, value])
+            value = builder.here(
+                builder.pointwise(where(state(0), state(2), state(1)), *operands, builder.constant(np.nan))
+            )
         return value if self._graph.timed else Lowered(value.view, PLAIN, 1)
 
     def _output(self, value: Lowered, index: int) -> None:

@@ -22,6 +22,7 @@ from grukit.graph.passes.steps import (
     Frames,
     Mirror,
     RecurrentStage,
+    Shortfall,
     Stage,
     View,
 )
@@ -113,6 +114,15 @@ class PhaseBuilder(NestBuilder):
         kept = self.remembered(view.size).view.reshape(view.shape)
         self.store(view, kept)
         return Lowered(kept, None, self.phase + 1)
+
+    def shortfall(self, value: Lowered, fewest: int) -> list[Lowered]:
+        """A flag that a row has fewer frames of the value, if a stream's count of ticks goes far enough to tell."""
+        assert value.timing
+        if self.horizon <= max((fewest - 1) * value.timing.rate + value.timing.latency, 1):
+            return []
+        self.enter(None, value.phase + 1)
+        self.add(Shortfall(value.timing, fewest, writes=[flag := self.buffer(1)]))
+        return [self.here(flag.view.reshape(()))]
 
     def reversed(self, value: Lowered) -> Lowered:
         if value.timing is None:

@@ -112,6 +112,14 @@ class Deliver(Step):
 
 
 @dataclass(eq=False)
+class Shortfall(Step):
+    """Writes 1 if a row has begun, but has had fewer than `fewest` frames of this timing, and otherwise 0."""
+
+    source: Timing
+    fewest: int
+
+
+@dataclass(eq=False)
 class Loop(Step):
     turns: int
 

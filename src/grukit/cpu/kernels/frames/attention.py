@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from grukit.cpu.codegen.ir import Index, Pointer, Type, Value, Variable, constant, larger, loop, select, smaller
+from grukit.cpu.codegen.ir import Index, Pointer, Type, Value, Variable, constant, fused, larger, loop, select, smaller
 from grukit.cpu.codegen.maths import exp
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import in_tiles
@@ -52,7 +52,7 @@ class AttentionKernel:
                     score = self._scores + key * lanes
                     score.store(weight := exp(score.load(lanes) - peak.value))
                     total.value += weight
-                self._add_values(self._values.at(start) + head * self._value_size, keys, fading)
+                self._add_values(self._values.at(start) + head * self._value_size, keys, first - start, fading)
             scale = 1 / select(total.value <= 0, 1, total.value)  # a query that sees no key gives zeros
             with loop(0, self._value_size) as index:
                 (self._sums + index * lanes).store((self._sums + index * lanes).load(lanes) * scale)
@@ -75,18 +75,29 @@ class AttentionKernel:
                 for bias in self._biases:
                     score += bias.at(key).load()
                 if self._step.causal:
-                    ahead = constant(Type("i32"), range(self.lanes)) < (key - first).to("i32")
-                    score = select(ahead, -math.inf, score)
+                    score = select(self._before(key - first), -math.inf, score)
                 peak.value = larger(peak.value, score)
                 (self._scores + (done + row) * self.lanes).store(score)
 
-    def _add_values(self, values: Pointer, keys: Index, fading: Value) -> None:
+    def _before(self, lane: Index) -> Value:
+        return constant(Type("i32"), range(self.lanes)) < lane.to("i32")
+
+    def _add_values(self, values: Pointer, keys: Index, own: Index, fading: Value) -> None:
+        """`own` is the key of the first query. A query skips later keys: a weight of zero would let their NaNs in."""
+        common = smaller(keys, own + 1) if self._step.causal else keys
+
         def emit(first: Index, count: int) -> None:
             rows = [values + (first + row) for row in range(count)]
-            added = tile(self._dot, self.lanes, rows, self._values.stride, [self._scores], self.lanes, keys)
-            for row, (new,) in enumerate(added):
-                total = self._sums + (first + row) * self.lanes
-                total.store(total.load(self.lanes) * fading + new)
+            added = tile(self._dot, self.lanes, rows, self._values.stride, [self._scores], self.lanes, common)
+            sums = [Variable(each) for (each,) in added]
+            if self._step.causal:
+                with loop(common, keys) as key:
+                    weights, skips = (self._scores + key * self.lanes).load(self.lanes), self._before(key - own)
+                    for row, new in zip(rows, sums, strict=True):
+                        new.value = select(skips, new.value, fused(weights, row[key * self._values.stride], new.value))
+            for offset, new in enumerate(sums):
+                total = self._sums + (first + offset) * self.lanes
+                total.store(total.load(self.lanes) * fading + new.value)
 
         in_tiles(self._value_size, MOST_ROWS, emit)
 

@@ -59,7 +59,7 @@ class Kernel:
         with (
             mock.patch.dict(os.environ, GRUKIT_VECTOR_BITS=self.bits),
             mock.patch.object(job, "work_area", guarded_work_area),
-            mock.patch.object(cpu, "UNPACKED_FRAMES", draw.choice([0, 0, 64])),
+            mock.patch.object(training, "UNPACKED_FRAMES", draw.choice([0, 0, 64])),
             mock.patch.object(training, "split", split),
             mock.patch.multiple(cpu.memory, allocator=allocator, recycler=allocator),
         ):

@@ -1,6 +1,5 @@
 """Checks of what callers pass. Each error says what came and what was expected."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,26 +19,6 @@ def described(value: object) -> str:
         return f"a tensor of shape {tuple(value.shape)}"
     name = type(value).__name__
     return f"a {name} of {len(value)}" if isinstance(value, tuple | list) else f"a value of type {name}"
-
-
-def size(name: str, value: Any, limit: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ArgumentTypeError(f"{name} must be an integer, not {value!r:.60}")
-    if not 1 <= int(value) <= limit:
-        raise ArgumentError(f"{name} must be from 1 to {limit:,}, not {value}")
-    return int(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
-        raise ArgumentTypeError(f"{name} must be True or False, not {value!r:.60}")
-    return bool(value)
-
-
-def probability(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ArgumentError(f"{name} must be a probability from 0 to 1, not {value!r:.60}")
-    return float(value)
 
 
 def check_input(x: Any, weight: Tensor, features: int, axes: tuple[int, ...], layout: str) -> None:

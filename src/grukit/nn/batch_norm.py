@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from grukit.arrays.options import product_statistics
 from grukit.equations.norm_folding import scale_and_shift
 from grukit.errors import ArgumentError
 from grukit.nn.backends import precision
+from grukit.nn.backends.plain import TORCH
 from grukit.nn.backends.timeline import valid_steps
 from grukit.nn.torch_hooks import private
 
@@ -53,11 +55,7 @@ def measure(
             variance = torch.linalg.vecdot(matrix @ covariance, matrix).relu()  # rounding can take it below zero
             statistics.append(((matrix @ centre).float(), variance.float()))
     else:
-        for matrix in matrices:
-            products = x @ matrix.T
-            mean = total(products.sum(0)) * share_of_one
-            centred = products - mean if valid is None else (products - mean) * valid
-            statistics.append((mean, total(centred.square().sum(0)) * share_of_one))
+        statistics = [product_statistics(TORCH, matrix, x, valid, share_of_one, total) for matrix in matrices]
     return statistics, count
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grukit import cells
+from grukit.arrays import settings
 from grukit.equations import Cell
 from grukit.equations.sizes import InputSize
 from grukit.errors import ArgumentError, ArgumentTypeError
@@ -15,7 +16,7 @@ from grukit.nn import arguments
 from grukit.nn.backends.interface import Call
 from grukit.nn.backends.timeline import Timeline
 from grukit.nn.recurrent import MANUAL, Recurrent
-from grukit.nn.stack import Stack, traced
+from grukit.nn.stack import Stack
 from grukit.nn.torch_hooks.subclassing import OrdinaryModule
 
 
@@ -215,7 +216,7 @@ class SingleStep(Stack):
         recurrent_dropout: float = 0.0,
         **options: Any,
     ) -> None:
-        equations = traced(self.cell, arguments.flag("bias", bias), options)
+        equations = settings.traced(self.cell, settings.flag("bias", bias), options)
         super().__init__(equations, input_size, hidden_size, [[""]], (False,), device, dtype)
         self.recurrent_dropout = recurrent_dropout
         for name in () if bias else ("bias_ih", "bias_hh"):

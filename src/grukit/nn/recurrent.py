@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from grukit.arrays import settings
+from grukit.arrays.weights import STATISTICS
 from grukit.equations import Cell, Equations
 from grukit.equations.sizes import InputSize
 from grukit.errors import ArgumentError
 from grukit.graph import Recurrence
 from grukit.graph.layers import MAX_LAYERS
-from grukit.nn import arguments, storage
+from grukit.nn import arguments
 from grukit.nn.backends import plain
 from grukit.nn.backends.interface import Call, Results
 from grukit.nn.backends.timeline import Timeline, flipped
-from grukit.nn.stack import Stack, traced
+from grukit.nn.stack import Stack
 from grukit.nn.torch_hooks import private
 
 State = Any  # a tensor, or a tuple of them for a cell with several states
@@ -88,22 +90,22 @@ class Recurrent(Stack, private.WeightLists):
         initial_state: State = None,
         **options: Any,
     ) -> None:
-        bidirectional, reverse = arguments.flag("bidirectional", bidirectional), arguments.flag("reverse", reverse)
+        bidirectional, reverse = settings.flag("bidirectional", bidirectional), settings.flag("reverse", reverse)
         if reverse and bidirectional:
             raise ArgumentError("a layer runs in reverse or is bidirectional, not both")
-        if arguments.flag("flip_output", flip_output) and not reverse:
+        if settings.flag("flip_output", flip_output) and not reverse:
             raise ArgumentError("flip_output needs reverse=True")
-        if arguments.flag("share_directions", share_directions) and not bidirectional:
+        if settings.flag("share_directions", share_directions) and not bidirectional:
             raise ArgumentError("share_directions needs bidirectional=True")
         if options.get("proj_size") == 0:  # torch's layers all take this default
             del options["proj_size"]
         ends = ["", "" if share_directions else "_reverse"] if bidirectional else [""]
-        layers = range(arguments.size("num_layers", num_layers, MAX_LAYERS))
+        layers = range(settings.size("num_layers", num_layers, MAX_LAYERS))
         suffixes = [[f"_l{layer}{end}" for end in ends] for layer in layers]
-        equations = traced(cell, arguments.flag("bias", bias), options)
+        equations = settings.traced(cell, settings.flag("bias", bias), options)
         directions = (False, True) if bidirectional else (reverse,)
         super().__init__(equations, input_size, hidden_size, suffixes, directions, device, dtype, initial_state)
-        self.batch_first = arguments.flag("batch_first", batch_first)
+        self.batch_first = settings.flag("batch_first", batch_first)
         self.dropout, self.recurrent_dropout = dropout, recurrent_dropout
         if self.dropout and num_layers == 1:
             warnings.warn(f"dropout={dropout} acts between layers, so it does nothing with num_layers=1", stacklevel=2)
@@ -237,7 +239,7 @@ class Recurrent(Stack, private.WeightLists):
     def weight_names(self) -> list[list[str]]:  # type: ignore[override]
         """The names of the parameters, for each layer and direction."""
         directions = [names for layer in self._names for names in layer]
-        return [[name for name in names if not name.startswith(storage.STATISTICS)] for names in directions]
+        return [[name for name in names if not name.startswith(STATISTICS)] for names in directions]
 
     @property
     def all_weights(self) -> list[list[Any]]:

@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
-from grukit.equations import Cell, Equations
+from grukit.arrays import settings
+from grukit.arrays.library import by_symbol
+from grukit.arrays.options import MOMENTUM, dropout_mask
+from grukit.arrays.weights import OF_NORMS, STATISTICS, Group, groups_of, shapes_of
+from grukit.equations import Equations
 from grukit.equations.norm_folding import folded_batch_norm, inlined_batch_norm
 from grukit.equations.rewrites import with_drawn_zoneout, with_initial_states, with_recurrent_dropout
 from grukit.equations.sizes import InputSize, sizes_of
@@ -17,7 +21,7 @@ from grukit.errors import ArgumentError, ArgumentTypeError, CellError
 from grukit.graph import Recurrence
 from grukit.graph.layers import MAX_FEATURES, MAX_LAYERS
 from grukit.nn import arguments, batch_norm, storage
-from grukit.nn.backends import choice, precision
+from grukit.nn.backends import choice, plain, precision
 from grukit.nn.backends.interface import Backend, Call, Results, joined_states, states_by_layer
 from grukit.nn.backends.timeline import Timeline
 from grukit.nn.torch_hooks import dispatch, private, subclassing, tools
@@ -25,22 +29,10 @@ from grukit.nn.torch_hooks import dispatch, private, subclassing, tools
 Run = Callable[[str, Call], Results]  # as `dispatch.run`
 
 
-def traced(cell: Cell | Equations, bias: bool, options: dict[str, Any]) -> Equations:
-    if isinstance(cell, Cell):
-        return cell.trace(bias=bias, **options)
-    if not isinstance(cell, Equations):
-        raise ArgumentTypeError(
-            f"a cell is a function decorated with @cell, such as grukit.cells.mgu, not {cell!r:.60}"
-        )
-    if options or (cell.biases and not bias):
-        raise CellError(f"ready equations take no option such as {min(options, default='bias')}: pass the cell itself")
-    return cell
-
-
 class Stack(torch.nn.Module):
     """Layers of one cell, each in one or two directions."""
 
-    momentum = 0.05  # of batch norm's running statistics
+    momentum = MOMENTUM
     share_statistics = False  # whether batch norm measures the batches of all processes of torch.distributed together
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -64,18 +56,17 @@ class Stack(torch.nn.Module):
         if dtype not in (None, *precision.FLOATS):
             raise ArgumentError(f"dtype must be torch.float32, float64, bfloat16 or float16, not {dtype!r:.60}")
         self.equations, self.directions = equations, directions
-        listed = input_size if isinstance(input_size, tuple | list) else [input_size]
-        self._input_sizes = tuple(arguments.size("input_size", each, MAX_FEATURES) for each in listed)
-        self.input_size: Any = self._input_sizes if len(listed) != 1 else self._input_sizes[0]
+        self._input_sizes = settings.input_sizes(input_size)
+        self.input_size: Any = self._input_sizes if len(self._input_sizes) != 1 else self._input_sizes[0]
         self._inputs, self._features = equations.inputs, sum(self._input_sizes)
-        self.hidden_size = arguments.size("hidden_size", hidden_size, MAX_FEATURES)
-        self.num_layers = arguments.size("num_layers", len(suffixes), MAX_LAYERS)
+        self.hidden_size = settings.size("hidden_size", hidden_size, MAX_FEATURES)
+        self.num_layers = settings.size("num_layers", len(suffixes), MAX_LAYERS)
         self.bias = bool(equations.biases) or dict(equations.options).get("bias") is not False
         sizes = sizes_of(equations, self.input_size, self.hidden_size).states
         self._states, self._normalises = dict(zip(equations.states, sizes, strict=True)), bool(equations.batch_norms)
         self._output_size, self._zoneout = sizes[0] * len(directions), dict(equations.options).get("zoneout", 0)
         self._check_stacking()
-        self._groups = storage.groups_of(equations)
+        self._groups = groups_of(equations)
         # The tensors' names by layer and direction, and by layer alone.
         self._names = [[[group.name + end for group in self._groups] for end in layer] for layer in suffixes]
         self._layer_names = [[name for names in layer for name in names] for layer in self._names]
@@ -84,7 +75,7 @@ class Stack(torch.nn.Module):
         for layer in range(self.num_layers):
             for name, shape in self._shapes(layer).items():
                 array = torch.empty(shape, device=device, dtype=dtype)
-                if name.startswith(storage.STATISTICS):
+                if name.startswith(STATISTICS):
                     self.register_buffer(name, array)
                 else:
                     self.register_parameter(name, torch.nn.Parameter(array))
@@ -124,13 +115,11 @@ class Stack(torch.nn.Module):
                 f"its {self._inputs[0]}, so use separate layers here: {error}"
             ) from None
 
-    def _groups_by_name(self, layer: int) -> dict[str, storage.Group]:
+    def _groups_by_name(self, layer: int) -> dict[str, Group]:
         return dict(zip(self._layer_names[layer], self._groups * len(self.directions), strict=True))
 
     def _shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        shapes = self.equations.shapes(self._input_size_of(layer), self.hidden_size)
-        for norm in self.equations.batch_norms:
-            shapes |= dict.fromkeys((norm.mean, norm.variance), shapes[norm.gain])
+        shapes = shapes_of(self.equations, self._input_size_of(layer), self.hidden_size)
         if any(len({shapes[each] for each in group.symbols}) > 1 for group in self._groups):
             raise CellError(f"all batch norms of {self.equations.name} must have one size")
         return {
@@ -156,7 +145,7 @@ class Stack(torch.nn.Module):
         if inlines:
             equations = inlined_batch_norm(equations)
         elif self._normalises:
-            layout = [group.symbols for group in self._groups if not group.name.startswith(storage.OF_NORMS)]
+            layout = [group.symbols for group in self._groups if not group.name.startswith(OF_NORMS)]
             layout.append(tuple(norm.folded_shift for norm in sorted(equations.batch_norms)))
             equations = folded_batch_norm(equations)
         layout += [(name,) for name in self._initial_names if restarts]
@@ -169,7 +158,7 @@ class Stack(torch.nn.Module):
 
     @dropout.setter
     def dropout(self, rate: float) -> None:
-        self._dropout = arguments.probability("dropout", rate)
+        self._dropout = settings.probability("dropout", rate)
         self._drops = self._dropout > 0 and self.num_layers > 1  # torch.compile would make a symbol of a float
 
     @property
@@ -179,11 +168,8 @@ class Stack(torch.nn.Module):
 
     @recurrent_dropout.setter
     def recurrent_dropout(self, rate: float) -> None:
-        if arguments.probability("recurrent_dropout", rate) == 1:
-            raise ArgumentError("recurrent_dropout must be less than 1")
-        if rate:
-            with_recurrent_dropout(self.equations)  # a cell that has no place for it is refused before anything changes
-        self._recurrent_dropout, self._masks, self._zones = float(rate), bool(rate), bool(self._zoneout)
+        self._recurrent_dropout = settings.recurrent_dropout(rate, self.equations)
+        self._masks, self._zones = bool(rate), bool(self._zoneout)
         self._draws, layers = self._masks or self._zones, (0, self.num_layers - 1)
         # Each form that a call can take is made here, as text, because torch.compile could not trace its making.
         forms = product(*({False, bool(each)} for each in (self._draws, self._initial_names, self._normalises)))
@@ -248,7 +234,7 @@ class Stack(torch.nn.Module):
         if reverse and True not in self.directions:
             raise ArgumentError("this layer has no reverse direction: it is not bidirectional")
         names = self._names[self._checked_layer(layer)][-1 if reverse else 0]
-        return storage.by_symbol([group.symbols for group in self._groups], [getattr(holder, name) for name in names])
+        return by_symbol([group.symbols for group in self._groups], [getattr(holder, name) for name in names])
 
     @property
     def initial_states(self) -> list[Tensor]:
@@ -363,8 +349,8 @@ class Stack(torch.nn.Module):
 
     def _mask(self, x: Tensor, batch: int, layer: int) -> Tensor:
         shape = (len(self.directions), batch, self._mask_sizes[1 if layer else 0])
-        visible = torch.rand(shape, device=x.device, dtype=torch.float32) >= self._recurrent_dropout
-        return visible.to(precision.accumulator(x.dtype)) / (1 - self._recurrent_dropout)
+        draws = torch.rand(shape, device=x.device, dtype=torch.float32)
+        return dropout_mask(plain.TORCH, draws, self._recurrent_dropout, precision.accumulator(x.dtype))
 
     def _by_direction(self, arrays: Sequence[Tensor]) -> list[Sequence[Tensor]]:
         count = len(arrays) // len(self.directions)

@@ -1,19 +1,20 @@
-"""How a cell's symbols are stacked into a layer's tensors, and what they start from."""
+"""A layer's tensors: how they compare with those of torch's layers, their first values, and freezing them."""
 
-import math
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
 from grukit import cells
-from grukit.equations import CellError, Equations
+from grukit.arrays.library import by_symbol
+from grukit.arrays.weights import Group, groups_of
+from grukit.equations import Equations
 from grukit.errors import ArgumentError
 from grukit.graph import Recurrence
-from grukit.graph.torch_keys import OPTIONS_PREFIX, TORCH_GATES, TORCH_PREFIXES
+from grukit.graph.torch_keys import OPTIONS_PREFIX, TORCH_GATES
 
 # The cells that torch has too, by the name of its function.
 TORCH_CELLS: dict[str, tuple[Any, dict[str, str]]] = {
@@ -23,58 +24,6 @@ TORCH_CELLS: dict[str, tuple[Any, dict[str, str]]] = {
     "rnn_relu": (cells.rnn, {"activation": "relu"}),
 }
 SHOWN_BY_WEIGHTS = ("bias", "layer_norm", "blocks", "proj_size")  # options that change a layer's keys or shapes
-STATISTICS = ("running_mean", "running_var")
-OF_NORMS = ("norm_gain", "norm_shift", *STATISTICS)
-
-
-class Group(NamedTuple):
-    """One tensor, which stacks symbols of one shape along its first axis."""
-
-    name: str
-    symbols: tuple[str, ...]
-    start: Literal["uniform", "glorot", "orthogonal", "ones", "zeros"]
-
-
-def groups_of(equations: Equations) -> tuple[Group, ...]:
-    """The tensors of one direction. With batch norms the first is their matrices, and the last are the norms' own.
-
-    Symbols are stacked by name, so that rearranging a cell's expressions does not scramble its checkpoints.
-    """
-    norms = sorted(equations.batch_norms)
-    if len({norm.shift is None for norm in norms}) > 1:
-        raise CellError(f"either all batch norms of {equations.name} have a shift, or none has")
-    of_norms = [
-        Group("norm_gain", tuple(norm.gain for norm in norms), "ones"),
-        Group("norm_shift", tuple(norm.shift for norm in norms if norm.shift), "zeros"),
-        Group(STATISTICS[0], tuple(norm.mean for norm in norms), "zeros"),
-        Group(STATISTICS[1], tuple(norm.variance for norm in norms), "ones"),
-    ]
-    groups = [Group("weight_norm_x", tuple(norm.matrix for norm in norms), "glorot")]
-    left = set(equations.symbols) - {symbol for group in groups + of_norms for symbol in group.symbols}
-    for name, prefix in TORCH_PREFIXES.items() if not norms else ():
-        symbols = tuple(prefix + gate for gate in TORCH_GATES.get(equations.name, ""))
-        kind = {"W_": equations.input_matrices, "U_": equations.recurrent_matrices}.get(prefix, equations.biases)
-        if set(symbols) <= set(kind):
-            groups.append(Group(name, symbols, "uniform"))
-            left -= set(symbols)
-    if equations.name == "lstm" and "W_hr" in left and "W_hr" in equations.recurrent_matrices:
-        groups.append(Group("weight_hr", ("W_hr",), "uniform"))
-        left.remove("W_hr")
-    # Where symbols may differ in shape, each has a tensor of its own.
-    stacks = equations.has_one_size and len(equations.block_matrices) in (0, len(equations.recurrent_matrices))
-    for group in (
-        Group("weight_x", equations.input_matrices, "glorot"),
-        Group("weight_h", equations.recurrent_matrices, "orthogonal"),
-        Group("bias", equations.biases, "uniform"),
-        Group("gain", equations.gains, "ones"),
-        Group("vector", equations.vectors, "uniform"),
-    ):
-        symbols = tuple(sorted(left.intersection(group.symbols)))
-        kind_name = group.name.partition("_")[0]
-        apart = [Group(f"{kind_name}_{symbol}", (symbol,), group.start) for symbol in symbols]
-        groups += [group._replace(symbols=symbols)] if stacks else apart
-        left -= set(group.symbols)
-    return tuple(group for group in groups + of_norms if group.symbols)
 
 
 def torch_function(recurrence: Recurrence) -> str | None:
@@ -136,31 +85,18 @@ def _supply_key(key: str, module: torch.nn.Module, state_dict: dict[str, Any], p
     state_dict.setdefault(prefix + key, torch.zeros(()))
 
 
-def by_symbol(layout: Sequence[Sequence[str]], arrays: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Views of the arrays. They are slices, since the outputs of `chunk` may not be changed in place."""
-    views: dict[str, Tensor] = {}
-    for symbols, array in zip(layout, arrays, strict=True):
-        size = array.shape[0] // len(symbols)
-        views |= {symbol: array[index * size : (index + 1) * size] for index, symbol in enumerate(symbols)}
-    return views
-
-
 @torch.no_grad()
 def initialise(array: Tensor, group: Group, equations: Equations, hidden: int) -> None:
     if array.is_meta:
         return
-    if group.start == "uniform":  # as torch does it, draw for draw
-        array.uniform_(-1 / math.sqrt(hidden), 1 / math.sqrt(hidden))
-    elif group.start == "glorot":
-        bound = math.sqrt(6 / (array.shape[1] + array.shape[0] // len(group.symbols)))
-        array.uniform_(-bound, bound)
-    elif group.start == "orthogonal":  # in float32 on the CPU: there is no QR in 16 bits, or on every device
+    if group.start == "orthogonal":  # in float32 on the CPU: there is no QR in 16 bits, or on every device
         blocks = equations.blocks if group.symbols[0] in equations.block_matrices else 1
         for block in array.unflatten(0, (len(group.symbols), blocks, -1)).unbind(1):
             drawn = torch.empty(block.flatten(0, 1).shape, dtype=torch.float32, device="cpu")
             block.copy_(torch.nn.init.orthogonal_(drawn).view(block.shape))
-    else:
-        array.fill_(group.start == "ones")
+    else:  # as torch does it, draw for draw
+        low, high = group.bounds((len(array) // len(group.symbols), *array.shape[1:]), hidden)
+        array.uniform_(low, high) if low < high else array.fill_(low)
     views = by_symbol([group.symbols], [array])
     for symbol, low, high in equations.starts:
         if symbol in views:

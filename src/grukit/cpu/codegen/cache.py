@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 MOST_FILES = 2000  # about 60 MB; beyond that, the quarter that was written longest ago goes
-PACKAGES_ABOVE = ("cli", "tasks", "bench", "formats", "nn", "runtime")
+PACKAGES_ABOVE = ("cli", "tasks", "bench", "formats", "keras", "nn", "jax", "arrays", "runtime")
 
 
 def folder() -> Path:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Value, define, select, subroutine, when
 from grukit.cpu.codegen.jit import Library, generated
@@ -27,8 +28,15 @@ from grukit.graph import Recurrence
 
 # Nanoseconds that threads must save: a parallel-for takes a third of this, but milliseconds if a core is busy.
 START_COST = 20_000
+UNPACKED_FRAMES = 64  # a call with no more frames than this does not repay packing the weights; backward, half as many
 LEAST_BAND = 4  # rows; with fewer, a thread has too many runs of memory to follow
 _CORES = os.cpu_count() or 1
+
+
+class PlannedCall(NamedTuple):
+    fields: dict[str, int]  # those of the job that follow from its sizes and threads
+    work_bytes: int
+    is_long: bool
 
 
 class LayerProgram(ABC):
@@ -55,27 +63,34 @@ class LayerProgram(ABC):
         self.packed.add("constants", scan.constants.stride)
         self._workload, self.saved_width = scan.workload, scan.saved_offsets()[1]
 
-    def bind(
-        self, steps: int, batch: int, threads: int, known: Mapping[str, int], arguments: Sequence[Argument]
-    ) -> Callable[..., None]:
-        """A function of `arguments`, which must fit these sizes. `known` must have the parallel-for of the threads."""
+    def planned(self, steps: int, batch: int, threads: int) -> PlannedCall:
         chosen = split(self._workload, steps, batch, self.directions, threads, START_COST, self._whole)
         groups, stride = self.directions * chosen.groups, flags_size(self.element) + self._group_size(chosen, steps)
         tasks = groups * chosen.members
         work_bytes = (self._shared_size + groups * stride) * BYTES[self.element] + tasks * MEMBER_FLAG_BYTES
-        known = {**known, **chosen._asdict(), "group_stride": stride, "steps": steps, "batch": batch}
+        known = {**chosen._asdict(), "group_stride": stride, "steps": steps, "batch": batch}
         known["band"] = max(batch // _CORES, LEAST_BAND)  # not by threads, which may change before backward
         lanes, busy = self.target.vector_bytes // BYTES[self.element], min(tasks, threads) if chosen.threaded else 1
-        long = is_long(self._workload, steps * self.directions, batch, busy, lanes)
-        return bind_job(self._library, self.fields, known, arguments, work_bytes, long)
+        return PlannedCall(known, work_bytes, is_long(self._workload, steps * self.directions, batch, busy, lanes))
+
+    def bind(
+        self, steps: int, batch: int, threads: int, known: Mapping[str, int], arguments: Sequence[Argument]
+    ) -> Callable[..., None]:
+        """A function of `arguments`, which must fit these sizes. `known` must have the parallel-for of the threads."""
+        fields, work_bytes, long = self.planned(steps, batch, threads)
+        return bind_job(self._library, self.fields, {**known, **fields}, arguments, work_bytes, long)
 
     def source(self) -> str:
-        return generated(self.target, self._emit)
+        return generated(self.target, self.emit)
+
+    @property
+    def description(self) -> str:
+        """With the target, this determines what `emit` writes."""
+        return f"{type(self).__name__} {self.element} {self.recurrence.key} {self._variant}"
 
     @cached_property
     def _library(self) -> Library:
-        description = f"{type(self).__name__} {self.element} {self.recurrence.key} {self._variant}"
-        return Library(description, self.target, self._emit)
+        return Library(self.description, self.target, self.emit)
 
     @property
     def _shared_size(self) -> int:
@@ -96,7 +111,7 @@ class LayerProgram(ABC):
     def _job(self, pointer: Pointer) -> Job:
         return Job(self.fields, pointer, self.element, self._shared_size)
 
-    def _emit(self) -> None:
+    def emit(self) -> None:
         """Packing, the scan and the sums run in one parallel region, because on a busy machine each region is costly.
 
         For the barriers between them all threads form one more group, whose flags lie after those of the others.
@@ -190,6 +205,11 @@ class ForwardProgram(LayerProgram):
         for key, fused in scan.products.items():
             self.packed.add(key, fused.matrices.size)
 
+    @staticmethod
+    def suits_unpacked(frames: int) -> bool:
+        """Whether a call of this size should run `in_place`."""
+        return frames <= UNPACKED_FRAMES
+
     def _group_size(self, chosen: Split, steps: int) -> int:
         return whole_lines(self.saved_width, self.element) + self.scan.work_size(chosen.rows, chosen.chunks)
 
@@ -226,6 +246,11 @@ class BackwardProgram(LayerProgram):
         super().__init__(recurrence, scan, *incoming, *outgoing)
         for node, panels in scan.transposes.items():
             self.packed.add(node, panels.size)
+
+    @staticmethod
+    def suits_unpacked(frames: int) -> bool:
+        """Whether a call of this size should run `in_place`, for which it must also be a single block of rows."""
+        return 0 < frames <= UNPACKED_FRAMES // 2
 
     def _group_size(self, chosen: Split, steps: int) -> int:
         return self.scan.work_size(chosen.rows, chosen.chunks, steps)

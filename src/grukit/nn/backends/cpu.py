@@ -34,7 +34,6 @@ from grukit.nn.backends.interface import (
 )
 
 DEVICE = torch.device("cpu")
-UNPACKED_FRAMES = 64  # a call with no more frames than this does not repay packing the weights; backward, half as many
 
 _ELEMENTS = {torch.float32: "float", torch.float64: "double"}
 _forked = False  # torch's threads do not exist in a forked child, and waiting for them hangs
@@ -128,8 +127,8 @@ class CpuKernels(Kernels):
             return [_tensor(field, dtype, shape, optional) for shape in shapes]
 
         program: LayerProgram
-        if backward:  # unpacked, the call must also be a single block of rows
-            program = self._backward[0 < sizes.steps * sizes.batch <= UNPACKED_FRAMES // 2]
+        if backward:
+            program = self._backward[BackwardProgram.suits_unpacked(sizes.steps * sizes.batch)]
             x_gradient = *[2] * (directions - 1), *leading, features
             results = [x_gradient, *self._weight_shapes, *states]
             known |= {"x_gradient_time_stride": sizes.batch * features, "x_gradient_row_stride": features}
@@ -138,7 +137,7 @@ class CpuKernels(Kernels):
             arguments += tensors("initial_gradient", states)
         else:  # only packed products round to bfloat16, and a row's result must not depend on the size of its call
             program, results = (
-                self._forward[frames <= UNPACKED_FRAMES and not self._bfloat16],
+                self._forward[ForwardProgram.suits_unpacked(frames) and not self._bfloat16],
                 states if sizes.is_cell else [output, *states],
             )
             arguments = [_tensor("output", dtype, output, strided=True), *tensors("final", states)]

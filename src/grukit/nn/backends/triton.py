@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from grukit.arrays.library import by_symbol, inputs_in
 from grukit.equations import Node
 from grukit.errors import ArgumentError
 from grukit.extras import needs
@@ -25,7 +26,6 @@ from grukit.nn.backends.interface import (
     state_shapes,
 )
 from grukit.nn.backends.timeline import valid_steps
-from grukit.nn.storage import by_symbol
 
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # For each precision of the products, the relative error that rounding stays well under, and a fault far above.
@@ -151,14 +151,12 @@ class TritonKernels(Kernels):
         if self.scans.one_product:
             return x @ self._input_matrix(weights).T
         columns = self.scans.forward.source.columns
-        parts = [
-            plain.sized_values(columns, self.sizes, own, plain.inputs_in(self.recurrence, x), x) for own in weights
-        ]
+        parts = [plain.TORCH.values(columns, self.sizes, own, inputs_in(self.sizes, x), x) for own in weights]
         return torch.cat([column for own in parts for column in own], 1)
 
     def _columns(self, x: Tensor, tables: dict[str, Tensor], direction: int) -> dict[Node, Tensor]:
         """The inputs, and what the backward scan has left for one direction, each as (frames, its size)."""
-        known = plain.inputs_in(self.recurrence, x)
+        known = inputs_in(self.sizes, x)
         for table in (self.scans.for_input, self.scans.for_weights):
             if table.name in tables:
                 array = tables[table.name].view(len(x), self.directions, table.width())[:, direction]
@@ -171,7 +169,7 @@ class TritonKernels(Kernels):
         if self.scans.one_product:
             return tables["for_input"] @ self._input_matrix(weights)
         roots = self.scans.plan.backward.input_gradients
-        parts = [plain.sized_values(roots, self.sizes, *each, x) for each in zip(weights, known, strict=True)]
+        parts = [plain.TORCH.values(roots, self.sizes, *each, x) for each in zip(weights, known, strict=True)]
         return torch.stack([torch.cat(each, 1) for each in parts]).sum(0)
 
     def _scan(
@@ -244,16 +242,16 @@ class TritonKernels(Kernels):
         for own, columns in zip(weights, known, strict=True):
             of: dict[str, Tensor] = {}
             for each, gradient in gradients.product_gradients.items():  # a matrix may serve in several products
-                factors = plain.sized_values((gradient, each.args[0]), self.sizes, own, columns, x)
+                factors = plain.TORCH.values((gradient, each.args[0]), self.sizes, own, columns, x)
                 left, right = (factor.unflatten(1, (self.sizes.blocks[each.value], -1)) for factor in factors)
                 term = (left.permute(1, 2, 0) @ right.transpose(0, 1)).flatten(0, 1)
                 of[each.value] = of[each.value] + term if each.value in of else term
             sums = gradients.step_sums | gradients.input_sums
-            summands = plain.sized_values(list(sums.values()), self.sizes, own, columns, x)
+            summands = plain.TORCH.values(list(sums.values()), self.sizes, own, columns, x)
             totals = {total: each.sum(0, dtype=torch.float32) for total, each in zip(sums, summands, strict=True)}
             vectors = {symbol: own[symbol].float() for symbol in plan.equations.vectors}
             roots, like = list(gradients.vector_gradients.values()), x.new_empty(1, dtype=torch.float32)
-            of.update(zip(vectors, plain.sized_values(roots, self.sizes, vectors, totals, like), strict=True))
+            of.update(zip(vectors, plain.TORCH.values(roots, self.sizes, vectors, totals, like), strict=True))
             found += [torch.cat([of[symbol] for symbol in group]).to(self.dtype) for group in self.recurrence.layout]
         return found
 

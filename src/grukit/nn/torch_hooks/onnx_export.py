@@ -9,11 +9,11 @@ import torch
 import wrapt
 from torch import Tensor
 
+from grukit.arrays.library import by_symbol
 from grukit.errors import ArgumentError
 from grukit.graph import Recurrence
 from grukit.nn.backends import precision
 from grukit.nn.backends.interface import Call, Results
-from grukit.nn.storage import by_symbol
 from grukit.nn.torch_hooks import onnx_replay
 
 _layers = itertools.count()  # The names in one layer's nodes must differ from those in any other's.

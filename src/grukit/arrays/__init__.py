@@ -1,0 +1,1 @@
+"""What the layers of torch, JAX and Keras share: checks, first weights, and equations as array operations."""

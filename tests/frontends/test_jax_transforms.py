@@ -1,0 +1,155 @@
+"""Each of JAX's transformations gives what it gives for a GRU that is written in JAX."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from frontends.test_jax import assert_same, drawn, noise
+
+from grukit import cells
+from grukit.jax import run
+
+
+def by_hand(w, x, h, resets):
+    def step(h, frame):
+        x, h = frame[0], jnp.where(frame[1][..., None], 0, h)
+        f = jax.nn.sigmoid(x @ w["W_f"].T + h @ w["U_f"].T + w["b_f"])
+        h = (1 - f) * h + f * jnp.tanh(x @ w["W_h"].T + (f * h) @ w["U_h"].T + w["b_h"])
+        return h, h
+
+    return jax.lax.scan(step, h, (x, resets))[::-1]
+
+
+def ours(w, x, h, resets):
+    return run(cells.mgu, w, x, h, resets=resets)
+
+
+def loss(layer):
+    return lambda *arguments: sum(jnp.sin(each).sum() for each in layer(*arguments))
+
+
+def several(tree):
+    return jax.tree.map(lambda each: jnp.stack([each, each[::-1]]), tree)
+
+
+def in_steps(layer):
+    def stepped(w, x, h, resets):
+        return jax.lax.scan(lambda h, frame: layer(w, frame[0], h, frame[1])[::-1], h, (x[:, None], resets[:, None]))
+
+    return stepped
+
+
+def gradient(layer):
+    return jax.grad(loss(layer), (0, 1, 2))
+
+
+def penalty(layer):
+    return lambda *arguments: jnp.square(gradient(layer)(*arguments)[1]).sum()
+
+
+def transposed_twice(f, w, x, h, r):
+    results, pull_back = jax.vjp(lambda x: f(w, x, h, r), x)
+    return jax.linear_transpose(pull_back, results)((x,))
+
+
+ON_KERNELS = {
+    "grad of vmap over rows": lambda f, *a: gradient(jax.vmap(f, (None, 1, 0, 1)))(*a),
+    "vmap over batches": lambda f, w, x, h, r: jax.vmap(f, (None, 0, None, None))(w, several(x), h, r),
+    "vmap over states": lambda f, w, x, h, r: jax.vmap(f, (None, None, 0, 0))(w, x, several(h), several(r)),
+    "vmap of grad": lambda f, *a: jax.vmap(gradient(f), (None, 1, 0, 1))(*a),
+    "grad of vmap over weights": lambda f, w, *a: gradient(jax.vmap(f, (0, None, None, None)))(several(w), *a),
+    "grad of steps in a scan": lambda f, *a: gradient(in_steps(f))(*a),
+    "checkpoint": lambda f, *a: gradient(jax.checkpoint(f))(*a),
+    "jacrev of the state": lambda f, w, x, h, r: jax.jacrev(lambda h: f(w, x, h, r)[1])(h),
+    "one weight": lambda f, w, *a: jax.grad(lambda u: f(w | {"U_f": u}, *a)[0].sum())(w["U_f"]),
+}
+AS_A_SCAN = {
+    "hessian": lambda f, *a: jax.hessian(loss(f), 2)(*a),
+    "jacfwd twice": lambda f, *a: jax.jacfwd(jax.jacfwd(loss(f), 2), 2)(*a),
+    "gradient penalty": lambda f, *a: jax.grad(penalty(f))(*a),
+    "transposed twice": transposed_twice,
+}
+
+
+def arguments(steps=5, batch=2):
+    return jax.tree.map(
+        jnp.asarray, (drawn(cells.mgu, 3, 4), noise(steps, batch, 3), noise(batch, 4), noise(steps, batch) > 1)
+    )
+
+
+@pytest.mark.parametrize("name", [*ON_KERNELS, *AS_A_SCAN])
+def test_a_transformation(name):
+    transformed = (ON_KERNELS | AS_A_SCAN)[name]
+    lowered = jax.jit(partial(transformed, ours)).lower(*arguments())
+    assert_same(lowered.compile()(*arguments()), jax.jit(partial(transformed, by_hand))(*arguments()), 1e-4)
+    assert name in AS_A_SCAN or ("@grukit_mgu" in lowered.as_text() and "tanh" not in lowered.as_text())
+
+
+def test_without_jit():
+    with jax.disable_jit():
+        found = gradient(ours)(*arguments())
+    assert_same(found, jax.jit(gradient(by_hand))(*arguments()), 1e-4)
+
+
+def test_another_platform_gets_a_scan_and_so_does_an_export_with_free_sizes():
+    for_gpu = jax.jit(gradient(ours)).trace(*arguments()).lower(lowering_platforms=("cuda",)).as_text()
+    assert "custom_call" not in for_gpu and "while" in for_gpu
+    free = jax.export.symbolic_args_specs(arguments(), (None, "time, batch, _", "batch, _", "time, batch"))
+    exported = jax.export.export(jax.jit(gradient(ours)))(*free)
+    assert_same(exported.call(*arguments()), jax.jit(gradient(by_hand))(*arguments()), 1e-4)
+
+
+def test_calls_that_use_xlas_threads_agree_from_several_threads_and_leave_the_floating_point_mode_alone():
+    given = jax.tree.map(jnp.asarray, (drawn(cells.mgu, 3, 4), noise(200, 64, 3), noise(64, 4), noise(200, 64) > 2))
+    function = jax.jit(gradient(ours))
+    with ThreadPoolExecutor(4) as threads:
+        first, *others = threads.map(lambda _: jax.device_get(function(*given)), range(16))
+    assert_same(others, [first] * 15, 0)
+    assert_same(first, jax.jit(gradient(by_hand))(*given), 2e-3)
+    assert np.float32(1e-38) / np.float32(16) > 0
+
+
+SEVERAL_DEVICES = """
+import sys
+import jax, jax.numpy as jnp, numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+from grukit import cells
+from grukit.jax import run
+
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+shapes = cells.mgu.trace().shapes(3, 4) | {"x": (5, 4, 3)}
+w = {name: np.random.default_rng(0).normal(size=shape).astype("float32") for name, shape in shapes.items()}
+x, lengths = w.pop("x"), np.array([5, 0, 2, 4], "int32")
+
+def layer(w, x, lengths):
+    return run(cells.mgu, w, x, lengths=lengths)[0]
+
+def gradients(layer, *arguments):
+    return jax.tree.leaves(jax.jit(jax.grad(lambda *given: jnp.sin(layer(*given)).sum(), (0, 1)))(*arguments))
+
+expected = gradients(layer, w, x, lengths)
+if sys.argv[1] == "again":
+    assert any(hits), "the compilation cache was not used"
+for kind in (AxisType.Auto, AxisType.Explicit) if sys.argv[1] == "again" else ():
+    mesh, specs = jax.make_mesh((2,), ("rows",), (kind,)), (P(), P(None, "rows"), P("rows"))
+    placed = [jax.device_put(each, NamedSharding(mesh, spec)) for each, spec in zip((w, x, lengths), specs)]
+    with jax.set_mesh(mesh):
+        for function in (layer, jax.shard_map(layer, in_specs=specs, out_specs=specs[1])):
+            for got, wanted in zip(gradients(function, *placed), expected):
+                np.testing.assert_allclose(got, wanted, atol=1e-5)
+assert "torch" not in sys.modules
+"""
+
+
+def test_several_devices_and_the_compilation_cache_in_a_process_without_torch(tmp_path):
+    settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    for turn in ("first", "again"):
+        subprocess.run([sys.executable, "-c", SEVERAL_DEVICES, turn], env=os.environ | settings, check=True)

@@ -193,6 +193,36 @@ def test_many_groups_whose_tiles_all_differ():
     np.testing.assert_allclose(Model(graph)(x)[0], interpreter.run(graph, {"x": x})["y"], atol=1e-5)
 
 
+@pytest.mark.parametrize("bits", ["128", "256", "512"])
+def test_transposed_frames_of_awkward_sizes(bits, monkeypatch):
+    monkeypatch.setenv("GRUKIT_VECTOR_BITS", bits)
+    builder, shapes = g.GraphBuilder(), [(5, 21), (37, 19), (16, 64)]
+    for index, shape in enumerate(shapes):
+        x = builder.input(f"x{index}", ("time", *shape))
+        builder.output(f"y{index}", builder.transpose(x, (1, 0)), ("time", *shape[::-1]))
+    inputs = tuple(rng.normal(size=(2, *shape)).astype(np.float32) for shape in shapes)
+    for got, given in zip(Model(builder.finish())(inputs)[0].values(), inputs, strict=True):
+        np.testing.assert_array_equal(got, given.swapaxes(1, 2))
+
+
+@pytest.mark.parametrize(("channels", "outputs"), [(1, 8), (5, 20), (40, 70)])
+def test_long_sequences_through_dilated_convolutions_equal_their_steps(channels, outputs):
+    def function(builder, x):
+        for dilation in (1, 7, 300):
+            taps = builder.add(g.Window(3, dilation, before=2 * dilation), x)
+            y = builder.reshape(builder.convolve(taps, drawn(rng, outputs, 3, channels), drawn(rng, outputs)), [-1])
+            y = builder.add(g.Linear(drawn(rng, channels, outputs)), builder.add(g.Activation("tanh"), y))
+            x = builder.pointwise(lambda a, b: a + b, x, y)
+        return x
+
+    graph, x = built(function, ("time", "batch", channels)), rng.normal(size=(1601, 2, channels))
+    model, lengths = Model(graph), [1601, 770]
+    whole, stream = model(x, lengths=lengths)[0], model.stream()
+    np.testing.assert_allclose(whole, interpreter.run(graph, {"x": x}, lengths)["y"], atol=1e-4)
+    parts = [stream.run(x[:5, 0]), stream.run(x[5:1400, 0]), [stream.step(each) for each in x[1400:, 0]]]
+    np.testing.assert_array_equal(np.concatenate(parts), whole[:, 0])
+
+
 def remembering():
     """A graph with each kind of thing that a stream remembers, and 20 frames for it."""
     own = np.random.default_rng(5)

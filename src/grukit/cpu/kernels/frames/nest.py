@@ -23,7 +23,7 @@ from grukit.cpu.codegen.ir import (
     when,
 )
 from grukit.cpu.codegen.maths import OPERATIONS
-from grukit.cpu.codegen.vectors import Width, in_tiles
+from grukit.cpu.codegen.vectors import Width, in_tiles, transposed
 from grukit.cpu.kernels.frames.tiling import DATA, Access, Block, Lanes, OffsetSeries, TermRun, Tiling, vector_lanes
 from grukit.cpu.kernels.tiles import MOST_ROWS, TOGETHER, UNROLLED
 
@@ -84,6 +84,8 @@ def _shared_tile(vectors: int, sums: int) -> tuple[int, int]:
 
 
 def _at(series: OffsetSeries, index: Index, data: Pointer) -> Index:
+    if series.listed and isinstance(index, int):
+        return series.listed[index]
     if series.table is None:
         return series.start + index * series.step if series.step else series.start
     return (data.to("i32") + series.table)[index].to(index_type().element)
@@ -118,6 +120,7 @@ class _Tile:
         self._tiling, self._block, self._frames, self._tile, self._row = tiling, block, frames, tile, row
         self._data, self._lanes = frames.pointers[DATA], columns.step
         self._vectors = list(product(range(frames.count * block.tile_rows), columns))  # row and column
+        self._turned = cache(self._transposed)
         self._rows, self._neutral = cache(self._row_pointers), -math.inf if tiling.combine == "max" else 0
 
     def _row_pointers(self, access: Access) -> list[Pointer]:
@@ -147,8 +150,22 @@ class _Tile:
 
     def _operand(self, index: int, row: int, column: int) -> Value:
         accesses = self._block.operands[index]
+        if len(accesses) == 1 and accesses[0].rows.step == 1 and self._block.tile_rows in (4, 8):
+            offsets = accesses[0].lanes[column : column + self._lanes]
+            if self._frames.count == 1 and len(set(offsets)) >= self._block.tile_rows and min(offsets) >= 0:
+                return self._turned(accesses[0], offsets)[row]
         parts = [(self._rows(each)[row], each.lanes[column : column + self._lanes]) for each in accesses]
         return _loaded(parts, self._lanes)
+
+    def _transposed(self, access: Access, offsets: Lanes) -> list[Value]:
+        """A vector for each row, of an operand whose rows are neighbours in memory."""
+        rows, start = self._block.tile_rows, self._rows(access)[0]
+        parts = [(start + each).load(rows).to("float") for each in offsets]
+        parts += [constant(Type("float", rows), 0)] * (self._lanes - len(parts))
+        while len(parts) > rows:  # until vector i holds the columns i, i + rows, and so on
+            lows = [index for index in range(len(parts)) if not index & rows]
+            parts = [parts[low].shuffled(range(2 * parts[low].type.lanes), parts[low + rows]) for low in lows]
+        return transposed(parts)
 
     def _reduced(self) -> list[Value]:
         block = self._block
@@ -167,7 +184,7 @@ class _Tile:
                     starts = [rows[row] + (run.terms.start + each) for each in run.lanes[column : column + self._lanes]]
                     total.value = self._combined(total.value, self._along_terms(starts, run.length))
                 continue
-            size = run.length if run.length <= 2 * unrolled else unrolled
+            size = run.length if run.length <= 2 * unrolled or run.terms.listed else unrolled
             with loop(0, run.repeats) as repeat:
                 terms, weights = [row + repeat * run.jumps[0] for row in rows], panel + repeat * run.jumps[1]
                 in_tiles(run.length, size, partial(self._terms, run, terms, weights, sums))

@@ -13,7 +13,7 @@ import numpy as np
 from grukit.cpu.codegen.ir import ceiling
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import CACHE_LINE
-from grukit.cpu.kernels.tiles import BUSY_SUMS, MOST_ROWS, TOGETHER, most_sums
+from grukit.cpu.kernels.tiles import BUSY_SUMS, MOST_ROWS, TOGETHER, UNROLLED, most_sums
 from grukit.graph.operations import Listing, listed
 from grukit.graph.passes.nests import numbers_in
 from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Nest, View
@@ -31,6 +31,7 @@ class OffsetSeries(NamedTuple):
     start: int
     step: int = 0
     table: int | None = None
+    listed: tuple[int, ...] = ()  # a short table again, for turns that are unrolled
 
 
 class Access(NamedTuple):
@@ -117,6 +118,11 @@ def _alike_rows(*arrays: np.ndarray) -> list[list[int]]:
     return _classes(row.tobytes() for row in np.concatenate(arrays, 1))
 
 
+def _runs_down(view: View) -> bool:
+    """Whether the numbers that are neighbours in memory lie down its columns, instead of along its rows."""
+    return view.shape[1] >= 4 and bool((np.diff(view[:4, :4], axis=0) == 1).all() and view[0, 1] - view[0, 0] > 1)
+
+
 def _period(places: np.ndarray) -> int:
     """The length of the evenly spaced runs that these series consist of, if that spares them tables; else all of it."""
     breaks, count = np.flatnonzero(np.diff(places, 2).any(0)), places.shape[1]
@@ -138,6 +144,7 @@ class TiledNest:
         self._along_terms = (
             nest.weights is None and not nest.panel and nest.terms is not None and 1 in np.diff(nest.terms[0, 0])
         )
+        self._transposes = nest.terms is None and nest.shape[0] >= 4 and any(map(_runs_down, nest.operands))
         copied: list[int] = []
         skips_zeros = nest.weights is not None
         while True:
@@ -169,12 +176,12 @@ class TiledNest:
             self._size += len(content)
         return offset // array.itemsize
 
-    def _series(self, offsets: np.ndarray) -> OffsetSeries:
+    def _series(self, offsets: np.ndarray, unrolled: bool = False) -> OffsetSeries:
         listed = offsets.tolist()
         start, step = listed[0], listed[1] - listed[0] if len(listed) > 1 else 0
         if all(each == start + index * step for index, each in enumerate(listed)):
             return OffsetSeries(start, step)
-        return OffsetSeries(0, 0, self._added(offsets.astype(np.int32)))
+        return OffsetSeries(0, 0, self._added(offsets.astype(np.int32)), tuple(listed) * unrolled)
 
     def _pointer(self, buffer: Buffer) -> int:
         if buffer not in self.buffers:
@@ -218,7 +225,7 @@ class TiledNest:
         """A single row takes enough vectors to keep the multiply-add units busy; several share each weight."""
         nest, (rows, columns) = self._nest, self._nest.shape
         vectors, most = ceiling(columns, self._lanes), TOGETHER
-        if self._along_terms:
+        if self._along_terms or self._transposes:
             return 1
         if nest.terms is not None:
             most = min(BUSY_SUMS, most_sums(self._target)) if rows == 1 else max(1, self._target.registers // 8)
@@ -282,9 +289,13 @@ class TiledNest:
 
     def _tile_rows(self, rows: int, vectors: int) -> int:
         """The last tile overlaps the one before it, so the size is the one that repeats the fewest rows."""
+        if self._transposes and rows >= 4:
+            return min(self._lanes, 8 if rows >= 8 else 4)
         sums = TOGETHER if self._nest.terms is None else most_sums(self._target)
         most = 1 if self._along_terms else max(1, min(MOST_ROWS, sums // vectors))
-        return ceiling(rows, ceiling(rows, most))
+        busy = [size for size in range(most, 0, -1) if size == most or 2 * size * vectors > max(sums, 2 * BUSY_SUMS)]
+        size = min(busy, key=lambda size: ceiling(rows, size) * size)
+        return ceiling(rows, ceiling(rows, size))
 
     def _panel(self, first: int, width: int, skips_zeros: bool) -> tuple[int, np.ndarray | None]:
         """Where a tile's weights lie, as (terms, whole vectors), and which terms those are."""
@@ -314,8 +325,9 @@ class TiledNest:
             places = np.stack([starts[terms] - start, terms * stride])
             length = _period(places) if self._nest.weights is not None else len(terms)
             jumps = (places[:, length % len(terms)] - places[:, 0]).tolist()
-            series, own = map(self._series, places[:, :length]), tuple(lanes[terms[0], groups - groups[0]].tolist())
-            runs.append(TermRun(length, next(series), next(series), own, len(terms) // length, (jumps[0], jumps[1])))
+            series = [self._series(each[:length], length <= UNROLLED) for each in places]
+            own = tuple(lanes[terms[0], groups - groups[0]].tolist())
+            runs.append(TermRun(length, series[0], series[1], own, len(terms) // length, (jumps[0], jumps[1])))
         return start, tuple(runs)
 
 

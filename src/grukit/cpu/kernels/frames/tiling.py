@@ -15,7 +15,7 @@ from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import CACHE_LINE
 from grukit.cpu.kernels.tiles import BUSY_SUMS, MOST_ROWS, TOGETHER, UNROLLED, most_sums
 from grukit.graph.operations import Listing, listed
-from grukit.graph.passes.nests import numbers_in
+from grukit.graph.passes.nests import HEAVY_WEIGHTS, numbers_in
 from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Nest, View
 
 MOST_BLOCKS = 40  # of one nest, counting each run of a block. Past that, copying by a table saves code
@@ -92,6 +92,7 @@ class Tiling(NamedTuple):
     copies: tuple[TableCopy, ...]
     blocks: tuple[Block, ...]
     shared_sums: int  # the most in a tile of several frames, which share its weights; 0 if there are no such tiles
+    prefetches: bool  # its weights, where a tile uses each just once
 
 
 class _Part(NamedTuple):
@@ -165,7 +166,10 @@ class TiledNest:
         stored = None if nest.weights is None else STORED[nest.weights.dtype.name]
         stored, panels = ("float", self._pointer(nest.panel)) if nest.panel else (stored, DATA)
         shared = most_sums(target) if self._shares and not copies else 0
-        self.tiling = Tiling(self._lanes, nest.combine, stored, panels, expressions, results, copies, blocks, shared)
+        heavy = nest.weights is not None and nest.weights.size >= HEAVY_WEIGHTS
+        self.tiling = Tiling(
+            self._lanes, nest.combine, stored, panels, expressions, results, copies, blocks, shared, heavy
+        )
         self.data = b"".join(self._data)
 
     def _added(self, array: np.ndarray) -> int:

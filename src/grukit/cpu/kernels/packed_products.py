@@ -24,7 +24,7 @@ from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, transposed, whole_lines
 from grukit.cpu.kernels.dot_products import Dot
 from grukit.cpu.kernels.rolled_products import multiply_row
-from grukit.cpu.kernels.tiles import BUSY_SUMS, most_sums, tile, tile_rows, tile_vectors
+from grukit.cpu.kernels.tiles import panels_at_once, tile, tile_rows, tile_vectors
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,8 @@ class Panels:
     ) -> None:
         """Multiply by the panels in `share`. `flip` reverses their order, to find the last ones still in the cache."""
         if not self.target.compact:
-            _multiply(self, weights[0], *operand, *result, rows, *share, flip)
+            inline = isinstance(rows, int)  # the one row of an object file's step waits for each trip through memory
+            (_multiply if inline else subroutine(_multiply))(self, weights[0], *operand, *result, rows, *share, flip)
             return
         with loop(0, rows) as row:  # there are no threads to share the panels
             ends = (first + row * stride for first, stride in (operand, result))
@@ -121,7 +122,6 @@ Rows = tuple[Pointer, int]  # the first, and the stride
 Share = tuple[Index, Index]  # first and one past the last
 
 
-@subroutine
 def _multiply(
     panels: Panels,
     weights: Pointer,
@@ -150,7 +150,7 @@ def _multiply(
             panels.step_size,
             panels.steps,
             panels.segments,
-            panels.reorder,
+            panels.reorder or isinstance(rows, int),  # then every frame takes this tile
         )
         column = panel * (panels.vectors * lanes)
         corner, scales = result + (row * result_stride + column), weights + panels.size + column
@@ -161,10 +161,7 @@ def _multiply(
                 (corner + (index * result_stride + vector * lanes)).store(finished)
 
     def wide(height: int) -> None:
-        """One or two rows keep the processor busy only with several panels at once. More would undo `flip`'s gain."""
-        room = min(most_sums(panels.target), panels.target.registers - height * dot.parts - 1 - dot.scratch_registers)
-        sums = height * panels.vectors
-        count = panels.pieces if panels.pieces * sums <= room else max(1, min(room // sums, ceiling(BUSY_SUMS, sums)))
+        count = panels_at_once(panels.target, dot, height, panels.vectors, panels.pieces)
         in_tiles(last - first, count, lambda offset, count: emit(0, height, offset, count))
 
     def tall() -> None:

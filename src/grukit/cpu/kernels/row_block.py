@@ -82,12 +82,10 @@ class RowBlock:
         return self.steps if self.lengths is None else self.lengths[slot]
 
     def running(self, step: Index) -> Index:
-        """How many rows have this step."""
-        if self.lengths is None:
+        """How many rows have this step, which the longest must have."""
+        if self.lengths is None or (isinstance(self.count, int) and self.count == 1):
             return self.count
         lengths = self.lengths
-        if isinstance(self.count, int) and self.count == 1:  # so that its length can stay in a register
-            return select(lengths[0] > step, 1, 0)
         count = Variable(select(lengths[self.count - 1] > step, self.count, 0))
         with when(count.value == 0), repeat_while(lambda: lengths[count.value] > step):
             count.value += 1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import product
 
-from grukit.cpu.codegen.ir import Index, Pointer, Value, ceiling, loop, select
+from grukit.cpu.codegen.ir import Index, Pointer, Value, ceiling, loop, module, select
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.kernels.dot_products import Dot, DspInt8, zero_sum
 
@@ -31,6 +31,16 @@ def tile_rows(target: Target, dot: Dot, vectors: int) -> int:
     """The rows of a tile that is `vectors` wide."""
     free = target.registers - vectors - 1 - dot.scratch_registers
     return max(1, min(MOST_ROWS, min(free, most_sums(target)) // vectors))
+
+
+def panels_at_once(target: Target, dot: Dot, rows: int, vectors: int, panels: int) -> int:
+    """One or two rows keep the processor busy only with several panels side by side.
+
+    Unless all fit, more than that would undo the gain of reading them in reverse at every other step.
+    """
+    sums = rows * vectors
+    room = min(most_sums(target), target.registers - rows * dot.parts - 1 - dot.scratch_registers) // sums
+    return panels if panels <= room else ceiling(panels, ceiling(panels, max(1, min(room, ceiling(BUSY_SUMS, sums)))))
 
 
 def rolled_sums(target: Target, dot: Dot) -> int:
@@ -80,7 +90,7 @@ def tile(
     With `final`, only that many lanes of the last column are read.
     """
     size = len(operands) * len(columns)
-    chains = max(1, BUSY_SUMS // size) if reorder else 1
+    chains = max(1, min(ceiling(BUSY_SUMS, size), most_sums(module().target) // size)) if reorder else 1
     unrolled = chains * min(4, ceiling(UNROLLED, size * chains * dot.parts))
     sums = [[[zero_sum(dot, lanes) for _ in columns] for _ in operands] for _ in range(chains)]
     order = list(product(range(dot.parts), range(len(operands)), range(len(columns))))

@@ -35,6 +35,7 @@ class Kernel:
     dtype: torch.dtype = torch.float32
     bits: str = ""
     options: dict = field(default_factory=dict)
+    bfloat16: bool = False  # where the processor lacks its instructions, their arithmetic is spelt out
 
     def check(self, seed, steps=None, batch=None):
         """A call whose sizes, rows, strides and split among threads are drawn from the seed."""
@@ -49,9 +50,9 @@ class Kernel:
         def split(load, steps, batch, directions, threads, start_cost, whole):
             return chosen._replace(groups=1, blocks=1, rows=batch, chunk=steps, lag=0) if whole else chosen
 
-        def new(_, *shape):
-            kind = torch.empty(0, dtype=self.dtype).numpy().dtype
-            return torch.from_numpy(guarded(shape, kind, at_end=draw.random() < 0.8))
+        def new(dtype, *shape):
+            kind = torch.empty(0, dtype=torch.float16 if dtype == torch.bfloat16 else dtype).numpy().dtype
+            return torch.from_numpy(guarded(shape, kind, at_end=draw.random() < 0.8)).view(dtype)
 
         def allocator(*arguments):
             return lambda: new(*arguments)
@@ -61,9 +62,10 @@ class Kernel:
             mock.patch.object(job, "work_area", guarded_work_area),
             mock.patch.object(training, "UNPACKED_FRAMES", draw.choice([0, 0, 64])),
             mock.patch.object(training, "split", split),
+            mock.patch.object(cpu.dot_products, "has_bfloat16", lambda target: True),
             mock.patch.multiple(cpu.memory, allocator=allocator, recycler=allocator),
         ):
-            self._compare(draw, steps, batch, lambda values: new(None, *values.shape).copy_(values.detach()))
+            self._compare(draw, steps, batch, lambda values: new(self.dtype, *values.shape).copy_(values.detach()))
 
     def _compare(self, draw, steps, batch, placed):
         cell, oracle = (CELLS[self.cell], self.cell) if isinstance(self.cell, str) else self.cell
@@ -71,7 +73,7 @@ class Kernel:
         equations = folded_batch_norm(with_recurrent_dropout(traced) if self.dropout else traced)
         shapes, directions = equations.shapes(self.inputs, self.hidden), len(self.reverse)
         recurrence = Recurrence(equations, self.inputs, self.hidden, tuple((each,) for each in shapes), self.reverse)
-        kernels = cpu.CpuKernels(recurrence, self.dtype)
+        kernels = cpu.CpuKernels(recurrence, self.dtype, self.bfloat16)
 
         def drawn(*shape, scale=1.0, low=-1.0):
             return (torch.empty(shape).uniform_(low, 1) * scale).double().requires_grad_()
@@ -130,7 +132,7 @@ class Kernel:
         self._agree(compress(found, needs), compress([laid_out(expected[0]), *expected[1:]], needs))
 
     def _agree(self, results, expected):
-        tolerance = 1e-10 if self.dtype == torch.float64 else 1e-4
+        tolerance = 1e-10 if self.dtype == torch.float64 else 2e-2 if self.bfloat16 else 1e-4
         for got, want in zip(results, expected, strict=True):
             scale = 1 + want.detach().abs().max().item() if want.numel() else 1
             torch.testing.assert_close(got.double(), want.detach(), rtol=0, atol=tolerance * scale)

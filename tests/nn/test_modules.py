@@ -11,6 +11,7 @@ from layer_checks import check, close, equal, inputs, make, oracle, states, with
 from torch.func import functional_call
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.flop_counter import FlopCounterMode
 
 from grukit import nn
 from grukit.cpu.kernels import dot_products as dots
@@ -104,6 +105,19 @@ def test_bfloat16_instructions_round_the_factors_of_products_and_nothing_else(
     assert state.dtype == torch.float32 and (output - rounded).abs().mean() < (output - exact).abs().mean() / 10
     got, want = (torch.autograd.grad(each.square().sum(), list(layer.parameters())) for each in (output, exact))
     assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(got, want, strict=True))
+
+
+def test_saved_activations_of_sixteen_bits_keep_the_slope_of_a_nearly_closed_gate(with_bfloat16_instructions):
+    layer, x, saved = nn.GRU(21, 37), torch.randn(30, 5, 21), []
+    with torch.no_grad():
+        layer.weights()["b_iz"].fill_(8)  # bfloat16 itself would round this gate to 1
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.dtype) or each, lambda each: each)
+    with hooks, torch.autocast("cpu", torch.bfloat16):
+        output, _ = layer(x)
+    with FlopCounterMode(display=False):  # a backward pass that is watched reads them too
+        got, want = (torch.autograd.grad(each.sum(), layer.bias_ih_l0)[0] for each in (output, oracle(layer, x)[0]))
+    assert saved[0] == torch.bfloat16
+    assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(got.chunk(3), want.chunk(3), strict=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

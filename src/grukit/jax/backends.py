@@ -127,7 +127,7 @@ def _run(kind: Any, layer: Layer, call: Call, operands: dict[Any, Array], result
     operands = operands | _numbered("weights", call.weights) | _numbered("initial", call.states)
     for field, each in {"x": x, "order": order, "lengths": lengths, "resets": call.resets, "mask": call.mask}.items():
         operands |= _numbered(field, [each])
-    program = _program(kind, layer.recurrence, _ELEMENTS[x.dtype.name], host(), kind.suits_unpacked(steps * batch))
+    program = _program(kind, layer.recurrence, _ELEMENTS[x.dtype.name], host(), kind.suits_unpacked(steps, batch))
     known = {"frames": steps * batch}
     for (field, _), each in (operands | results).items():
         if (strides := sequence_fields(field)[1:])[0] in program.fields and each.ndim > 1:

@@ -40,6 +40,16 @@ def test_every_number_of_rows(bits):
         kernel.check(batch, steps=17 // batch + 2, batch=batch)
 
 
+@pytest.mark.parametrize(
+    ("name", "inputs", "hidden", "bits", "options"),
+    [("lstm", 21, 67, "", {}), ("mgu", 1, 5, "256", {"layer_norm": True})],
+)
+def test_bfloat16_products_and_saved_activations(name, inputs, hidden, bits, options):
+    kernel = Kernel(name, inputs, hidden, (False, True), bits=bits, options=options, bfloat16=True)
+    for seed in range(8):
+        kernel.check(seed)
+
+
 @cell
 def tangle(p, x, h, slow, unused):
     """A matrix used twice, products of products, of a parameter and of a mean, and states that trade places."""

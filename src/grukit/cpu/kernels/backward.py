@@ -8,9 +8,10 @@ from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record, whole_lines
 from grukit.cpu.kernels.block_products import Blocks
 from grukit.cpu.kernels.dot_products import Dot
-from grukit.cpu.kernels.packed_products import GradientSum, Panels, Share
+from grukit.cpu.kernels.outer_products import GradientSum, join_frames
+from grukit.cpu.kernels.packed_products import Panels, Share
 from grukit.cpu.kernels.pointwise import Place, RowLoops
-from grukit.cpu.kernels.row_block import RowBlock, SequenceView
+from grukit.cpu.kernels.row_block import SequenceView
 from grukit.cpu.kernels.scan import ScanInputs, ScanKernel, States
 from grukit.cpu.kernels.unpacked_products import UnpackedTranspose, write_outer
 from grukit.cpu.threads.cost_model import Chunks, Workload
@@ -33,6 +34,20 @@ class Gradients:
     weights: Mapping[str, Pointer]
 
 
+@dataclass(frozen=True)
+class Chunk:
+    """Some steps of a block, the threads that work on them, and all that they read and write."""
+
+    group: ThreadGroup
+    given: ScanInputs
+    weights: Mapping[Node, Sequence[Pointer]]
+    x: SequenceView
+    gradients: Gradients
+    work: Pointer
+    frames: Pointer  # their records
+    span: Share  # of steps
+
+
 class BackwardScan(ScanKernel):
     """Chunk by chunk from the end: prepare its frames, go back through its steps, then run its large products.
 
@@ -41,16 +56,17 @@ class BackwardScan(ScanKernel):
     """
 
     def __init__(
-        self, plan: Plan, input_size: InputSize, hidden_size: int, element: str, target: Target, in_place: bool
+        self, plan: Plan, input_size: InputSize, hidden_size: int, dot: Dot, target: Target, in_place: bool
     ) -> None:
         """`in_place` needs a call that is one block and one chunk, whose gradients then go straight to their place."""
-        super().__init__(plan, input_size, hidden_size, element, target)
+        super().__init__(plan, input_size, hidden_size, dot.element, target)
         self.back = back = self.plan.backward
+        self.dot = dot
         self.sums = Record(self.width)
         self.gradient_sums: dict[str, GradientSum] = {}  # each serves all blocks of its matrix
         for symbol, blocks in () if in_place else self.sizes.blocks.items():
             outer = self.gradient_sums[symbol] = GradientSum(
-                target, self.sizes.shapes[symbol][1], self.block_rows(symbol)
+                target, dot, self.sizes.shapes[symbol][1], self.block_rows(symbol)
             )
             self.sums.add(symbol, blocks * outer.panels.size)
         for node in (*back.stored, *back.stored_later):
@@ -62,19 +78,10 @@ class BackwardScan(ScanKernel):
             self.row.add(node, self.sizes(node))
 
         self.transposes: dict[Node, Panels | UnpackedTranspose | Blocks] = {}  # by the node that each computes
+        self._rounded: dict[Node, int] = {}  # where a frame holds the gradients that `dot` needs in another form
         for record, phases in ((self.frame, back.weight_phases + back.input_phases), (self.row, back.phases)):
             for node in _transposed(phases):
-                symbol, segments = node.value[0], tuple(self.frame["gradient", each] for each in node.args)
-                shape, blocks = (
-                    (self.block_rows(symbol), self.fitting(self.sizes.shapes[symbol][1])),
-                    self.sizes.blocks[symbol],
-                )
-                matrices = (
-                    UnpackedTranspose(target, *shape, segments)
-                    if in_place
-                    else Panels(target, Dot(element), *shape, segments=segments, reorder=True)
-                )
-                self.transposes[node] = matrices if blocks == 1 else Blocks(matrices, blocks)
+                self.transposes[node] = self._transpose(node, in_place)
                 record.add(node, self.transposes[node].columns)
         self.for_input_gradients = _transposed(back.input_phases)
         self.program = self.loops(back.phases, self.row, [each for each in back.stored if each not in back.seeds])
@@ -83,6 +90,24 @@ class BackwardScan(ScanKernel):
         self._to_weights = self.loops(back.weight_phases, self.frame, back.stored_later)
         self._to_inputs = self.loops(back.input_phases, self.frame)
         self.frame.add("room", max(least - self.frame.used, 0))
+
+    def _transpose(self, node: Node, in_place: bool) -> Panels | UnpackedTranspose | Blocks:
+        symbol, segments = node.value[0], tuple(self.frame["gradient", each] for each in node.args)
+        rows, columns, blocks = (
+            self.block_rows(symbol),
+            self.fitting(self.sizes.shapes[symbol][1]),
+            self.sizes.blocks[symbol],
+        )
+        dot = self.dot if blocks == 1 and not in_place else Dot(self.dot.element)
+        if room := dot.prepared_size(rows):
+            self._rounded |= {each: self.frame.add(("rounded", each), room) for each in node.args}
+            segments = tuple(dot.group * self._rounded[each] for each in node.args)
+        matrices = (
+            UnpackedTranspose(self.target, rows, columns, segments)
+            if in_place
+            else Panels(self.target, dot, rows, columns, segments=segments, reorder=True)
+        )
+        return matrices if blocks == 1 else Blocks(matrices, blocks)
 
     @property
     def workload(self) -> Workload:
@@ -145,6 +170,7 @@ class BackwardScan(ScanKernel):
         with group.pipeline(count, chunks.lag) as stage:
             index, frames = count - 1 - stage.chunk, buffers + stage.buffer * buffer_size
             span = index * chunks.steps, smaller((index + 1) * chunks.steps, longest)
+            chunk = Chunk(stage.group, given, weights, x, gradients, work, frames, span)
             with when(stage.is_first):
                 with stage.group.share(block.count) as share:
                     if back.replays:
@@ -152,48 +178,35 @@ class BackwardScan(ScanKernel):
                     with block.each_frame(*span, share) as (slot, step, frame):
                         record = self._record(work, slot)
                         self._prepare(self._preparation, given, x, record, frames + frame * stride, slot, step)
-                self._steps(stage.group, given, weights, x, gradients, work, frames, span)
+                self._steps(chunk)
             with when(stage.is_second):
-                chunk = stage.group, given, weights, x, gradients, work, frames, span
-                self._through_input_products(self._to_weights, *chunk)
-                with when(gradients.of_weights):
-                    self._add_weight_gradients(stage.group, block, x, gradients, work, frames, span)
+                self._through_input_products(self._to_weights, chunk)
                 with when(gradients.x.pointer.is_given()):
-                    self._through_input_products(self._to_inputs, *chunk)
+                    self._through_input_products(self._to_inputs, chunk)
+                with when(gradients.of_weights):  # last, because it may overwrite the frames
+                    self._add_weight_gradients(chunk)
 
         with group.each(block.count) as slot:
             self.store_states(gradients.initial, block.row(slot), self._record(work, slot), back.seeds)
             with when(gradients.x.pointer.is_given()), block.each_padding(gradients.x, slot) as padding:
                 self.input_width.clear(padding)
 
-    def _steps(
-        self,
-        group: ThreadGroup,
-        given: ScanInputs,
-        weights: Mapping[Node, Sequence[Pointer]],
-        x: SequenceView,
-        gradients: Gradients,
-        work: Pointer,
-        frames: Pointer,
-        span: Share,
-    ) -> None:
-        block, stride = given.block, self.frame.stride
-        frames_before = Variable(block.frames_between(*span))
-        with loop(0, span[1] - span[0]) as steps_done:
-            step = span[1] - 1 - steps_done
+    def _steps(self, chunk: Chunk) -> None:
+        block, stride, (start, stop) = chunk.given.block, self.frame.stride, chunk.span
+        frames_before = Variable(block.frames_between(start, stop))
+        with loop(0, stop - start) as steps_done:
+            step = stop - 1 - steps_done
             running = block.running(step)
             frames_before.value -= running
-            first = frames + frames_before.value * stride
+            first = chunk.frames + frames_before.value * stride
             for phase in self.back.phases:
                 for node in _transposed([phase]):
                     panels = self.transposes[node]
-                    result = self._record(work, 0) + self.row[node], self.row.stride
-                    with group.share(panels.pieces) as share:
-                        panels.multiply(weights[node], (first, stride), result, running, share, step & 1 != 0)
-                with group.each(running) as slot:
-                    self._pointwise(
-                        phase, given, x, gradients, self._record(work, slot), first + slot * stride, slot, step
-                    )
+                    result = self._record(chunk.work, 0) + self.row[node], self.row.stride
+                    with chunk.group.share(panels.pieces) as share:
+                        panels.multiply(chunk.weights[node], (first, stride), result, running, share, step & 1 != 0)
+                with chunk.group.each(running) as slot:
+                    self._pointwise(phase, chunk, first + slot * stride, slot, step)
 
     def _prepare(
         self,
@@ -213,28 +226,25 @@ class BackwardScan(ScanKernel):
         program.run(record, places, list(targets.items()), list(zip(plan.updates, states.values(), strict=False)))
         self.restart(given.block, slot, step + 1, record, list(states))
 
-    def _pointwise(
-        self,
-        phase: Phase,
-        given: ScanInputs,
-        x: SequenceView,
-        gradients: Gradients,
-        record: Pointer,
-        frame: Pointer,
-        slot: Index,
-        step: Index,
-    ) -> None:
-        back, block = self.back, given.block
+    def _pointwise(self, phase: Phase, chunk: Chunk, frame: Pointer, slot: Index, step: Index) -> None:
+        back, block, record = self.back, chunk.given.block, self._record(chunk.work, slot)
         seeds = self.fields(self.row, record, back.seeds)
         stored = self._stored(frame, back.stored)
-        places = {**stored, **self._forward_values(given, x, frame, slot, step), **seeds}
+        places = {**stored, **self._forward_values(chunk, frame, slot, step), **seeds}
         places |= self.fields(self.row, record, _transposed(back.phases))
-        from_output = Place(block.at(gradients.output, slot, step), exact=True)
+        from_output = Place(block.at(chunk.gradients.output, slot, step), exact=True)
         places[back.seeds[0]] = seeds[back.seeds[0]]._replace(plus=from_output)
         targets = [*stored.items(), *self._summed(record, back.step_sums)]
         self.program.emit(phase, record, places, targets, list(zip(back.state_gradients, seeds.values(), strict=True)))
+        self._round(phase, frame, back.stored)
         if phase is back.phases[-1]:
             self.restart(block, slot, step, record, back.seeds)
+
+    def _round(self, phase: Phase, frame: Pointer, gradients: Sequence[Node]) -> None:
+        """Prepare for their products those of `gradients` that this phase has stored."""
+        for node, rounded in self._rounded.items():
+            if node in gradients and any(node in each.leaves for each in phase.loops):
+                self.dot.prepare(self.width_of(node), frame + self.frame["gradient", node], frame + rounded)
 
     def _stored(self, frame: Pointer, gradients: Sequence[Node]) -> dict[Node, Place]:
         return {each: Place(frame + self.frame["gradient", each]) for each in gradients}
@@ -242,59 +252,44 @@ class BackwardScan(ScanKernel):
     def _summed(self, record: Pointer, sums: Mapping[Node, Node]) -> list[tuple[Node, Place]]:
         return [(gradient, Place(record + self.row[total], adds=True)) for total, gradient in sums.items()]
 
-    def _forward_values(
-        self, given: ScanInputs, x: SequenceView, frame: Pointer, slot: Index, step: Index
-    ) -> dict[Node, Place | Value]:
-        prepared = self.fields(self.frame, frame, self.back.prepared)
-        return {**self.saved_places(given, slot, step), **self.available(given, x, slot, step), **prepared}
+    def _forward_values(self, chunk: Chunk, frame: Pointer, slot: Index, step: Index) -> dict[Node, Place | Value]:
+        given, prepared = chunk.given, self.fields(self.frame, frame, self.back.prepared)
+        return {**self.saved_places(given, slot, step), **self.available(given, chunk.x, slot, step), **prepared}
 
-    def _through_input_products(
-        self,
-        program: RowLoops,
-        group: ThreadGroup,
-        given: ScanInputs,
-        weights: Mapping[Node, Sequence[Pointer]],
-        x: SequenceView,
-        gradients: Gradients,
-        work: Pointer,
-        frames: Pointer,
-        span: Share,
-    ) -> None:
+    def _through_input_products(self, program: RowLoops, chunk: Chunk) -> None:
         """Run the plan's `weight_phases` or its `input_phases`, for all frames of a chunk."""
-        back, block, stride = self.back, given.block, self.frame.stride
+        back, block, frames, stride = self.back, chunk.given.block, chunk.frames, self.frame.stride
         for phase in program.phases:
             for node in _transposed([phase]):
-                panels, results = self.transposes[node], (frames + self.frame[node], stride)
-                with group.share(panels.pieces) as share:
-                    panels.multiply(weights[node], (frames, stride), results, block.frames_between(*span), share, False)
-            with group.share(block.count) as share, block.each_frame(*span, share) as (slot, step, index):
+                panels, ends = self.transposes[node], ((frames, stride), (frames + self.frame[node], stride))
+                with chunk.group.share(panels.pieces) as share:
+                    panels.multiply(chunk.weights[node], *ends, block.frames_between(*chunk.span), share, False)
+            with chunk.group.share(block.count) as share, block.each_frame(*chunk.span, share) as (slot, step, index):
                 frame = frames + index * stride
                 later = self._stored(frame, back.stored_later)
-                places = {
-                    **self._forward_values(given, x, frame, slot, step),
-                    **self._stored(frame, back.stored),
-                    **later,
-                }
+                places = {**self._forward_values(chunk, frame, slot, step), **self._stored(frame, back.stored), **later}
                 places |= self.fields(self.frame, frame, _transposed(back.weight_phases + back.input_phases))
                 if program is self._to_weights:
-                    targets = [*later.items(), *self._summed(self._record(work, slot), back.input_sums)]
+                    sums = self._summed(self._record(chunk.work, slot), back.input_sums)
+                    program.emit(phase, frame, places, [*later.items(), *sums])
+                    self._round(phase, frame, back.stored_later)
                 else:
-                    of_x = self.input_places(block.at(gradients.x, slot, step))
-                    targets = list(zip(back.input_gradients, of_x.values(), strict=True))
-                program.emit(phase, frame, places, targets)
+                    of_x = self.input_places(block.at(chunk.gradients.x, slot, step))
+                    program.emit(phase, frame, places, list(zip(back.input_gradients, of_x.values(), strict=True)))
 
-    def _add_weight_gradients(
-        self,
-        group: ThreadGroup,
-        block: RowBlock,
-        x: SequenceView,
-        gradients: Gradients,
-        work: Pointer,
-        frames: Pointer,
-        span: Share,
-    ) -> None:
-        stride, count = self.frame.stride, block.frames_between(*span)
-        self.gather_inputs(group, block, span, x, frames)
+    def _add_weight_gradients(self, chunk: Chunk) -> None:
+        group, block, frames, stride = chunk.group, chunk.given.block, chunk.frames, self.frame.stride
+        count = block.frames_between(*chunk.span)
+        self.gather_inputs(group, block, chunk.span, chunk.x, frames)
+        if self.dot.group > 1:
+            fields = {self.frame["x"]: self._copied.size} | {
+                self.frame[each]: self.sizes(each) for each in self.plan.operands
+            }
+            fields |= {self.frame["gradient", e]: self.sizes(e) for e in self.back.product_gradients.values()}
+            with group.each(ceiling(count, 2)) as pair:
+                for offset, size in fields.items():
+                    field = frames + (2 * pair * stride + offset)
+                    join_frames(self.dot, self.width.sized(size), field, stride, count - 2 * pair)
         # Threads share each block of a matrix by panels, or by rows where its gradient goes straight to its place.
         pieces = {symbol: self.block_rows(symbol).size for symbol in self.sizes.blocks}
         pieces |= {symbol: outer.panels.pieces for symbol, outer in self.gradient_sums.items()}
@@ -314,10 +309,12 @@ class BackwardScan(ScanKernel):
                         share,
                     )
                     if outer := self.gradient_sums.get(symbol):
-                        outer.add(work + (self.sums[symbol] + index * outer.panels.size), *factors)
+                        outer.add(chunk.work + (self.sums[symbol] + index * outer.panels.size), *factors)
                     else:
-                        matrix = gradients.weights[symbol] + index * (rows * columns)
-                        write_outer(self.target, self.fitting(columns), matrix, *factors, adds=symbol in written)
+                        matrix = chunk.gradients.weights[symbol] + index * (rows * columns)
+                        write_outer(
+                            self.target, self.dot, self.fitting(columns), matrix, *factors, adds=symbol in written
+                        )
                 written.add(symbol)
 
     def write_matrices(

@@ -14,6 +14,7 @@ from grukit.cpu.codegen.ir import (
     constant,
     external,
     fused,
+    instruction,
     larger,
     module,
     select,
@@ -128,6 +129,15 @@ class _Pairs(Dot):
         return pointer.to("i32").load().resized(lanes).bits_as("i16")
 
 
+def bfloat16_of(values: Value) -> Value:
+    """The bits of the nearest bfloat16 to each lane."""
+    if module().target.has("avx512bf16"):
+        result = Type("bfloat", values.type.lanes)
+        return instruction(result, f"fptrunc {values} to {result}").bits_as("i16")
+    bits = values.bits_as("i32")
+    return select(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).to("i16")
+
+
 class NativeBfloat16(_Pairs):
     """AVX-512's dot product of bfloat16 pairs, for which the operand is rounded too."""
 
@@ -135,9 +145,7 @@ class NativeBfloat16(_Pairs):
     encoded = Bfloat16.encoded
 
     def words(self, weights: Value) -> Value:
-        bits = weights.bits_as("i32")
-        rounded = select(weights == weights, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
-        return rounded.to("i16").bits_as("float")
+        return bfloat16_of(weights).bits_as("float")
 
     def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
         def emit(column: Index, count: int) -> None:

@@ -77,7 +77,8 @@ class ForwardScan(ScanKernel):
                 blocks = self.sizes.blocks[symbol]
                 own_dot = dot if blocks == 1 else Dot(dot.element)  # the others prepare a whole operand, not its blocks
                 shape = own_dot, self.fitting(self.sizes.shapes[symbol][1]), self.block_rows(symbol), len(nodes)
-                matrices = Unpacked(*shape) if in_place else Panels(target, *shape)
+                # Rounding the states to 16 bits magnifies a last bit, so a row would depend on the size of its call.
+                matrices = Unpacked(*shape, in_order=dot.group > 1) if in_place else Panels(target, *shape)
                 at = self.in_frame(operand) if record is self.frame else record.add(operand, self.sizes(operand))
                 whole = matrices if blocks == 1 else Blocks(matrices, blocks, len(nodes))
                 self.products[nodes[0]] = FusedProducts.added(nodes, whole, record, at)

@@ -1,4 +1,4 @@
-"""Matrix products over packed weights, and the outer products that make weight gradients."""
+"""Matrix products over packed weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from grukit.cpu.codegen.ir import (
     Index,
     Pointer,
     Truth,
+    Value,
     Variable,
     ceiling,
     loop,
@@ -195,25 +196,44 @@ def pack(panels: Panels, matrix: Pointer, packed: Pointer, index: Index, block: 
     destination = panels.vector_at(packed.to(dot.stored), index * width.vectors + block)
 
     def emit(column: Index, count: int) -> None:
-        square = transposed([dot.words((row + column).load(count).resized(width.lanes * dot.group)) for row in rows])
         start = destination + column // dot.group * panels.step_size
-        for step, vector in enumerate(square[: ceiling(count, dot.group)]):
+        for step, vector in enumerate(steps_of_columns(dot, width.sized(depth.size), rows, column, count)):
             (start + step * panels.step_size).store(vector)
 
     width.sized(depth.size).cover(emit, dot.group)
 
 
+def steps_of_columns(dot: Dot, row: Width, rows: Sequence[Pointer], column: Index, count: int) -> list[Value]:
+    """The weights of each step that `count` columns of `clipped_rows` make, as `dot.words`."""
+    columns = row.lanes * dot.group
+    prefetch_following(rows[0], row.lanes, row, column, columns)
+    square = transposed([dot.words((each + column).load(count).resized(columns)) for each in rows])
+    return square[: ceiling(count, dot.group)]
+
+
 @subroutine
 def pack_transpose(panels: Panels, matrix: Pointer, packed: Pointer, index: Index, block: Index) -> None:
     """Pack one vector's worth of the rows of segment `index`, (depth, results), for the product with its transpose."""
-    width, depth = panels.result, panels.depth
-    with loop(block * depth.lanes, smaller((block + 1) * depth.lanes, depth.size)) as row:
-        source, destination = matrix + row * width.size, packed + (index * depth.size + row) * panels.step_size
+    width, depth, dot = panels.result, panels.depth, panels.dot
+    stop = smaller((block + 1) * depth.lanes, depth.size)
+    with loop(block * depth.lanes, stop, dot.group) as row:
+        destination = packed.to(dot.stored) + (index * panels.steps + row // dot.group) * panels.step_size
 
         def emit(column: Index, count: int) -> None:
-            (destination + column // panels.step_size * panels.panel_size).store((source + column).load(count))
+            words = step_of_rows(dot, width, matrix + (row * width.size + column), width.size, stop - row, count)
+            (destination + column // panels.panel.size * panels.panel_size).store(words)
 
         width.cover(emit, panels.vectors)
+
+
+def step_of_rows(dot: Dot, width: Width, first: Pointer, stride: int, rows: Index, count: int) -> Value:
+    """`count` columns of the rows that make one step of a product, as `dot.words`. Those past `rows` count as zeros."""
+    lanes = width.sized(count).padded
+    values = first.load(count).resized(lanes)
+    if dot.group == 2:
+        second = select(rows > 1, (first + select(rows > 1, stride, 0)).load(count).resized(lanes), 0)
+        values = values.shuffled([lane + lanes * row for lane in range(lanes) for row in (0, 1)], second)
+    return dot.words(values)
 
 
 def clipped_rows(matrix: Pointer, first: Index, width: Width, stride: int) -> list[Pointer]:
@@ -222,73 +242,9 @@ def clipped_rows(matrix: Pointer, first: Index, width: Width, stride: int) -> li
     return [matrix + (smaller(row, width.size - 1) if width.size % width.lanes else row) * stride for row in rows]
 
 
-def prefetch_following(rows: Pointer, width: Width, stride: int, column: Index) -> None:
-    """Prefetch part of the next `clipped_rows`, because the processor itself does not follow so many short runs."""
-    width.sized(width.lanes**2).prefetch(rows + (stride + column) * width.lanes, to_write=False)
+def prefetch_following(first: Pointer, rows: int, row: Width, column: Index, columns: int) -> None:
+    """While some columns of these rows are read, prefetch as much of the next rows.
 
-
-@dataclass(frozen=True)
-class GradientSum:
-    """A matrix's gradient while it is summed: transposed, as [panel][operand's entry][vector of the panel][lane]."""
-
-    target: Target
-    depth: int  # of the operand
-    width: Width  # of the product
-
-    @cached_property
-    def panels(self) -> Panels:
-        return Panels(self.target, Dot(self.width.element), self.width.sized(self.depth), self.width)
-
-    def add(self, total: Pointer, operand: Rows, gradient: Rows, frames: Index, share: Share) -> None:
-        """`gradient` must have room for whole panels."""
-        _add_outer(self.panels, total, *operand, *gradient, frames, *share)
-
-    def write(self, totals: Pointer, stride: Index, count: Index, matrix: Pointer, block: Index) -> None:
-        """Write one vector's worth of the rows of `matrix`, summed over `count` totals."""
-        _write_outer(self.panels, totals, stride, count, matrix, block)
-
-
-@subroutine
-def _add_outer(
-    panels: Panels,
-    total: Pointer,
-    operand: Pointer,
-    operand_stride: int,
-    gradient: Pointer,
-    gradient_stride: int,
-    frames: Index,
-    first: Index,
-    last: Index,
-) -> None:
-    lanes = panels.result.lanes
-    with loop(first, last) as panel:
-        columns = [gradient + panel * panels.step_size + vector * lanes for vector in range(panels.vectors)]
-
-        def emit(row: Index, height: int) -> None:
-            corner = total + (panel * panels.panel_size + row * panels.step_size)
-            panels.result.sized(height * panels.step_size).prefetch(corner, to_write=True)
-            operands = [operand + row + index for index in range(height)]
-            sums = tile(panels.dot, lanes, operands, operand_stride, columns, gradient_stride, frames, reorder=True)
-            for index, each in enumerate(each for totals in sums for each in totals):
-                (corner + index * lanes).store((corner + index * lanes).load(lanes) + each)
-
-        in_tiles(panels.depth.size, tile_rows(panels.target, panels.dot, panels.vectors), emit)
-
-
-@subroutine
-def _write_outer(panels: Panels, totals: Pointer, stride: Index, count: Index, matrix: Pointer, block: Index) -> None:
-    width, depth = panels.result, panels.depth
-    rows = clipped_rows(matrix, block * width.lanes, width, depth.size)
-    source = panels.vector_at(totals, block)
-
-    def emit(column: Index, steps: int) -> None:
-        sums = [Variable(width.zero()) for _ in range(width.lanes)]
-        with loop(0, count) as index:
-            start = source + (index * stride + column * panels.step_size)
-            for step, total in enumerate(sums[:steps]):
-                total.value += (start + step * panels.step_size).load(width.lanes)
-        # Last row first: where rows are clipped, the true last row then overwrites what stood in for it.
-        for row, vector in reversed(list(zip(rows, transposed([total.value for total in sums]), strict=True))):
-            (row + column).store(vector.resized(steps))
-
-    depth.cover(emit)
+    The processor itself does not follow so many short runs.
+    """
+    row.sized(rows * columns).prefetch(first + (row.size + column) * rows, to_write=False)

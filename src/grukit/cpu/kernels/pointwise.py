@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from grukit.cpu.codegen.ir import Index, Pointer, Type, Value, Variable, ceiling, constant, larger, module, select
 from grukit.cpu.codegen.maths import OPERATIONS
 from grukit.cpu.codegen.vectors import Record, Width, folded
+from grukit.cpu.kernels.dot_products import bfloat16_of
 from grukit.cpu.kernels.tiles import TOGETHER as TOGETHER
 from grukit.cpu.kernels.tiles import side_by_side
 from grukit.equations.nodes import Node, evaluate
@@ -28,20 +29,40 @@ class Place(NamedTuple):
     single: bool = False  # one number for the whole row
     adds: bool = False  # a store adds to what is there
     plus: "Place | None" = None  # a load adds this
+    is_gate: bool = False  # the values lie in [0, 1], which matters to a pointer to bfloat16; see `_rounded`
 
     def load(self, column: Index, count: int, lanes: int) -> Value:
-        loaded = (self.pointer + column).load(count if self.exact else lanes).resized(lanes)
+        loaded = self._restored((self.pointer + column).load(count if self.exact else lanes).resized(lanes))
         return loaded if self.plus is None else loaded + self.plus.load(column, count, lanes)
 
     def load_one(self) -> Value:
+        if self.pointer.element == "i16":
+            return self.load(0, 1, 1).first_lane()
         return self.pointer.load() if self.plus is None else self.pointer.load() + self.plus.load_one()
 
     def store_one(self, value: Value) -> None:
-        self.pointer.store(value + self.load_one() if self.adds else value)
+        value = value + self.load_one() if self.adds else value
+        self.pointer.store(self._rounded(value.resized(4)).first_lane() if self.pointer.element == "i16" else value)
 
     def store(self, value: Value, column: Index, count: int, lanes: int) -> None:
-        value = value + self.load(column, count, lanes) if self.adds else value.resized(lanes)
+        value = self._rounded(value + self.load(column, count, lanes) if self.adds else value.resized(lanes))
         (self.pointer + column).store(value.resized(count) if self.exact else value)
+
+    def _rounded(self, value: Value) -> Value:
+        """A gate above a half is held as minus its distance from 1. Otherwise 0.999 would be 1, and have no slope."""
+        if self.pointer.element != "i16":
+            return value
+        return bfloat16_of(select(value > 0.5, -(1 - value), value) if self.is_gate else value)
+
+    def _restored(self, loaded: Value) -> Value:
+        if self.pointer.element != "i16":
+            return loaded
+        bits = loaded.to("i32") << 16
+        return (
+            select(bits < 0, bits.bits_as("float") + 1, bits.bits_as("float"))
+            if self.is_gate
+            else bits.bits_as("float")
+        )
 
 
 Writes = Sequence[tuple[Node, Place]]

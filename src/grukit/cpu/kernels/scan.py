@@ -39,7 +39,7 @@ class ScanInputs:
     started: Truth = True  # whether a state precedes the first step
     started_rows: Pointer | None = None  # or that for each row, as a number, with the row stride of `initial`
     mask: Pointer | None = None  # (rows, `Sizes.mask`)
-    saved: Pointer | None = None  # (frames, saved width)
+    saved: Pointer | None = None  # (frames, saved width); a pointer to i16 holds them as bfloat16
     saved_stride: Index = 0  # 0 sends all frames to one place, when no activations are to be saved
     batch: Index = 0
     band: Index = 1  # as in `RowBlock.frame_number`
@@ -129,7 +129,9 @@ class ScanKernel:
         if given.saved is None:
             return {}
         frame = given.saved + given.block.frame_number(slot, step, given.batch, given.band) * given.saved_stride
-        return {node: Place(frame + at, exact=True) for node, at in self.saved_offsets()[0].items()}
+        return {
+            node: Place(frame + at, True, is_gate=node.op == "sigmoid") for node, at in self.saved_offsets()[0].items()
+        }
 
     def available(self, given: ScanInputs, x: SequenceView, slot: Index, step: Index) -> dict[Node, Place | Value]:
         """Where to find the values of `plan.available` for one frame."""

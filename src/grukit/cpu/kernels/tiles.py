@@ -104,7 +104,9 @@ def tile(
         @cache
         def weights(step: int, column: int, part: int) -> Value:
             pointer, cut = at_columns[column] + step * column_step, final and column == len(columns) - 1
-            return pointer.load(final).resized(lanes) if cut else dot.weights(pointer, lanes, part)
+            return (
+                pointer.load(final * dot.group).resized(lanes * dot.group) if cut else dot.weights(pointer, lanes, part)
+            )
 
         @cache
         def operand(step: int, row: int, part: int) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from grukit.cpu.codegen.ir import (
     Index,
@@ -12,6 +13,7 @@ from grukit.cpu.codegen.ir import (
     ceiling,
     fused,
     loop,
+    module,
     smaller,
     subroutine,
     when,
@@ -19,7 +21,7 @@ from grukit.cpu.codegen.ir import (
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, lane_sums
 from grukit.cpu.kernels.dot_products import Dot
-from grukit.cpu.kernels.packed_products import Rows, Share, clipped_rows, prefetch_following
+from grukit.cpu.kernels.packed_products import Rows, Share, clipped_rows, prefetch_following, steps_of_columns
 from grukit.cpu.kernels.tiles import tile, tile_rows
 
 VECTORS = 3  # the width of a tile
@@ -28,12 +30,13 @@ BAND = 32  # rows of a matrix that are read side by side: few enough to stay cac
 
 @dataclass(frozen=True)
 class Unpacked:
-    """A forward product with the interface of `Panels`, computed as dot products along the matrices' rows."""
+    """A forward product with the interface of `Panels`, which reads the matrices where they lie."""
 
     dot: Dot
     depth: Width
     result: Width
     matrices: int
+    in_order: bool = False  # sum as `Panels` do, to the last bit, which takes longer
 
     size = 0
 
@@ -48,12 +51,13 @@ class Unpacked:
     def multiply(
         self, weights: Sequence[Pointer], operand: Rows, result: Rows, rows: Index, share: Share, flip: Truth
     ) -> None:
+        function = _multiply_in_order if self.in_order else _multiply_along_rows
         for index, matrix in enumerate(weights):
-            _multiply_unpacked(self, matrix, *operand, result[0] + index * self.result.padded, result[1], rows, *share)
+            function(self, matrix, *operand, result[0] + index * self.result.padded, result[1], rows, *share)
 
 
 @subroutine
-def _multiply_unpacked(
+def _multiply_along_rows(
     shape: Unpacked,
     matrix: Pointer,
     operand: Pointer,
@@ -64,20 +68,71 @@ def _multiply_unpacked(
     first: Index,
     last: Index,
 ) -> None:
-    width = shape.result
-    with loop(first, last) as block:
-        weights = clipped_rows(matrix, block * width.lanes, width, shape.depth.size)
+    """A tile has a sum for each pair of rows, of the matrix and the operand. Their lanes are added at its end."""
+    width, depth, lanes = shape.result, shape.result.sized(shape.depth.size), shape.result.lanes
+
+    def emit(output: Index, outputs: int, row: Index, height: int) -> None:
+        weights = clipped_rows(matrix, output, width, depth.size)[:outputs]
+        own_rows = [smaller(row + index, rows - 1) for index in range(height)]  # the last one may be repeated
+        operands = [operand + each * operand_stride for each in own_rows]
+        sums = [Variable(width.zero()) for _ in range(height * outputs)]
+
+        def add(column: Index, count: int) -> None:
+            prefetch_following(weights[0], outputs, depth, column, lanes)
+            factors = [[(each + column).load(count).resized(lanes) for each in side] for side in (operands, weights)]
+            for total, (values, own) in zip(sums, product(*factors), strict=True):
+                total.value = fused(values, own, total.value)
+
+        depth.cover(add)
+        for start in range(0, len(sums), lanes):
+            totals = lane_sums([total.value for total in sums[start : start + lanes]])
+            for lane in range(0, lanes, outputs):
+                place = result + (own_rows[(start + lane) // outputs] * result_stride + output)
+                place.store(totals.shuffled(range(lane, lane + outputs)))
+
+    height, outputs = module().target.registers // 8, min(lanes, 4)  # half of the registers hold sums
+    whole = (rows + height - 2) // height * height  # only a single row is left over
+    with loop(first * lanes, last * lanes, lanes) as block:
+        with loop(block, block + lanes, outputs) as output, loop(0, whole, height) as row:
+            emit(output, outputs, row, height)
+        with loop(whole, rows) as row:
+            emit(block, lanes, row, 1)
+
+
+@subroutine
+def _multiply_in_order(
+    shape: Unpacked,
+    matrix: Pointer,
+    operand: Pointer,
+    operand_stride: int,
+    result: Pointer,
+    result_stride: int,
+    rows: Index,
+    first: Index,
+    last: Index,
+) -> None:
+    """Each square of the matrix is packed into registers, and all rows of the operand pass by it."""
+    dot, width, depth, lanes = shape.dot, shape.result, shape.result.sized(shape.depth.size), shape.result.lanes
+
+    def add(column: Index, count: int) -> None:
+        steps = [each.bits_as(dot.stored) for each in steps_of_columns(dot, depth, weights, column, count)]
+
+        def emit(row: Index, height: int) -> None:
+            places = [result + ((row + each) * result_stride + block) for each in range(height)]
+            entries = [(operand + (row + each) * operand_stride).to(dot.prepared) + column for each in range(height)]
+            totals = [place.load(lanes) for place in places]
+            for (index, step), each in product(enumerate(steps), range(height)):
+                totals[each] = dot.added(totals[each], step, dot.operand(entries[each] + index * dot.group, lanes, 0))
+            for place, total in zip(places, totals, strict=True):
+                place.store(total)
+
+        in_tiles(rows, 8, emit)
+
+    with loop(first * lanes, last * lanes, lanes) as block:
+        weights = clipped_rows(matrix, block, width, depth.size)
         with loop(0, rows) as row:
-            sums = [Variable(width.zero()) for _ in weights]
-
-            def emit(column: Index, count: int) -> None:
-                values = (operand + (row * operand_stride + column)).load(count).resized(width.lanes)
-                prefetch_following(weights[0], width, shape.depth.size, column)
-                for total, each in zip(sums, weights, strict=True):
-                    total.value = fused((each + column).load(count).resized(width.lanes), values, total.value)
-
-            width.sized(shape.depth.size).cover(emit)
-            (result + (row * result_stride + block * width.lanes)).store(lane_sums([total.value for total in sums]))
+            (result + (row * result_stride + block)).store(width.zero())
+        depth.cover(add, dot.group)
 
 
 @dataclass(frozen=True)
@@ -107,11 +162,14 @@ class UnpackedTranspose:
             with loop(0, self.depth.size, BAND) as row:
                 depth, adds = smaller(BAND, self.depth.size - row), as_value(index > 0) | (row > 0)
                 factors = start + segment + row, stride, 1, matrix + row * size, size
-                _product(self.target, self.result, *factors, *result, rows, depth, adds, *share)
+                _product(
+                    self.target, Dot(self.result.element), self.result, *factors, *result, rows, depth, adds, *share
+                )
 
 
 def write_outer(
     target: Target,
+    dot: Dot,
     width: Width,
     matrix: Pointer,
     operand: Rows,
@@ -120,15 +178,17 @@ def write_outer(
     share: Share,
     adds: bool,
 ) -> None:
-    """Write the rows in `share` of a matrix's gradient. `width` is that of the operand."""
-    first, last = share
-    factors, result = (gradient[0] + first, 1, gradient[1], *operand), (matrix + first * width.size, width.size)
-    _product(target, width, *factors, *result, last - first, frames, as_value(adds), 0, ceiling(width.vectors, VECTORS))
+    """Write the rows in `share` of a matrix's gradient, as `GradientSum` would. `width` is that of the operand."""
+    (first, last), steps, pieces = share, ceiling(frames, dot.group), ceiling(width.vectors, VECTORS)
+    factors = gradient[0] + first, 1, gradient[1] * dot.group, operand[0], operand[1] * dot.group
+    result = matrix + first * width.size, width.size
+    _product(target, dot, width, *factors, *result, last - first, steps, as_value(adds), 0, pieces)
 
 
 @subroutine
 def _product(
     target: Target,
+    dot: Dot,
     width: Width,
     left: Pointer,
     left_stride: int,
@@ -144,13 +204,15 @@ def _product(
     last: Index,
 ) -> None:
     """(rows, depth) times (depth, width), for the tiles of columns from `first` to `last`. Nothing is padded."""
-    dot, lanes, step = Dot(width.element), width.lanes, VECTORS * width.lanes
+    lanes, step = width.lanes, VECTORS * width.lanes
 
     def emit(row: Index, height: int, column: Index, count: int) -> None:
         operands = [left + row * left_stride + index * left_stride for index in range(height)]
         offsets, final = range(0, count, lanes), (count - 1) % lanes + 1
-        columns = [right + column + offset for offset in offsets]
-        sums = tile(dot, lanes, operands, left_step, columns, right_stride, depth, reorder=True, final=final)
+        columns = [(right + column + offset).to(dot.stored) for offset in offsets]
+        sums = tile(
+            dot, lanes, operands, left_step, columns, right_stride * dot.group, depth, reorder=True, final=final
+        )
         corner = result + (row * result_stride + column)
         cells = [
             (corner + (index * result_stride + offset), Variable(total.resized(min(lanes, count - offset))))

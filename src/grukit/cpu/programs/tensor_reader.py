@@ -21,7 +21,7 @@ from grukit.cpu.codegen.jit import Library
 from grukit.cpu.programs.python_entry import INT, WORD, Argument, called
 
 # From dlpack.h, major version 1: each type's code and bits, the words of a DLTensor, and the function that fills one.
-_DTYPES = {"float32": (2, 32), "float64": (2, 64), "bool": (6, 8)}
+_DTYPES = {"float32": (2, 32), "float64": (2, 64), "bfloat16": (4, 16), "bool": (6, 8)}
 _DLTENSOR = _DATA, _DEVICE, _RANK_AND_DTYPE, _SIZES, _STRIDES, _BYTE_OFFSET = range(6)
 _CPU, _MAJOR_VERSION, _FILL_DLTENSOR = 1, 1, 5
 

@@ -28,7 +28,7 @@ from grukit.graph import Recurrence
 
 # Nanoseconds that threads must save: a parallel-for takes a third of this, but milliseconds if a core is busy.
 START_COST = 20_000
-UNPACKED_FRAMES = 64  # a call with no more frames than this does not repay packing the weights; backward, half as many
+UNPACKED_FRAMES = 64  # a call with no more frames than this does not repay packing the weights
 LEAST_BAND = 4  # rows; with fewer, a thread has too many runs of memory to follow
 _CORES = os.cpu_count() or 1
 
@@ -43,11 +43,15 @@ class LayerProgram(ABC):
     """What forward and backward share. The work area starts with each direction's constants and packed weights."""
 
     scan: ScanKernel
-    _variant: str
     _whole = False  # whether a call must be one block and one chunk
 
-    def __init__(self, recurrence: Recurrence, scan: ScanKernel, *own_fields: str) -> None:
-        self.recurrence, self.scan = recurrence, scan
+    def __init__(
+        self, recurrence: Recurrence, scan: ScanKernel, in_place: bool, bfloat16: bool, *own_fields: str
+    ) -> None:
+        """With `in_place`, the products read the weights unpacked. With `bfloat16`, the saved activations have that
+        type, and products round their factors to it, but for those of blocks and of unpacked transposes."""
+        self.recurrence, self.scan, self._variant = recurrence, scan, f"{in_place=} {bfloat16=}"
+        self._saved_element = "i16" if bfloat16 else scan.width.element
         self.element, self.target = scan.width.element, scan.target
         self.directions, self.states = len(recurrence.reverse), len(recurrence.equations.states)
         arrays = self.directions * len(recurrence.layout)
@@ -175,14 +179,14 @@ class LayerProgram(ABC):
         reverse = select(direction == 0, int(self.recurrence.reverse[0]), int(self.recurrence.reverse[-1])) != 0
         resets, starts = job.sequence("resets", element="i8"), job.address("starts", element="i64")
         saves = job.address("saved").is_given()
-        saved = select(saves, job.address("saved") + direction * job.frames * self.saved_width, spare)
+        saved = job.address("saved", element=self._saved_element) + direction * job.frames * self.saved_width
         return ScanInputs(
             replace(block, reverse=reverse, starts=starts, resets=resets),
             constants=self._packed_of(job, direction) + self.packed["constants"],
             initial=self._states(job, "initial", direction),
             started=job.address("initial").is_given(),
             mask=job.address("mask") + direction * job.batch * self.scan.sizes.mask,
-            saved=Pointer(self.element, saved.name),
+            saved=saved.like(select(saves, saved, spare).name),
             saved_stride=select(saves, self.saved_width, 0),
             batch=job.batch,
             band=job.band,
@@ -195,20 +199,20 @@ class ForwardProgram(LayerProgram):
     def __init__(
         self, recurrence: Recurrence, element: str, target: Target, in_place: bool, bfloat16: bool = False
     ) -> None:
-        """With `bfloat16`, the products round their factors to that and use the processor's instructions for it."""
-        self._variant = f"{in_place=} {bfloat16=}"
         plan, sizes = recurrence.plan, (recurrence.input_size, recurrence.hidden_size)
         scan = ForwardScan(
             plan, *sizes, (NativeBfloat16 if bfloat16 else Dot)(element), target, save=True, in_place=in_place
         )
-        super().__init__(recurrence, scan, *sequence_fields("output"), *["final"] * len(plan.states))
+        super().__init__(
+            recurrence, scan, in_place, bfloat16, *sequence_fields("output"), *["final"] * len(plan.states)
+        )
         for key, fused in scan.products.items():
             self.packed.add(key, fused.matrices.size)
 
     @staticmethod
-    def suits_unpacked(frames: int) -> bool:
+    def suits_unpacked(steps: int, batch: int) -> bool:
         """Whether a call of this size should run `in_place`."""
-        return frames <= UNPACKED_FRAMES
+        return steps * batch <= UNPACKED_FRAMES
 
     def _group_size(self, chosen: Split, steps: int) -> int:
         return whole_lines(self.saved_width, self.element) + self.scan.work_size(chosen.rows, chosen.chunks)
@@ -236,21 +240,22 @@ class ForwardProgram(LayerProgram):
 class BackwardProgram(LayerProgram):
     scan: BackwardScan
 
-    def __init__(self, recurrence: Recurrence, element: str, target: Target, in_place: bool) -> None:
-        self._whole, self._variant = in_place, f"{in_place=}"
-        plan = recurrence.plan
-        scan = BackwardScan(plan, recurrence.input_size, recurrence.hidden_size, element, target, in_place)
+    def __init__(
+        self, recurrence: Recurrence, element: str, target: Target, in_place: bool, bfloat16: bool = False
+    ) -> None:
+        self._whole, plan, dot = in_place, recurrence.plan, (NativeBfloat16 if bfloat16 else Dot)(element)
+        scan = BackwardScan(plan, recurrence.input_size, recurrence.hidden_size, dot, target, in_place)
         states, arrays = len(plan.states), len(recurrence.reverse) * len(recurrence.layout)
         incoming = (*sequence_fields("output_gradient"), *["final_gradient"] * states)
         outgoing = (*sequence_fields("x_gradient"), *["initial_gradient"] * states, *["weight_gradients"] * arrays)
-        super().__init__(recurrence, scan, *incoming, *outgoing)
+        super().__init__(recurrence, scan, in_place, bfloat16, *incoming, *outgoing)
         for node, panels in scan.transposes.items():
             self.packed.add(node, panels.size)
 
     @staticmethod
-    def suits_unpacked(frames: int) -> bool:
+    def suits_unpacked(steps: int, batch: int) -> bool:
         """Whether a call of this size should run `in_place`, for which it must also be a single block of rows."""
-        return 0 < frames <= UNPACKED_FRAMES // 2
+        return 0 < steps * batch <= (UNPACKED_FRAMES if steps == 1 else UNPACKED_FRAMES // 2)
 
     def _group_size(self, chosen: Split, steps: int) -> int:
         return self.scan.work_size(chosen.rows, chosen.chunks, steps)

@@ -67,6 +67,11 @@ def is_long(work: Workload, steps: int, batch: int, threads: int, lanes: int) ->
     return steps * max(batch * frame, work.recurrent_weights * DISTANT_WEIGHT) / threads > LONG_CALL
 
 
+def product_time(rows: int, weights: float) -> float:
+    reading = weights * (CACHED_WEIGHT if weights <= CACHED_WEIGHTS else DISTANT_WEIGHT)
+    return max(rows * weights * MULTIPLY_ADD, reading) + 0.1 * reading
+
+
 def split(
     load: Workload, steps: int, batch: int, directions: int, threads: int, start_cost: float, whole: bool = False
 ) -> Split:
@@ -86,15 +91,13 @@ def split(
 
     def time(choice: _Choice) -> float:
         rows, sharing = ceiling(batch, choice.groups), 1 if choice.lag else choice.members
-        weights = load.recurrent_weights / sharing
-        reading = weights * (CACHED_WEIGHT if weights <= CACHED_WEIGHTS else DISTANT_WEIGHT)
-        step = max(rows * weights * MULTIPLY_ADD, reading) + 0.1 * reading
+        step = product_time(rows, load.recurrent_weights / sharing)
         step += ceiling(rows, sharing) * (load.units * UNIT + 10)
         step += (sharing > 1) * max(load.phases, 1) * BARRIER * (1 + sharing / 8 + rows * load.units / 2000)
-        in_chunks = rows * load.other_weights * MULTIPLY_ADD / sharing
+        chunk = planned(choice).chunk
+        in_chunks = product_time(rows * chunk, load.other_weights / sharing) / chunk
         total = steps * (step + in_chunks)
         if choice.lag:
-            chunk = planned(choice).chunk
             total += steps * (rows * load.frame_bytes * HANDED_BYTE + BARRIER / chunk) - (steps - chunk) * min(
                 step, in_chunks
             )

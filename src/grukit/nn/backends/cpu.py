@@ -71,8 +71,8 @@ class CpuKernels(Kernels):
         self._no_states = (None,) * len(recurrence.equations.states)
         # Each program comes in two forms, by whether it reads the weights unpacked. They compile at their first use.
         specialised = recurrence, _ELEMENTS[dtype], target
-        self._forward = [ForwardProgram(*specialised, each, self._bfloat16 and not each) for each in (False, True)]
-        self._backward = [BackwardProgram(*specialised, each) for each in (False, True)]
+        self._forward = [ForwardProgram(*specialised, each, self._bfloat16) for each in (False, True)]
+        self._backward = [BackwardProgram(*specialised, each, self._bfloat16) for each in (False, True)]
         self.saved_width = len(recurrence.reverse) * self._forward[False].saved_width
         self._native = lru_cache(maxsize=512)(self._bind)
 
@@ -91,7 +91,7 @@ class CpuKernels(Kernels):
             raise ArgumentError(f"the call has {results} results, but {len(seeds)} gradients came")
         if seeds[0] is None:
             width = self.recurrence.output_size
-            seeds = saved.new_zeros(width).expand(*call.x.shape[:-1], width), *seeds[1:]
+            seeds = call.x.new_zeros(width).expand(*call.x.shape[:-1], width), *seeds[1:]
         needs = needs_x, *[needs_weights] * weights, *[len(call.states) > 0] * len(self._no_states)
         found: list[Any] = [new() if needed else None for new, needed in zip(native.new_results, needs, strict=True)]
         self._run(native, call, (*seeds, *found), saved)
@@ -120,7 +120,7 @@ class CpuKernels(Kernels):
         sizes, recurrence, dtype = CallSizes(*fields), self.recurrence, self._dtype
         leading, directions, features = tuple(sizes.x[:-1]), len(recurrence.reverse), recurrence.frame_size
         frames, states = math.prod(leading), state_shapes(recurrence, sizes.batch, sizes.is_cell)
-        output = (*leading, recurrence.output_size)
+        output, saved_dtype = (*leading, recurrence.output_size), torch.bfloat16 if self._bfloat16 else dtype
         known = {"parallel_for": _parallel_for(threads), "frames": frames}
 
         def tensors(field: str, shapes: Sequence[tuple[int, ...]], optional: bool = True) -> list[Argument]:
@@ -128,32 +128,30 @@ class CpuKernels(Kernels):
 
         program: LayerProgram
         if backward:
-            program = self._backward[BackwardProgram.suits_unpacked(sizes.steps * sizes.batch)]
+            program = self._backward[BackwardProgram.suits_unpacked(sizes.steps, sizes.batch)]
             x_gradient = *[2] * (directions - 1), *leading, features
             results = [x_gradient, *self._weight_shapes, *states]
             known |= {"x_gradient_time_stride": sizes.batch * features, "x_gradient_row_stride": features}
             arguments = [_tensor("output_gradient", dtype, output, strided=True), *tensors("final_gradient", states)]
             arguments += tensors("x_gradient", [x_gradient]) + tensors("weight_gradients", self._weight_shapes)
             arguments += tensors("initial_gradient", states)
-        else:  # only packed products round to bfloat16, and a row's result must not depend on the size of its call
-            program, results = (
-                self._forward[ForwardProgram.suits_unpacked(frames) and not self._bfloat16],
-                states if sizes.is_cell else [output, *states],
-            )
+        else:
+            program = self._forward[ForwardProgram.suits_unpacked(sizes.steps, sizes.batch)]
+            results = states if sizes.is_cell else [output, *states]
             arguments = [_tensor("output", dtype, output, strided=True), *tensors("final", states)]
         counts = {"order": sizes.batch, "lengths": sizes.batch, "starts": sizes.steps}
         arguments += [
             _tensor("x", dtype, (*leading, features), strided=True),
             *tensors("weights", self._weight_shapes, optional=False),
             *tensors("initial", states),
-            *tensors("saved", [(frames, self.saved_width)], optional=not backward),
+            _tensor("saved", saved_dtype, (frames, self.saved_width), optional=not backward),
             _tensor("resets", torch.bool, (*leading, 1), optional=True, strided=True),
             *tensors("mask", [mask_shape(recurrence, sizes.batch)], not recurrence.equations.uses("mask")),
             *[buffer(name, 8 * count, optional=True) for name, count in counts.items()],
         ]
         run = program.bind(sizes.steps, sizes.batch, threads, known, arguments) if sizes.batch else lambda *_: None
         allocators = [memory.allocator(dtype, *shape) for shape in results]
-        return NativeCall(run, allocators, memory.recycler(dtype, frames, self.saved_width))
+        return NativeCall(run, allocators, memory.recycler(saved_dtype, frames, self.saved_width))
 
 
 def obstacle() -> str | None:
@@ -175,10 +173,7 @@ def _tensor(
 ) -> Argument:
     reader, convert = _reader(), partial(_readable_copy, shape, dtype, strided)
     assert reader is not None
-    return reader.argument(field, _DTYPE_NAMES[dtype], shape, convert, optional, strided)
-
-
-_DTYPE_NAMES = {torch.float32: "float32", torch.float64: "float64", torch.bool: "bool"}
+    return reader.argument(field, str(dtype).removeprefix("torch."), shape, convert, optional, strided)
 
 
 def _readable_copy(shape: tuple[int, ...], dtype: torch.dtype, strided: bool, tensor: Tensor | None) -> Tensor:

@@ -105,8 +105,8 @@ def _checked(*arguments: Any) -> Call:
     return call._replace(timeline=timeline.checked(len(call.x)))
 
 
-def _kernels(key: str, x: Tensor) -> Kernels:
-    backend = choice.for_tensors(key, x.device, x.dtype)
+def _kernels(key: str, x: Tensor, bfloat16: bool = False) -> Kernels:
+    backend = choice.for_tensors(key, x.device, x.dtype, bfloat16)
     if not isinstance(backend, Kernels):
         raise ArgumentError(f"this graph was made for generated kernels, but none serve {x.device} now: trace it again")
     return backend
@@ -144,7 +144,7 @@ def _forward_shapes(key: str, *arguments: Any) -> list[Tensor]:
 
 def _backward(saved: Tensor, seeds: Any, needs_x: bool, needs_weights: bool, key: str, *arguments: Any) -> list[Tensor]:
     call = _checked(*arguments)
-    found = _kernels(key, call.x).backward(call, saved, seeds, needs_x, needs_weights)
+    found = _kernels(key, call.x, saved.dtype == torch.bfloat16).backward(call, saved, seeds, needs_x, needs_weights)
     return [each for each in found if each is not None]
 
 

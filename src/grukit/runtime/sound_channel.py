@@ -63,7 +63,7 @@ class _HopRunner:
         graph, stft = model.graph, model.graph.metadata.stft
         self._model, self._settings, self._held = model, settings, list[np.ndarray]()
         self._input, self._output = graph.free_inputs[0], graph.free_outputs[0]
-        self._streams = not timing.obstacle(graph) and not model.delay
+        self._streams = not timing.obstacle(graph)
         self._stream = model.stream() if graph.timed and self._streams else None
         self._early = model.delay * model.output_size if self._stream else 0  # what a stream gives before its results
         # Of a model that is one step: its state, and how many samples it must have seen before its first window ends.
@@ -81,7 +81,9 @@ class _HopRunner:
             missing = max(0, -(self._model.graph.types[self._output.value].clock or Clock()).extra)
             samples = np.pad(samples, (0, missing * self._model.output_size))
         parts = [self._results(samples) if len(samples) else NOTHING]
-        if last and self._model.graph.metadata.stft and OVERLAP in self._state:
+        if last and self._stream:
+            parts.append(self._samples_of(self._stream.finish()))
+        elif last and self._model.graph.metadata.stft and OVERLAP in self._state:
             parts.append(self._state[OVERLAP].reshape(-1))
         result = np.concatenate(parts)
         result, self._early = result[self._early :], max(self._early - len(result), 0)

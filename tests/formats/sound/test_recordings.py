@@ -1,5 +1,6 @@
 """`grukit predict` on a model file and the audio files that people have."""
 
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,18 @@ def test_nothing_is_clipped():
     assert "quieter" in command("predict", "m.safetensors", "a.wav", "--out", "b.flac")[1]
     np.testing.assert_allclose(soundfile.read("b.wav")[0], 2 * x, atol=1e-5)
     np.testing.assert_allclose(soundfile.read("b.flac")[0], x / np.abs(x).max(), atol=1e-4)
+
+
+def test_memory_does_not_grow_with_the_length():
+    peaks = []
+    for count in (3, 600_000, 3_000_000):  # The first run compiles.
+        soundfile.write("a.wav", np.zeros(count, np.int16), 16000)
+        tracemalloc.start()
+        assert command("predict", "m.safetensors", "a.wav", "--out", "b.wav", "--overwrite")[0] == 0
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert soundfile.info("b.wav").frames == count
+    assert peaks[2] < 1.2 * peaks[1]
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_every_number_of_rows(bits):
 
 @pytest.mark.parametrize(
     ("name", "inputs", "hidden", "bits", "options"),
-    [("lstm", 21, 67, "", {}), ("mgu", 1, 5, "256", {"layer_norm": True})],
+    [("lstm", 21, 67, "", {}), ("gru", 3, 37, "256", {"layer_norm": True})],
 )
 def test_bfloat16_products_and_saved_activations(name, inputs, hidden, bits, options):
     kernel = Kernel(name, inputs, hidden, (False, True), bits=bits, options=options, bfloat16=True)

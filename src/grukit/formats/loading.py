@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grukit.errors import ArgumentError, ModelError
+from grukit.formats import import_cache
 from grukit.formats.common.carrying import with_carries
 from grukit.formats.common.file_errors import NoChainError, errors_in
 from grukit.formats.common.free_sizes import FreeSizeError, SizedOnCall
@@ -67,6 +68,10 @@ def load(
         frame = model.stream().step(x[0, 0])
     """
     settings = UnrecordedSettings(unrecorded, defaults)
+    key = import_cache.key(Path(path), layer, carry, shapes, defaults, unrecorded)
+    if key and (graph := import_cache.read(key)):
+        precision = "float32" if precision is None else precision
+        return Model(with_layout(with_sound(graph, stft, sample_rate), batch_first), precision, threads)
     with open_reader(Path(path)) as reader:
         precision = reader.precision if precision is None else precision
         try:
@@ -77,6 +82,9 @@ def load(
             settings.refuse_unused()
             return SizedOnCall(error, precision, threads)
         settings.refuse_unused()
+    unchanged = key == import_cache.key(Path(path), layer, carry, shapes, defaults, unrecorded)  # while it was read
+    if key and unchanged and reader.precision == "float32" and not reader.external_files:
+        import_cache.write(key, graph)
     return Model(with_layout(with_sound(graph, stft, sample_rate), batch_first), precision, threads)
 
 

@@ -50,12 +50,11 @@ def test_a_cache_that_cannot_be_written_costs_only_time(folder):
     assert [compilations(), compilations()] == [1, 1]
 
 
-def test_the_cache_is_bounded_and_leaves_other_files_alone(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_FILES", 8)
+def test_the_cache_is_bounded_and_leaves_other_files_alone(folder):
     folder.mkdir()
     (folder / "notes.txt").write_text("mine")
     for index in range(30):
-        cache.write(cache.key(str(index)), b"code")
+        cache.write(cache.key(str(index)), b"code", cache.KERNELS._replace(most_files=8))
     assert len(list(folder.glob("*.kernel"))) <= 8 and (folder / "notes.txt").exists()
 
 

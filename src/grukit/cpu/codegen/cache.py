@@ -1,14 +1,24 @@
-"""The kernel cache on disk. Whatever goes wrong with it costs only the time to compile again."""
+"""The cache on disk. Whatever goes wrong with it costs only the time to do the work again."""
 
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-MOST_FILES = 2000  # about 60 MB; beyond that, the quarter that was written longest ago goes
 PACKAGES_ABOVE = ("cli", "tasks", "bench", "formats", "keras", "nn", "jax", "arrays", "runtime")
+
+
+class Kind(NamedTuple):
+    suffix: str
+    most_files: int  # beyond that, the quarter that was written longest ago goes
+    mode: int
+
+
+KERNELS = Kind("kernel", most_files=2000, mode=0o644)  # about 60 MB
 
 
 def folder() -> Path:
@@ -24,8 +34,11 @@ def _generator_digest() -> bytes:
     has moved is therefore hashed unless somebody says otherwise.
     """
     root = Path(__file__).parents[2]
-    files = sorted(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in PACKAGES_ABOVE)
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
+    return source_digest(path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in PACKAGES_ABOVE)
+
+
+def source_digest(files: Iterable[Path]) -> bytes:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).digest()
 
 
 def key(description: str) -> str:
@@ -36,9 +49,9 @@ def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()  # with the key, so that a renamed file is refused too
 
 
-def read(key: str) -> bytes | None:
-    with suppress(OSError), open(folder() / f"{key}.kernel", "rb") as file:
-        # This is code that will run: a file that somebody else could have written is not to be trusted.
+def read(key: str, kind: Kind = KERNELS) -> bytes | None:
+    with suppress(OSError), open(folder() / f"{key}.{kind.suffix}", "rb") as file:
+        # A kernel is code that will run: a file that somebody else could have written is not to be trusted.
         # Windows reports neither owners nor modes here. There the folder's access list keeps it private.
         status = os.fstat(file.fileno())
         if os.name == "nt" or (status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o002):
@@ -47,16 +60,16 @@ def read(key: str) -> bytes | None:
     return None
 
 
-def write(key: str, code: bytes) -> None:
+def write(key: str, code: bytes, kind: Kind = KERNELS) -> None:
     place = folder()
     with suppress(OSError):
         place.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=place) as private:
             partial = Path(private, "partial")
             partial.write_bytes(_checksum(key, code) + code)
-            partial.chmod(0o644)
-            partial.replace(place / f"{key}.kernel")
-        files = list(place.glob("*.kernel"))
-        if len(files) > MOST_FILES:
-            for old in sorted(files, key=os.path.getmtime)[: MOST_FILES // 4]:
+            partial.chmod(kind.mode)
+            partial.replace(place / f"{key}.{kind.suffix}")
+        files = list(place.glob(f"*.{kind.suffix}"))
+        if len(files) > kind.most_files:
+            for old in sorted(files, key=os.path.getmtime)[: kind.most_files // 4]:
                 old.unlink()

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import soundfile
 
 from grukit.cli import main
 
@@ -65,3 +66,16 @@ def prose(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "prose.txt"
     path.write_text(" ".join(words), encoding="utf-8")
     return path
+
+
+@pytest.fixture(scope="session")
+def tones(tmp_path_factory):
+    """A folder with a subfolder of recordings for each of three words, which are rising, falling and steady tones."""
+    root, rng = tmp_path_factory.mktemp("tones"), np.random.default_rng(0)
+    for number in range(90):
+        word, (start, end) = [("up", (500, 1500)), ("down", (1500, 500)), ("high", (2500, 2500))][number % 3]
+        hertz = np.linspace(start, end, rng.integers(1200, 2000)) * rng.uniform(0.9, 1.1)
+        (root / word).mkdir(exist_ok=True)
+        samples = rng.uniform(0.05, 0.5) * np.sin(2 * np.pi * hertz.cumsum() / 8000)
+        soundfile.write(root / word / f"{number}.wav", samples, 8000)
+    return root

@@ -1,6 +1,7 @@
 """Choosing a file's reader from the file's content. Each reader is imported only when it is needed."""
 
 import codecs
+import json
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,15 +24,25 @@ def model_path(path: Path) -> Path:
     """The file itself, or the model file in the folder of a run."""
     if path.is_dir():
         if not (path / RUN_MODEL).is_file():
-            raise FileNotFoundError(
-                f"{path} is a folder with no {RUN_MODEL} in it: give a model file, or a finished run of music or text"
-            )
+            raise FileNotFoundError(f"{path} is a folder with no {RUN_MODEL} in it: {_without_model(path)}")
         return path / RUN_MODEL
     if not path.exists():
         raise FileNotFoundError(f"there is no file {path}")
     if not path.is_file():
         raise ArgumentError(f"{path} is a pipe or a device: save the model as a file first")
     return path
+
+
+def _without_model(folder: Path) -> str:
+    try:
+        task = json.loads((folder / "settings.json").read_bytes())["settings"]["task"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return "give a model file, or the folder of a run"
+    if task == "translate":
+        return "a run of translate has none, because its beam search is no graph. Use it with `grukit predict`"
+    if not (folder / "metrics.json").exists():
+        return "the run has not finished. Repeat its `grukit train` with --resume"
+    return "write it with grukit.save(tasks.Run(RUN).to_model(), FILE), or repeat its `grukit train` with --resume"
 
 
 @contextmanager

@@ -44,6 +44,32 @@ class Stft(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_default
         return f"{self.size},{self.hop},{self.window}{length}" + ",normalized" * self.normalized
 
 
+class TableLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How the rows of a table become steps: its `numbers`, then a 0 or 1 for each value of each of its `categories`."""
+
+    numbers: tuple[str, ...] = ()
+    categories: tuple[tuple[str, tuple[str, ...]], ...] = ()  # each a column and its values
+    ids: tuple[str, ...] = ()  # the columns that tell sequences apart
+    times: tuple[str, ...] = ()  # the columns that give a row's time
+    wait: float | None = None  # The usual time from one row to the next, if that time is a last feature.
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        flags = (f"{name}={value}" for name, values in self.categories for value in values)
+        return (*self.numbers, *flags, *["wait"] * bool(self.wait))
+
+
+class ForecastLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Of the columns of a `TableLayout`, the first `targets` are forecast, and the last `known` have a future."""
+
+    horizon: int
+    targets: int
+    known: int = 0
+    ids: tuple[str, ...] = ()  # those that have effects of their own, if any may
+    longest_wait: float | None = None  # between two rows, in seconds if they have dates
+    weekdays: str | None = None  # With a yearly cycle, the day is a last feature. These have rows, from Monday on.
+
+
 class Metadata(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """Every field has a default, which a file leaves out, so that older files open when one is added."""
 
@@ -53,6 +79,10 @@ class Metadata(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     task: str | None = None  # the one that trained it
     labels: tuple[str, ...] = ()  # of the output's classes
     vocabulary: tuple[str, ...] = ()  # the text of each token
+    token_unit: Literal["word", "character"] | None = None  # None: the vocabulary is characters, given as one-hot rows
+    ngram_buckets: tuple[int, ...] = ()  # rising: the hashes of the n-grams that are numbered from 1 on
+    table: TableLayout | None = None
+    forecast: ForecastLayout | None = None
     input_columns: tuple[str, ...] = ()
     output_columns: tuple[str, ...] = ()
 

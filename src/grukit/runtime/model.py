@@ -13,6 +13,7 @@ from grukit.graph import Graph, layers_of, timing
 from grukit.graph.quantization import PRECISIONS
 from grukit.runtime.arrays import FLOAT
 from grukit.runtime.engine import Engine
+from grukit.runtime.raw_data import coding
 from grukit.runtime.sound import SoundStream
 from grukit.runtime.stream import Stream
 
@@ -133,6 +134,25 @@ class Model:
             self._engine.states(len(rows), batched=batch is not None).write(state, rows)
         # A single stream may be a real-time one, which must not wait for another thread.
         return Stream(self._engine, rows if batch else rows[0], self._threads if len(rows) > 1 else 1)
+
+    def encode(self, data: Any, times: Any = None) -> Any:
+        """Turn one raw example into the input of a model that `grukit train` wrote.
+
+        Args:
+            data: a text, mono samples at the model's rate, or one sequence as a DataFrame, a dict of columns or an
+                array, oldest row first.
+            times: of the rows, as numbers or datetimes, where no one column holds them.
+
+        Example:
+            model = grukit.load("reviews")
+            probabilities, _ = model(model.encode("a witty film"))
+            print(model.decode(probabilities))
+        """
+        return coding.encode(self._graph, data, times)
+
+    def decode(self, output: Any) -> Any:
+        """Turn the output for one example into its label, a label for each step, its transcript or named columns."""
+        return coding.decode(self._graph, output)
 
     def to_torch(self) -> Any:
         """Return a trainable torch module with copies of the weights, on the CPU and in eval mode."""

@@ -78,8 +78,10 @@ def check_cell(given: Any) -> str | OwnCell:
 
 
 def map_state(change: Callable[[torch.Tensor], torch.Tensor], state: Any) -> Any:
-    """Apply a function to a layer's state, or to each of an LSTM's."""
-    return tuple(map(change, state)) if isinstance(state, tuple) else change(state)
+    """Apply a function to a layer's state, or to each in a tuple such as an LSTM's. None stays None."""
+    if isinstance(state, tuple):
+        return tuple(map_state(change, each) for each in state)
+    return None if state is None else change(state)
 
 
 def count_parameters(model: torch.nn.Module) -> int:

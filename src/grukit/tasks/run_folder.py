@@ -22,7 +22,7 @@ from grukit.tasks.settings import InMemory, OwnCell, Settings, given_options
 SETTINGS = "settings.json"
 CHECKPOINT = "checkpoint.pt"
 WEIGHTS = "weights.safetensors"  # the task's whole model, as a state dict
-MODEL = "model.safetensors"  # for grukit.load, where the task has such a form
+MODEL = "model.safetensors"  # for grukit.load, with the features and the labels
 CURVES, CURVES_PLOT = "curves.csv", "curves.png"
 METRICS = "metrics.json"  # it is written last, and marks the run as finished
 CONFUSION_PLOT = "confusion.png"  # only some runs have it, so a file of this name may be the user's
@@ -44,6 +44,7 @@ class RunRecord(NamedTuple):
     sources: dict[str, str]  # hashes of the data
     fitted: dict[str, Any]  # what the task learnt from the training part before training
     format: int
+    model_file: bool  # whether the run writes one. If not, a file of that name is the user's
 
 
 class _StoredEntries(dict[str, Any]):
@@ -121,7 +122,8 @@ def read_record(folder: Path, remedy: str = START_AGAIN) -> RunRecord:
         checked = Settings(settings.pop("task", None), settings.pop("data", None), **given_options(Settings, settings))
     except (ArgumentError, ArgumentTypeError) as error:
         raise _damaged(path, error, remedy) from error
-    return RunRecord(checked, sources, _StoredEntries(fitted, path, remedy), run_format)
+    model_file = content.get("model_file", checked.task in ("music", "text") and checked.cell != "torch-gru")
+    return RunRecord(checked, sources, _StoredEntries(fitted, path, remedy), run_format, model_file is True)
 
 
 def read_checkpoint(folder: Path) -> dict[str, Any] | None:

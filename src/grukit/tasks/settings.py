@@ -150,7 +150,7 @@ class Settings:
         encoding, sheet, header, decimal, missing, date_format: How files are written, where they do not show it.
         every, horizon, season, context, quantiles, attention: Options of single tasks.
         cell: A cell's name, or a function with `@cell`.
-        hidden, layers, dropout, bidirectional, blend: The rest of the model.
+        hidden, layers, dropout, bidirectional, blend, streaming: The rest of the model.
         batch, learning_rate, weight_decay, patience, epochs, minutes, seed: How it is trained, and for how long.
 
     Raises:
@@ -217,6 +217,9 @@ class Settings:
     )
     blend: bool | None = _option(
         "classify, tag, regress: whether the model is blended with a linear one.", "Model", task_specific=True
+    )
+    streaming: bool | None = _option(
+        "Train a causal model, which can run on a stream without end. Not for translate.", "Model", task_specific=True
     )
     cell: str | OwnCell = _option("A name from `grukit info`.", "Model", typed_as=str)  # noqa: RUF009
     hidden: int = _option("Hidden units in each layer.", "Model", ge=1, le=MAX_HIDDEN)

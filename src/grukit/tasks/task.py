@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+from grukit.errors import ModelError
+from grukit.graph import Graph
 from grukit.tasks.data.splits import Splits
 from grukit.tasks.data.tables.table import TableOptions
 from grukit.tasks.run_folder import RUN_FORMAT
@@ -138,9 +140,9 @@ class Task(ABC, Generic[Data]):
         """
         return {}
 
-    def streamable(self, model: Any) -> torch.nn.Module | None:
-        """The model in a form that `grukit.save` takes, or None if it has no such form."""
-        return None
+    def graph(self, model: Any) -> Graph:
+        """What the run's model file holds: the way from raw inputs to what `predict` gives, with its metadata."""
+        raise ModelError(f"a run of {self.settings.task} has no model file: use it through `predict`")
 
 
 def sampling(options: PredictOptions, temperature: float = 1.0) -> tuple[torch.Generator, float]:

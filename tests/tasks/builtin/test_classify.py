@@ -7,7 +7,7 @@ import pytest
 
 from grukit.errors import DataError
 from grukit.tasks import train
-from grukit.tasks.builtin.encoders import BATCH_STEPS
+from grukit.tasks.builtin.inputs.encoded import BATCH_STEPS
 from grukit.tasks.builtin.labelling.classes import Classify
 from grukit.tasks.data.tables import reading as tables
 from grukit.tasks.settings import Settings

@@ -7,7 +7,7 @@ from sklearn import metrics
 
 from grukit import tasks
 from grukit.errors import ArgumentError, DataError
-from grukit.tasks.builtin.encoders import EncodedInputs
+from grukit.tasks.builtin.inputs.encoded import EncodedInputs
 from grukit.tasks.builtin.labelling.numbers import Regress
 from grukit.tasks.data.examples.examples import Examples
 

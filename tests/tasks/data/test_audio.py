@@ -82,7 +82,7 @@ def test_memory_does_not_grow_with_the_recordings(tmp_path):
         (None, "does not exist"),
         (b"not audio", "cannot be read as audio"),
         ([], "holds no samples"),
-        ([np.nan], "holds no samples, or some that are not finite"),
+        ([np.nan], "holds samples that are not finite"),
         ([0.0] * 601_000, "is longer than the limit of 600"),
     ],
 )

@@ -119,7 +119,10 @@ def test_train_never_replaces_its_data(data, refused):
 
 def test_train_keeps_a_model_file_that_the_run_did_not_write(refused):
     Path("run/model.safetensors").write_text("mine")
-    refused("did not write", "train", "forecast", "sales.csv", "--out=run", "--overwrite", *QUICK)
+    record = Path("run/settings.json")  # as a release left it in which forecast had no model file
+    record.write_text(record.read_text("utf-8").replace('"model_file"', '"unknown"'), "utf-8")
+    for option in ("--overwrite", "--resume"):
+        refused("did not write", "train", "forecast", "sales.csv", "--out=run", option, *QUICK)
 
 
 def test_train_keeps_a_file_that_has_the_name_of_its_lock(refused):

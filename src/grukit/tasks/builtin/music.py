@@ -13,8 +13,10 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils.rnn import pad_sequence
 
-from grukit import nn
 from grukit.errors import ArgumentError, DataError
+from grukit.graph import Activation, Graph, chain
+from grukit.graph.metadata import Metadata
+from grukit.nn.conversion.layers import layer_of
 from grukit.tasks import batching, run_folder
 from grukit.tasks.data import piano_rolls
 from grukit.tasks.data.messages import tell_user
@@ -58,6 +60,7 @@ class Music(Task[Rolls]):
         "learning_rate": 1e-2,
         "weight_decay": 0.1,
     }
+    options = ("streaming",)
     predict_options = ("length", "temperature", "seed")
     metric = chosen_by = "nll"
     baseline_name = "key frequencies"
@@ -141,8 +144,10 @@ class Music(Task[Rolls]):
         run_folder.write(out, piano_rolls.midi_bytes(roll, self.fitted["steps_per_beat"]))
         yield f"Wrote {out}, with {length:,} new steps.\n"
 
-    def streamable(self, model: NextChord) -> torch.nn.Module:
-        return nn.Sequential(model.recurrent, model.keys, torch.nn.Sigmoid())
+    def graph(self, model: NextChord) -> Graph:
+        notes = tuple(str(piano_rolls.LOWEST_NOTE + key) for key in range(KEYS))
+        graph = chain([layer_of(model.recurrent), layer_of(model.keys), Activation("sigmoid")])
+        return replace(graph, metadata=Metadata(task="music", input_columns=notes, output_columns=notes))
 
     def uses_muon(self) -> bool:
         return self.fitted["steps"] >= MANY_STEPS

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,8 +11,10 @@ import pandas as pd
 import torch
 from torch.nn.functional import cross_entropy
 
-from grukit import nn
 from grukit.errors import ArgumentError, DataError
+from grukit.graph import Graph, Linear, chain
+from grukit.graph.metadata import Metadata
+from grukit.nn.conversion.layers import array_of, layer_of
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import find_files, is_path, read_text, unpack
 from grukit.tasks.data.splits import (
@@ -63,7 +66,7 @@ class Text(Task[torch.Tensor]):
         "learning_rate": 8e-3,
         "weight_decay": 0.1,
     }
-    options = ("input", "id")
+    options = ("input", "id", "streaming")
     predict_options = ("length", "temperature", "seed")
     metric = chosen_by = "nll"
     baseline_name = "character frequencies"
@@ -180,11 +183,11 @@ class Text(Task[torch.Tensor]):
             yield alphabet[int(unread)]
         yield "\n"
 
-    def streamable(self, model: NextCharacter) -> torch.nn.Module:
-        """A model that maps a one-hot character to the logits of the next."""
-        one_hot = torch.nn.Linear(model.embedding.num_embeddings, model.embedding.embedding_dim, bias=False)
-        one_hot.weight.data = model.embedding.weight.T.contiguous()
-        return nn.Sequential(one_hot, model.recurrent, model.characters)
+    def graph(self, model: NextCharacter) -> Graph:
+        """It maps a one-hot character to the logits of the next."""
+        one_hot, alphabet = Linear(array_of(model.embedding.weight.T)), tuple(self.fitted["alphabet"])
+        graph = chain([one_hot, layer_of(model.recurrent), layer_of(model.characters)])
+        return replace(graph, metadata=Metadata(task="text", labels=alphabet, vocabulary=alphabet))
 
     def _is_table(self, source: Source) -> bool:
         """A table that is itself text, such as CSV, is learnt as it stands unless one of its columns is named."""

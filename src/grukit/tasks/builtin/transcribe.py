@@ -4,17 +4,24 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby, pairwise
-from typing import ClassVar, NamedTuple
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, ClassVar, NamedTuple
 
 import jiwer
 import numpy as np
 import pandas as pd
 import torch
+from msgspec import structs
 from torch.nn import functional
 
 from grukit.errors import DataError
-from grukit.tasks.builtin.encoders import AudioEncoder, EncodedInputs, fit_inputs
+from grukit.graph import Activation, Graph, GraphBuilder
+from grukit.runtime.raw_data.coding import BLANK, transcript
+from grukit.tasks.builtin.inputs import listening
+from grukit.tasks.builtin.inputs.encoded import EncodedInputs, fit_inputs
+from grukit.tasks.builtin.inputs.encoders import AudioEncoder
+from grukit.tasks.builtin.inputs.ports import traced_steps
 from grukit.tasks.builtin.words import separate_words
 from grukit.tasks.data.audio import is_audio
 from grukit.tasks.data.examples.columns import ColumnReader
@@ -25,8 +32,8 @@ from grukit.tasks.data.splits import Splits
 from grukit.tasks.layers import Dropout, recurrent
 from grukit.tasks.settings import PredictOptions, Settings, Source
 from grukit.tasks.task import Scores, Task
+from grukit.tasks.tracing.modules import as_tensor, traced_copy
 
-BLANK = 0
 STRIDE = 2  # 50 steps a second leave room for the fastest speech
 STEPS = 2000  # the training steps of a run with default settings
 EPOCHS = (20, 150)  # the fewest and the most epochs of such a run
@@ -41,7 +48,7 @@ class Speech(NamedTuple):
 class Transcriber(torch.nn.Module):
     def __init__(self, settings: Settings, characters: int) -> None:
         super().__init__()
-        self.encoder = AudioEncoder(STRIDE, augment=settings.dropout > 0)
+        self.encoder = AudioEncoder(STRIDE, augment=settings.dropout > 0, causal=bool(settings.streaming))
         self.recurrent = recurrent(
             settings.cell,
             self.encoder.size,
@@ -49,15 +56,19 @@ class Transcriber(torch.nn.Module):
             settings.layers,
             settings.dropout,
             batch_first=True,
-            bidirectional=True,
+            bidirectional=not settings.streaming,
         )
         self.dropout = Dropout(settings.dropout)
-        self.output = torch.nn.Linear(2 * settings.hidden, characters + 1)
+        self.output = torch.nn.Linear((1 if settings.streaming else 2) * settings.hidden, characters + 1)
 
     def forward(self, frames: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits (batch, steps, blank and characters), and each row's steps."""
         x, lengths = self.encoder(frames, lengths)
-        return self.output(self.dropout(self.recurrent(x, lengths=lengths)[0])), lengths
+        return self.logits(x, lengths)[0], lengths
+
+    def logits(self, x: torch.Tensor, lengths: torch.Tensor, state: Any = None) -> tuple[torch.Tensor, Any]:
+        states, final = self.recurrent(x, state, lengths)
+        return self.output(self.dropout(states)), final
 
 
 class Transcribe(Task[Speech]):
@@ -70,9 +81,14 @@ class Transcribe(Task[Speech]):
         "learning_rate": 3e-3,
         "patience": 40,  # CTC writes nothing but blanks for its first few hundred steps
     }
-    options = ("input", "label", "id")
+    options = ("input", "label", "id", "streaming")
     metric = chosen_by = "cer"
     baseline_name = "the commonest transcript"
+
+    def __init__(self, settings: Settings, *arguments: Any, **keywords: Any) -> None:
+        if settings.streaming and settings.cell is None:  # LiGRU's state is unbounded, which a long stream would show
+            settings = replace(settings, cell="gru")
+        super().__init__(settings, *arguments, **keywords)
 
     @property
     def columns(self) -> ColumnReader:
@@ -85,8 +101,8 @@ class Transcribe(Task[Speech]):
             raise DataError(f"{parts.train.source}: transcribe takes audio. Name the column of paths with --input.")
         transcripts = Counter(map(_normalised, parts.train.answers))
         self.fitted.update(
-            fit_inputs(parts.train),
-            characters=sorted({*"".join(transcripts)}),
+            fit_inputs(parts.train, causal=bool(self.settings.streaming)),
+            characters=sorted({*"".join(transcripts), *" " * bool(self.settings.streaming)}),
             commonest=transcripts.most_common(1)[0][0],
         )
         splits = Splits(*map(self._encode, parts))
@@ -106,21 +122,18 @@ class Transcribe(Task[Speech]):
         return Transcriber(self.settings, len(self.fitted["characters"]))
 
     def batches(self, data: Speech, rng: np.random.Generator) -> list[np.ndarray]:
-        return data.inputs.batches(self.settings.batch, rng)
+        batches = data.inputs.batches(self.settings.batch, rng)
+        return listening.chained(batches) if self.settings.streaming else batches
 
     def default_epochs(self, batches: int) -> int:
-        return int(np.clip(math.ceil(STEPS / batches), *EPOCHS))
+        return int(np.clip(math.ceil(STEPS * (2 if self.settings.streaming else 1) / batches), *EPOCHS))
 
     def loss(self, model: Transcriber, data: Speech, rows: np.ndarray) -> tuple[torch.Tensor, float]:
+        if self.settings.streaming:
+            return self._listening_loss(model, data, rows)
+        texts = [data.transcripts[row] if data.learnable[row] else None for row in rows]
         logits, steps = model(*data.inputs.batch(rows, self.device))
-        numbers = {character: number for number, character in enumerate(self.fitted["characters"], BLANK + 1)}
-        texts = [data.transcripts[row] if data.learnable[row] else "" for row in rows]
-        targets = torch.tensor([numbers[character] for text in texts for character in text], dtype=torch.int64)
-        sizes = torch.tensor([len(text) for text in texts])
-        losses = functional.ctc_loss(
-            logits.log_softmax(dim=2).transpose(0, 1), targets.to(self.device), steps, sizes, BLANK, reduction="none"
-        )
-        return (losses * (sizes > 0).to(losses)).sum(), len(targets)
+        return self._ctc(logits, steps, texts)
 
     def score(self, model: Transcriber, data: Speech, final: bool) -> Scores:
         return _error_rates(data.transcripts, self._transcribe(model, data.inputs))
@@ -135,13 +148,44 @@ class Transcribe(Task[Speech]):
             return iter([f"{texts[0]}\n"])
         return examples.table({"text": texts})
 
+    def graph(self, model: Transcriber) -> Graph:
+        steps, metadata = traced_steps(GraphBuilder(), self.fitted)
+        logits, _ = traced_copy(model)(*[as_tensor(steps)[None]] * 2)
+        metadata = structs.replace(metadata, task="transcribe", labels=self._symbols)
+        return logits[0].through(Activation("softmax")).as_output("probabilities", metadata)
+
+    @property
+    def _symbols(self) -> tuple[str, ...]:
+        return "", *self.fitted["characters"]
+
+    def _listening_loss(self, model: Transcriber, data: Speech, rows: np.ndarray) -> tuple[torch.Tensor, float]:
+        """A recording is written by its end, the pause after it is a space, and an idle row writes nothing."""
+        state, earlier = self.carried or (None, 0)
+        batch, vary = data.inputs.batch(rows[:, 0], self.device), self.settings.dropout > 0
+        scene = listening.scene(model.encoder, *batch, earlier, self.fitted["rate"], vary)
+        logits, final = model.logits(scene.steps, scene.lengths, scene.carried_on(state))
+        self.carried = (final, len(logits)) if rows[0, 1] else None
+        count, spoken = len(rows), scene.ends + 1
+        texts = [data.transcripts[row] if data.learnable[row] else None for row in rows[:, 0]]
+        later = (spoken[:, None] + torch.arange(logits.shape[1])).clamp(max=logits.shape[1] - 1)
+        pauses, idle = logits[torch.arange(count)[:, None], later], logits[count:].log_softmax(dim=2)[..., BLANK]
+        loss, characters = self._ctc(logits[:count], spoken, texts)
+        return loss + self._ctc(pauses, scene.lengths[:count] - spoken, [" "] * count)[0] - idle.sum(), characters
+
+    def _ctc(self, logits: torch.Tensor, steps: torch.Tensor, texts: list[Any]) -> tuple[torch.Tensor, int]:
+        """The summed loss of the rows that have a text, and the number of their characters."""
+        numbers = {character: number for number, character in enumerate(self._symbols)}
+        targets = torch.tensor([numbers[character] for text in texts for character in text or ""], dtype=torch.int64)
+        sizes, scores = torch.tensor([len(text or "") for text in texts]), logits.log_softmax(dim=2).transpose(0, 1)
+        losses = functional.ctc_loss(scores, targets.to(self.device), steps, sizes, BLANK, "none", zero_infinity=True)
+        return (losses * (sizes > 0).to(losses)).sum(), len(targets)
+
     def _transcribe(self, model: Transcriber, inputs: EncodedInputs) -> list[str]:
-        """Decode greedily: take the likeliest symbol of each step, and drop repeats and blanks."""
-        symbols, texts = ["", *self.fitted["characters"]], [""] * len(inputs.lengths)
+        texts = [""] * len(inputs.lengths)
         for rows in inputs.batches(128):
             logits, steps = model(*inputs.batch(rows, self.device))
             for row, path, end in zip(rows, logits.argmax(dim=2).tolist(), steps.tolist(), strict=True):
-                texts[row] = _normalised("".join(symbols[number] for number, _ in groupby(path[:end])))
+                texts[row] = transcript(self._symbols, path[:end])
         return texts
 
     def _encode(self, examples: Examples) -> Speech:
@@ -156,9 +200,9 @@ class Transcribe(Task[Speech]):
         return Speech(inputs, transcripts, (inputs.lengths - 1) // STRIDE + 1 >= needed)
 
 
-def _normalised(transcript: str) -> str:
+def _normalised(text: str) -> str:
     """A transcript in lower case with single spaces, because letter case and spacing cannot be heard."""
-    return " ".join(unicodedata.normalize("NFC", transcript.lower()).split())
+    return " ".join(unicodedata.normalize("NFC", text.lower()).split())
 
 
 def _strata(examples: Examples) -> list[str]:

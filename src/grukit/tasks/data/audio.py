@@ -1,30 +1,33 @@
 """Audio files as log-mel frames, which are kept on disk, so that a set of recordings need not fit in memory."""
 
-import re
+import math
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import soundfile
 import torch
 
-from grukit.errors import DataError
-from grukit.tasks.data.messages import tell_user
+from grukit.formats.sound.audio_files import AudioFile, opened
+from grukit.graph import GraphBuilder, Window, sound
+from grukit.graph.metadata import Metadata
+from grukit.runtime import Model
+from grukit.tasks.tracing.arrays import TracedArray
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".sph", ".w64")
 UNREADABLE_SUFFIXES = (".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr")  # these are refused, and not skipped
 BANDS = 40
 WINDOW, HOP = 0.025, 0.010  # seconds
 RATES = (8_000, 16_000)  # the lowest and the highest sample rate of a model
-FILE_RATES = (1_000, 768_000)
-MAX_SECONDS, BLOCK_SECONDS = 600, 10
+MAX_SECONDS = 600
 DECIBELS = 70  # the range below a recording's loudest point; digital silence and faint noise both lie under it
+FLOOR, SILENCE = 1e-10, -2.0  # causal frames: the least power, which is about that of 16-bit rounding, and its value
+UNIT = 2.5 * math.log(10)  # of causal frames, as a logarithm of power: 25 decibels
 
 
 class Recording(NamedTuple):
@@ -43,52 +46,73 @@ def usual_rate(recordings: Sequence[Recording]) -> int:
     """The sample rate for a model of these recordings."""
     rates: Counter[int] = Counter()
     for recording in recordings[:: len(recordings) // 100 + 1]:
-        with _opened(recording) as sound:
-            rates[sound.samplerate] += 1
+        with _opened(recording) as file:
+            rates[file.samplerate] += 1
     return int(np.clip(rates.most_common(1)[0][0], *RATES))
 
 
 def read_audio(recording: Recording, rate: int) -> np.ndarray:
     """Read a recording as mono samples at this rate."""
-    with _opened(recording) as sound:
-        if not FILE_RATES[0] <= sound.samplerate <= FILE_RATES[1]:
-            raise DataError(f"{recording} has {sound.samplerate} samples a second: resample it to {rate}.")
-        blocks: list[np.ndarray] = [np.zeros(0, np.float32)]
-        while len(block := sound.read(BLOCK_SECONDS * sound.samplerate, dtype="float32", always_2d=True)):
-            if BLOCK_SECONDS * len(blocks) > MAX_SECONDS:
-                raise DataError(f"{recording} is longer than the limit of {MAX_SECONDS} seconds. Cut it into parts.")
-            blocks.append(block.mean(axis=1))
-        if re.search(r"^data : \d{1,9} \(should be", sound.extra_info, re.MULTILINE):
-            tell_user(f"{recording} is cut short: used what there is of it.")
-        samples = np.concatenate(blocks)
-    if not len(samples) or not np.isfinite(samples).all():
-        raise DataError(f"{recording} holds no samples, or some that are not finite. Replace or remove it.")
-    if sound.samplerate == rate:
+    with _opened(recording) as file:
+        samples = file.samples(MAX_SECONDS).mean(axis=1)
+    if file.samplerate == rate:
         return samples
     from scipy.signal import resample_poly  # takes most of a second to import
 
-    return resample_poly(samples, rate, sound.samplerate)
+    return resample_poly(samples, rate, file.samplerate)
 
 
-def log_mel(samples: np.ndarray, rate: int) -> np.ndarray:
-    """Log-mel frames of shape (frames, BANDS). They range from -2 to 2, whatever the recording's volume."""
-    window, filters = _analysis(rate)
-    padded = np.pad((samples - samples.mean()) / max(abs(samples).max(), 1e-30), len(window) // 2 + 1)
-    frames = np.lib.stride_tricks.sliding_window_view(padded, len(window))[:: round(HOP * rate)]
-    power = abs(np.fft.rfft(frames * window, 2 * (len(filters) - 1))) ** 2 @ filters
-    decibels = 10 * np.log10(power / max(power.max(), 1e-30) + 10 ** (-DECIBELS / 10))
-    return 2 + decibels * (4 / DECIBELS)
+def traced_log_mel(builder: GraphBuilder, rate: int, causal: bool) -> TracedArray:
+    """Frames of (time, BANDS) from a new input of samples. They range from about -2 to 2.
+
+    `causal` frames end at the present, and have the sound's own level. Their input is a hop of samples at each step.
+    The others are centred, and relative to the recording's loudest point. Their input is one sample at each step.
+    """
+    (window, filters), hop = _analysis(rate), round(HOP * rate)
+    samples, size = TracedArray.sequence(builder, "samples", hop if causal else 1), 2 * (len(filters) - 1)
+    if causal:  # With this gain, a sine at full scale has a power of about 1.
+        logarithm = sound.log_mel(builder, samples[0].value, window * (2 / window.sum()), size, filters, FLOOR)
+        return _level(samples.like(logarithm)[None])
+    centred, margin = (samples - samples.mean()) / np.maximum(abs(samples).max(), 1e-30), len(window) // 2 + 1
+    frames = centred[0].through(Window(len(window), stride=hop, before=margin, after=margin))
+    power = frames.like(sound.mel_power(builder, frames.value, window, size, filters))[None]
+    return 2 + np.log(power / np.maximum(power.max(), 1e-30) + 10 ** (-DECIBELS / 10)) * (40 / DECIBELS / math.log(10))
+
+
+def log_mel(samples: np.ndarray, rate: int, causal: bool = False) -> np.ndarray:
+    """The frames of a recording, (frames, BANDS), from the same operations that a run's model file starts with."""
+    model = _log_mel_model(rate, causal)
+    return model(model.encode(samples))[0]
+
+
+def power_of(frames: torch.Tensor) -> torch.Tensor:
+    """Of causal frames, so that sounds can be added."""
+    return FLOOR * torch.expm1((frames - SILENCE) * UNIT).clamp(min=0)
+
+
+def frames_of(power: torch.Tensor) -> torch.Tensor:
+    return _level(torch.log(power + FLOOR))
+
+
+def _level(logarithm: Any) -> Any:
+    return logarithm / UNIT + (SILENCE - math.log(FLOOR) / UNIT)
+
+
+@cache
+def _log_mel_model(rate: int, causal: bool) -> Model:
+    frames = traced_log_mel(GraphBuilder(), rate, causal)
+    return Model(frames.as_output("frames", Metadata(sample_rate=rate)), threads=1)
 
 
 class LogMelStore:
-    """The log-mel frames of many recordings, computed once into a temporary file of 8 kB for each second of sound."""
+    """The log-mel frames of many recordings, computed once into a temporary file of 16 kB for each second of sound."""
 
-    def __init__(self, recordings: Sequence[Recording], rate: int) -> None:
+    def __init__(self, recordings: Sequence[Recording], rate: int, causal: bool = False) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as this object
         weakref.finalize(self, self._file.close)
         lengths = []
         for recording in recordings:
-            frames = log_mel(read_audio(recording, rate), rate).astype(np.float16)
+            frames = log_mel(read_audio(recording, rate), rate, causal)
             lengths.append(len(frames))
             try:
                 self._file.write(frames.tobytes())
@@ -102,7 +126,7 @@ class LogMelStore:
         self._starts = np.cumsum([0, *lengths], dtype=np.int64)
 
     def __getitem__(self, row: int) -> np.ndarray:
-        frames = np.empty((self.lengths[row], BANDS), np.float16)
+        frames = np.empty((self.lengths[row], BANDS), np.float32)
         self._file.seek(self._starts[row] * frames.strides[0])
         self._file.readinto(frames.data)
         return frames
@@ -121,24 +145,10 @@ def spec_augment(frames: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     return frames * times[:, :, None] * bands[:, None, :]
 
 
-class _SoundStream(soundfile.SoundFile):
-    """A file that is read straight through. Seeking fails in FLAC that was written to a pipe, and states no length."""
-
-    def seekable(self) -> bool:
-        return False
-
-
-@contextmanager
-def _opened(recording: Recording) -> Iterator[soundfile.SoundFile]:
+def _opened(recording: Recording) -> AbstractContextManager[AudioFile]:
     if not recording.path.is_file():
         raise FileNotFoundError(f"{recording} does not exist. Paths in a table start from the table's folder.")
-    try:
-        with _SoundStream(recording.path) as sound:
-            yield sound
-    except soundfile.LibsndfileError as error:
-        raise DataError(
-            f"{recording} cannot be read as audio ({error.error_string.rstrip('.')}). Convert it to WAV or FLAC."
-        ) from error
+    return opened(recording.path, str(recording))
 
 
 @cache

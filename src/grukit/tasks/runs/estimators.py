@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from scipy.special import softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
@@ -12,7 +13,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from grukit.errors import ArgumentTypeError
-from grukit.tasks.builtin.encoders import EncodedInputs
+from grukit.graph import Graph
+from grukit.runtime import Model
+from grukit.tasks.builtin.inputs.encoded import EncodedInputs
 from grukit.tasks.builtin.labelling.classes import Classify
 from grukit.tasks.builtin.labelling.numbers import Regress
 from grukit.tasks.builtin.labelling.task import Labelling
@@ -27,7 +30,7 @@ _MANUAL = """`X` is an array of (examples, steps, features) or (examples, steps)
 
     Args:
         cell: A cell's name, or a function with `@cell`.
-        hidden, layers, dropout, bidirectional, blend: The model, as in `Settings`. None stands for the default.
+        hidden, layers, dropout, bidirectional, blend, streaming: The model, as in `Settings`. None is the default.
         batch, learning_rate, weight_decay, patience, epochs, minutes: How it is trained, and for how long.
         random_state: The seed of the weights, the batches and the noise.
         device: A torch device, such as "cpu". The default is a GPU, where there is one.
@@ -42,6 +45,7 @@ class _SequenceEstimator(BaseEstimator):
     dropout: float | None = None
     bidirectional: bool | None = None
     blend: bool | None = None
+    streaming: bool | None = None
     batch: int | None = None
     learning_rate: float | None = None
     weight_decay: float | None = None
@@ -55,6 +59,14 @@ class _SequenceEstimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array = tags.input_tags.string = tags.input_tags.allow_nan = True
         return tags
+
+    def to_model(self) -> Model:
+        """The fitted estimator as a `grukit.Model`, which needs no torch, and which `grukit.save` writes to a file."""
+        check_is_fitted(self)
+        return Model(self._graph())
+
+    def _graph(self) -> Graph:
+        return self.task_.graph(self.model_)
 
     def _fit(self, kind: type[Labelling], X: Any, y: np.ndarray) -> None:
         options = self.get_params(deep=False)
@@ -104,6 +116,11 @@ class SequenceClassifier(ClassifierMixin, _SequenceEstimator):
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]
+
+    def _graph(self) -> Graph:
+        graph = super()._graph()  # The task knows the classes by their places in `classes_`.
+        labels = tuple(str(self.classes_[int(number)]) for number in graph.metadata.labels)
+        return replace(graph, metadata=structs.replace(graph.metadata, labels=labels))
 
 
 class SequenceRegressor(RegressorMixin, _SequenceEstimator):

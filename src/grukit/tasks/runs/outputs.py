@@ -11,7 +11,6 @@ from grukit.tasks.data.audio import is_audio
 from grukit.tasks.data.examples.arrays import idx_labels_path
 from grukit.tasks.data.sources import fingerprint, walk
 from grukit.tasks.data.tables.reading import ARROW, JSON, SPREADSHEETS
-from grukit.tasks.layers import TORCH_GRU
 from grukit.tasks.run_folder import RunRecord
 from grukit.tasks.settings import PredictOptions, Settings
 from grukit.tasks.task import Task
@@ -75,9 +74,10 @@ def check_run_folder(out: Path, settings: Settings, resume: bool, overwrite: boo
             raise RunError(f"{out} is not a run, and training would replace its {present[0]}. Choose another --out.")
         return None
     record = run_folder.read_record(out, "Choose another --out, or remove the folder.")
+    would_lose = overwrite or (resume and has_model_file(record.settings))
+    if would_lose and run_folder.MODEL in present and not record.model_file:
+        raise RunError(f"the run did not write {out / run_folder.MODEL}, which training would replace. Move it.")
     if overwrite:
-        if run_folder.MODEL in present and not _writes_model_file(record.settings):
-            raise RunError(f"the run did not write {out / run_folder.MODEL}, which --overwrite would delete. Move it.")
         return None
     if not resume:
         raise FileExistsError(f"{out} already holds a run. Add --resume or --overwrite, or choose another --out.")
@@ -87,8 +87,8 @@ def check_run_folder(out: Path, settings: Settings, resume: bool, overwrite: boo
     return record
 
 
-def _writes_model_file(settings: Settings) -> bool:
-    return settings.cell != TORCH_GRU and task_class(settings.task).streamable is not Task.streamable
+def has_model_file(settings: Settings) -> bool:
+    return task_class(settings.task).graph is not Task.graph
 
 
 def _files_of(sources: Iterable[str]) -> Iterable[Path]:

@@ -10,17 +10,17 @@ import pandas as pd
 import torch
 
 import grukit
-from grukit.errors import ArgumentError, ArgumentTypeError, RunError
+from grukit.errors import ArgumentError, ArgumentTypeError, ModelError, RunError
 from grukit.extras import needs
+from grukit.runtime import Model
 from grukit.tasks import run_folder
 from grukit.tasks.builtin import task_class
 from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.sources import source_fingerprint
 from grukit.tasks.data.tables.writing import csv_text
-from grukit.tasks.layers import TORCH_GRU
 from grukit.tasks.processes import find_device
 from grukit.tasks.run_folder import RunRecord
-from grukit.tasks.runs.outputs import check_prediction, check_run_folder
+from grukit.tasks.runs.outputs import check_prediction, check_run_folder, has_model_file
 from grukit.tasks.settings import (
     InMemory,
     PathLike,
@@ -103,10 +103,18 @@ class Run:
         try:
             for name in run_folder.FILES:
                 (folder / name).unlink(missing_ok=True)
-            run_folder.write_record(folder, self._record)
+            run_folder.write_record(folder, self._record._replace(model_file=has_model_file(self.settings)))
             write_results(folder, self)
         finally:
             release()
+
+    def to_model(self) -> Model:
+        """The run as a `grukit.Model`, which needs no torch. It is what the run's model file holds.
+
+        Example:
+            grukit.save(tasks.Run("reviews").to_model(), "reviews.onnx")
+        """
+        return Model(self.task.graph(self.model))
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Scores]:
         """Score the model and its baselines on other data. Nothing is written.
@@ -223,8 +231,12 @@ def write_results(out: Path, run: Run) -> None:
 
     (out / run_folder.METRICS).unlink(missing_ok=True)  # earlier scores must never stand beside the new weights
     run_folder.write_weights(out, run.model)
-    if run.settings.cell != TORCH_GRU and (streamable := run.task.streamable(run.model)) is not None:
-        grukit.save(streamable, out / run_folder.MODEL)
+    if has_model_file(run.settings):
+        try:
+            grukit.save(run.to_model(), out / run_folder.MODEL)
+        except ModelError as error:  # It is past a limit of the graph or the file, which must not cost the run.
+            (out / run_folder.MODEL).unlink(missing_ok=True)
+            tell_user(f"the run has no {run_folder.MODEL}, so only `predict` can use it: {error}.")
     run_folder.write(out / run_folder.CURVES, csv_text(run.curves))
     plot_curves(out / run_folder.CURVES_PLOT, run.curves, run.metrics["best_epoch"])
     plot_confusion(out / run_folder.CONFUSION_PLOT, run.metrics.get("confusion"))

@@ -21,7 +21,7 @@ from grukit.tasks.data.splits import Splits
 from grukit.tasks.layers import check_cell, count_parameters
 from grukit.tasks.processes import Processes
 from grukit.tasks.run_folder import RUN_FORMAT, RunRecord
-from grukit.tasks.runs.outputs import check_run_folder
+from grukit.tasks.runs.outputs import check_run_folder, has_model_file
 from grukit.tasks.runs.run import Run, all_scores, write_results
 from grukit.tasks.settings import PathLike, Settings, given_options
 from grukit.tasks.task import Task
@@ -111,7 +111,7 @@ def train_prepared(
     on_progress: Callable[[Progress], None] | None,
 ) -> Run:
     task = prepared.task
-    record = RunRecord(task.settings, prepared.sources, task.fitted, task.run_format)
+    record = RunRecord(task.settings, prepared.sources, task.fitted, task.run_format, has_model_file(task.settings))
     with ExitStack() as stack, memory_advice(), torch.random.fork_rng(devices=[]):
         trainer = Trainer(task, prepared.splits, processes)
         if out is None:

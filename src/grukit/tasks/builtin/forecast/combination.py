@@ -1,6 +1,8 @@
 """The weighted mean of the network and exponential smoothing. Held-out rows set the weight and the intervals."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -27,20 +29,26 @@ def network_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> 
 
 
 def smoothing_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> np.ndarray:
-    """The same outputs from exponential smoothing, whose errors are taken to be normal."""
-    season, horizon = data.fitted["season"], data.fitted["horizon"]
-    past = data.history(examples, smoothing_context(season))
-    mean, error = smooth(past, season, horizon)
+    past = data.history(examples, smoothing_context(data.fitted["season"]))
+    return data.future_effects(examples) + smoothed_outputs(model, data.fitted["season"], past)
+
+
+def smoothed_outputs(model: Forecaster, season: int, past: Any) -> Any:
+    """The network's outputs from exponential smoothing, whose errors are taken to be normal."""
+    mean, error = smooth(past, season, model.horizon)
     quantiles = median_forecast(past, season, mean) + error * scipy.special.ndtri([0.5, *model.levels])[:, None, None]
-    return data.future_effects(examples) + np.concatenate([quantiles, mean[None]])
+    return np.concatenate([quantiles, mean[None]])
 
 
 def combined_forecast(model: Forecaster, data: Windows, examples: np.ndarray) -> np.ndarray:
-    forecast, share = network_forecast(model, data, examples), float(model.share)
-    if share < 1:
-        forecast = share * forecast + (1 - share) * smoothing_forecast(model, data, examples)
-    forecast[1:-1] = forecast[0] + (forecast[1:-1] - forecast[0]) * model.widening.cpu().numpy()[examples[:, 1], 0]
-    return forecast
+    network, widening = network_forecast(model, data, examples), model.widening.cpu().numpy()[examples[:, 1], 0]
+    return combined(model, network, lambda: smoothing_forecast(model, data, examples), widening)
+
+
+def combined(model: Forecaster, network: Any, smoothed: Callable[[], Any], widening: Any) -> Any:
+    share = float(model.share)
+    mixed = share * network + (1 - share) * smoothed() if share < 1 else network
+    return np.concatenate([mixed[:1], mixed[0] + (mixed[1:-1] - mixed[0]) * widening, mixed[-1:]])
 
 
 def choose_share(model: Forecaster, data: Windows, chunks: list[np.ndarray]) -> None:

@@ -90,11 +90,11 @@ class Forecaster(torch.nn.Module):
         states = self.recurrent(self.dropout(torch.cat([steps, ahead], dim=1)))[0][:, -len(self.positions) :]
         change, *gaps = self.output(self.dropout(states)).split(self.patch, dim=2)
         unusual = patches[:, 0, -1] - patches[:, 0, -RECENT:].mean(dim=1)
-        middle = latest[:, None] + self.mixing @ patches[:, 0] + (unusual @ self.echo).view_as(change) + change
+        middle = latest[:, None] + self.mixing @ patches[:, 0] + (unusual @ self.echo).reshape(*change.shape) + change
         # Intervals grow with the window's own spread, so that they also suit levels that training never saw.
-        spread = (past[:, :1] - past[:, :1].mean(dim=2, keepdim=True)).abs().mean(dim=2, keepdim=True) + 0.01
+        spread = abs(past[:, :1] - past[:, :1].mean(dim=2, keepdim=True)).mean(dim=2, keepdim=True) + 0.01
         quantiles = middle.detach() + spread * torch.tensordot(
-            self._ladder(past), functional.softplus(torch.stack(gaps)), 1
+            self._ladder(), functional.softplus(torch.stack(gaps)), 1
         )
         mean = middle.detach() + (spread * self.skew(states.detach()) if self.skew else 0)
         return torch.cat([middle[None], quantiles, mean[None]]).flatten(2)[..., : self.horizon]
@@ -116,7 +116,7 @@ class Forecaster(torch.nn.Module):
         for name, row in zip(self.ids, self.coefficients, strict=True):
             row[:] = torch.as_tensor(coefficients.get(name, 0.0))
 
-    def _ladder(self, like: torch.Tensor) -> torch.Tensor:
+    def _ladder(self) -> torch.Tensor:
         """A matrix that adds up the gaps from the median outwards, so that no quantiles cross.
 
         Each gap is weighted by its width in a normal distribution, where the usual interval's counts as 1.
@@ -125,7 +125,9 @@ class Forecaster(torch.nn.Module):
         points = [normal.inv_cdf(level) for level in self.levels]
         inner = [max((other for other in points if 0 < other / point < 1), key=abs, default=0) for point in points]
         gaps = list(zip(points, inner, strict=True))
-        return like.new_tensor([[(end - start) * (0 < end / point <= 1) for end, start in gaps] for point in points])
+        return self.echo.new_tensor(
+            [[(end - start) * (0 < end / point <= 1) for end, start in gaps] for point in points]
+        )
 
 
 def _zeroed(inputs: int, outputs: int) -> torch.nn.Linear:

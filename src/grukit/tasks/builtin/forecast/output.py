@@ -32,20 +32,34 @@ def forecast_table(model: Forecaster, data: Windows, starts: np.ndarray, backtes
     series, origins = np.repeat(starts[:, :2], targets, axis=0).T
     examples = np.column_stack([series, np.tile(np.arange(targets), len(starts)), origins])
     forecast = np.concatenate([combined_forecast(model, data, chunk) for chunk in data.chunks(examples)], axis=1)
-    for row, (number, target, origin) in enumerate(examples):
-        past = data.spans[number].series.values[:origin, target]
-        unsigned = (data.fitted["unsigned"][target] or data.spans[number].series.id) and not (past < 0).any()
-        digits = DIGITS - int(np.floor(np.log10(data.units[number, target])))
-        values = forecast[:, row].clip(min=0 if unsigned else -np.inf).round(digits) + 0.0  # the sum has no -0
-        forecast[:, row] = np.nan if np.isnan(past).all() else values
-        if (~np.isnan(past)).sum() < FEWEST_VALUES:
-            forecast[1:-1, row] = np.nan
-    outputs = [forecast[0], forecast[1], forecast[-2], *forecast[-1:][: bool(model.skew)], *forecast[2:-2]]
+    pasts = [data.spans[number].series.values[:origin, target] for number, target, origin in examples]
+    counts, negatives = np.array([[(~np.isnan(past)).sum(), (past < 0).any()] for past in pasts]).T[:, :, None]
+    was_unsigned = np.array(data.fitted["unsigned"])[examples[:, 1:2]]
+    forecast = bounded(data.fitted, forecast, was_unsigned, negatives > 0, counts)
+    for row, digits in enumerate(DIGITS - np.floor(np.log10(data.units[examples[:, 0], examples[:, 1]])).astype(int)):
+        forecast[:, row] = forecast[:, row].round(digits) + 0.0  # the sum has no -0
+    outputs = [forecast[place] for place in output_places(model).values()]
     values = np.stack(outputs + [data.future(examples)] * backtest, axis=2).reshape(len(starts), targets, horizon, -1)
     rows = values.transpose(0, 2, 1, 3)[np.arange(horizon) < starts[:, 2:]].reshape(-1, targets * values.shape[3])
     steps = [(data.spans[number].series, origin + np.arange(count)) for number, origin, count in starts]
     cutoffs = [_times([(series, 0 * ahead + ahead[0] - 1) for series, ahead in steps])] if backtest else []
     return pd.concat([_ids(steps), *cutoffs, _times(steps), pd.DataFrame(rows)], axis=1)
+
+
+def bounded(fitted: dict[str, Any], forecast: Any, was_unsigned: Any, has_negative: Any, count: Any) -> Any:
+    """No negative forecast of a series that never was so, and NaN where it has too few values.
+
+    `was_unsigned` is of the training part. `has_negative` and `count` are of the values before each window.
+    """
+    is_unsigned = ~has_negative & (was_unsigned | bool(fitted.get("id_columns")))
+    fewest = np.pad(np.full(len(forecast) - 2, FEWEST_VALUES), 1, constant_values=1)[:, None, None]
+    return np.where(count < fewest, np.nan, np.where(is_unsigned, forecast.clip(min=0), forecast))
+
+
+def output_places(model: Forecaster) -> dict[str, int]:
+    """Each kind of column, with its place among the model's outputs."""
+    inner = {f"q{level:g}": place for place, level in enumerate(model.levels[1:-1], 2)}
+    return {"median": 0, "lower": 1, "upper": -2, **({"mean": -1} if model.skew else {}), **inner}
 
 
 def history_table(data: Windows) -> pd.DataFrame:
@@ -59,7 +73,7 @@ def history_table(data: Windows) -> pd.DataFrame:
 def header(model: Forecaster, fitted: dict[str, Any], dated: bool, backtest: bool) -> list[str]:
     name, *parts = fitted["date_columns"] or ["step"]
     time = "date" if dated and (parts or name.isdecimal() or not model.skew or not fitted["date_columns"]) else name
-    ends = ["", "_lower", "_upper", *["_mean"] * bool(model.skew), *(f"_q{level:g}" for level in model.levels[1:-1])]
+    ends = ["" if kind == "median" else f"_{kind}" for kind in output_places(model)]
     names = [name + end for name in fitted["columns"][: fitted["targets"]] for end in ends + ["_actual"] * backtest]
     return [*fitted.get("id_columns", ()), *["cutoff"] * backtest, time, *names]
 

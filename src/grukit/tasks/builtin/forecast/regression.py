@@ -10,10 +10,9 @@ BLOCK = 14  # the steps that are averaged to test for a yearly cycle, so that da
 FALSE_ALARMS = 1e-3
 
 
-def yearly_waves(times: np.ndarray) -> np.ndarray:
-    """Sines and cosines of the time of year, as (steps, 2 * HARMONICS)."""
-    days = (times - np.datetime64("2000-01-01")) / np.timedelta64(1, "D")
-    angles = 2 * np.pi / YEAR * days[:, None] * np.arange(1, HARMONICS + 1)
+def yearly_waves(days: np.ndarray) -> np.ndarray:
+    """Sines and cosines of the time of year, (steps, 2 * HARMONICS), from the days since a New Year, (steps, 1)."""
+    angles = 2 * np.pi / YEAR * days * np.arange(1, HARMONICS + 1)
     return np.concatenate([np.sin(angles), np.cos(angles)], axis=1)
 
 

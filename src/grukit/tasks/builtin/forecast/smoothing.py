@@ -3,12 +3,17 @@
 Each window is fitted on its own past, so a backtest sees nothing of its future, and a new series needs no training.
 That takes tens of thousands of fits, which is why a fixed grid of rates is run side by side and weighted by likelihood,
 where a library would search for the best rates of one series at a time.
+
+The model file is traced from these functions, so no shape or branch in them depends on the values.
 """
 
 import itertools
+from typing import Any
 
 import numpy as np
-import scipy.special
+
+from grukit.tasks.tracing.arrays import TracedArray
+from grukit.tasks.tracing.sequences import final_states
 
 SEASONS = 10  # the past seasons that give the seasonal pattern
 STEPS = 160  # the past steps that give the level and the trend
@@ -38,8 +43,10 @@ def smooth(past: np.ndarray, season: int, horizon: int) -> tuple[np.ndarray, np.
     factors, shifts = factors[:, phases], shifts[:, phases]
     adjusted = (past[:, -steps:] - shifts[:, :steps]) / factors[:, :steps]
     # After a gap that is longer than `steps`, the forecast is the last value before it.
-    latest = past[np.arange(len(past)), -1 - np.isnan(past[:, ::-1]).argmin(axis=1)]
-    adjusted[:, -1] = np.where(np.isnan(adjusted).all(axis=1), latest, adjusted[:, -1])
+    if steps < past.shape[1]:
+        latest = np.take_along_axis(past, (~np.isnan(past) * np.arange(past.shape[1])).max(axis=1, keepdims=True), 1)
+        is_empty = np.isnan(adjusted).all(axis=1, keepdims=True)
+        adjusted = np.hstack([adjusted[:, :-1], np.where(is_empty, latest, adjusted[:, -1:])])
     centre = _mean(adjusted)
     size = _mean(abs(adjusted - centre)) + 1e-300
     forecast, error = _level_and_trend((adjusted - centre) / size, horizon)
@@ -52,12 +59,12 @@ def median_forecast(past: np.ndarray, season: int, mean: np.ndarray) -> np.ndarr
 
     Such series tend to grow in proportion to their size, and to have their median below their mean.
     """
-    median, rows = mean.copy(), ~(past <= CLEAR_OF_ZERO * abs(_mean(past))).any(axis=1)
-    if rows.any():
-        logarithm = smooth(np.log(past[rows]), season, mean.shape[1])[0]
-        most = 2 * np.maximum(mean[rows], np.nan_to_num(past[rows]).max(axis=1, keepdims=True))  # no runaway growth
-        median[rows] = (mean[rows] + np.exp(np.minimum(logarithm, np.log(most + 1e-300)))) / 2
-    return median
+    is_clear = ~(past <= CLEAR_OF_ZERO * abs(_mean(past))).any(axis=1, keepdims=True)
+    if not (isinstance(is_clear, TracedArray) or is_clear.any()):
+        return mean
+    logarithm = smooth(np.log(np.where(is_clear, past, 1)), season, mean.shape[1])[0]
+    most = 2 * np.maximum(mean, np.nan_to_num(past).max(axis=1, keepdims=True).clip(min=1e-300))  # no runaway growth
+    return np.where(is_clear, (mean + np.exp(np.minimum(logarithm, np.log(most)))) / 2, mean)
 
 
 def _mean(values: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
@@ -80,7 +87,7 @@ def _seasonal_pattern(past: np.ndarray, season: int) -> tuple[np.ndarray, np.nda
     sums, counts = (np.pad(part.cumsum(axis=1), ((0, 0), (1, 0))) for part in (np.where(known, past, 0), known))
     present = counts[:, season:] - counts[:, :-season]
     trend = np.where(present >= 0.7 * season, (sums[:, season:] - sums[:, :-season]) / present.clip(min=1), np.nan)
-    trend[counts[:, 1 : steps - season + 2] == 0] = np.nan  # these seasons begin before the series does
+    trend = np.where(counts[:, 1 : steps - season + 2] > 0, trend, np.nan)  # other seasons begin before the series does
     trend = trend if season % 2 else (trend[:, 1:] + trend[:, :-1]) / 2
     trend = np.pad(trend, ((0, 0), (season // 2, season // 2)), constant_values=np.nan)
     positive = ~((past <= 0) | (trend <= 0)).any(axis=1, keepdims=True)
@@ -118,27 +125,25 @@ def _level_and_trend(values: np.ndarray, horizon: int) -> tuple[np.ndarray, np.n
     rates, trend_rates, damping = np.array(THETA + DAMPED, np.float32).T[:, :, None]
     is_theta, reach = trend_rates == 0, (damping**ahead).cumsum(axis=1)
     # Rates are judged by their errors `lead` steps ahead too, since one step favours those that follow every wiggle.
-    lead = (count // LEADS).clip(1, horizon)
-    padded = np.pad(values, ((0, 0), (0, lead.max())), constant_values=np.nan)
+    leads = np.arange(1, min(horizon, STEPS // LEADS) + 1)[:, None]
+    lead = ((leads == 1) | (count >= LEADS * leads)).sum(axis=0)
+    padded = np.pad(values, ((0, 0), (0, len(leads))), constant_values=np.nan)
     later = np.take_along_axis(padded, np.arange(values.shape[1]) + lead[:, None], axis=1)
-    # These, and the states, are (models, windows).
-    first_trend, lead_reach = (np.where(is_theta, drift, 1) * slope).astype("f4"), reach[:, lead - 1].astype("f4", "C")
-    level, trend, near, far = np.zeros((4, *first_trend.shape), np.float32)
+    fixed = {  # These, and the states, are (models, windows) or broadcast to that.
+        "rate": rates,
+        "trend_rate": rates * trend_rates,
+        "damping": damping,
+        "first_trend": (np.where(is_theta, drift, 1) * slope).astype("f4"),
+        "lead_reach": np.take_along_axis(reach, lead[None] - 1, axis=1).astype("f4", "C"),
+    }
     # Until its own rate takes over, a level is the mean so far. The first value sets it, and counts as no error.
     columns = (values, known, 1 / seen.clip(min=1), seen > 1, known & (seen == 1), later, ~np.isnan(later) & (seen > 0))
-    rows = zip(*(np.nan_to_num(part.T.astype("f4", "C")) for part in columns), strict=True)
-    for value, present, least_rate, counted, first, later_value, later_present in rows:
-        trend *= damping
-        level += trend
-        error = (value - level) * present
-        level += np.maximum(rates, least_rate) * error
-        error *= counted
-        trend += rates * trend_rates * error + first * first_trend
-        near += error**2
-        far += ((later_value - level - lead_reach * trend) * later_present) ** 2
+    rows = [np.nan_to_num(part.T.astype("f4", "C")) for part in columns]
+    level, trend, near, far = final_states("smoothing", _step, rows, fixed, states=4)
     misfit = (1 - FAR_SHARE) * np.log(near + 1e-12) + FAR_SHARE * np.log(far + 1e-12)
     families = np.split(-misfit * count / (2 * np.sqrt(lead)), [len(THETA)])  # log-likelihoods
-    theta, damped = (scipy.special.softmax(family, axis=0) for family in families)
+    theta, damped = (np.exp(family - family.max(axis=0)) for family in families)
+    theta, damped = theta / theta.sum(axis=0), damped / damped.sum(axis=0)
     weights = np.concatenate([THETA_SHARE * theta, (1 - THETA_SHARE) * damped])
     forecast = (weights * level).sum(axis=0)[:, None] + (weights * trend).T @ reach
     variance = (weights * near).sum(axis=0) / (count - 3).clip(min=1)
@@ -146,3 +151,17 @@ def _level_and_trend(values: np.ndarray, horizon: int) -> tuple[np.ndarray, np.n
     # The error of one step, the level's random walk, and the doubt about the trend.
     spread = variance * (1 + wander * (steps - 1 + steps**2 / count)) + (DOUBT * slope * steps) ** 2
     return forecast, (np.sqrt(spread) * (1 + FEW_VALUES / count)).T
+
+
+def _step(p: Any, *values: Any) -> tuple[Any, ...]:
+    """Take one value into the level, the trend, and the summed squared errors at one step and at the lead."""
+    value, present, least_rate, counted, first, later_value, later_present, level, trend, near, far = values
+    trend *= p.damping
+    level += trend
+    error = (value - level) * present
+    level += (p.rate + (least_rate > p.rate) * (least_rate - p.rate)) * error
+    error *= counted
+    trend += p.trend_rate * error + first * p.first_trend
+    near += error**2
+    far += ((later_value - level - p.lead_reach * trend) * later_present) ** 2
+    return level, trend, near, far

@@ -12,8 +12,10 @@ import pandas as pd
 import torch
 
 from grukit.errors import DataError
+from grukit.graph import Graph
 from grukit.tasks.batching import shuffled
 from grukit.tasks.builtin.forecast import combination, output
+from grukit.tasks.builtin.forecast.deployment import forecast_graph
 from grukit.tasks.builtin.forecast.model import Forecaster
 from grukit.tasks.builtin.forecast.parts import Part, SeriesReader, Span, key
 from grukit.tasks.builtin.forecast.prediction import Predictor
@@ -42,7 +44,7 @@ class Forecast(Task[Windows]):
     }
     options = (
         *("input", "label", "id", "known", "date", "date_format", "every"),
-        *("horizon", "season", "context", "quantiles"),
+        *("horizon", "season", "context", "quantiles", "streaming"),
     )
     predict_options = ("backtest",)
     metric = "mse"
@@ -161,6 +163,9 @@ class Forecast(Task[Windows]):
             output.plot(plot, model, self.fitted, table, history)
         dated = table.dtypes.iloc[len(self.fitted.get("id_columns", ()))].kind == "M"
         return table.set_axis(output.header(model, self.fitted, dated, bool(options.backtest)), axis=1)
+
+    def graph(self, model: Forecaster) -> Graph:
+        return forecast_graph(model, self.fitted)
 
     def _with_stored_effects(self, model: Forecaster, data: Windows) -> Windows:
         if not (data.is_new and (effects := model.effects)):

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from grukit.runtime.raw_data.tables import EPOCH
 from grukit.tasks.builtin.forecast.parts import Span, key
-from grukit.tasks.builtin.forecast.regression import fit_effects, yearly_waves
+from grukit.tasks.builtin.forecast.regression import HARMONICS, fit_effects, yearly_waves
 from grukit.tasks.data.tables.series import Series
+from grukit.tasks.data.tables.time_grid import DAY
 
 CHUNK = 512  # the windows that are forecast at once
 
@@ -108,21 +110,13 @@ class Windows:
         return self.filled[place] + self.effects[place]
 
     def batch(self, examples: np.ndarray) -> Batch:
-        """Scale by the training part or, since series with ids differ in size, by each window's own past."""
         fitted, targets = self.fitted, examples[:, 1:2]
         others = np.arange(fitted["targets"], len(self.filled))
         columns = np.column_stack([targets, np.tile(others, (len(examples), 1))])[:, :, None]
         past = self.filled.take(columns * self.filled.shape[1] + self._back(examples, fitted["context"])[:, None])
         centre, size = np.array(fitted["mean"])[columns], np.array(fitted["scale"])[columns]
-        if fitted.get("id_columns"):
-            centre = past.mean(axis=2, keepdims=True)
-            least = 0.05 * size * (columns >= fitted["targets"]) + 1e-6 * abs(centre) + 1e-100
-            size = abs(past - centre).mean(axis=2, keepdims=True) + least
-        start = columns.shape[1] - fitted.get("known", 0)
-        known = self.filled[columns[:, start:], self._ahead(examples)[1][:, None]]
-        past, known = (past - centre) / size, (known - centre[:, start:]) / size[:, start:]
-        past, known = (part.clip(-1e12, 1e12).astype(np.float32) for part in (past, known))
-        return Batch(past, known, centre[:, 0] + self.future_effects(examples), size[:, 0])
+        known = self.filled[columns[:, columns.shape[1] - fitted.get("known", 0) :], self._ahead(examples)[1][:, None]]
+        return scaled_batch(fitted, past, known, centre, size, self.future_effects(examples))
 
     def _ahead(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         series, targets, origins = examples.T[:, :, None]
@@ -138,8 +132,31 @@ class Windows:
         return self.firsts[series] + back
 
 
+def scaled_batch(fitted: dict[str, Any], past: Any, known: Any, centre: Any, size: Any, effects: Any) -> Batch:
+    """Scale by the training part's `centre` and `size` or, since series with ids differ, by each window's own past."""
+    if fitted.get("id_columns"):
+        centre, is_input = past.mean(axis=2, keepdims=True), np.arange(past.shape[1])[:, None] > 0
+        least = 0.05 * size * is_input + 1e-6 * abs(centre) + 1e-100
+        size = abs(past - centre).mean(axis=2, keepdims=True) + least
+
+    def scaled(values: Any) -> Any:
+        own = slice(past.shape[1] - values.shape[1], None)
+        return ((values - centre[:, own]) / size[:, own]).clip(-1e12, 1e12).astype(np.float32)
+
+    return Batch(
+        scaled(past), scaled(known) if known.shape[1] else known.astype(np.float32), centre[:, 0] + effects, size[:, 0]
+    )
+
+
+def regressors_of(fitted: dict[str, Any], known: Any, days: Any, ones: Any) -> Any:
+    """The known inputs in standard units, the yearly waves and a constant. Each argument has a row for each step."""
+    first = len(fitted["columns"]) - fitted["known"]
+    parts = [(known - np.array(fitted["mean"][first:])) / np.array(fitted["scale"][first:])] if fitted["known"] else []
+    return np.hstack([*parts, *([yearly_waves(days)] if fitted["yearly"] else []), ones])
+
+
 def count_regressors(fitted: dict[str, Any]) -> int:
-    count = fitted.get("known", 0) + yearly_waves(np.array([], "datetime64[D]")).shape[1] * fitted.get("yearly", False)
+    count = fitted.get("known", 0) + 2 * HARMONICS * fitted.get("yearly", False)
     return count + bool(count)
 
 
@@ -153,14 +170,12 @@ def fit_coefficients(fitted: dict[str, Any], span: Span) -> np.ndarray:
 
 
 def _regressors(fitted: dict[str, Any], span: Span, steps: int) -> np.ndarray:
-    """The known inputs in standard units, the yearly waves and a constant; or none at all."""
     if not count_regressors(fitted):
         return np.zeros((steps, 0))
     first = len(fitted["columns"]) - fitted["known"]
     known = np.pad(span.series.values[: span.end, first:], ((0, steps - span.end), (0, 0)), constant_values=np.nan)
-    mean, scale = fitted["mean"][first:], fitted["scale"][first:]
-    waves = [yearly_waves(span.series.grid.at(np.arange(steps)))] if fitted["yearly"] else []
-    return np.column_stack([(_fill(known, mean, 0) - mean) / scale, *waves, np.ones(steps)])
+    days = (span.series.grid.at(np.arange(steps)) - EPOCH) / DAY if fitted["yearly"] else np.zeros(steps)
+    return regressors_of(fitted, _fill(known, fitted["mean"][first:], 0), days[:, None], np.ones((steps, 1)))
 
 
 def _deviations(values: np.ndarray) -> np.ndarray:

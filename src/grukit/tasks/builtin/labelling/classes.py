@@ -13,6 +13,7 @@ from scipy.special import log_softmax, softmax
 from torch.nn import functional
 
 from grukit.errors import DataError
+from grukit.graph import Activation
 from grukit.tasks.builtin.labelling.model import Labeller
 from grukit.tasks.builtin.labelling.task import LabelledInputs, Labelling
 from grukit.tasks.data.examples.columns import Target
@@ -41,7 +42,8 @@ class Classify(Labelling):
     def prepare(self) -> Splits[LabelledInputs]:
         """Accuracy on a few examples is too coarse to pick an epoch by. On texts, the loss picks too early a one."""
         splits = super().prepare()
-        if self.run_format > 1 and self.fitted["kind"] == "array" and 0 < (splits.valid.flat_targets >= 0).sum() < FEW:
+        count, is_array = (splits.valid.flat_targets >= 0).sum(), self.fitted["kind"] == "array"
+        if self.run_format > 1 and count and (self.listens or (is_array and count < FEW)):
             self.fitted["chosen_by"] = "log_loss"
         return splits
 
@@ -108,6 +110,9 @@ class Classify(Labelling):
         columns = {"label": _typed(names)[scores.argmax(axis=1)], "probability": probabilities.max(axis=1)}
         each = {f"probability_{names[n]}": probabilities[:, n] for n in np.argsort(_typed(names), kind="stable")}
         return columns | each if self.run_format > 1 else columns
+
+    def traced_answers(self, scores: Any) -> tuple[str, Any, dict[str, Any]]:
+        return "probabilities", scores.through(Activation("softmax")), {"labels": tuple(self.fitted["classes"])}
 
     def _agreement(self, guesses: np.ndarray, classes: np.ndarray) -> Scores:
         """Accuracy, and F1 averaged over the classes that occur or are guessed."""

@@ -1,26 +1,28 @@
 """The linear model beside the recurrent one. It is the strong baseline, and the two are blended."""
 
-import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
-from scipy.signal import lfilter
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction import FeatureHasher
-from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
-from grukit.tasks.builtin.encoders import WORD, EncodedInputs
+from grukit.graph import Embedding, GraphBuilder
+from grukit.graph.layers import MAX_FEATURES
+from grukit.runtime.raw_data import tokens
+from grukit.runtime.raw_data.tokens import BUCKETS
+from grukit.tasks.builtin.inputs.encoded import EncodedInputs
+from grukit.tasks.tracing import sequences
+from grukit.tasks.tracing.arrays import TracedArray
 
-BUCKETS = 2**21  # for each kind of n-gram. They are hashed, so that a run stores numbers and no second vocabulary
-MAX_WEIGHTS = 2**23  # beyond this, the rarest n-grams are left out
-SPELT_CHARACTERS = 1000  # the start of a text that gives character n-grams; its words count to the end
+MAX_WEIGHTS = 2**23  # beyond this, or beyond the rows of an embedding, the rarest n-grams are left out
+NGRAM_SLOTS = {False: 32, True: 7}  # in a step of a model file's input: a word has about 20, and 7 if it gets a tag
 SEGMENT_VALUES = 256  # a sequence is averaged over as many even segments as give about this many values
 MEMORIES = (4, 16, 64)  # the spans, in steps, of the moving averages at each step
 NEVER = -2.0  # the score of a class that no fitted example had, on a scale where -1 means "not this class"
@@ -55,7 +57,7 @@ class LinearModel(torch.nn.Module):
         wanted = np.where(targets[:, None] == present, 1.0, -1.0) if classes else targets[:, None]
         if is_sparse := scipy.sparse.issparse(features):
             columns, counts = np.unique(features.indices, return_counts=True)
-            kept = np.sort(np.argsort(-counts, kind="stable")[: MAX_WEIGHTS // (classes or 1)])
+            kept = np.sort(np.argsort(-counts, kind="stable")[: min(MAX_WEIGHTS // (classes or 1), MAX_FEATURES - 1)])
             columns, scale = columns[kept], 1 + np.log((1 + len(targets)) / (1 + counts[kept]))
             if len(present) == 2:
                 scale *= np.sqrt(_log_count_ratio(features[:, columns] > 0, targets == present[0]))
@@ -82,6 +84,20 @@ class LinearModel(torch.nn.Module):
     def scores(self, features: Any) -> np.ndarray:
         return self._scaled(features) @ self.weight.cpu().numpy() + self.bias.cpu().numpy()
 
+    def traced_text_scores(self, builder: GraphBuilder, by_step: bool) -> Any:
+        """`scores`, from new inputs that list a text's n-grams, by their place in `columns` from 1 on, and counts."""
+        slots = NGRAM_SLOTS[by_step]
+        ngrams, counts = (TracedArray.sequence(builder, name, slots, integer=True)[0] for name in ("ngrams", "counts"))
+        tables = (np.pad(each.cpu().numpy(), ((1, 0), (0, 0))) for each in (self.scale[:, None], self.weight))
+        scale, weight = (ngrams.through(Embedding(each))[:, None] for each in tables)  # (slots, time, size)
+        ngrams, counts = ngrams[:, None, None], counts[:, None, None]
+        weighted = scale * (counts if by_step else 1 + np.log(np.maximum(counts, 1)))
+        is_word, scores = ngrams <= int((self.columns < BUCKETS).sum()), self.bias.cpu().numpy()[None]
+        for kind in [weighted] if by_step else [weighted * is_word, weighted * ~is_word]:
+            total, squares = (each.sum(axis=0 if by_step else (0, 1)) for each in (kind * weight, kind**2))
+            scores = scores + total / np.sqrt(squares + 1e-30)
+        return scores
+
     def _scaled(self, features: Any) -> Any:
         columns, scale = self.columns.cpu().numpy(), self.scale.cpu().numpy()
         if not scipy.sparse.issparse(features):
@@ -96,46 +112,32 @@ class LinearModel(torch.nn.Module):
 def features_of(inputs: EncodedInputs, rows: Sequence[int] | np.ndarray, by_step: bool, segments: int) -> Any:
     """A matrix with a row for each of these examples, or for each of their steps. It is sparse for texts."""
     if inputs.texts is None:
-        sequences = (inputs.steps(row).astype(np.float32) for row in rows)
-        return np.vstack([_moving_averages(steps) if by_step else _summary(steps, segments) for steps in sequences])
+        return np.vstack([dense_features(inputs.steps(row).astype(np.float32), by_step, segments) for row in rows])
     texts = [inputs.texts[row] for row in rows]
-    hashing: dict[str, Any] = {"n_features": BUCKETS, "alternate_sign": False, "dtype": np.float32}
+    hasher = FeatureHasher(BUCKETS, input_type="string", alternate_sign=False, dtype=np.float32)
     if by_step:
-        return FeatureHasher(input_type="string", **hashing).transform(f for text in texts for f in _in_context(text))
-    texts = [unicodedata.normalize("NFKC", text if isinstance(text, str) else " ".join(text)) for text in texts]
-    words = HashingVectorizer(token_pattern=WORD.pattern, ngram_range=(1, 2), norm=None, **hashing)
-    letters = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 5), norm=None, **hashing)
-    counts = [words.transform(texts), letters.transform(text[:SPELT_CHARACTERS] for text in texts)]
-    joined = scipy.sparse.hstack(counts, "csr")
+        return hasher.transform(ngrams for text in texts for ngrams in tokens.in_context(text))
+    kinds = (tokens.word_ngrams, tokens.character_ngrams)
+    joined = scipy.sparse.hstack([hasher.transform(map(ngrams, texts)) for ngrams in kinds], "csr")
     joined.data = 1 + np.log(joined.data)
     return joined
+
+
+def dense_features(steps: Any, by_step: bool, segments: int) -> Any:
+    """Of one sequence of numbers, which may be traced: moving averages at each step, or one row that sums it up."""
+    before = sequences.previous(steps)
+    if by_step:
+        return np.hstack([steps, before, *(sequences.moving_average(steps, span) for span in MEMORIES)]).astype("f4")
+    extremes, ends = (steps.min(axis=0), steps.max(axis=0)), (sequences.first(steps), sequences.last(steps))
+    means, changes = sequences.segment_means(steps, segments).ravel(), abs(steps - before).mean(axis=0)
+    length = np.log(sequences.ones(steps).sum(axis=0))
+    return np.concatenate([means, steps.std(axis=0), *extremes, changes, *ends, length])[None].astype("f4")
 
 
 def _log_count_ratio(occurs: Any, in_first: np.ndarray) -> np.ndarray:
     """How well each n-gram tells two classes apart (Wang and Manning, 2012). With more classes it is no help."""
     first, second = (1 + np.ravel(occurs[np.flatnonzero(rows)].sum(axis=0)) for rows in (in_first, ~in_first))
     return abs(np.log(first / first.sum()) - np.log(second / second.sum()))
-
-
-def _in_context(tokens: Sequence[str]) -> Iterator[list[str]]:
-    """For each token: itself, its neighbours, its ends and its letter case."""
-    padded = ["", *map(str.casefold, tokens), ""]
-    for token, before, word, after in zip(tokens, padded, padded[1:], padded[2:], strict=False):
-        form = f"{token.istitle()}{token.isupper()}{token.isdigit()}"
-        yield [f"={word}", f"<{before}", f">{after}", f"^{word[:3]}", f"${word[-3:]}", f"${word[-2:]}", f"~{form}"]
-
-
-def _summary(steps: np.ndarray, segments: int) -> np.ndarray:
-    starts = np.arange(segments) * len(steps) // segments
-    means = np.add.reduceat(steps, starts) / np.diff(starts, append=len(steps)).clip(min=1)[:, None]
-    changes = abs(np.diff(steps, axis=0)).sum(axis=0) / len(steps)
-    overall = [steps.std(axis=0), steps.min(axis=0), steps.max(axis=0), changes, steps[0], steps[-1]]
-    return np.concatenate([means.ravel(), *overall, [np.log(len(steps))]], dtype=np.float32)
-
-
-def _moving_averages(steps: np.ndarray) -> np.ndarray:
-    averages = [steps[0] + lfilter([1 / span], [1, 1 / span - 1], steps - steps[0], axis=0) for span in MEMORIES]
-    return np.hstack([steps, np.vstack([steps[:1], steps[:-1]]), *averages], dtype=np.float32)
 
 
 def _take_stored_shapes(model: LinearModel, state: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:

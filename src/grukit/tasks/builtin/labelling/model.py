@@ -16,7 +16,8 @@ class Labeller(torch.nn.Module):
 
     Args:
         pooling: How a sequence's states become one vector. "peak" is each unit's maximum over time, which finds a
-            feature wherever it is. "level" is their mean and the final state, which keep amounts.
+            feature wherever it is. "level" is their mean and the final state, which keep amounts. "last" is
+            the final state alone, which can forget.
         linear: The linear model that is fitted after training, where the run has one.
     """
 
@@ -42,15 +43,22 @@ class Labeller(torch.nn.Module):
         return self.decide(*self.encoder(x, lengths))
 
     def decide(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-        states, final = self.recurrent(x.chunk(self.inputs, dim=2) if self.inputs > 1 else x, lengths=lengths)
-        if self.upper is not None:
-            states, final = self.upper(self.dropout(states), lengths=lengths)
+        states, (*_, final) = self.recur(x, lengths)
+        last = (final[0] if isinstance(final, tuple) else final)[-self.directions :]
         if self.pooling == "peak":  # the states are zero in the padding, so after the relu it has no effect
             states = states.max(dim=1).values.relu()
         elif self.pooling == "level":
-            last = (final[0] if isinstance(final, tuple) else final)[-self.directions :]
             states = torch.cat([states.sum(dim=1) / lengths.to(states)[:, None], *last], dim=1)
-        return self.output(self.dropout(states))
+        return self.output(self.dropout(last[0] if self.pooling == "last" else states))
+
+    def recur(self, x: torch.Tensor, lengths: torch.Tensor, state: Any = None) -> tuple[torch.Tensor, tuple[Any, ...]]:
+        """The top layer's state at each step, and the final state of each stack, which a later call may be given."""
+        lower, *upper = state or (None, None)
+        states, final = self.recurrent(x.chunk(self.inputs, dim=2) if self.inputs > 1 else x, lower, lengths)
+        if self.upper is None:
+            return states, (final,)
+        states, top = self.upper(self.dropout(states), *upper, lengths)
+        return states, (final, top)
 
 
 def adversarial_change(x: torch.Tensor, loss_at: Callable[[torch.Tensor], torch.Tensor], most: float) -> torch.Tensor:

@@ -59,5 +59,10 @@ class Regress(Labelling):
         return self.measure(np.zeros((len(data.flat_targets), 1)), data)
 
     def answers(self, scores: np.ndarray) -> dict[str, Any]:
-        scale = self.fitted["label_scale"]
-        return {"prediction": (scores[:, 0] * scale + self.fitted["label_mean"]).round(6 - int(np.log10(scale)))}
+        return {"prediction": self._in_own_unit(scores[:, 0]).round(6 - int(np.log10(self.fitted["label_scale"])))}
+
+    def traced_answers(self, scores: Any) -> tuple[str, Any, dict[str, Any]]:
+        return "prediction", self._in_own_unit(scores), {"output_columns": ("prediction",)}
+
+    def _in_own_unit(self, scores: Any) -> Any:
+        return scores * self.fitted["label_scale"] + self.fitted["label_mean"]

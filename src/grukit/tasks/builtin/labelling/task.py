@@ -13,7 +13,13 @@ import scipy.sparse
 import torch
 
 from grukit.errors import ArgumentError
-from grukit.tasks.builtin.encoders import ArrayEncoder, AudioEncoder, EncodedInputs, TokenEncoder, fit_inputs
+from grukit.graph import Graph
+from grukit.runtime.raw_data.tokens import words_to_tag
+from grukit.tasks.builtin.inputs import listening
+from grukit.tasks.builtin.inputs.encoded import EncodedInputs, fit_inputs
+from grukit.tasks.builtin.inputs.encoders import ArrayEncoder, AudioEncoder, TokenEncoder
+from grukit.tasks.builtin.labelling.deployment import labelling_graph
+from grukit.tasks.builtin.labelling.following import followed
 from grukit.tasks.builtin.labelling.linear import SEGMENT_VALUES, LinearModel, features_of
 from grukit.tasks.builtin.labelling.model import Labeller, adversarial_change
 from grukit.tasks.data.examples.columns import ColumnReader, Target
@@ -25,6 +31,7 @@ from grukit.tasks.settings import PredictOptions, Settings, Source
 from grukit.tasks.task import Scores, Task
 
 STEPS = {"text": 1500, "audio": 2000, "array": 5000}  # the training steps of a run with default settings
+LISTENING_STEPS = 3500  # to follow one example after another takes longer to learn
 STEPS_PER_CLASS = 50  # many classes take longer to learn
 EPOCHS = (3, 200)  # the fewest and the most epochs of such a run
 PATIENT_STEPS = 300  # where epochs are short, the default patience is as many of them as make this many steps
@@ -51,13 +58,15 @@ class Labelling(Task[LabelledInputs]):
     """A subclass says what a label is: how it is encoded, learnt, blended, scored and shown."""
 
     defaults: ClassVar = {"hidden": 96, "layers": 1, "dropout": 0.3, "batch": 32, "learning_rate": 3e-3}
-    options = ("input", "label", "id", "date", "date_format", "bidirectional", "blend")
+    options = ("input", "label", "id", "date", "date_format", "bidirectional", "blend", "streaming")
     target: ClassVar[Target]
     pooling: ClassVar[str]
     held_out = (0.1, 0.1)  # the shares of the validation and test parts
 
     def __init__(self, settings: Settings, *arguments: Any, **keywords: Any) -> None:
         super().__init__(settings, *arguments, **keywords)
+        if settings.streaming and settings.bidirectional:
+            raise ArgumentError("--bidirectional needs the end of the input, so it cannot go with --streaming")
         self._asked = list(settings.given())  # the other settings may still be suited to the data
 
     @abstractmethod
@@ -91,6 +100,10 @@ class Labelling(Task[LabelledInputs]):
     def answers(self, scores: np.ndarray) -> dict[str, Any]:
         """The columns of a table of predictions."""
 
+    @abstractmethod
+    def traced_answers(self, scores: Any) -> tuple[str, Any, dict[str, Any]]:
+        """The name and the value of the model file's output, and the fields of `Metadata` that describe it."""
+
     @property
     def columns(self) -> ColumnReader:
         return ColumnReader(self.settings, self.fitted, self.target, self.run_format)
@@ -104,6 +117,14 @@ class Labelling(Task[LabelledInputs]):
         return len(self.fitted["classes"]) if "classes" in self.fitted else None
 
     @property
+    def listens(self) -> bool:
+        """Whether the answer is that of the latest example in a stream. Other streams sum up all since their start."""
+        kind = self.fitted["kind"]
+        return bool(
+            self.settings.streaming and not self.by_step and kind != "text" and (self.classes or kind == "audio")
+        )
+
+    @property
     def strong_baseline_name(self) -> str:  # type: ignore[override]
         return "TF-IDF" if self.fitted["kind"] == "text" else "a linear model"
 
@@ -113,7 +134,8 @@ class Labelling(Task[LabelledInputs]):
         train = _in_windows(parts.train) if parts.train.by_step else parts.train
         self.fit_labels(train)
         whole = len(train.inputs) == len(parts.train.inputs)
-        self.fitted.update(fit_inputs(train, self.run_format, self.settings.cell == GRUD, whole), by_step=train.by_step)
+        gaps, causal = self.settings.cell == GRUD, bool(self.settings.streaming)
+        self.fitted.update(fit_inputs(train, self.run_format, gaps, whole, causal), by_step=train.by_step)
         self._suit_defaults(train)
         learnt = replace(self._encode(train), hashes=self._hashes(parts.train))
         valid = self._encode(parts.valid)
@@ -129,20 +151,26 @@ class Labelling(Task[LabelledInputs]):
         if fitted["kind"] == "text":
             encoder = TokenEncoder(len(fitted["tokens"]), dropout)
         elif fitted["kind"] == "audio":
-            encoder = AudioEncoder(stride=3, augment=dropout > 0)
+            encoder = AudioEncoder(stride=3, augment=dropout > 0, causal="causal" in fitted)
         else:
             encoder = ArrayEncoder(fitted)
-        pooling, linear = None if self.by_step else self.pooling, LinearModel() if self.run_format > 1 else None
+        pooling = None if self.by_step else "last" if self.listens else self.pooling
+        linear = LinearModel() if self.run_format > 1 else None
         return Labeller(encoder, self.settings, self.classes or 1, pooling, linear)
 
     def batches(self, data: LabelledInputs, rng: np.random.Generator) -> list[np.ndarray]:
-        return data.inputs.batches(self.settings.batch, rng)
+        batches = data.inputs.batches(self.settings.batch, rng)
+        return listening.chained(batches) if self.listens else batches
 
     def default_epochs(self, batches: int) -> int:
-        steps = max(STEPS[self.fitted["kind"]], STEPS_PER_CLASS * min(self.classes or 0, 100))
+        steps = max(
+            STEPS[self.fitted["kind"]], LISTENING_STEPS * self.listens, STEPS_PER_CLASS * min(self.classes or 0, 100)
+        )
         return int(np.clip(math.ceil(steps / batches), *EPOCHS))
 
     def loss(self, model: Labeller, data: LabelledInputs, rows: np.ndarray) -> tuple[torch.Tensor, float]:
+        if self.listens:
+            return self._listening_loss(model, data, rows)
         x, lengths = model.encoder(*data.inputs.batch(rows, self.device))
         targets = torch.from_numpy(np.concatenate([data.targets[row] for row in rows])).to(self.device, torch.float32)
         known = ~targets.isnan()
@@ -188,10 +216,12 @@ class Labelling(Task[LabelledInputs]):
     def predict(self, model: Labeller, options: PredictOptions) -> pd.DataFrame:
         examples = read_inputs(options.input, self.columns)
         if self.by_step and examples.kind == "text":  # a sentence is tagged word by word
-            words = [tuple(text.split() or [""]) if isinstance(text, str) else text for text in examples.inputs]
-            examples = replace(examples, inputs=words)
+            examples = replace(examples, inputs=[*map(words_to_tag, examples.inputs)])
         scores = self.scores_of(model, EncodedInputs(examples, self.fitted))
         return examples.table(self.answers(scores), self.by_step)
+
+    def graph(self, model: Labeller) -> Graph:
+        return labelling_graph(model, self.settings.task, self.fitted, self.traced_answers)
 
     def scores_of(self, model: Labeller, inputs: EncodedInputs, linear_scores: np.ndarray | None = None) -> np.ndarray:
         """The blended scores, with a row for each example or step. During training they are the recurrent model's."""
@@ -202,6 +232,15 @@ class Labelling(Task[LabelledInputs]):
         if other and linear_scores is None:
             linear_scores = self._linear_scores(model.linear, inputs)
         return own * scores + (0 if linear_scores is None else other * linear_scores)
+
+    def _listening_loss(self, model: Labeller, data: LabelledInputs, rows: np.ndarray) -> tuple[torch.Tensor, float]:
+        state, earlier = self.carried or (None, torch.zeros(0))
+        batch, vary = data.inputs.batch(rows[:, 0], self.device), self.settings.dropout > 0
+        scene = listening.scene(model.encoder, *batch, len(earlier), self.fitted.get("rate"), vary)
+        targets = torch.from_numpy(np.concatenate([data.targets[row] for row in rows[:, 0]])).float()
+        scores, wanted, carried = followed(model, scene, targets, state, earlier)
+        self.carried = carried if rows[0, 1] else None
+        return self.summed_loss(scores, wanted.to(self.device)), len(wanted)
 
     def _recurrent_scores(self, model: Labeller, inputs: EncodedInputs) -> np.ndarray:
         found: list[Any] = [None] * len(inputs.lengths)
@@ -249,8 +288,16 @@ class Labelling(Task[LabelledInputs]):
         suited: dict[str, Any] = {"bidirectional": not self.by_step or train.kind == "text", "blend": True}
         if self.by_step and train.kind == "array":
             suited |= {"batch": 8, "hidden": 64, "layers": 2, "weight_decay": 0.3}
+        if self.settings.streaming:  # The linear model reads a whole sequence, or the next word.
+            suited |= {"bidirectional": False, "blend": self.by_step and train.kind == "array"}
+            if self._given().get("blend") and not suited["blend"]:
+                raise ArgumentError("--blend needs the end of the input, so it cannot go with --streaming")
+        if self.listens:
+            suited |= {"dropout": 0.1, "learning_rate": 5e-3}
         batches = math.ceil(len(train.inputs) / (suited | self._given()).get("batch", self.settings.batch))
-        suited["patience"] = max(self.settings.patience, PATIENT_STEPS // batches)
+        suited["patience"] = max(
+            self.settings.patience, PATIENT_STEPS // batches, LISTENING_STEPS * self.listens // 2 // batches
+        )
         if self.run_format > 1:
             self.settings = replace(self.settings, **(suited | self._given()))
 

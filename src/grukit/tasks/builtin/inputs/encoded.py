@@ -1,55 +1,52 @@
-"""The inputs of the tasks on examples: their vocabulary or scaling, their batches, and the first layers."""
+"""The inputs of the tasks on examples: their vocabulary or scaling, and their batches."""
 
 import math
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from grukit.errors import DataError
+from grukit.runtime.raw_data.tokens import UNKNOWN, tokens_of
 from grukit.tasks.batching import by_length
 from grukit.tasks.data import audio
 from grukit.tasks.data.examples.examples import Examples
 from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.run_folder import RUN_FORMAT
+from grukit.tasks.tracing import sequences
 
-PADDING, UNKNOWN = 0, 1
 MAX_WORDS = 30_000
 MAX_STEPS = 100_000  # of one text or array that has one label
 BATCH_STEPS = 2**17  # the most steps in a batch, padding included, which bounds the memory of training
-WORD = re.compile(r"\w+|[^\w\s]")
 CONTENT = {"text": "texts", "audio": "audio", "array": "arrays"}
 
 
 def fit_inputs(
-    examples: Examples, run_format: int = RUN_FORMAT, gaps: bool = False, whole: bool = True
+    examples: Examples, run_format: int = RUN_FORMAT, gaps: bool = False, whole: bool = True, causal: bool = False
 ) -> dict[str, Any]:
     """Learn from the training examples how to encode an input: the vocabulary, the sample rate or the scaling.
 
     With `gaps`, the model is told which values are missing even if none is. `whole` says that no example was cut up.
+    `causal` features need neither the end of the input nor the time since its start, so it may go on without end.
     """
     if examples.kind == "audio":
-        return {"kind": "audio", "rate": audio.usual_rate(examples.inputs)}
+        return {"kind": "audio", "rate": audio.usual_rate(examples.inputs), **({"causal": True} if causal else {})}
     if examples.kind == "array":
         return {
             "kind": "array",
             **_moments(examples.inputs),
             **({"frame_columns": examples.columns} if examples.columns else {}),
-            **(_timing(examples, gaps, whole) if run_format > 1 else {}),
+            **(_timing(examples, gaps, whole and not causal) if run_format > 1 else {}),
         }
-    words = Counter(word for text in examples.inputs for word in _tokens(text, "word"))
+    words = Counter(word for text in examples.inputs for word in tokens_of(text, "word"))
     word_counts = [count for word, count in words.items() if word.isalnum()]
     # Names, gene sequences and scripts without spaces have few words that come twice.
     unit = (
         "word" if 2 * word_counts.count(1) < sum(word_counts) or isinstance(examples.inputs[0], tuple) else "character"
     )
-    counts = words if unit == "word" else Counter(token for text in examples.inputs for token in _tokens(text, unit))
+    counts = words if unit == "word" else Counter(token for text in examples.inputs for token in tokens_of(text, unit))
     known = [token for token, count in counts.most_common(MAX_WORDS) if count > 1]
     return {"kind": "text", "unit": unit, "tokens": known}
 
@@ -71,12 +68,12 @@ class EncodedInputs:
         self._fitted, self._times = fitted, examples.times
         self.texts = examples.inputs if examples.kind == "text" else None
         if examples.kind == "audio":
-            self._items = audio.LogMelStore(examples.inputs, fitted["rate"])
+            self._items = audio.LogMelStore(examples.inputs, fitted["rate"], "causal" in fitted)
             self.lengths = self._items.lengths
             return
         if examples.kind == "text":
             numbers = {token: number for number, token in enumerate(fitted["tokens"], UNKNOWN + 1)}
-            tokens = (_tokens(text, fitted["unit"]) or [""] for text in examples.inputs)
+            tokens = (tokens_of(text, fitted["unit"]) or [""] for text in examples.inputs)
             self._items = [np.array([numbers.get(token, UNKNOWN) for token in text], np.int32) for text in tokens]
         elif (features := examples.inputs[0].shape[1]) != len(fitted["mean"]):
             raise DataError(
@@ -98,30 +95,12 @@ class EncodedInputs:
             )
 
     def steps(self, row: int) -> np.ndarray:
-        """One input as the model reads it.
-
-        Numbers are in standard units, and a missing one is the one before it. Where the data has gaps, they are
-        followed by whether each was observed and by the time since it last was, which are the three inputs of GRU-D.
-        """
-        fitted, values = self._fitted, self._items[row]
+        """One input as the model reads it."""
+        fitted, values, times = self._fitted, self._items[row], None if self._times is None else self._times[row]
         if fitted["kind"] != "array":
             return values
-        values = (values - self._scaling[0]) / self._scaling[1]
-        count = np.arange(len(values))
-        times = count if self._times is None else (self._times[row] - self._times[row][0]) / fitted.get("gap", 1)
-        if "duration" in fitted:
-            values = np.column_stack([values, 2 * times / fitted["duration"] - 1])
-        observed = ~np.isnan(values)
-        if observed.all() and not fitted.get("gaps"):
-            return values
-        latest = np.maximum.accumulate(observed * count[:, None], axis=0)
-        filled = np.nan_to_num(np.take_along_axis(values, latest, axis=0))
-        since = times[:, None] - times[np.vstack([latest[:1], latest[:-1]])]
-        return np.hstack([filled, observed, np.log1p(since)]) if fitted.get("gaps") else filled
-
-    @cached_property
-    def _scaling(self) -> np.ndarray:
-        return np.array([self._fitted["mean"], self._fitted["scale"]])
+        waits = None if times is None else np.diff(times, prepend=times[0])[:, None] / fitted.get("gap", 1)
+        return standard_steps(values, waits, fitted)
 
     def batches(self, size: int, rng: np.random.Generator | None = None) -> list[np.ndarray]:
         """Batches of `size` rows of similar length, or of fewer rows where they would exceed BATCH_STEPS."""
@@ -140,56 +119,21 @@ class EncodedInputs:
         return torch.from_numpy(padded).to(device), torch.from_numpy(lengths)
 
 
-class TokenEncoder(torch.nn.Module):
-    size = 64
+def standard_steps(values: Any, waits: Any, fitted: dict[str, Any]) -> Any:
+    """Numbers of (steps, features) in standard units, where a missing one is the one before it.
 
-    def __init__(self, tokens: int, dropout: float) -> None:
-        super().__init__()
-        self.embedding = torch.nn.Embedding(tokens + UNKNOWN + 1, self.size, PADDING)
-        torch.nn.init.normal_(self.embedding.weight, std=0.05)  # a rare word must not start as large noise
-        self.word_dropout = dropout / 2
-
-    def forward(self, tokens: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.training and self.word_dropout:
-            hidden = (torch.rand(tokens.shape, device=tokens.device) < self.word_dropout) & (tokens != PADDING)
-            tokens = tokens.masked_fill(hidden, UNKNOWN)
-        return self.embedding(tokens), lengths
-
-
-class AudioEncoder(torch.nn.Module):
-    """A convolution over time, which keeps every `stride`th step."""
-
-    size, width = 96, 7
-
-    def __init__(self, stride: int, augment: bool) -> None:
-        super().__init__()
-        self.stride, self.augment = stride, augment
-        self.convolution = torch.nn.Linear(self.width * audio.BANDS, self.size)  # on windows: faster than Conv1d here
-        self.norm = torch.nn.LayerNorm(self.size)
-
-    def forward(self, frames: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.training and self.augment:
-            frames = audio.spec_augment(frames, lengths)
-        padded = functional.pad(frames, (0, 0, self.width // 2, self.width // 2)).flatten(1)
-        windows = padded.unfold(1, self.width * audio.BANDS, self.stride * audio.BANDS)
-        return self.norm(self.convolution(windows)).relu(), (lengths - 1) // self.stride + 1
-
-
-class ArrayEncoder(torch.nn.Module):
-    def __init__(self, fitted: dict[str, Any]) -> None:
-        super().__init__()
-        self.has_gaps = fitted.get("gaps", False)
-        self.size = (len(fitted["mean"]) + ("duration" in fitted)) * (3 if self.has_gaps else 1)
-
-    def forward(self, steps: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return steps, lengths
-
-
-def _tokens(text: str | tuple[str, ...], unit: str) -> list[str]:
-    if isinstance(text, tuple):  # the user's own tokens stay one step each
-        return [unicodedata.normalize("NFKC", token).casefold() for token in text]
-    text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
-    return WORD.findall(text) if unit == "word" else list(" ".join(text.split()))
+    Where the data has gaps, they are followed by whether each was observed and by the time since it last was, which are
+    the three inputs of GRU-D. `waits` has the time from the step before, as (steps, 1); with None, each is 1.
+    """
+    values = (values - np.array(fitted["mean"])) / np.array(fitted["scale"])
+    if "duration" in fitted or fitted.get("gaps"):
+        waits = np.where(sequences.is_later(values), 1.0 if waits is None else waits, 0)
+    if "duration" in fitted:
+        values = np.hstack([values, 2 * waits.cumsum(axis=0) / fitted["duration"] - 1])
+    if not fitted.get("gaps"):
+        return sequences.latest(values)
+    observed = ~np.isnan(values)
+    return np.hstack([sequences.latest(values), observed, np.log1p(sequences.time_since(observed, waits))])
 
 
 def _moments(arrays: Sequence[np.ndarray]) -> dict[str, list[float]]:

@@ -1,0 +1,1 @@
+"""The inputs of classify, tag, regress and transcribe: texts, recordings and arrays."""

@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import interpreter
@@ -12,6 +13,7 @@ from guarded import guarded
 from networks import drawn, stack
 
 from grukit import graph as g
+from grukit.equations import exp, where
 from grukit.errors import ArgumentError, ModelError
 from grukit.graph.quantization import quantized
 from grukit.runtime import Model
@@ -79,6 +81,44 @@ def test_one_answer_for_a_sequence_streams_the_answer_so_far():
     stream, x = Model(graph).stream(), rng.normal(size=(6, 1, 6))
     for steps, frame in enumerate(x[:, 0], 1):
         np.testing.assert_allclose(stream.step(frame), interpreter.run(graph, {"x": x[:steps]})["y"][0], atol=1e-5)
+
+
+def softmax_along_time(builder, scores, move=lambda a: a):
+    peak = builder.move(move, builder.over_time(scores, "max"))
+    powers = builder.pointwise(exp, builder.pointwise(lambda a, b: a - b, scores, peak))
+    return builder.pointwise(lambda a, b: a / b, powers, builder.over_time(powers, "sum"))
+
+
+def pooled(builder, x, after=lambda a, b: a * b, kind="sum", **options):
+    """Two heads, whose large scores are partly masked, over frames that come later than their weights."""
+    scores = builder.move(lambda a: a[:2], x)
+    scores = builder.pointwise(lambda a, low: where(a < -1, low, 60 * a), scores, np.float32([-np.inf, -1e9]))
+    weights = builder.reshape(softmax_along_time(builder, scores, **options), (2, 1, 1))
+    return builder.over_time(builder.pointwise(after, builder.add(g.Window(2, after=1), x), weights), kind)
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean"])
+def test_attention_pooling_streams_the_answer_so_far(kind):
+    model, x = Model(built(partial(pooled, kind=kind))), rng.normal(size=(41, 6))
+    x[:2, 0], x[2, 0] = -2, 0.5
+    scores, frames = np.where(x[:, :2] < -1, [-np.inf, -1e9], 60 * x[:, :2]), np.stack([x, [*x[1:], 0 * x[0]]], 1)
+
+    def want(steps):
+        powers = np.exp(scores[:steps] - scores[:steps].max(0))
+        return np.einsum("th,tkc->hkc", powers / powers.sum(0), frames[:steps]) / (steps if kind == "mean" else 1)
+
+    stream = model.stream()
+    got = [stream.step(frame) for frame in x]
+    np.testing.assert_allclose(got[3:], [want(steps) for steps in range(3, 41)], atol=1e-4)
+    np.testing.assert_allclose([stream.finish(), model(x)[0]], [want(41)] * 2, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"after": lambda a, b: a + b}, {"kind": "max"}, {"move": np.flip}])
+def test_other_uses_of_a_softmax_along_time_need_the_whole_sequence(options):
+    model, x = Model(graph := built(partial(pooled, **options))), rng.uniform(-0.1, 0.1, size=(9, 2, 6))
+    np.testing.assert_allclose(model(x)[0], interpreter.run(graph, {"x": x})["y"], atol=1e-4)
+    with pytest.raises(ArgumentError, match=r"Last 'culprit' .*cannot stream"):
+        model.stream()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from grukit.errors import ArgumentError
+from grukit.graph.attention_pooling import pooling_roles
 from grukit.graph.model_graph import Graph, GraphNode
 from grukit.graph.operations import Accumulate, Attend, Reverse, Scan, Window
 
@@ -57,8 +58,10 @@ def obstacle(graph: Graph) -> str | None:
     """Why the graph cannot stream, or None if it can."""
     summaries: dict[int, str] = {}  # the values that are known only at the end, with the node that makes them so
     used = {each for node in graph.nodes for each in node.operands} | {port.value for port in graph.outputs}
+    pooling = pooling_roles(graph)
     for node, results, timing in _timed(graph):
-        operation, timeless = node.operation, [each for each in results if not graph.types[each].clock]
+        operation = node.operation
+        timeless = [each for each in results if not graph.types[each].clock and each not in pooling]
         if isinstance(operation, Scan) and operation.along_time and True in operation.stack.reverse:
             return f"{node} is a bidirectional or reverse layer, which needs the end of the sequence"
         if isinstance(operation, Reverse):

@@ -10,6 +10,7 @@ from grukit.equations import layer_norm, where
 from grukit.equations.nodes import state
 from grukit.errors import ModelError
 from grukit.graph import operations as op
+from grukit.graph.attention_pooling import pooling_roles
 from grukit.graph.builder import layers_of
 from grukit.graph.layers import Activation, Embedding, LayerNorm, Linear
 from grukit.graph.model_graph import MAX_WORKING_VALUES, Graph, GraphNode, Port
@@ -41,6 +42,7 @@ class Lowering:
             [*(each for node in graph.nodes for each in node.operands), *(each.value for each in graph.outputs)]
         )
         self._dense: dict[int, Dense] = {}  # by the value that each gives
+        self._pooling, self._shares = pooling_roles(graph), dict[int, Lowered]()
         self._products, self._sums = _summed_products(graph, self._uses)
         self.carried: dict[str, slice] = {}  # where the state holds each carried input before a call
         self.carried_on: dict[str, slice] = {}  # and what is carried to it, afterwards
@@ -126,6 +128,8 @@ class Lowering:
 
     def _node(self, node: GraphNode, result: int) -> list[Lowered]:
         builder, operands = self._builder, [self._values[each] for each in node.operands]
+        if result in self._pooling:
+            return [self._pooled(node, operands, result)]
         match operation := node.operation:
             case op.Scan(stack, along_time=True):
                 weights = sum(each.size for own in stack.weights for each in own.values())
@@ -157,6 +161,27 @@ class Lowering:
                 return operands
         view = self._within_frame(node, builder.joined(operands), result)
         return [builder.here(np.broadcast_to(view, self._graph.types[result].shape))]
+
+    def _pooled(self, node: GraphNode, operands: Sequence[Lowered], result: int) -> Lowered:
+        """Up to the weights, the scores stand in for each value. A weight is its frame's share of the frames so far."""
+        builder, role, shape = self._builder, self._pooling[result], self._graph.types[result].shape
+        shares = [self._shares[each] for each in node.operands if each in self._shares]
+        if isinstance(node.operation, op.Gather):
+            value, *shares = (
+                each._replace(view=np.asarray(each.view.reshape(-1)[node.operation.index]))
+                for each in (operands[0], *shares)
+            )
+        elif role == "weights":
+            shares = [value := builder.running_softmax(operands[0])]
+        elif role == "weighted":
+            value = builder.here(builder.pointwise(state(0) * state(1), *builder.joined(operands)))
+        elif role == "mean":
+            return builder.weighted_mean(operands[0], shares[0])
+        else:
+            return operands[0]
+        for share in shares:
+            self._shares[result] = share._replace(view=np.broadcast_to(share.view, shape))
+        return value
 
     def _in_blocks(self, weights: int) -> bool:
         repays = self._is_chain or (self._graph.timed and weights >= BLOCK_WEIGHTS)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grukit.equations import maximum, where
+from grukit.equations import exp, maximum, where
 from grukit.equations.nodes import state
 from grukit.errors import ModelError
 from grukit.graph.model_graph import MAX_WORKING_VALUES
@@ -107,6 +107,28 @@ class PhaseBuilder(NestBuilder):
             result = self.pointwise(where(state(2), maximum(state(0), state(1)), state(0)), view, total, started)
             self.store(self.constant(1), started)
         self.store(result, total)
+        return self.here(result)
+
+    def running_softmax(self, scores: Lowered) -> Lowered:
+        """The weight of each frame among those so far. Their total is rescaled whenever a larger score comes."""
+        (view,) = self.joined([scores])
+        kept = [self.remembered(view.size).view.reshape(view.shape) for _ in range(2)]
+        score, peak, total = map(state, range(3))
+        peak = where(total <= 0, -3e38, peak)  # a score of minus infinity then gets no weight
+        new_peak = maximum(score, peak)
+        new_total = total * exp(peak - new_peak) + exp(score - new_peak)
+        weight = where(new_total <= 0, 0, exp(score - new_peak) / new_total)
+        result, *updates = (self.pointwise(each, view, *kept) for each in (weight, new_peak, new_total))
+        for update, target in zip(updates, kept, strict=True):
+            self.store(update, target)
+        return self.here(result)
+
+    def weighted_mean(self, weighted: Lowered, weights: Lowered) -> Lowered:
+        """Of the frames so far, each of which comes multiplied by its weight from `running_softmax`."""
+        views = self.joined([weighted, weights])
+        mean = self.remembered(views[0].size).view.reshape(views[0].shape)
+        result = self.pointwise(state(2) + (state(0) - state(1) * state(2)), *views, mean)
+        self.store(result, mean)
         return self.here(result)
 
     def last(self, value: Lowered) -> Lowered:

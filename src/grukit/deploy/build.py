@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.programs.c_entry import NativeModel
+from grukit.deploy import browser
 from grukit.deploy.header import header
 from grukit.runtime import Model
 
@@ -18,4 +19,6 @@ class Build:
 def build(model: Model, target: Target, name: str = "model") -> Build:
     native = NativeModel(model.graph, name, target, model.precision)
     files = {f"{name}.o": native.object_file()}
+    if target.architecture == "wasm32":
+        files |= browser.files(native, files[f"{name}.o"])
     return Build(model, native, files | {f"{name}.h": header(native).encode("ascii")})

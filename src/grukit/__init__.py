@@ -17,7 +17,7 @@ _HOMES = {"Model": "runtime", "Stream": "runtime", "fuse": "nn", "unfuse": "nn"}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("cells", "equations", "errors", "nn"):
+    if name in ("cells", "equations", "errors", "jax", "keras", "nn"):
         return importlib.import_module(f"grukit.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"grukit.{_HOMES[name]}"), name)

@@ -1,12 +1,14 @@
 """The operations that are also torch's layers. Each class checks itself when it is made."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from grukit.equations import Equations, Node
-from grukit.equations.functions import NORM_EPSILON
+from grukit.equations.functions import ACTIVATIONS, NORM_EPSILON
 from grukit.equations.nodes import lift, state
 from grukit.equations.norm_folding import folded_batch_norm, scale_and_shift
 from grukit.equations.sizes import Sizes, sizes_of
@@ -238,6 +240,11 @@ class Activation:
         if self.name in OVER_FEATURES:
             return OVER_FEATURES[self.name](value, size)
         return UNIT_BY_UNIT[self.name](value, *self.parameters)
+
+    @property
+    def as_option(self) -> str | Callable[[Node], Node]:
+        """As a cell takes it: by name where cells know that, and otherwise as a function."""
+        return self.name if self.name in ACTIVATIONS and not self.parameters else partial(self.of, size=1)
 
 
 Layer = RecurrentStack | Linear | Embedding | LayerNorm | Activation

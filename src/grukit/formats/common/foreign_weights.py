@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from grukit.equations import Cell, Equations
-from grukit.equations.functions import ACTIVATIONS
 from grukit.errors import ModelError
 from grukit.graph import Activation, Weights
 from grukit.graph.layers import check_shape
@@ -40,7 +38,7 @@ def traced(cell: Cell, bias: bool, **options: Any) -> Equations:
     functions = dict(options)
     for name, each in functions.items():
         if isinstance(each, Activation):
-            options[name] = each.name if each.name in ACTIVATIONS and not each.parameters else partial(each.of, size=1)
+            options[name] = each.as_option
     equations = cell.trace(bias=bias, **options)
     labels = {name: _label(functions[name]) if value == "custom" else value for name, value in equations.options}
     return replace(equations, options=tuple(labels.items()))

@@ -5,14 +5,17 @@ from typing import Any
 
 import msgspec
 
+from grukit.cells import CELLS
 from grukit.errors import ModelError
 from grukit.formats.common.declarations import validated
 from grukit.formats.keras.declarations import DECLARATIONS, BidirectionalConfig
+from grukit.graph.keras_keys import GATES, PACKAGE
 
 MAX_DEPTH = 100  # for the JSON of a configuration, in which each nested model takes three levels
 MODELS = ("Sequential", "Functional", "Model")
 CONTAINERS = (*MODELS, "TimeDistributed")
-RECURRENT = ("GRU", "LSTM", "SimpleRNN")
+OWN = "grukit.Recurrent"  # the kind of each layer of grukit.keras that is not one of Keras's own with another loop
+RECURRENT = (*GATES, OWN)
 # These layers return their input outside training, whatever their settings are.
 PASS_THROUGH = {"InputLayer", "Identity", "ActivityRegularization", "Dropout", "SpatialDropout1D", "AlphaDropout"}
 PASS_THROUGH |= {"SpatialDropout2D", "GaussianDropout", "GaussianNoise"}
@@ -30,6 +33,13 @@ _WAYS_ROUND = {
     "Lambda": "it holds code, which is never run. Write it with built-in layers, or export the model to ONNX",
     "TextVectorization": "turn the text into tokens first, and save the model without that layer",
 }
+
+
+def is_from_grukit(class_name: str, module: Any, registered_name: Any) -> bool:
+    """Whether Keras finds this among the layers of grukit.keras."""
+    known = class_name.lower() in (*CELLS, "simplernn", "recurrent")
+    modules = [f"grukit.keras.{each}" for each in ("standard", "recurrent", "family")]
+    return known and module in modules and registered_name == f"{PACKAGE}>{class_name}"
 
 
 class SerialisedLayer(msgspec.Struct):
@@ -50,6 +60,8 @@ class SerialisedLayer(msgspec.Struct):
         A function that was applied to tensors is "ops.Add" in Keras 3, and "tf.math.add" in Keras 2.
         """
         module, name = self.module or "keras", self.class_name
+        if is_from_grukit(name, self.module, self.registered_name):
+            return name if name in GATES else OWN
         if module.partition(".")[0] not in ("keras", "tf_keras") or self.registered_name not in (None, name):
             return f"{module}.{name}"
         if name in ("TFOpLambda", "SlicingOpLambda"):
@@ -95,8 +107,8 @@ def configured(kind: str, settings: dict[str, Any]) -> ConfiguredLayer:
         return ConfiguredLayer(kind, None)
     if kind == "RNN":
         cell = validated(settings.get("cell"), SerialisedLayer, "its cell")
-        if cell.kind not in [f"{each}Cell" for each in RECURRENT]:
-            raise ModelError(f"the class {cell.kind!r:.80} is not supported: only the cells of {RECURRENT} are")
+        if cell.kind not in [f"{each}Cell" for each in GATES]:
+            raise ModelError(f"the class {cell.kind!r:.80} is not supported: only the cells of {tuple(GATES)} are")
         kind = cell.kind.removesuffix("Cell")
         settings = {key: value for key, value in settings.items() if key != "cell"} | cell.settings
     if kind not in DECLARATIONS:

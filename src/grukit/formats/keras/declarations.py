@@ -15,16 +15,26 @@ Real = Annotated[float, msgspec.Meta(ge=-3.4e38, le=3.4e38)]
 ActivationConfig = str | dict[str, Any] | None  # A dict describes a function of the user's.
 
 
-class RecurrentConfig(Declared):
+class SequenceConfig(Declared):
     units: Size
-    activation: ActivationConfig = "tanh"
-    use_bias: bool = True
     return_sequences: bool = False
     return_state: bool = False
     go_backwards: bool = False
     stateful: bool = False
     time_major: bool = False
     zero_output_for_mask: bool = False
+
+
+class OwnConfig(SequenceConfig, kw_only=True):
+    """Of `grukit.keras.Recurrent`."""
+
+    equations: str
+    input_sizes: list[Size]
+
+
+class RecurrentConfig(SequenceConfig):
+    activation: ActivationConfig = "tanh"
+    use_bias: bool = True
 
 
 class LstmConfig(RecurrentConfig, kw_only=True):
@@ -206,6 +216,7 @@ DECLARATIONS: dict[str, type[Declared]] = {
     "GRU": GruConfig,
     "LSTM": LstmConfig,
     "SimpleRNN": RecurrentConfig,
+    "grukit.Recurrent": OwnConfig,
     "Bidirectional": BidirectionalConfig,
     "TimeDistributed": WrapperConfig,
     "Dense": DenseConfig,

@@ -21,23 +21,25 @@ import numpy as np
 from grukit.formats.common.model_reader import Arrays, CannotRunError, running_reference
 from grukit.formats.keras.configuration import (
     MODELS,
+    OWN,
     PASS_THROUGH,
-    RECURRENT,
     TRAINING_SUFFIXES,
     ConfiguredLayer,
     dtype_policy,
+    is_from_grukit,
 )
 from grukit.formats.keras.declarations import DECLARATIONS
-from grukit.formats.keras.stored_layer import ACTIVATIONS, StoredLayer
+from grukit.formats.keras.stored_layer import StoredLayer
 from grukit.formats.keras.translation.functions import FUNCTIONS, function_name, function_options
 from grukit.formats.keras.translation.whole_model import LAYER_OUTPUTS
 from grukit.formats.keras.weight_layouts import KerasLayer
 from grukit.formats.keras.weights_only import version_numbers
 from grukit.formats.keras.wiring import Wiring, flattened, wiring_of
+from grukit.graph.keras_keys import ACTIVATIONS, GATES
 
 _HARMLESS_MODULES = [None, "keras", "keras.layers", "keras.initializers", "keras.regularizers", "keras.constraints"]
 _HARMLESS_MODULES += ["keras.src.models.functional", "keras.src.ops.numpy", "keras.src.ops.nn", "keras.src.ops.core"]
-_HARMLESS_CLASSES = {*MODELS, *DECLARATIONS, *PASS_THROUGH, "RNN", *(f"{each}Cell" for each in RECURRENT)}
+_HARMLESS_CLASSES = {*MODELS, *DECLARATIONS, *PASS_THROUGH, "RNN", *(f"{each}Cell" for each in GATES)}
 _HARMLESS_CLASSES |= {"DTypePolicy", "FloatDTypePolicy", "__keras_tensor__", "__tuple__"}
 _HARMLESS_CLASSES |= {"__slice__", "__ellipsis__", "__numpy__", "__tensor__", "TrueDivide", "Abs"}
 _HARMLESS_CLASSES |= {name.title().replace("_", "") for name in FUNCTIONS}
@@ -52,11 +54,16 @@ def check_harmless(objects: Sequence[dict[str, Any]]) -> None:
     """Raise CannotRunError unless Keras can load a configuration with these objects without running code from it."""
     for each in objects:
         name = each.get("class_name")
-        if each.keys() & {"class_name", "module", "registered_name"} and not (
-            isinstance(name, str)
-            and name in _HARMLESS_CLASSES
-            and each.get("module") in _HARMLESS_MODULES
-            and each.get("registered_name") in (None, name)
+        own = isinstance(name, str) and is_from_grukit(name, each.get("module"), each.get("registered_name"))
+        if (
+            not own
+            and each.keys() & {"class_name", "module", "registered_name"}
+            and not (
+                isinstance(name, str)
+                and name in _HARMLESS_CLASSES
+                and each.get("module") in _HARMLESS_MODULES
+                and each.get("registered_name") in (None, name)
+            )
         ):
             raise CannotRunError(f"the file names the object {name!r:.80}, for which Keras might run code from it")
         for key, value in each.items():
@@ -80,6 +87,8 @@ def _keras() -> Iterator[Any]:
 
         if not hasattr(keras, "ops"):
             raise CannotRunError("the check needs Keras 3")
+        import grukit.keras  # noqa: F401 - this registers its layers
+
         yield keras
 
 
@@ -163,12 +172,10 @@ def run_rebuilt(
 def _call_rebuilt(keras: Any, stored: StoredLayer, arguments: list[Any], options: dict[str, Any]) -> list[Any]:
     if stored.config is None:
         return arguments[:1]
-    layer, *backward = (
-        getattr(keras.layers, each.kind)(**_arguments(each, stored.version[0])) for each in stored.directions
-    )
+    layer, *backward = (_rebuilt(keras, each, stored.version[0]) for each in stored.directions)
     if backward:
         layer = keras.layers.Bidirectional(layer, stored.config.merge_mode, None, *backward)
-    if stored.directions[0].kind in RECURRENT:  # Keras 2 lists the states with the sequence.
+    if stored.directions[0].kind in GATES:  # Keras 2 lists the states with the sequence.
         x, *states = flattened(arguments)
         arguments, options = [x], options | ({"initial_state": states} if states else {})
     if getattr(stored.config, "causal", False):
@@ -182,6 +189,13 @@ def _call_rebuilt(keras: Any, stored: StoredLayer, arguments: list[Any], options
     layer.set_weights([array for arrays in stored.arrays for array in arrays])
     getattr(layer, "finalize_state", lambda: None)()
     return keras.tree.flatten(layer(*arguments, **options))
+
+
+def _rebuilt(keras: Any, layer: ConfiguredLayer, major_version: int) -> Any:
+    from grukit.keras import Recurrent
+
+    arguments = _arguments(layer, major_version)
+    return Recurrent.from_config(arguments) if layer.kind == OWN else getattr(keras.layers, layer.kind)(**arguments)
 
 
 def _arguments(layer: ConfiguredLayer, major_version: int) -> dict[str, Any]:

@@ -11,20 +11,9 @@ from grukit.formats.common.foreign_weights import float_weights
 from grukit.formats.keras.configuration import ConfiguredLayer
 from grukit.formats.keras.declarations import ActivationConfig
 from grukit.graph import Activation
+from grukit.graph.keras_keys import ACTIVATIONS
 
 T = TypeVar("T")
-
-GATES = {"GRU": "zrh", "LSTM": "ifgo", "SimpleRNN": "h"}
-_SAME_NAME = ("tanh", "relu", "sigmoid", "elu", "selu", "softplus", "softsign", "silu", "mish", "gelu", "hard_swish")
-ACTIVATIONS = {name: Activation(name) for name in (*_SAME_NAME, "softmax", "log_softmax", "hard_sigmoid")} | {
-    "linear": Activation("identity"),
-    "identity": Activation("identity"),
-    "swish": Activation("silu"),
-    "hard_silu": Activation("hard_swish"),
-    "leaky_relu": Activation("leaky_relu", (0.2,)),
-    "relu6": Activation("clip", (0.0, 6.0)),
-    "hard_tanh": Activation("clip", (-1.0, 1.0)),
-}
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import count, takewhile
 
 from grukit.errors import ModelError
 from grukit.formats.keras.configuration import CONTAINERS, MODELS, SerialisedLayer
 from grukit.formats.keras.hdf5 import Hdf5File
 
-_CELL = re.compile(r"(.*?)(?:(?:^|/)(forward|backward)_layer)?(?:^|/)cell/(?:cells/\w+/)?vars/1")
+_CELL = re.compile(r"(.*?)(?:(?:^|/)(forward|backward)_layer)?(?:^|/)cell/(?:cells/\w+/)?vars/0")
 _CREATION_ORDER = ["depthwise_kernel", "pointwise_kernel", "kernel", "recurrent_kernel", "bias", "embeddings", "gamma"]
 _CREATION_ORDER += ["beta", "moving_mean", "moving_variance", "mean", "variance", "count", "alpha", "scale"]
 _CREATION_ORDER += ["concat_score_weight"]
@@ -145,10 +146,12 @@ def read_newer_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[Ke
     for path in sorted(file.paths, key=lambda each: [part.zfill(9) for part in re.split(r"(\d+)", each)]):
         if match := _CELL.fullmatch(path):
             groups = cells.setdefault(match[1], [])
-            groups.insert(0 if match[2] == "forward" else len(groups), path.removesuffix("/vars/1"))
+            groups.insert(0 if match[2] == "forward" else len(groups), path.removesuffix("/vars/0"))
 
     def variables(*groups: str) -> list[str]:
-        return [path for group in groups for index in range(8) if (path := f"{group}/vars/{index}") in file]
+        return [
+            path for group in groups for path in takewhile(file.__contains__, (f"{group}/vars/{n}" for n in count()))
+        ]
 
     met: dict[str, list[KerasLayer]] = {}  # by name
 

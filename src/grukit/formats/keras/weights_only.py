@@ -8,7 +8,7 @@ import numpy as np
 from grukit.errors import ModelError
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.formats.keras.configuration import ConfiguredLayer, configured
-from grukit.formats.keras.stored_layer import GATES
+from grukit.graph.keras_keys import GATES
 
 # TensorFlow 1.13 to 2.1 all write this version, although their recurrent layers changed defaults in TensorFlow 2.0.
 _SHARED_VERSION = "2.2.4-tf"

@@ -1,34 +1,44 @@
-"""GRU, LSTM, SimpleRNN and Bidirectional."""
+"""GRU, LSTM, SimpleRNN, the layers of grukit.keras, and Bidirectional."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from grukit import cells
 from grukit.equations import Node, where
 from grukit.errors import ModelError
 from grukit.formats.common.foreign_weights import by_gates, traced
-from grukit.formats.keras.stored_layer import GATES, StoredLayer
+from grukit.formats.keras.configuration import OWN, RECURRENT
+from grukit.formats.keras.stored_layer import StoredLayer
+from grukit.formats.keras.translation.own_layers import own_stack
 from grukit.formats.keras.translation.tensors import KerasTensor, combine, concatenate, needs_fixed_length, tensor
 from grukit.formats.keras.wiring import flattened
 from grukit.graph import Linear, RecurrentStack, Scan
+from grukit.graph.keras_keys import CELLS, GATES
 
 _MERGES = {"sum": Node.__add__, "ave": lambda a, b: (a + b) * 0.5, "mul": Node.__mul__}
 
 
-def recurrent(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask: Any = None) -> list[KerasTensor]:
+def recurrent(
+    stored: StoredLayer, inputs: Any, initial_state: Any = None, mask: Any = None, sequences_mask: Any = None
+) -> list[KerasTensor]:
+    stacks, config, is_own = stacks_of(stored), stored.directions[0].config, stored.directions[0].kind == OWN
     # Keras 2 lists the states with the sequence.
-    x, *states = (tensor(each) for each in list(flattened([inputs, initial_state or []])) or [None])
-    explicit = next(flattened([mask]), None)
+    x, *others = (tensor(each) for each in list(flattened([inputs, initial_state or []])) or [None])
+    further, states = others[: len(stacks[0].input_sizes) - 1], others[len(stacks[0].input_sizes) - 1 :]
+    if len(further) < len(stacks[0].input_sizes) - 1 or any(each.time != x.time for each in further):
+        raise ModelError(f"its cell takes the sequences {', '.join(stacks[0].equations.inputs)}: load the whole model")
+    explicit = next(flattened([mask or sequences_mask]), None)
     mask = explicit or x.mask
     passed_on = x.mask if (3,) <= stored.version < (3, 11) else mask  # These versions pass on no explicit mask.
-    if states and not explicit and stored.version >= (3,):  # Keras 3 finds a mask only in a call with one argument.
-        mask = None
+    if states and not explicit and not is_own and stored.version >= (3,):
+        mask = None  # Keras 3 finds a mask only in a call with one argument.
+    if stored.kind == OWN:
+        passed_on = mask.reversed() if mask and config.go_backwards else mask
     if x.rank != 3 or (mask is not None and tensor(mask).rank != 2):
         raise ModelError("its input must have the axes (batch, steps, features), and its mask (batch, steps)")
     if x.time == 2 or any(each.time for each in states) or (mask and mask.time != x.time):
         raise needs_fixed_length("it treats the steps as features")
-    stacks, config = stacks_of(stored), stored.directions[0].config
     counts = [stack.directions * len(stack.state_sizes) for stack in stacks]
     if len(states) not in (0, sum(counts)):
         raise ModelError(f"it has {sum(counts)} states, but is given {len(states)}")
@@ -38,7 +48,7 @@ def recurrent(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask:
     finals: list[KerasTensor] = []
     for stack, count in zip(stacks, counts, strict=True):
         given, states = states[:count], states[count:]
-        sequence, own = _scan(stack, x, mask, given)
+        sequence, own = _scan(stack, [x, *further], mask, given)
         if mask and (zeros or given):
             sequence = _masked(sequence, mask, stack, zeros)
         if config.return_sequences:
@@ -56,13 +66,14 @@ def recurrent(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask:
 
 
 def _scan(
-    stack: RecurrentStack, x: KerasTensor, mask: KerasTensor | None, given: list[KerasTensor]
+    stack: RecurrentStack, inputs: list[KerasTensor], mask: KerasTensor | None, given: list[KerasTensor]
 ) -> tuple[KerasTensor, list[KerasTensor]]:
     """The output, and the final states. Keras lists the states of one direction before those of the other."""
-    count = len(stack.state_sizes)
+    x, count = inputs[0], len(stack.state_sizes)
+    inputs = [each.expanded(-1) if each.rank == 2 else each for each in inputs]
     starts = [concatenate([each.expanded(1) for each in given[index::count]], 1) for index in range(len(given[:count]))]
     scan = Scan(stack, along_time=x.time is not None, masked=mask is not None, given_state=bool(given))
-    output, *states = x.builder.results(scan, *(each.frame for each in (x, mask, *starts) if each))
+    output, *states = x.builder.results(scan, *(each.frame for each in (*inputs, mask, *starts) if each))
     finals = [KerasTensor(x.builder, each, rows=x.rows) for each in states]
     return x.with_frame(output), [each.taken(np.array(side), 1) for side in range(stack.directions) for each in finals]
 
@@ -92,12 +103,12 @@ def stacks_of(stored: StoredLayer) -> list[RecurrentStack]:
     """One stack, or two for a Bidirectional whose directions differ."""
 
     def make() -> list[RecurrentStack]:
-        if stored.directions[0].kind not in GATES or len(stored.arrays) != len(stored.directions):
+        if stored.directions[0].kind not in RECURRENT or len(stored.arrays) != len(stored.directions):
             raise ModelError(f"its weights are not those of the class {stored.kind}")
         stacks = [_one_direction(stored, index) for index in range(len(stored.directions))]
         first, last = stacks[0], stacks[-1]
         if (first.equations, first.hidden_size) == (last.equations, last.hidden_size) and first.reverse < last.reverse:
-            return [RecurrentStack(first.equations, first.weights + last.weights, (False, True))]
+            return [replace(first, weights=first.weights + last.weights, reverse=(False, True))]
         return stacks
 
     return stored.shared("stacks", make)
@@ -105,6 +116,8 @@ def stacks_of(stored: StoredLayer) -> list[RecurrentStack]:
 
 def _one_direction(stored: StoredLayer, direction: int) -> RecurrentStack:
     kind, config = stored.directions[direction].kind, stored.directions[direction].config
+    if kind == OWN:
+        return own_stack(stored, direction)
     gates, reset_after = GATES[kind], kind == "GRU" and config.reset_after
     width = len(gates) * config.units
     bias_shape = ((2, width) if reset_after else (width,)) if config.use_bias else None
@@ -122,5 +135,5 @@ def _one_direction(stored: StoredLayer, direction: int) -> RecurrentStack:
         raise ModelError("softmax is not supported as the activation of a cell")
     if kind == "GRU":
         options["reset_after"] = reset_after
-    equations = traced({"GRU": cells.gru, "LSTM": cells.lstm, "SimpleRNN": cells.rnn}[kind], config.use_bias, **options)
+    equations = traced(CELLS[kind], config.use_bias, **options)
     return RecurrentStack(equations, (weights,), (config.go_backwards,), flip_output=config.go_backwards)

@@ -10,7 +10,7 @@ import msgspec
 from grukit.errors import ModelError
 from grukit.formats.common.declarations import validated
 from grukit.formats.common.file_errors import errors_in
-from grukit.formats.keras.configuration import MODELS, RECURRENT
+from grukit.formats.keras.configuration import MODELS, OWN, RECURRENT
 from grukit.formats.keras.declarations import CONVOLUTIONS, MERGES, POOLINGS, Size
 from grukit.formats.keras.stored_layer import StoredLayer
 from grukit.formats.keras.translation import attention, framewise, merging, recurrent, reshaping, windows
@@ -100,7 +100,9 @@ def translate(model: KerasLayer, stored: Mapping[KerasLayer, StoredLayer], major
         raise AssertionError("there is always a choice")
 
     # A chain of layers takes and returns its states in the `state` of a call, and not as inputs and outputs.
-    if (stateless := wiring.without_states()) != wiring and len(stateless.inputs) == len(stateless.outputs) == 1:
+    joins = any(each.kind == OWN and each.config.input_sizes[1:] for own in stored.values() for each in own.directions)
+    stateless = wiring if joins else wiring.without_states()  # which would take a cell's further inputs for states
+    if stateless != wiring and len(stateless.inputs) == len(stateless.outputs) == 1:
         translated = attempt(stateless)
         translated = translated if layers_of(translated.graph) else attempt(wiring)
     else:
@@ -208,7 +210,7 @@ class _Translation:
                 results = _called(self._time_distributed, [layer, *arguments], options)
             else:
                 results = self._layer(self._stored[layer], arguments, options)
-        recurrent = layer.recurrent or layer.kind == "TimeDistributed"
+        recurrent = (layer.recurrent and layer.kind != OWN) or layer.kind == "TimeDistributed"
         drops = recurrent and self._version == _NO_MASK_AFTER_RECURRENT_LAYERS
         return [each.with_mask(None) for each in results] if drops else results
 

@@ -60,13 +60,14 @@ def run(graph, inputs, lengths=None):
     sizes = {"batch": 1, "time": 1}
     for port in graph.inputs:
         if port.name in inputs:
-            sizes |= {a: n for a, n in zip(port.axes, np.shape(inputs[port.name]), strict=True) if a in sizes}
-    lengths = inputs.get(graph.lengths, lengths)
+            sizes |= {a: n for a, n in zip(port.source_axes, np.shape(inputs[port.name]), strict=True) if a in sizes}
+    hop, lengths = max(port.hop for port in graph.inputs), inputs.get(graph.lengths, lengths)
+    sizes["time"] //= hop
     batch, steps = sizes["batch"], sizes["time"]
     given = []
     for port in graph.inputs:
-        array = inputs.get(port.name, np.zeros([sizes.get(axis, axis) for axis in port.axes]))
-        array = np.asarray(array, float).transpose(_order(port))
+        shape = [sizes.get(axis, axis) for axis in port.axes]
+        array = np.asarray(inputs.get(port.name, np.zeros(shape)), float).reshape(shape).transpose(_order(port))
         leading = [sizes[axis] if axis in port.axes else 1 for axis in sizes]
         given.append(np.broadcast_to(array.reshape(*leading, *port.shape), (batch, leading[1], *port.shape)))
     outputs = {}
@@ -74,7 +75,7 @@ def run(graph, inputs, lengths=None):
         clock = graph.types[port.value].clock
         outputs[port.name] = np.zeros((batch, _length(clock, steps), *port.shape))
     for row in range(batch):
-        length = steps if lengths is None else int(lengths[row])
+        length = steps if lengths is None else int(lengths[row]) // hop
         own = [each[row, : _length(port.type.clock, length)] for each, port in zip(given, graph.inputs, strict=True)]
         values = run_row(graph, own, length)
         for port in graph.outputs:
@@ -83,6 +84,10 @@ def run(graph, inputs, lengths=None):
         array = outputs[port.name]
         leading = [size for size, axis in zip(array.shape, sizes, strict=False) if axis in port.axes]
         outputs[port.name] = array.reshape((*leading, *port.shape)).transpose(np.argsort(_order(port)))
+        if port.merged:
+            array, time = outputs[port.name], port.axes.index("time")
+            array = array.reshape(*array.shape[:time], -1, *array.shape[time + 2 :])
+            outputs[port.name] = array.take(range(array.shape[time] - port.short), time)
     return outputs
 
 

@@ -56,7 +56,7 @@ def prepared(
     for each in source.graph.input:
         tensor = each.type.tensor_type
         if each.name in ports:
-            shape = [steps if size == "time" else 1 if size == "batch" else size for size in ports[each.name].axes]
+            shape = list(ports[each.name].source_shape(steps, 1))
         elif each.name in constants:  # An input with a default counts as that constant.
             continue
         else:

@@ -14,6 +14,7 @@ from grukit.formats.common.model_reader import Arrays, CannotRunError, ImportedM
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
 from grukit.formats.sound.options import doubts, with_sound
 from grukit.graph import Graph, Port, layers_of
+from grukit.graph.lengths import hop_of
 from grukit.runtime import Model
 
 MAX_INPUT_VALUES = 2**26  # A source that fixes a larger input is not run.
@@ -160,18 +161,23 @@ def _random_inputs(graph: Graph, fixed: Mapping[str, int | None]) -> list[Arrays
     """For each call. Carried inputs are zero, and there are enough steps for every window to have some frames."""
     clocks = [each.clock for each in graph.types if each.clock]
     steps = max([STEPS, *(4 * clock.rate - clock.extra for clock in clocks)])
+    steps = min(steps, *(port.longest or steps for port in graph.inputs))
     sizes: dict[int | str, int] = {"time": fixed.get("time") or steps, "batch": fixed.get("batch") or ROWS}
     random, free = np.random.default_rng(0), graph.free_inputs
 
     def drawn(port: Port) -> np.ndarray:
-        shape = tuple(sizes.get(axis) or int(axis) for axis in port.axes)
+        shape = port.source_shape(sizes["time"], sizes["batch"])
         if fixed and math.prod(shape) > MAX_INPUT_VALUES:
             raise CannotRunError(f"its input is fixed at {shape}, which is too large")
         if port.integer:
             return np.asarray(random.integers(graph.tokens.get(port.name, 2), size=shape))
         return random.standard_normal(shape, np.float32) if port in free else np.zeros(shape, np.float32)
 
-    lengths = {graph.lengths: np.full(sizes["batch"] if graph.batched else 1, sizes["time"])} if graph.lengths else {}
+    lengths = (
+        {graph.lengths: np.full(sizes["batch"] if graph.batched else 1, sizes["time"] * hop_of(graph))}
+        if graph.lengths
+        else {}
+    )
     return [{port.name: drawn(port) for port in graph.inputs} | lengths for _ in range(CALLS if graph.carries else 1)]
 
 
@@ -214,7 +220,9 @@ def _in_onnx_runtime(content: bytes, graph: Graph, lengths: bool) -> Run:
     def run(inputs: Arrays) -> Arrays:
         fed = {port.name: inputs[port.name] for port in graph.inputs}
         sizes = {
-            axis: size for port in graph.inputs for axis, size in zip(port.axes, fed[port.name].shape, strict=True)
+            axis: size
+            for port in graph.inputs
+            for axis, size in zip(port.source_axes, fed[port.name].shape, strict=True)
         }
         full = np.full(sizes.get("batch", 1), sizes.get("time", 1))
         if layers_of(graph):  # A chain is written with names of its own, unless its cell names several inputs.

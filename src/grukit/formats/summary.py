@@ -16,7 +16,7 @@ from grukit.formats.common.file_errors import errors_in
 from grukit.formats.common.model_reader import ImportedModel
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
 from grukit.formats.sound.options import doubts
-from grukit.graph import Graph, GraphNode, RecurrentStack, costs, sound, timing
+from grukit.graph import Graph, GraphNode, Port, RecurrentStack, costs, sound, timing
 from grukit.graph.onnx.standard_nodes import direction_name
 from grukit.runtime import Model
 
@@ -79,7 +79,7 @@ def summarise(
 
 def _facts(graph: Graph, precision: str) -> list[str]:
     def listed(ports: Sequence[g.Port]) -> str:
-        return ", ".join(f"{port.name:.80} ({', '.join(map(str, port.axes))})" for port in ports)
+        return ", ".join(f"{port.name:.80} ({_spelled(port)})" for port in ports)
 
     facts = [f"Inputs: {listed(graph.inputs)}.", f"Outputs: {listed(graph.outputs)}."]
     if graph.carries:
@@ -172,3 +172,8 @@ def _described_stack(layer: RecurrentStack, layout: str) -> tuple[str, str]:
         "stored initial state": layer.initial is not None,
     }
     return layer.equations.name, ", ".join(details + [text for text, holds in flags.items() if holds])
+
+
+def _spelled(port: Port) -> str:
+    time = f"time × {port.hop}" + f" - {port.short}" * bool(port.short) if port.merged else "time"
+    return ", ".join(time if each == "time" else str(each) for each in port.source_axes)

@@ -25,6 +25,7 @@ from grukit.graph.operations import (
     Scan,
     Shape,
     ValueType,
+    only_moves,
 )
 
 Reduction = Literal["sum", "mean", "max", "min"]
@@ -51,14 +52,14 @@ class GraphBuilder:
         self._gathers: dict[int, tuple[np.ndarray, tuple[GraphValue, ...]]] = {}
         self._count, self._memory = 0, WorkingMemory()
 
-    def input(self, name: str, axes: Axes, integer: bool = False) -> GraphValue:
-        port = Port(name, self._count, tuple(axes), integer)
+    def input(self, name: str, axes: Axes, integer: bool = False, merged: bool = False) -> GraphValue:
+        port = Port(name, self._count, tuple(axes), integer, merged)
         self._memory.add(f"the input {name!r:.80}", port.type)
         self._inputs.append(port)
         return self._value(port.type)
 
-    def output(self, name: str, value: GraphValue, axes: Axes) -> None:
-        self._outputs.append(Port(name, value.number, tuple(axes)))
+    def output(self, name: str, value: GraphValue, axes: Axes, merged: bool = False, short: int = 0) -> None:
+        self._outputs.append(Port(name, value.number, tuple(axes), merged=merged, short=short))
 
     def finish(self, carries: Mapping[str, str] | None = None, lengths: str | None = None) -> Graph:
         """The graph, without the nodes that no output needs. `carries` maps outputs to inputs."""
@@ -68,7 +69,9 @@ class GraphBuilder:
             if any(each.number in needed for each in results):
                 needed.update(node.operands)
                 kept.append((node, results))
-                if isinstance(node.operation, Embedding) or results[0].number in tokens:
+                if isinstance(node.operation, Embedding) or (
+                    results[0].number in tokens and only_moves(node.operation)
+                ):
                     tokens.update(node.operands)
         self._inputs = [replace(port, integer=port.integer or port.value in tokens) for port in self._inputs]
         kept.reverse()
@@ -127,6 +130,12 @@ class GraphBuilder:
 
     def reshape(self, x: GraphValue, shape: Sequence[int]) -> GraphValue:
         return self.move(lambda index: index.reshape(shape), x)
+
+    def before_reshaping(self, x: GraphValue) -> GraphValue:
+        """The value whose numbers `x` holds in the same order."""
+        index, sources = self._gathers.get(x.number, (np.zeros(0), ()))
+        whole = len(sources) == 1 and np.array_equal(index.ravel(), np.arange(math.prod(sources[0].shape)))
+        return sources[0] if whole else x
 
     def transpose(self, x: GraphValue, order: Sequence[int]) -> GraphValue:
         return self.move(lambda index: index.transpose(order), x)
@@ -241,5 +250,5 @@ def layers_of(graph: Graph) -> tuple[Layer, ...] | None:
         if node.operands != values or len(graph.types[results[0]].shape) != 1:
             return None
         values = (results[0],)
-    laid_out = all(port.axes[:2] == result.axes[:2] for port in graph.inputs)
+    laid_out = all(port.axes[:2] == result.axes[:2] and not port.merged for port in (*graph.inputs, result))
     return tuple(layers) if laid_out and set(result.axes[:2]) == {"batch", "time"} and result.value in values else None

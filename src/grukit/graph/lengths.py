@@ -1,4 +1,4 @@
-"""The lengths of a batch's rows: the one check of their values, and the order in which kernels take the rows."""
+"""The lengths of a batch's rows: the checks of their values, and the order in which kernels take the rows."""
 
 from array import array
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from grukit.errors import ArgumentError
+from grukit.graph.model_graph import Graph, Port
 
 
 class RowTables(NamedTuple):
@@ -32,6 +33,40 @@ def padded_rows(lengths: Sequence[int], steps: int) -> RowTables:
     return RowTables(
         array("q", sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)), array("q", lengths)
     )
+
+
+def whole_hops(steps: int, hop: int) -> int:
+    """The frames that some steps of the source make."""
+    if steps % hop:
+        raise ArgumentError(
+            f"the model takes its time axis in hops of {hop} steps, and {steps} is no multiple of that: pad the input "
+            f"to {steps + -steps % hop} steps, or fix this length, with shapes={{NAME: shape}} for an ONNX file or by "
+            "saving a module without time_axis"
+        )
+    return steps // hop
+
+
+def hop_of(graph: Graph) -> int:
+    """The steps of a call's `lengths` that make one frame."""
+    return max(port.hop for port in graph.inputs)
+
+
+def joined_hops(array: Any, port: Port, time: int, whole: bool = True) -> Any:
+    """An output as its source has it, for NumPy or torch. `time` is that axis. A stream's last hop is not short."""
+    if not port.merged:
+        return array
+    steps = array.shape[time] * port.hop
+    array = array.reshape((*array.shape[:time], steps, *array.shape[time + 2 :]))
+    return array[(*[slice(None)] * time, slice(max(0, steps - port.short * whole)))]
+
+
+def refuse_long_rows(graph: Graph, frames: int) -> None:
+    for port in graph.inputs:
+        if port.longest is not None and frames > port.longest:
+            raise ArgumentError(
+                f"the model's table of positions ends after {port.longest * port.hop} steps, but {port.name!r:.80} has "
+                f"{frames * port.hop}: give shorter sequences"
+            )
 
 
 def packed_rows(batch_sizes: np.ndarray, frames: int) -> RowTables:

@@ -11,14 +11,13 @@ from grukit.graph.layers import Embedding, RecurrentStack
 from grukit.graph.metadata import Metadata
 from grukit.graph.operations import (
     Clock,
-    Gather,
     Last,
     Operation,
-    Reverse,
     Scan,
     Shape,
     ValueType,
     Window,
+    only_moves,
     result_types,
 )
 
@@ -39,11 +38,31 @@ class Port:
     value: int
     axes: Axes
     integer: bool = False  # an input of whole numbers, such as tokens
+    merged: bool = False  # The source has time and the axis after it as one, so a frame is a hop of its steps.
+    short: int = 0  # the steps that the last hop of a merged output lacks
+    longest: int | None = None  # the most frames of an input that the model's tables of positions hold
 
     def __post_init__(self) -> None:
         sizes = all(type(size) is int and size >= 1 for size in self.shape)
         if not sizes or max(self.axes.count("batch"), self.axes.count("time")) > 1:
             raise ModelError(f"{self.name!r:.80} has the axes {self.axes!r:.80}: only batch and time may be free")
+        after_time = self.axes[self.axes.index("time") + 1 :][:1] if "time" in self.axes else ()
+        if (self.merged and after_time in ((), ("batch",), (1,))) or not 0 <= self.short < self.hop:
+            raise ModelError(f"{self.name!r:.80} has no hop of several steps after its time axis, {self.axes!r:.80}")
+
+    @property
+    def hop(self) -> int:
+        """The source's steps in one frame."""
+        return int(self.axes[self.axes.index("time") + 1]) if self.merged else 1
+
+    @property
+    def source_axes(self) -> Axes:
+        after_time = self.axes.index("time") + 1 if self.merged else len(self.axes)
+        return self.axes[:after_time] + self.axes[after_time + 1 :]
+
+    def source_shape(self, frames: int, batch: int) -> Shape:
+        free = {"time": frames * self.hop, "batch": batch}
+        return tuple(free[each] if isinstance(each, str) else each for each in self.source_axes)
 
     @cached_property
     def shape(self) -> Shape:
@@ -203,16 +222,14 @@ class Graph:
 
     @cached_property
     def tokens(self) -> dict[str, int]:
-        """For each input that reaches an embedding, how many tokens all its embeddings know."""
+        """For each input that reaches an embedding unchanged, how many tokens all its embeddings know."""
         known: dict[int, int] = {}
         for node, results in reversed(list(self)):
             count = len(node.operation.weight) if isinstance(node.operation, Embedding) else known.get(results[0])
             if count is None:
                 continue
-            moves = isinstance(node.operation, Gather | Reverse | Window) and not getattr(node.operation, "fill", 0)
-            if results[0] in known and not moves:
-                raise ModelError(f"an embedding's tokens must come from an input, but {node} computes them")
-            known |= {each: min(count, known.get(each, count)) for each in node.operands}
+            if isinstance(node.operation, Embedding) or only_moves(node.operation):
+                known |= {each: min(count, known.get(each, count)) for each in node.operands}
         for port in self.inputs:
             if port.value in known and not port.integer:
                 raise ModelError(f"the input {port.name!r:.80} reaches an embedding, so it must hold whole numbers")

@@ -229,6 +229,11 @@ Operation = (
 )  # fmt: skip
 
 
+def only_moves(operation: Operation) -> bool:
+    """Whether each number of the result is one of an operand's, or zero. Tokens stay valid through such operations."""
+    return isinstance(operation, Gather | Reverse) or (isinstance(operation, Window) and not operation.fill)
+
+
 def result_types(operation: Operation, operands: Sequence[ValueType]) -> list[ValueType]:
     """Raises a ModelError if the operands do not suit the operation."""
     shapes = [each.shape for each in operands]

@@ -10,7 +10,7 @@ import numpy as np
 from grukit.cpu.programs.job import aligned_bytes
 from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.graph import Graph, Port
-from grukit.graph.lengths import RowTables, padded_rows
+from grukit.graph.lengths import RowTables, padded_rows, whole_hops
 
 FLOAT, TOKEN = np.dtype(np.float32), np.dtype(np.int32)
 ALIGNED_FROM = 1024
@@ -65,11 +65,11 @@ def tokens(values: Any, known: int | None, valid: np.ndarray | None = None) -> n
     return array.astype(TOKEN, order="C")
 
 
-def row_tables(lengths: Any, batch: int, steps: int) -> RowTables:
+def row_tables(lengths: Any, batch: int, steps: int, hop: int) -> RowTables:
     array = np.atleast_1d(as_array(lengths, "lengths"))
     if array.shape != (batch,) or (array.dtype.kind not in "iu" and batch):
         raise ArgumentError(f"lengths must be {batch} whole numbers, one for each row, not {array.dtype} {array.shape}")
-    return padded_rows(array.tolist(), steps)
+    return padded_rows([whole_hops(each, hop) for each in array.tolist()] if hop > 1 else array.tolist(), steps)
 
 
 def by_name(given: Any, ports: Sequence[Port], graph: Graph) -> list[Any]:

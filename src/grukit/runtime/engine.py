@@ -11,6 +11,7 @@ import numpy as np
 from grukit.cpu.programs.inference import InferenceProgram
 from grukit.cpu.programs.job import HeldArea
 from grukit.graph import Clock, Graph
+from grukit.graph.lengths import hop_of, joined_hops, refuse_long_rows
 from grukit.graph.passes.memory import padded
 from grukit.graph.timing import keeper_of_frames, refuse_short_rows
 from grukit.runtime.arrays import FLOAT, TOKEN, as_array, by_name, numbers, row_tables, tokens, zeros_maker
@@ -38,6 +39,14 @@ class PreparedCall:
         form, steps, batch = matched(graph, kernel.inputs, shapes, forms)
         self.steps, self.batch, self.states = steps, batch, engine.states(batch, form.batched)
         self.fresh_state = zeros_maker((batch, engine.state_size))
+        refuse_long_rows(graph, steps)
+        self._hop, self._whole = hop_of(graph), whole or due is not None
+        self._split = [
+            (index, tuple({"time": steps, "batch": batch}.get(str(each), each) for each in form.axes(port, graph)))
+            for index, port in enumerate(kernel.inputs)
+            if port.merged
+        ]
+        self._merged = [(index, port) for index, port in enumerate(kernel.outputs) if port.merged]
         self._selecting = graph if whole and graph.selections else None
         self._inputs = [Arrangement.of(form.axes(port, graph), steps, batch) for port in kernel.inputs]
         self._tokens = [
@@ -66,9 +75,11 @@ class PreparedCall:
         """Take the inputs through the state, which is changed."""
         order = None
         if lengths is not None:
-            order, lengths, _ = row_tables(lengths, self.batch, self.steps)
+            order, lengths, _ = row_tables(lengths, self.batch, self.steps, self._hop)
         if self._selecting:
             refuse_short_rows(self._selecting, lengths or [self.steps])
+        for index, shape in self._split:
+            arrays[index] = arrays[index].reshape(shape)  # type: ignore[arg-type]
         for index, known in self._tokens:
             arrays[index] = tokens(arrays[index], known, lengths and self._inputs[index].within(lengths, self.steps))
         for index, axes in self._moved:
@@ -79,7 +90,10 @@ class PreparedCall:
             if lengths or self._has_gaps:
                 output.fill(0)
         self.run(state, *arrays, *outputs, order, lengths)
-        return list(map(Arrangement.to_user, self._outputs, outputs)) if self._moves_back else outputs
+        outputs = list(map(Arrangement.to_user, self._outputs, outputs)) if self._moves_back else outputs
+        for index, port in self._merged:
+            outputs[index] = joined_hops(outputs[index], port, self._outputs[index].axes.index("time"), self._whole)
+        return outputs
 
 
 def _staged(shape: Shape, start: int, total: int) -> np.ndarray:
@@ -134,7 +148,7 @@ class Engine:
         empty = {
             port.name: np.zeros([sizes.get(each, each) for each in axes], TOKEN)
             for port in self.inputs
-            if "time" in (axes := form.axes(port, self.graph))
+            if "time" in (axes := form.source_axes(port, self.graph))
         }
         _, arrays = self.prepared(empty | dict(given), threads, state.ndim > 1)
         due = self.program.kernel.due_frames(rows)

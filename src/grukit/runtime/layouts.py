@@ -9,6 +9,7 @@ import numpy as np
 
 from grukit.errors import ArgumentError
 from grukit.graph import Axes, Graph, Port
+from grukit.graph.lengths import whole_hops
 
 Shape = tuple[int, ...]
 FREE = ("batch", "time")
@@ -39,6 +40,12 @@ class Form(NamedTuple):
         time: Axes = ("time",) if self.stacked else ()
         batch: Axes = ("batch",) if self.batched and not graph.batched else ()
         return (*time, *batch, *axes)
+
+    def source_axes(self, port: Port, graph: Graph) -> Axes:
+        """As users have them: without the axis of a hop, which is part of their time axis."""
+        axes = self.axes(port, graph)
+        after_time = axes.index("time") + 1 if port.merged else len(axes)
+        return axes[:after_time] + axes[after_time + 1 :]
 
 
 class Arrangement(NamedTuple):
@@ -77,20 +84,20 @@ class Arrangement(NamedTuple):
 def matched(
     graph: Graph, ports: Sequence[Port], shapes: Sequence[Shape], forms: Sequence[Form]
 ) -> tuple[Form, int, int]:
-    """The first form that the shapes have, with the steps and the rows."""
+    """The first form that the shapes have, with the frames and the rows."""
     for form in forms:
         sizes: dict[object, int] = {}
         for port, shape in zip(ports, shapes, strict=True):
-            axes = form.axes(port, graph)
+            axes = form.source_axes(port, graph)
             wanted = [
                 sizes.setdefault(axis, size) if axis in FREE else axis for axis, size in zip(axes, shape, strict=False)
             ]
             if len(axes) != len(shape) or tuple(wanted) != shape:
                 break
         else:
-            return form, sizes.get("time", 1), sizes.get("batch", 1)
+            return form, whole_hops(sizes.get("time", 1), max(port.hop for port in ports)), sizes.get("batch", 1)
     names = [port.name for port in ports] if len(ports) > 1 else ["x"]
-    spelled = [f"({', '.join(map(str, forms[0].axes(port, graph)))})" for port in ports]
+    spelled = [f"({', '.join(map(str, forms[0].source_axes(port, graph)))})" for port in ports]
     others = ", or that without the batch" * any(each.batched != forms[0].batched for each in forms)
     others += ", or a sequence of those" * any(each.stacked != forms[0].stacked for each in forms)
     listed = " and ".join(f"{name} must have the shape {shape}" for name, shape in zip(names, spelled, strict=True))

@@ -9,7 +9,7 @@ import numpy as np
 from grukit.errors import ArgumentError
 from grukit.runtime.arrays import FLOAT, TOKEN, by_name, numbers, tokens, zeros
 from grukit.runtime.engine import Engine
-from grukit.runtime.layouts import FREE, Shape, without_ones
+from grukit.runtime.layouts import Shape, without_ones
 
 
 class Stream:
@@ -79,8 +79,8 @@ class Stream:
         """Views of an input's frame and of the outputs, for a frame that comes in this shape."""
         port, ports = self._engine.inputs[index], self._engine.graph.free_outputs
         _check_frame(given, self._inputs[index].shape, port.name if len(self._inputs) > 1 else "a frame")
-        if not self._rows and len(given) == len(port.axes):
-            shapes = [tuple(1 if size in FREE else int(size) for size in each.axes) for each in ports]
+        if not self._rows and len(given) == len(port.source_axes):
+            shapes = [each.source_shape(1, 1) for each in ports]
         else:
             as_it_is = 1 in port.shape and given == self._inputs[index].shape
             shapes = [(*self._rows, *(each.shape if as_it_is else without_ones(each.shape))) for each in ports]

@@ -1,6 +1,7 @@
 """Whole torch modules: saved with an example, and as torch's exporters write them."""
 
 import copy
+from contextlib import nullcontext
 
 import interpreter
 import numpy as np
@@ -170,11 +171,43 @@ def test_an_argument_may_be_a_tuple_of_tensors():
     assert_close(list(found.values()), module(torch.tensor(x), (torch.tensor(h), torch.tensor(c))))
 
 
-@pytest.mark.parametrize("layer", [nn.GRU, grukit.nn.GRU])
-def test_packing_is_refused_with_the_way_round(layer):
-    module = Net(lambda x, n, f: f(nn.utils.rnn.pack_padded_sequence(x, n, enforce_sorted=False))[1], layer(4, 3))
-    with pytest.raises(ValueError, match="without the packing"):
-        graph_of_module(module, (torch.zeros(5, 2, 4), torch.tensor([3, 5])), 0)
+def packed(x, lengths, rnn):
+    y, h = rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+    return nn.utils.rnn.pad_packed_sequence(y, batch_first=True)[0], torch.cat([h[-2], h[-1]], 1)
+
+
+def sorted_by_hand(x, lengths, rnn):
+    lengths, order = lengths.sort(descending=True)
+    h = rnn(nn.utils.rnn.pack_padded_sequence(x[order], lengths, batch_first=True))[1][-1]
+    return h[order.sort()[1]] + x[:, 0]
+
+
+@pytest.mark.parametrize(("forward", "layer"), [(packed, nn.GRU), (packed, grukit.nn.MGU), (sorted_by_hand, nn.GRU)])
+def test_packed_sequences_in_any_order(forward, layer):
+    module = shaken(Net(forward, layer(4, 4, 2, bidirectional=True)))
+    x, lengths = noise(4, 9, 4), np.array([2, 9, 1, 5])
+    graph = graph_of_module(module, (torch.zeros(2, 5, 4), torch.tensor([3, 4])), 1)
+    found = interpreter.run(graph, {"input_0": x, "input_1": lengths})
+    assert_close(list(found.values()), module(torch.tensor(x), torch.tensor(lengths)))
+
+
+@pytest.mark.parametrize("back", [True, False])
+def test_a_file_may_sort_its_rows_only_if_it_puts_them_back(back, tmp_path):
+    module = Net(packed if back else lambda x, n, f: packed(x[n.sort()[1]], n, f), gru(bidirectional=True))
+    free, x, n = {"x": {0: "batch", 1: "time"}, "n": {0: "batch"}}, noise(3, 5, 4), np.array([2, 5, 3])
+    example = torch.tensor(x), torch.tensor(n)
+    torch.onnx.export(module, example, tmp_path / "m.onnx", input_names=[*free], dynamic_axes=free, dynamo=False)
+    with nullcontext() if back else pytest.raises(ValueError, match=r"sorted and not put back|TopK"):
+        found = interpreter.run(graph_of(onnx.load(tmp_path / "m.onnx"), {}), {"x": x, "n": n})
+        assert_close(list(found.values()), module(*example))
+
+
+def test_functions_that_the_exporter_freezes_or_gets_wrong(capfd):
+    module = Net(lambda x: (functional.max_pool1d(x, x.size(2)), torch.atan2(x[:, 0], x[:, 1])))
+    graph, x = graph_of_module(module, torch.randn(1, 2, 5), 2), noise(2, 2, 8, scale=3)
+    x[0, 0, :4] = x[0, 1, 3:] = 0
+    assert_close(list(interpreter.run(graph, {"input": x}).values()), module(torch.tensor(x)))
+    assert not capfd.readouterr().out
 
 
 def exported(module, path):

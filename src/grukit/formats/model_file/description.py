@@ -133,12 +133,16 @@ class InputEntry(Declared):
     name: str
     axes: Axes
     integer: bool
+    merged: bool = False
+    longest: Index | None = None
 
 
 class OutputEntry(Declared):
     name: str
     value: Index
     axes: Axes
+    merged: bool = False
+    short: Index = 0
 
 
 class NodeEntry(Declared):

@@ -176,9 +176,12 @@ def _graph(model: d.Description | d.Version1, operations: list[Operation]) -> Gr
     if isinstance(model, d.Version1):
         return chain([getattr(each, "stack", each) for each in operations], model.batch_first)
     return Graph(
-        tuple(Port(each.name, value, each.axes, each.integer) for value, each in enumerate(model.inputs)),
+        tuple(
+            Port(each.name, value, each.axes, each.integer, each.merged, longest=each.longest)
+            for value, each in enumerate(model.inputs)
+        ),
         tuple(GraphNode(operations[each.operation], each.operands, each.name) for each in model.nodes),
-        tuple(Port(each.name, each.value, each.axes) for each in model.outputs),
+        tuple(Port(each.name, each.value, each.axes, merged=each.merged, short=each.short) for each in model.outputs),
         model.carries,
         model.lengths,
         model.state_names,

@@ -62,8 +62,10 @@ def encode(graph: Graph, precision: Any) -> bytes:
             stored = _stored(array, "float32" if exact else precision)
             tensors |= {f"{number}.{name}{suffix}": np.asarray(each, order="C") for suffix, each in stored.items()}
     check_size("the model", sum(each.nbytes for each in tensors.values()))
-    inputs = [d.InputEntry(port.name, port.axes, bool(port.integer)) for port in graph.inputs]
-    outputs = [d.OutputEntry(port.name, port.value, port.axes) for port in graph.outputs]
+    inputs = [
+        d.InputEntry(port.name, port.axes, bool(port.integer), port.merged, port.longest) for port in graph.inputs
+    ]
+    outputs = [d.OutputEntry(port.name, port.value, port.axes, port.merged, port.short) for port in graph.outputs]
     description = d.Description(
         2,
         precision,

@@ -12,6 +12,7 @@ from onnx import ModelProto, NodeProto
 
 from grukit.errors import ModelError
 from grukit.formats.common.carrying import with_carries
+from grukit.formats.common.declarations import parse_json, validated
 from grukit.formats.common.file_errors import NoChainError
 from grukit.formats.common.free_sizes import FreeSizeError
 from grukit.formats.common.model_reader import Arrays, ImportedModel, ModelReader, Reference, unique
@@ -24,9 +25,11 @@ from grukit.formats.onnx.single_layers import OnnxGraph, layer_of
 from grukit.formats.onnx.stacking import as_chain
 from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, FreeAxisError
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor
-from grukit.formats.onnx.translation import Reading, RefusalError, Translation
-from grukit.graph import Graph, StateOutput, chain
+from grukit.formats.onnx.translation import Reading, RefusalError, Translation, translated
+from grukit.graph import Graph, StateOutput, Window, chain, timing
 from grukit.graph.builder import OperationLimitError
+from grukit.graph.lengths import hop_of
+from grukit.graph.metadata import Metadata
 
 Carry = Mapping[str, str] | None
 Shapes = Mapping[str, Sequence[int]]
@@ -58,6 +61,7 @@ class OnnxReader(ModelReader):
 
     def whole(self, unrecorded: UnrecordedSettings) -> ImportedModel:
         graph, reading = _translated(self._file, self.carry, self.shapes)
+        graph = replace(graph, metadata=_metadata(self._file.model))
         sizes = {part.role: size for part, size in reading.declared.items()}
         references = [Reference("the source in ONNX Runtime", partial(self._run, graph), sizes=sizes)]
         if len(self._file.model.graph.node) == len(self.names) == 1 and len(graph.inputs) == len(graph.outputs) == 1:
@@ -68,7 +72,7 @@ class OnnxReader(ModelReader):
     def _run(self, graph: Graph, inputs: Arrays) -> Arrays:
         """Run the file itself. A state that has become a layer's own gets zeros."""
         first = graph.inputs[0]
-        rows = inputs[first.name].shape[first.axes.index("batch")] if "batch" in first.axes else 1
+        rows = inputs[first.name].shape[first.source_axes.index("batch")] if "batch" in first.axes else 1
         shapes = {name: declared_shape(value) or [] for name, value in self._file.inputs.items()}
         zeros = {name: np.zeros([size or rows for size in shape]) for name, shape in shapes.items()}
         outputs = onnx_reference.run(self._file.whole(), zeros | dict(inputs))
@@ -76,6 +80,14 @@ class OnnxReader(ModelReader):
             if outputs[port.name].ndim > len(port.axes):  # This is a node's own output, with an axis of directions.
                 outputs[port.name] = onnx_reference.frames(outputs[port.name]).swapaxes(0, graph.batch_first)
         return {port.name: outputs[port.name] for port in graph.outputs}
+
+
+def _metadata(model: ModelProto) -> Metadata:
+    """Only grukit's own. Other programs record a `sample_rate` for models that take features too."""
+    recorded = {each.key: each.value for each in model.metadata_props}
+    if "grukit" in recorded:
+        return validated(parse_json(recorded["grukit"], "its metadata"), Metadata, "its metadata")
+    return Metadata()
 
 
 def graph_of(model: ModelProto, carry: Carry = None, shapes: Shapes | None = None) -> Graph:
@@ -98,7 +110,12 @@ def _translated(file: OnnxFile, carry: Carry, shapes: Shapes | None) -> tuple[Gr
     if carry is None and file.model.producer_name == "grukit":
         file.drop_next_states()
     try:
-        return _first_that_suits(file, readings.free_readings(file), carry)
+        graph, reading = _first_that_suits(file, readings.free_readings(file), carry)
+        if _is_one_step(graph):
+            raise FreeAxisError(
+                "it carries a state from call to call, and each call also looks ahead along its free axis"
+            )
+        return graph, reading
     except FreeAxisError as error:
         outputs = [each.name for each in file.model.graph.output]
         by_name = {f"{name}_out": name for name in list(file.inputs)[1:] if f"{name}_out" in outputs}
@@ -108,6 +125,13 @@ def _translated(file: OnnxFile, carry: Carry, shapes: Shapes | None) -> tuple[Gr
                 f"cannot carry {carries!r:.200}: the outputs are {outputs}, the inputs {[*file.inputs]}"
             ) from None
         raise FreeSizeError(str(error), readings.declared_axes(file), carries, partial(_sized, file, carry)) from None
+
+
+def _is_one_step(graph: Graph) -> bool:
+    """Whether the ends of its time axis belong to each call, as when Silero VAD mirrors the samples of a chunk."""
+    if not graph.carries or not any(isinstance(node.operation, Window) for node in graph.nodes):
+        return False
+    return bool(timing.obstacle(graph) or timing.delay(graph) or hop_of(graph) > 1)
 
 
 def _sized(file: OnnxFile, carry: Carry, shapes: Shapes) -> Graph:
@@ -122,7 +146,7 @@ def _first_that_suits(
     refusals = []
     for reading in options:
         try:
-            return with_carries(Translation(file, reading).graph(), carry), reading
+            return with_carries(translated(file, reading), carry), reading
         except RefusalError as error:
             refusals.append((error, any(isinstance(each, str) for axes in reading.axes.values() for each in axes)))
     if not refusals:

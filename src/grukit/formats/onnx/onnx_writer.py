@@ -1,10 +1,12 @@
 """A graph as the content of an ONNX file."""
 
+import msgspec
 from onnx import helper
 
 from grukit import __version__
 from grukit.errors import ModelError
 from grukit.graph import Graph
+from grukit.graph.metadata import Metadata
 from grukit.graph.onnx.node_builder import OPSET
 from grukit.graph.onnx.whole_graph import lowered
 
@@ -18,4 +20,6 @@ def encode(graph: Graph, lengths: bool = False) -> bytes:
     opsets = [helper.make_opsetid("", 20 if any(each.op_type == "Gelu" for each in body.node) else OPSET)]
     model = helper.make_model(body, opset_imports=opsets, ir_version=helper.find_min_ir_version_for(opsets))
     model.producer_name, model.producer_version = "grukit", __version__
+    if graph.metadata != Metadata():
+        helper.set_model_props(model, {"grukit": msgspec.json.encode(graph.metadata).decode()})
     return model.SerializeToString()

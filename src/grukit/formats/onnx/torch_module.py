@@ -1,6 +1,8 @@
 """Any torch module as a graph: traced by torch.onnx.export, and then checked against the module at other sizes."""
 
 import io
+import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,11 +20,13 @@ from torch.nn.utils.rnn import PackedSequence
 from grukit.errors import ArgumentError, ArgumentTypeError, ModelError
 from grukit.formats.common.file_errors import library_errors
 from grukit.formats.onnx.onnx_file import OnnxFile, operator
-from grukit.formats.onnx.translation import Reading, Translation
+from grukit.formats.onnx.torch_spellings import on_traced_packing, respelled
+from grukit.formats.onnx.translation import Reading, translated
 from grukit.graph import Axes, Graph, RecurrentStack
 from grukit.nn.conversion.layers import recurrent_of
 from grukit.nn.fusing import fuse, unfuse
 from grukit.nn.stack import Stack
+from grukit.nn.torch_hooks import private
 from grukit.runtime import Model
 
 TOLERANCE = 2e-3  # of an output's largest value: above the rounding of a deep model, and far below a wrong graph
@@ -37,7 +41,7 @@ def graph_of_module(module: torch.nn.Module, example: Any, time_axis: Any = None
         module = _WithFlatArguments(module, arguments)
     times = _time_axes(inputs, time_axis)
     with _evaluating(module):
-        with _refusing_packed_sequences(module), library_errors("the module fails on the example: {}"):
+        with _noting_packed_sequences(module) as packed, library_errors("the module fails on the example: {}"):
             outputs = _outputs(module, inputs)
         batches = _batch_axes(module, inputs, times)
         # The TorchScript exporter takes seconds where the other takes minutes, but it knows fewer operations and
@@ -47,7 +51,7 @@ def graph_of_module(module: torch.nn.Module, example: Any, time_axis: Any = None
         faults: list[ModelError] = []
         for rows, dynamo in attempts:
             try:
-                return _checked(module, inputs, list(outputs), times, rows, dynamo)
+                return _checked(module, inputs, list(outputs), times, rows, dynamo, packed)
             except ModelError as error:
                 faults.append(error)
     reasons = dict[str, str]()
@@ -113,16 +117,26 @@ def _batch_axes(module: torch.nn.Module, inputs: list[Tensor], times: list[int |
 
 
 def _other_case(
-    module: torch.nn.Module, inputs: list[Tensor], times: Sequence[int | None], batches: Sequence[int | None]
+    module: torch.nn.Module,
+    inputs: list[Tensor],
+    times: Sequence[int | None],
+    batches: Sequence[int | None],
+    steps: int | None = None,
 ) -> tuple[list[Tensor], dict[str, Tensor]] | None:
-    """Longer inputs with more rows, drawn from the example, and their outputs. None if the module refuses them."""
-    for more in (3, 0):  # Some modules need the length to be a multiple of their stride.
+    """Inputs of another length and batch, drawn from the example, and their outputs. None if the module fails."""
+    own = next((x.shape[time] for x, time in zip(inputs, times, strict=True) if time is not None), 0)
+    # Some modules need the length to be a multiple of their stride, and some take none longer than the example.
+    lengths = [steps] if steps else [2 * own + 3, 2 * own, own // 2 + 1, own // 2 or 2]
+    for length, has_lengths in product(lengths, (True, False)):
         generator, varied = torch.Generator().manual_seed(0), []
         for x, time, batch in zip(inputs, times, batches, strict=True):
             if time is not None:
-                x = x.index_select(time, torch.arange(2 * x.shape[time] + more, device=x.device) % x.shape[time])
+                x = x.index_select(time, torch.arange(length, device=x.device) % x.shape[time])
             if batch is not None:
-                x = x.index_select(batch, torch.arange(2 * x.shape[batch] + 1, device=x.device) % x.shape[batch])
+                rows = 2 * x.shape[batch] + 1  # They stay in their order, which may be that of their lengths.
+                x = x.index_select(batch, torch.arange(rows, device=x.device) * x.shape[batch] // rows)
+            if has_lengths and time is None and x.ndim == 1 and x.dtype in (torch.int32, torch.int64):
+                x = torch.where(x == x.max(), length, x.clamp(max=length)) if 0 < x.max() <= own else x
             if x.is_floating_point() and not ((x == 0) | (x == 1)).all():  # Masks stay masks.
                 x = x * (0.5 + torch.rand(x.shape, generator=generator)).to(x)
             elif x.is_floating_point() and not x.any():
@@ -158,6 +172,7 @@ def _checked(
     times: Sequence[Any],
     batches: Sequence[Any],
     dynamo: bool,
+    packed: list[torch.nn.Module],
 ) -> Graph:
     names = _names("input", len(inputs))
     free = [{time: "time", batch: "batch"} for time, batch in zip(times, batches, strict=True)]
@@ -168,16 +183,28 @@ def _checked(
     other = _other_case(module, inputs, times, batches)
     if other is None:
         raise ModelError("the module fails at another length: check time_axis, or leave it out to keep the length")
-    file = _traced(module, other[0] if dynamo else inputs, axes, outputs, dynamo)  # Dynamo fixes a size of 1.
+    file = _traced(module, other[0] if dynamo else inputs, axes, outputs, dynamo, packed)  # Dynamo fixes sizes of 1.
     try:
-        graph = Translation(file, Reading(axes)).graph()
+        graph = translated(file, Reading(axes))
     except ModelError as error:
         raise ModelError(
             f"the module cannot be saved: {error}" + f". {_FROZEN}" * ("fixed size" in str(error))
         ) from error
-    model = Model(graph)
-    for given, expected in ((inputs, _outputs(module, inputs)), other):
-        found = model.run({name: _array(x) for name, x in zip(names, given, strict=True)})
+    model, port = Model(graph), graph.inputs[next((i for i, each in enumerate(times) if each is not None), 0)]
+    # An unpacked sequence is as long as its longest row, and only in `other` is that sure to fill the time axis.
+    cases = [other] if packed else [(inputs, _outputs(module, inputs)), other]
+    if port.merged or port.longest is not None:  # Not every length is one that the model takes.
+        steps = inputs[port.value].shape[times[port.value]]
+        frames = min(-(-steps // port.hop), port.longest or steps)
+        lengths = frames, 2 * frames + 1 if 2 * frames < (port.longest or math.inf) else max(1, frames - 1)
+        cases = [each for n in lengths if (each := _other_case(module, inputs, times, batches, n * port.hop))]
+        if len(cases) < 2:
+            raise ModelError(f"the module fails at other multiples of its stride, {port.hop}: leave time_axis out")
+    for given, expected in cases:
+        try:
+            found = model.run({name: _array(x) for name, x in zip(names, given, strict=True)})
+        except ArgumentError as error:
+            raise ModelError(f"its trace refuses an input that the module takes: {error}. {_FROZEN}") from error
         for name, wanted in ((name, _array(each) * 1.0) for name, each in expected.items()):
             bound = TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
             if found[name].shape != wanted.shape or not np.allclose(found[name], wanted, 0, bound, equal_nan=True):
@@ -202,23 +229,18 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_packed_sequences(module: torch.nn.Module) -> Iterator[None]:
-    """Packing sorts the rows of a batch, and a trace of it fails in ways that do not show this cause."""
-    packed: list[bool] = []
+def _noting_packed_sequences(module: torch.nn.Module) -> Iterator[list[torch.nn.Module]]:
+    """The layers that are given one."""
+    packed: list[torch.nn.Module] = []
+
+    def note(layer: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        packed.extend(layer for x in arguments if type(x) is PackedSequence)
+
     with ExitStack() as hooks:
         for each in module.modules():
             if isinstance(each, torch.nn.RNNBase | Stack):
-                hooks.enter_context(
-                    each.register_forward_pre_hook(
-                        lambda _, args: packed.extend(type(x) is PackedSequence for x in args)
-                    )
-                )
-        yield
-    if any(packed):
-        raise ModelError(
-            "a layer in the module is given a packed sequence. Save it without the packing, and give lengths to the "
-            "loaded model; or call grukit.fuse on it, and pass the layer a padded tensor and lengths"
-        )
+                hooks.enter_context(each.register_forward_pre_hook(note))
+        yield packed
 
 
 class _TracedFile(OnnxFile):
@@ -252,8 +274,8 @@ class _StackNode(torch.autograd.Function):
 
 
 def _as_node(index: int, stack: RecurrentStack, call: Any, is_step: bool = False) -> Any:
-    if call.timeline.resets is not None or call.timeline.batch_sizes is not None:
-        raise ModelError("a layer in it is given resets or a packed sequence: pass a padded tensor and lengths")
+    if call.timeline.resets is not None:
+        raise ModelError("a layer in it is given resets: save it without them, and reset the rows of a stream instead")
     x, *states = (each[None] if call.is_cell else each for each in (call.x, *call.states))
     operands = [x, call.timeline.lengths, *states]
     shapes = [(*x.shape[:2], stack.output_size), *((len(stack.weights), x.shape[1], n) for n in stack.state_sizes)]
@@ -267,16 +289,32 @@ def _as_node(index: int, stack: RecurrentStack, call: Any, is_step: bool = False
 
 
 def _traced(
-    module: torch.nn.Module, inputs: list[Tensor], axes: dict[str, Axes], outputs: list[str], dynamo: bool
+    module: torch.nn.Module,
+    inputs: list[Tensor],
+    axes: dict[str, Axes],
+    outputs: list[str],
+    dynamo: bool,
+    packed: list[torch.nn.Module],
 ) -> OnnxFile:
     free = {
         name: {axis: role for axis, role in enumerate(each) if isinstance(role, str)} for name, each in axes.items()
     }
     content = io.BytesIO()
     with ExitStack() as undo, warnings.catch_warnings(action="ignore"), library_errors("torch cannot trace it: {}"):
+        undo.enter_context(respelled(module))
+        undo.enter_context(private.without_printed_traces())
+        log = logging.getLogger("torch.onnx")  # It warns of every package whose operators it could have exported.
+        undo.callback(log.setLevel, log.level)
+        log.setLevel(logging.ERROR)
         for each in module.modules():
-            if dynamo and type(each) in (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN):  # It would freeze their length.
+            # Dynamo would freeze the length of torch's layers, and only grukit's take the lengths of packed rows.
+            if (dynamo or each in packed) and type(each) in (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN):
                 undo.callback(unfuse, fuse(each))
+            if each in packed:
+                if not isinstance(each, Stack):
+                    raise ModelError(f"its {type(each).__name__} is given a packed sequence: use torch's own class")
+                vars(each)["forward"] = partial(on_traced_packing, each)
+                undo.callback(vars(each).pop, "forward")
         layers = [each for each in module.modules() if isinstance(each, Stack)]
         stacks = [replace(recurrent_of(each), flip_output=False) for each in layers]  # The trace holds the flip.
         for index, (layer, stack) in enumerate(zip(layers, stacks, strict=True)):

@@ -1,7 +1,9 @@
 """Applying the rules to an ONNX graph, node by node, once the roles of its inputs' axes are chosen."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +14,19 @@ from grukit.formats.onnx.cell_loops import CellLoops
 from grukit.formats.onnx.onnx_file import OnnxFile, operator, subgraphs, titled
 from grukit.formats.onnx.operators import attention
 from grukit.formats.onnx.operators.pointwise import STORED_ONLY
+from grukit.formats.onnx.symbolic import along_time
+from grukit.formats.onnx.symbolic.row_orders import RowOrders
 from grukit.formats.onnx.symbolic.rules import RULES, NodeCall
-from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, Free, FreeAxisError
+from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, Free, FreeAxisError, Size, joined, period_of
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
-from grukit.graph import Axes, Graph
+from grukit.graph import Axes, Graph, Window
 from grukit.graph.builder import OperationLimitError
 
+MAX_HOP = 2**16
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 _UNQUANTISED = "use the model as it was before quantisation"
-_WAYS_ROUND = dict.fromkeys(("STFT", "DFT"), "give the model the spectra instead")
-_WAYS_ROUND["TopK"] = "if it sorts a packed sequence, pack with enforce_sorted=True or give a grukit layer lengths"
+_WAYS_ROUND = {"TopK": "return the scores, and choose among them afterwards"}
 _WAYS_ROUND |= dict.fromkeys(("QuantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"), _UNQUANTISED)
 
 
@@ -32,6 +36,7 @@ class Reading(NamedTuple):
     axes: Mapping[str, Axes]  # of each input
     declared: Mapping[Free, int] = {}  # the sizes that the file gives to axes which are read as free
     lengths: str | None = None  # an input that is read as the rows' lengths, so that each row is as if alone
+    hop: int = 1  # the steps of the inputs that make one frame
 
 
 class RefusalError(ModelError):
@@ -43,6 +48,29 @@ class RefusalError(ModelError):
         super().__init__("; ".join(listed[:20]) + f"; and {len(listed) - 20} more" * (len(listed) > 20))
         self.needs_sizes = all(isinstance(error, FreeAxisError) for _, error in faults)
         self.translated = translated  # how many nodes were
+        self.hop = math.lcm(*(error.hop for _, error in faults if isinstance(error, FreeAxisError)))
+
+
+def translated(file: OnnxFile, reading: Reading) -> Graph:
+    """Where a model's strides must divide its length, as in an encoder with its decoder, it is read in hops."""
+    refusals: list[RefusalError] = []
+    while True:
+        try:
+            return Translation(file, reading).graph()
+        except RefusalError as error:
+            refusals.append(error)
+            reading = reading._replace(hop=reading.hop * error.hop)
+            if error.hop == 1 or reading.hop > MAX_HOP:
+                raise max(refusals[::-1], key=lambda each: each.translated) from None
+
+
+def _with_hop(error: ModelError, tensors: Sequence[Any]) -> ModelError:
+    """Sizes that move in steps as the length grows would be plain multiples of it, were it given in such steps."""
+    if isinstance(error, FreeAxisError):
+        for x in (each for each in tensors if isinstance(each, OnnxTensor)):
+            sizes = [*x.shape, *(x.frame.flat if x.is_known and x.frame.dtype == object else ())]
+            error.hop = math.lcm(error.hop, *(period_of(each) for each in sizes[:64] if isinstance(each, Size)))
+    return error
 
 
 def results_of(
@@ -97,6 +125,9 @@ class Translation:
         self.builder = TensorBuilder(lambda: file.stored, reading.declared)
         self._faults: list[tuple[str, ModelError]] = []
         self._translated, self._loops = 0, CellLoops(self.builder, file)
+        self._rows = RowOrders()
+        uses = [(name, node.op_type, place) for node in file.model.graph.node for place, name in enumerate(node.input)]
+        self._only_indices = {name for name, *_ in uses} - {name for name, *use in uses if use != ["Gather", 1]}
         inputs = {name: self._input(name, axes) for name, axes in reading.axes.items()}
         results = self._run(file.model.graph, inputs)
         self.outputs = {each.name: result for each, result in zip(file.model.graph.output, results, strict=True)}
@@ -105,11 +136,15 @@ class Translation:
     def graph(self, outputs: Mapping[str, Any] | None = None) -> Graph:
         for name, tensor in (outputs or self.outputs).items():
             try:
+                self._rows.check_output(name, tensor)
                 self._output(name, tensor)
             except ModelError as error:
-                self._faults.append((f"the output {name!r:.80}", error))
+                self._faults.append((f"the output {name!r:.80}", _with_hop(error, [tensor])))
         self._refuse_faults()
-        return self.builder.finish(lengths=self.reading.lengths)
+        graph = self.builder.finish(lengths=self.reading.lengths)
+        if (longest := self.builder.longest) is None:
+            return graph
+        return replace(graph, inputs=tuple(replace(p, longest=longest) if p.type.clock else p for p in graph.inputs))
 
     def _refuse_faults(self) -> None:
         if self._faults:
@@ -119,21 +154,28 @@ class Translation:
         if name == self.reading.lengths:
             return OnnxTensor.of(np.array([TIME.size]), [(BATCH,)])
         b, kind = self.builder, kind_of_input(self.file, name)
-        value, free = b.input(name, axes, integer=kind == "i"), {"batch": (BATCH,), "time": (TIME,)}
+        hop = self.reading.hop if "time" in axes else 1
+        free: dict[Any, Any] = {"batch": (BATCH,), "time": joined(TIME, hop)}
+        value = b.input(name, _with_axis_of_hop(axes, hop), integer=kind == "i", merged=hop > 1)
         b.sequence = b.sequence or (value if value.clock else None)
-        frame = b.reshape(value, [1 if isinstance(each, str) else each for each in axes])
-        return OnnxTensor(frame, tuple(free.get(str(each), ()) for each in axes), kind)
+        frame = b.reshape(value, [hop if each == "time" else 1 if isinstance(each, str) else each for each in axes])
+        return OnnxTensor(frame, tuple(free.get(each, ()) for each in axes), kind)
 
     def _output(self, name: str, x: Any) -> None:
-        b = self.builder
+        b, hop, short = self.builder, 1, 0
         if not isinstance(x, OnnxTensor):
             raise FreeAxisError("it has two time axes")
-        if any(len(axis) > 1 for axis in x.axes):
-            raise FreeAxisError("it has an axis in which time or the batch is merged with another")
         if (BATCH,) not in x.axes and any("batch" in axes for axes in self.reading.axes.values()):
-            raise FreeAxisError("it has no batch axis")
-        axes = [axis[0].role if axis else size for axis, size in zip(x.axes, x.frame.shape, strict=True)]  # type: ignore[union-attr]
-        b.output(name, b.reshape(b.sequence_of(x), [each for each in axes if isinstance(each, int)]), tuple(axes))
+            raise FreeAxisError("it has no batch axis, or one that is merged with another")
+        for axis in (axis for axis, parts in enumerate(x.axes) if len(parts) > 1 and x.runs_along_time(axis)):
+            clock, hop, short = along_time.Steps.of(x.shape[axis])
+            if clock.rate > 1:
+                raise FreeAxisError("its frames hold several steps, but do not come with each frame of the input")
+            x = along_time.windowed(b, Window(after=short), x, axis)  # Its steps now start with the first frame.
+        sizes = zip(x.axes, x.frame.shape, strict=True)
+        axes = _with_axis_of_hop(tuple(axis[0].role if axis else size for axis, size in sizes), hop)
+        frame = b.reshape(b.sequence_of(x), [each for each in axes if isinstance(each, int)])
+        b.output(name, frame, axes, hop > 1, short)
 
     def _run(self, graph: GraphProto, outer: MutableMapping[str, Any]) -> list[Any]:
         """The graph's outputs. A value that could not be translated is None."""
@@ -156,6 +198,8 @@ class Translation:
         lacking = any(name and each is None for name, each in zip(node.input, operands, strict=True))
         self.builder.name = node.name or node.output[0]
         try:
+            if not lacking and (reordered := self._rows.reordered(node, operands)):
+                return reordered
             doubtful = lacking and not self._only_sizes_lack()  # Its operands are missing, so only its kind can tell.
             if kind in ("Scan", "Loop") and doubtful:
                 raise ModelError("it is read only if its body is a cell: otherwise, export one step of it")
@@ -166,19 +210,28 @@ class Translation:
                 return [] if lacking and self._faults else self._loops.results(node, values)
             if lacking:
                 return []
+            if kind == "Cast" and outputs[0] in self._only_indices and not any(x.is_known for x in operands if x):
+                return operands  # An embedding drops the fraction of a computed index itself.
             if kind == "If":
-                return self._run(_branch(node, operands), values)
+                results = self._run(branch := _branch(node, operands), values)
+                self._rows.rename([each.name for each in branch.output], node.output)
+                return results
             results = results_of(self.builder, self.file, node, operands, outputs)
         except OperationLimitError:
             raise
         except ModelError as error:
-            self._faults.append((place, error))
+            self._faults.append((place, _with_hop(error, operands)))
             return []
         self._translated += 1
         return results
 
     def _only_sizes_lack(self) -> bool:
         return all(isinstance(error, FreeAxisError) for _, error in self._faults)
+
+
+def _with_axis_of_hop(axes: Axes, hop: int) -> Axes:
+    after_time = axes.index("time") + 1 if hop > 1 else 0
+    return (*axes[:after_time], *[hop] * (hop > 1), *axes[after_time:])
 
 
 def _branch(node: NodeProto, operands: list[Any]) -> GraphProto:

@@ -11,6 +11,7 @@ from onnx import GraphProto, TensorProto
 from grukit.errors import ModelError
 from grukit.graph.builder import chain, layers_of
 from grukit.graph.layers import RecurrentStack
+from grukit.graph.lengths import hop_of
 from grukit.graph.model_graph import Graph, GraphNode, Port, StateOutput
 from grukit.graph.onnx.node_builder import END, NodeBuilder
 from grukit.graph.onnx.recurrent_layer import LayerLowering, LayerValues
@@ -39,9 +40,10 @@ class _GraphLowering:
             raise ModelError(f"in ONNX each input and output needs a name of its own, unlike {names!r:.200}")
         rearranged = {each.name + "_state" * (each.name in names): each for each in graph.state_outputs}
         g = self.g = NodeBuilder(reserved={*names, *rearranged})
-        self.graph, self.lengths, self.frames = graph, lengths, WithinFrames(g)
+        self.graph, self.frames, hop = graph, WithinFrames(g), hop_of(graph)
+        self.lengths = g.Div(lengths, hop) if lengths and hop > 1 else lengths  # in frames
         self.length, self.layers = cache(self._length), cache(self._layers)
-        self.batch, self.time = self._size("batch"), self._size("time")
+        self.batch, self.time = self._size("batch"), g.Div(self._size("time"), hop) if hop > 1 else self._size("time")
         self.states = StatePorts(g, self.batch, {*names, *rearranged}) if exposes_states else None
         self.tokens: dict[int, str] = {}
         self.values = [self._input(port) for port in graph.inputs]
@@ -63,13 +65,17 @@ class _GraphLowering:
 
     def _size(self, axis: Any) -> str:
         for port in self.graph.inputs:
-            if axis in port.axes:
-                return self.g.sizes(port.name, port.axes.index(axis), port.axes.index(axis) + 1)
+            if axis in (axes := port.source_axes):
+                return self.g.sizes(port.name, axes.index(axis), axes.index(axis) + 1)
         return self.g.constant([1])
 
     def _input(self, port: Port) -> ExportedTensor:
         g, timed = self.g, "time" in port.axes
-        x = g.transposed(g.input(port.name, INT64 if port.integer else FLOAT, port.axes), port.time_first)
+        x = g.input(port.name, INT64 if port.integer else FLOAT, port.source_axes)
+        if port.merged:
+            sizes = {"time": self.time, "batch": self.batch}
+            x = g.Reshape(x, g.Concat(*(sizes.get(str(each), [each]) for each in port.axes), axis=0))
+        x = g.transposed(x, port.time_first)
         if "batch" not in port.axes:
             x = g.Unsqueeze(x, [int(timed)])
             x = g.Expand(x, g.Concat(self.batch, list(port.shape), axis=0)) if self.graph.batched else x
@@ -83,8 +89,14 @@ class _GraphLowering:
         g, x, clock = self.g, self.values[port.value], self.graph.types[port.value].clock
         name = self._filled(x, clock, 0.0) if clock else self._for_each_row(x).name
         name = name if "batch" in port.axes else g.Squeeze(name, [int(bool(clock))])
-        axes = [None if each == "time" and clock != Clock() else each for each in port.axes]
-        g.output(port.name, g.transposed(name, np.argsort(port.time_first).tolist()), axes)
+        name = g.transposed(name, np.argsort(port.time_first).tolist())
+        if port.merged:
+            time = port.axes.index("time")
+            sizes = {"time": g.Mul(g.sizes(name, time, time + 1), port.hop), "batch": self.batch}
+            name = g.Reshape(name, g.Concat(*(sizes.get(str(each), [each]) for each in port.source_axes), axis=0))
+            name = g.Slice(name, [0], [-port.short], [time]) if port.short else name
+        as_long = (clock, port.hop, port.short) == (Clock(), hop_of(self.graph), 0)
+        g.output(port.name, name, [None if each == "time" and not as_long else each for each in port.source_axes])
 
     def _state_output(self, name: str, output: StateOutput) -> None:
         g, port = self.g, Port(name, 0, output.axes)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grukit import graph as g
 from grukit.errors import ArgumentError, ArgumentTypeError
-from grukit.graph.lengths import padded_rows
+from grukit.graph.lengths import hop_of, joined_hops, padded_rows, refuse_long_rows, whole_hops
 from grukit.graph.timing import refuse_partial_state, refuse_short_rows
 from grukit.nn import arguments
 from grukit.nn.conversion import torch_operations as operations
@@ -137,7 +137,8 @@ class GraphModule(torch.nn.Module):
             sizes = {"time": len(values[port.value]), "batch": extent.batch}
             value = values[port.value].expand(*sizes.values(), *port.shape)
             value = value.reshape((*(size for axis, size in sizes.items() if axis in port.axes), *port.shape))
-            outputs[port.name] = value.permute(np.argsort(port.time_first).tolist())
+            value = value.permute(np.argsort(port.time_first).tolist())
+            outputs[port.name] = joined_hops(value, port, port.axes.index("time")) if port.merged else value
         return outputs, finals
 
     def _inputs(self, inputs: Mapping[str, Any], lengths: Any) -> tuple[list[Tensor], _Extent]:
@@ -157,17 +158,22 @@ class GraphModule(torch.nn.Module):
             x = torch.as_tensor(inputs[port.name], dtype=zero.dtype, device=zero.device)
             wanted = [
                 sizes.setdefault(axis, size) if isinstance(axis, str) else axis
-                for axis, size in zip(port.axes, x.shape, strict=False)
+                for axis, size in zip(port.source_axes, x.shape, strict=False)
             ]
-            if x.dim() != len(port.axes) or list(x.shape) != wanted:
-                shape = tuple(sizes.get(axis, axis) for axis in port.axes)
+            if x.dim() != len(port.source_axes) or list(x.shape) != wanted:
+                shape = tuple(sizes.get(axis, axis) for axis in port.source_axes)
                 raise ArgumentError(f"{port.name!r:.80} must have the shape {shape}, not {tuple(x.shape)}")
-            leading = (sizes[axis] if axis in port.axes else 1 for axis in ("time", "batch"))
+            if port.merged:
+                x = x.unflatten(port.axes.index("time"), (whole_hops(sizes["time"], port.hop), port.hop))
+            leading = (x.shape[port.axes.index(axis)] if axis in port.axes else 1 for axis in ("time", "batch"))
             values.append(x.permute(port.time_first).reshape(*leading, *port.shape))
-        extent = _Extent(sizes.get("time", 1), sizes.get("batch", 1), None)
+        hop = hop_of(graph)
+        extent = _Extent(sizes.get("time", 1) // hop, sizes.get("batch", 1), None)
+        refuse_long_rows(graph, extent.steps)
         if lengths is not None:
-            extent = extent._replace(lengths=arguments.lengths(lengths, extent.batch, False).to(zero.device))
-            padded_rows(torch.as_tensor(extent.lengths).tolist(), extent.steps)
+            steps = arguments.lengths(lengths, extent.batch, False).to(zero.device)
+            padded_rows([whole_hops(each, hop) for each in steps.tolist()], extent.steps)
+            extent = extent._replace(lengths=steps // hop)
         refuse_short_rows(graph, [extent.steps] if extent.lengths is None else extent.lengths.tolist())
         pairs = zip(values, graph.inputs, strict=True)
         return [operations.filled(x, extent.lengths_of(port.type.clock)) for x, port in pairs], extent

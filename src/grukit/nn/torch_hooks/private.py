@@ -4,7 +4,8 @@ torch has no public way to ask what it is doing to a call. Each name is tried wh
 or has changed, its question gets the cautious answer, which is slower and always right, and a warning says so.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -54,6 +55,17 @@ batched = _found("_C._functorch.is_legacy_batchedtensor", lambda ask: ask(_SAMPL
 
 # The public torch.compiler.disable imports Dynamo at once, which takes seconds.
 without_dynamo = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+
+
+@contextmanager
+def without_printed_traces() -> Iterator[None]:
+    """The TorchScript exporter prints the whole of a trace that it fails on, whatever its `verbose`."""
+    printer = getattr(torch._C, "_jit_onnx_log", None)
+    vars(torch._C)["_jit_onnx_log"] = lambda *_: None
+    try:
+        yield
+    finally:
+        vars(torch._C)["_jit_onnx_log"] = printer
 
 
 def transformed() -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from grukit.equations import maximum
 from grukit.formats.onnx.operators import pointwise, products
 from grukit.formats.onnx.symbolic.rules import RULES, NodeCall, rule
 from grukit.formats.onnx.symbolic.sizes import Axis, FreeAxisError, free_parts
@@ -17,6 +18,7 @@ from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import Attend
 
 _HIDDEN = -1e4  # A score that is lowered by this much gets no weight.
+_LOWEST = -1e30  # It hides as -inf does, but gives no NaN in a product with zero.
 _REFUSAL = "it relates each time step to all the others, and not as plain or causal attention does"
 
 
@@ -196,6 +198,9 @@ def _attended(b: TensorBuilder, pairs: Pairs, value: OnnxTensor) -> OnnxTensor:
         b.move(lambda index: np.broadcast_to(index[..., 0, :], (*heads, index.shape[-1])), b.sequence_of(x))
         for x in (pairs.query, pairs.key, value)
     ]
+    if bias and bias[0].shape:  # One for each head becomes a further feature of the key, whose query is 1.
+        own = b.pointwise(maximum, b.move(lambda index: np.broadcast_to(index, heads)[..., None], bias.pop()), _LOWEST)
+        operands[:2] = b.concatenate([operands[0], b.constant(np.ones(own.shape))]), b.concatenate([operands[1], own])
     result = b.add(Attend(causal), *operands, *bias)
     return OnnxTensor(b.move(lambda index: index[..., None, :], result), (*blank.axes[:-1], ()))
 
@@ -206,6 +211,7 @@ def _causal_and_bias(b: TensorBuilder, mask: OnnxTensor) -> tuple[bool, list[Any
     if mask.is_known and mask.frame.shape[-2] == 2:
         if not mask.frame[..., 0, :].any() and (mask.frame[..., 1, :] <= _HIDDEN).all():
             return True, []
-    elif math.prod(mask.frame.shape) == 1:
-        return False, [b.reshape(b.sequence_of(mask), ())]
+    elif mask.frame.shape[-2] == 1:
+        heads = mask.frame.shape[:-2]
+        return False, [b.reshape(b.sequence_of(mask), heads if math.prod(heads) > 1 else ())]
     raise FreeAxisError("its mask is neither causal nor one number for each key")

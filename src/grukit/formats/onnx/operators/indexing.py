@@ -10,11 +10,12 @@ import numpy as np
 
 from grukit.equations import where
 from grukit.errors import ModelError
-from grukit.formats.onnx.symbolic import along_time
+from grukit.formats.onnx.symbolic import along_time, time_padding
 from grukit.formats.onnx.symbolic.rules import NodeCall, rule
-from grukit.formats.onnx.symbolic.sizes import BATCH, Free, FreeAxisError, Size
+from grukit.formats.onnx.symbolic.sizes import BATCH, Free, FreeAxisError, Size, factors, joined, size_of
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
-from grukit.graph import Embedding, Reverse, Window
+from grukit.graph import Embedding, GraphValue, Reverse, Window
+from grukit.graph.operations import only_moves
 
 
 @rule("Concat")
@@ -26,23 +27,29 @@ def concat(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
 def concatenated(b: TensorBuilder, parts: list[OnnxTensor], axis: int) -> OnnxTensor:
     if len(parts) == 1:
         return parts[0]
-    if any(x.axes[axis] for x in parts):
-        return _padded_by_parts(b, parts, axis)
     shapes = [(*x.shape[:axis], *x.shape[axis + 1 :]) for x in parts]
     if any(each != shapes[0] for each in shapes):
         raise (FreeAxisError if any(any(x.axes) for x in parts) else ModelError)("its operands differ in shape")
+    if any(x.axes[axis] for x in parts):
+        return _padded_by_parts(b, parts, axis)
     b.reserve([sum(math.prod(x.frame.shape) for x in parts)])
     return b.moved(lambda *frames: np.concatenate(frames, axis), b.aligned(parts)[1], *parts)
 
 
 def _padded_by_parts(b: TensorBuilder, parts: list[OnnxTensor], axis: int) -> OnnxTensor:
-    """Frames of one number that are joined to a sequence are padding."""
-    place = next(index for index, x in enumerate(parts) if x.axes[axis])
-    fills = {None if x.axes[axis] else x.number for x in parts[:place] + parts[place + 1 :]}
-    if not parts[place].is_time(axis) or len(fills) > 1 or (fill := fills.pop()) is None:
-        raise FreeAxisError("it joins tensors along a time axis of free length")
-    before, after = (sum(x.shape[axis] for x in side) for side in (parts[:place], parts[place + 1 :]))
-    return padded(b, parts[place], axis, before, after, fill)
+    """One sequence, with a fixed number of steps before it and after it."""
+    place, *others = (index for index, x in enumerate(parts) if x.runs_along_time(axis))
+    if others:
+        raise FreeAxisError("it joins two sequences of free length")
+    sides = parts[:place], parts[place + 1 :]
+    fill, *more = {x.number for side in sides for x in side}
+    if fill is not None and not more:
+        before, after = (sum(x.shape[axis] for x in side) for side in sides)
+        return padded(b, parts[place], axis, before, after, fill)
+    x = parts[place]
+    for side, at_start in zip(sides, (True, False), strict=True):
+        x = time_padding.joined(b, x, axis, concatenated(b, side, axis), at_start) if side else x
+    return x
 
 
 @rule("Pad")
@@ -62,10 +69,13 @@ def padded(
     """Negative counts crop."""
     if not before and not after:
         return x
-    if x.is_time(axis):
-        if mode != "constant" and max(before, after) > 0:
-            raise FreeAxisError(f"it pads a time axis of free length in the mode {mode!r}")
-        return along_time.windowed(b, Window(before=before, after=after, fill=float(fill)), x, axis)
+    if x.runs_along_time(axis):
+        if mode == "constant":
+            return along_time.windowed(b, Window(before=before, after=after, fill=float(fill)), x, axis)
+        if mode == "wrap":
+            raise FreeAxisError("it pads a time axis of free length with its other end")
+        x = padded(b, x, axis, min(before, 0), min(after, 0), 0)
+        return time_padding.mirrored(b, x, axis, max(before, 0), max(after, 0), mode == "reflect")
     size, widths = x.frame.shape[axis], (max(before, 0), max(after, 0))
     b.reserve([size + sum(widths), math.prod(x.frame.shape) // max(size, 1)])
     if mode != "constant":
@@ -100,10 +110,14 @@ def sliced(b: TensorBuilder, x: OnnxTensor, axis: int, start: Any, stop: Any, st
     to_the_end = stop == x.shape[axis] or (not isinstance(stop, Size) and stop >= 2**31 - 1)
     if start == 0 and step == 1 and to_the_end:
         return x
-    if x.is_time(axis):
+    if x.runs_along_time(axis):
         return along_time.sliced(b, x, axis, start, stop, step)
+    if isinstance(stop, Size) and x.is_stored and x.kind == "f" and step == 1 and isinstance(start, int) and start >= 0:
+        steps = along_time.Steps.of(stop - start)  # a table of positions, cut to the length
+        index = OnnxTensor.of(start + steps.first, [joined(*factors(stop - start)[1], steps.hop)])
+        return _looked_up(b, x, axis, replace(index, slope=steps.hop))
     if isinstance(start, Size) or isinstance(stop, Size):
-        raise FreeAxisError("it takes a part of free size from an axis of fixed size, such as a table of positions")
+        raise FreeAxisError("it takes a part of free size from an axis of fixed size")
     part = (*[slice(None)] * axis, slice(max(start, -x.shape[axis]), stop, step))
     if not (blank := np.broadcast_to(np.float32(0), x.frame.shape)[part]).size:
         return OnnxTensor.of(x.frame[part] if x.is_known else blank, x.axes, x.kind)
@@ -129,37 +143,73 @@ def gather(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     axes = (*x.axes[:axis], *index.axes, *x.axes[axis + 1 :])
     if index.row_slope:
         return _gathered_by_row(b, x, axis, index)
-    if x.is_time(axis):
+    if x.runs_along_time(axis):
         return _gathered_along_time(b, x, axis, index)
+    if not index.is_known and x.is_stored:
+        return _looked_up(b, replace(x, frame=call.weights(0, "table")), axis, index)
     if index.slope:
-        raise FreeAxisError("it looks each time step up in a table of fixed size")
-    if not index.is_known and x.is_stored and axis == 0:
-        rows = b.add(Embedding(call.weights(0, "table").reshape(len(x.frame), -1)), _without_free_axes(b, index))
-        return OnnxTensor(b.reshape(rows, (*index.frame.shape, *x.shape[1:])), axes)
-    places = np.reshape(np.array(call.integers(1, "indices"), np.int64), index.frame.shape)
+        raise FreeAxisError("it looks each time step up in a computed table of fixed size")
+    repeated = index.is_known and index.frame.dtype.kind == "i" and x.is_stored  # such as a start token for each row
+    places = index.frame if repeated else np.array(call.integers(1, "indices"), np.int64).reshape(index.frame.shape)
     b.reserve([places.size, math.prod(x.frame.shape) // max(x.shape[axis], 1)])
     return b.moved(lambda frame: frame.take(places, axis), axes, x)
 
 
-def _without_free_axes(b: TensorBuilder, x: OnnxTensor) -> Any:
-    return b.reshape(b.value(x), [size for size in x.frame.shape if size != 1])
+def _looked_up(b: TensorBuilder, table: OnnxTensor, axis: int, index: OnnxTensor) -> OnnxTensor:
+    """An embedding. Only an input's tokens are checked, so a computed index outside the table gives NaN."""
+    rows, count = np.moveaxis(table.frame, axis, 0), table.shape[axis]
+    embedding = Embedding(np.ascontiguousarray(rows).reshape(count, -1))
+    tokens = b.reshape(b.value(index), [size for size in index.frame.shape if size != 1])
+    if _is_given(b, tokens):
+        found = b.add(embedding, tokens)
+    else:
+        lowest = -count if index.kind == "i" else 0  # A float is rounded down, which is right only from zero on.
+        inside = b.pointwise(lambda i: (i >= lowest) * (i < count), tokens)
+        found = b.add(embedding, b.pointwise(lambda i, ok: where(ok, where(i < 0, i + count, i), 0), tokens, inside))
+        found = b.pointwise(where, b.reshape(inside, (*inside.shape, 1)), found, np.nan)
+    if index.slope > 0 and index.clock and index.frame.dtype != object:
+        frames = (count - 1 - int(index.frame.max())) // index.slope + 1
+        longest = max(0, (frames + 1) * index.clock.rate - 1 - index.clock.extra)
+        b.longest = longest if b.longest is None else min(longest, b.longest)
+    places, spread = range(index.rank), (*index.frame.shape, *rows.shape[1:])
+    frame = b.move(lambda i: np.moveaxis(i.reshape(spread), places, [axis + each for each in places]), found)
+    return OnnxTensor(frame, (*table.axes[:axis], *index.axes, *table.axes[axis + 1 :]))
+
+
+def _is_given(b: TensorBuilder, value: GraphValue) -> bool:
+    """Whether it only holds numbers of the model's inputs."""
+    waiting, seen = [value], set[GraphValue]()
+    while waiting:
+        operation, operands = b.producers.get(waiting.pop().number, (None, ()))
+        if operation and not only_moves(operation):
+            return False
+        waiting += set(operands) - seen
+        seen.update(operands)
+    return True
 
 
 def _gathered_along_time(b: TensorBuilder, x: OnnxTensor, axis: int, index: OnnxTensor) -> OnnxTensor:
     axes = (*x.axes[:axis], *index.axes, *x.axes[axis + 1 :])
-    if index.slope > 0 and index.frame.dtype != object and index.frame.min() >= 0:  # windows, as `unfold` makes
-        assert x.clock and index.clock
-        span, rate = int(index.frame.max()) + 1, x.clock.rate
-        after = (index.clock.extra - x.clock.extra) // rate + span - index.slope
-        x = along_time.windowed(b, Window(span, stride=index.slope, after=after), x, axis)
-        if x.clock != index.clock or after > 0:
-            raise FreeAxisError("its indices do not fit the length of its input")
-        return b.moved(lambda frame: frame.take(index.frame, axis), axes, x)
+    if index.slope > 0 and index.frame.dtype != object and _grows_from_zero(index):  # windows, as `unfold` makes
+        (along,) = (each for each in index.axes if each)
+        steps, places = along_time.Steps.of(size_of(along)), index.frame.ravel()
+        x = along_time.taken(
+            b, x, axis, size_of(along), lambda own: places + (own[0] + steps.lead) // steps.hop * index.slope
+        )
+        return b.moved(lambda frame: frame.take(np.arange(places.size).reshape(index.frame.shape), axis), axes, x)
     if not index.is_known or any(index.axes):
         raise FreeAxisError("its indices along a time axis of free length are computed")
     places = [along_time.position(x, axis, each) for each in index.frame.ravel().tolist()]
     frames = concatenated(b, [along_time.frames_from(b, x, axis, each, 1) for each in places], axis)
     return b.moved(lambda frame: frame.take(np.arange(len(places)).reshape(index.frame.shape), axis), axes, frames)
+
+
+def _grows_from_zero(index: OnnxTensor) -> bool:
+    """Only the steps before the start of its sequence may be negative."""
+    free = [axis for axis, parts in enumerate(index.axes) if parts]
+    if len(free) != 1 or not index.runs_along_time(free[0]):
+        return False
+    return bool(index.frame.take(along_time.Steps.of(index.shape[free[0]]).lead, free[0]).min() >= 0)
 
 
 def _gathered_by_row(b: TensorBuilder, x: OnnxTensor, axis: int, index: OnnxTensor) -> OnnxTensor:
@@ -199,9 +249,13 @@ def _coordinates(call: NodeCall) -> tuple[np.ndarray, ...]:
 
 @rule("GatherND")
 def gather_nd(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
+    x, index = call[0], call[1]
+    if call.get("batch_dims") == 1 and index.rank == 2 and index.shape == (x.shape[0], 1) and x.is_time(1):
+        steps = _from_start(b, index, OnnxTensor.of(np.array(x.shape[1], object)))  # one step of each row
+        return b.squeezed(along_time.frames_at(b, x, 1, b.unsqueezed(steps, range(2, x.rank))), [1])
     if call.get("batch_dims"):
-        raise ModelError("its batch_dims is not 0")
-    x, places = call[0], _coordinates(call)
+        raise ModelError("its batch_dims is supported only to take one step of each row")
+    places = _coordinates(call)
     b.reserve([places[0].size, *x.frame.shape[len(places) :]])
     return b.moved(lambda frame: frame[places], (*call[1].axes[:-1], *x.axes[len(places) :]), x)
 

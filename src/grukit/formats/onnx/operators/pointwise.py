@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
-from grukit.equations import Node, cos, elu, exp, log, maximum, minimum, sigmoid, sin, sqrt, tanh, where
+from grukit.equations import Node, cos, elu, exp, expm1, log, maximum, minimum, sigmoid, sin, sqrt, tanh, where
 from grukit.equations.functions import normal_cdf
+from grukit.equations.nodes import lift
 from grukit.errors import ModelError
 from grukit.formats.onnx.symbolic.rules import NodeCall, rule
 from grukit.formats.onnx.symbolic.sizes import FreeAxisError, Size, computed
@@ -35,6 +36,15 @@ def _divide(a: Any, b: Any) -> Any:
     """Whole numbers round towards zero."""
     whole = np.result_type(a, b).kind in "iu"
     return np.sign(a) * np.sign(b) * (np.abs(a) // np.abs(b)) if whole else np.divide(a, b)
+
+
+def _arctangent(a: Node) -> Node:
+    """Past 1 it is that of the reciprocal. Halving the angle twice leaves one below 0.2, where five terms are exact."""
+    t = minimum(abs(a), 1) / maximum(abs(a), 1)
+    for _ in range(2):
+        t = t / (1 + sqrt(1 + t * t))
+    angle = 4 * t * reduce(lambda inner, power: 1 / power - t * t * inner, (7, 5, 3, 1), lift(1 / 9))
+    return where(abs(a) > 1, math.pi / 2 - angle, angle) * where(a < 0, -1, 1)
 
 
 FUNCTIONS = {
@@ -71,6 +81,10 @@ FUNCTIONS = {
     "Round": PointwiseRule(np.round),
     "Sin": PointwiseRule(np.sin, sin),
     "Cos": PointwiseRule(np.cos, cos),
+    "Tan": PointwiseRule(np.tan, lambda a: sin(a) / cos(a)),
+    "Atan": PointwiseRule(np.arctan, _arctangent),
+    "Sinh": PointwiseRule(np.sinh, lambda a: (expm1(a) - expm1(-a)) / 2),
+    "Cosh": PointwiseRule(np.cosh, lambda a: (exp(a) + exp(-a)) / 2),
 }
 STORED_ONLY = {"Round"}  # Unlike Floor and Ceil, it has no use in the arithmetic of shapes.
 _CHOOSING = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Max", "Min")

@@ -12,6 +12,7 @@ from grukit.formats.onnx.operators.reductions import reduced
 from grukit.formats.onnx.symbolic.rules import NodeCall, rule
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import Convolution, Linear
+from grukit.graph.model_graph import MAX_FRAME_VALUES
 
 _LEADING = "αβγδεζηθικλμ"  # for the axes that broadcast; no equation has these letters
 
@@ -94,6 +95,11 @@ def contracted(b: TensorBuilder, x: OnnxTensor, left: str, y: OnnxTensor, right:
     fits = all(x.shape[axis] in (1, size) or (size == 1 and axis not in axes) for axis, size in enumerate(y.shape))
     if y.is_stored and y.kind == "f" and fits and all(x.shape[axis] == y.shape[axis] for axis in axes):
         return _with_weights(b, x, y.frame, len(result))
+    if (terms := math.prod(map(max, x.frame.shape, y.frame.shape))) > MAX_FRAME_VALUES:
+        raise ModelError(
+            f"it multiplies two computed tensors in {terms:,} terms, and the limit is {MAX_FRAME_VALUES:,}. If this is "
+            "attention, leave its length free: save the module with time_axis, or export it with a dynamic axis"
+        )
     return b.squeezed(reduced(b, apply(b, "Mul", x, y), "sum", axes), axes)
 
 

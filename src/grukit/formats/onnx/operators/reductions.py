@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from grukit.equations import where
+from grukit.equations import Node, where
 from grukit.errors import ModelError
 from grukit.formats.onnx.operators.pointwise import apply
 from grukit.formats.onnx.operators.shapes import reshaped
@@ -41,6 +41,11 @@ def reduced(b: TensorBuilder, x: OnnxTensor, kind: Any, axes: Sequence[int]) -> 
         return OnnxTensor.of(getattr(np, kind)(x.frame, tuple(axes), keepdims=True).astype(x.frame.dtype), kept, x.kind)
     if kind == "prod" or (kind == "mean" and x.kind != "f"):
         raise ModelError("it is supported on stored values only")
+    for axis in (axis for axis in axes if any(part.lead for part in free_parts(x.axes[axis]))):
+        if kind == "mean":
+            count = OnnxTensor.of(np.array(math.prod(x.shape[each] for each in axes), object))
+            return b.combined(Node.__truediv__, reduced(b, x, "sum", axes), count)
+        x = along_time.with_lead_filled(b, x, axis, {"sum": 0.0, "max": -math.inf, "min": math.inf}[kind])
     frame = b.sequence_of(x) if free else b.value(x)
     if within := [axis for axis in axes if frame.shape[axis] > 1]:
         frame = b.reduce(frame, kind, within, keep=True)

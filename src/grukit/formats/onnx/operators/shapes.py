@@ -8,11 +8,23 @@ from typing import Any
 import numpy as np
 
 from grukit.errors import ModelError
+from grukit.formats.onnx.symbolic import along_time
 from grukit.formats.onnx.symbolic.rules import NodeCall, rule
-from grukit.formats.onnx.symbolic.sizes import BATCH, FreeAxisError, Size, computed, dealt, factors, free_parts, joined
+from grukit.formats.onnx.symbolic.sizes import (
+    BATCH,
+    Free,
+    FreeAxisError,
+    Size,
+    computed,
+    dealt,
+    factors,
+    free_parts,
+    joined,
+)
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 
 MAX_RANK = 12
+MAX_GROUP = 2048  # steps; a size does not show a longer stride
 
 
 @rule("Constant")
@@ -89,10 +101,12 @@ def range_(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     if not parts:
         b.reserve([count])
         return OnnxTensor.of((start + delta * np.arange(count)).astype(dtype))
-    if count != 1 or len(parts) > 1:
+    if len(parts) > 1 or (count != 1 and parts == (BATCH,)):
         raise FreeAxisError("it counts through an axis in which a free one is merged with another")
-    first = OnnxTensor.of(np.array([start], dtype), [parts])
-    return replace(first, row_slope=delta) if parts == (BATCH,) else replace(first, slope=delta)
+    b.reserve([count])
+    steps = np.arange(count) - int(count * parts[0].lead)
+    first = OnnxTensor.of((start + delta * steps).astype(dtype), [joined(*parts, count)])
+    return replace(first, row_slope=delta) if parts == (BATCH,) else replace(first, slope=delta * count)
 
 
 @rule("Transpose")
@@ -147,6 +161,20 @@ def reshaped(b: TensorBuilder, x: OnnxTensor, sizes: list[Any]) -> OnnxTensor:
             return expanded(b, OnnxTensor.of(x.frame.flat[0]), full)
         if axes is not None:
             return b.moved(lambda each, frame=frame: each.reshape(frame), axes, x)
+    return _in_groups_of_steps(b, x, sizes)
+
+
+def _in_groups_of_steps(b: TensorBuilder, x: OnnxTensor, sizes: list[Any]) -> OnnxTensor:
+    """A reshape that splits time. The source fails unless the steps fill the groups, and here the rest is left out."""
+    axis = next((axis for axis, parts in enumerate(x.axes) if parts[:1] == (Free(x.clock),) and x.clock), None)
+    if axis is not None and not b.declared:
+        fixed = math.prod(factors(each)[0] for each in sizes if each != -1)
+        frames = fixed // math.gcd(fixed, math.prod(x.frame.shape))
+        size = computed(lambda steps: steps - steps % (frames * x.frame.shape[axis]), x.shape[axis])
+        if 1 < frames <= MAX_GROUP and (
+            -1 in sizes or any(isinstance(each, Size) and each != BATCH.size for each in sizes)
+        ):
+            return reshaped(b, along_time.taken(b, x, axis, size, lambda steps: steps), sizes)
     raise FreeAxisError("it splits the time or the batch, or gives them a fixed size")
 
 

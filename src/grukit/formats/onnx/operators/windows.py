@@ -10,9 +10,9 @@ import numpy as np
 from grukit.errors import ModelError
 from grukit.formats.onnx.operators.indexing import padded
 from grukit.formats.onnx.operators.pointwise import apply
-from grukit.formats.onnx.symbolic import along_time
+from grukit.formats.onnx.symbolic import along_time, time_padding
 from grukit.formats.onnx.symbolic.rules import NodeCall, rule
-from grukit.formats.onnx.symbolic.sizes import FreeAxisError, Size
+from grukit.formats.onnx.symbolic.sizes import FreeAxisError, Size, computed
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import Window
 
@@ -45,10 +45,11 @@ def _sliding(call: NodeCall, kernel: Any) -> list[Window]:
     """With the padding that auto_pad asks for."""
     x, windows = call[0], _windows(call, kernel)
     for index, window in enumerate(windows if call.get("auto_pad", "").startswith("SAME") else ()):
-        if x.axes[index + 2] and window.stride > 1 and window.span > 1:
+        covered = computed(np.mod, x.shape[index + 2] - 1, window.stride) + 1  # from the last window's start to the end
+        total = computed(lambda steps, span=window.span: np.maximum(span - steps, 0), covered)
+        if isinstance(total, Size):
             raise FreeAxisError("with a stride, its automatic padding depends on the length: pad explicitly")
-        covered = (x.frame.shape[index + 2] - 1) % window.stride + 1  # from the last window's start to the end
-        windows[index] = _halved(call, window, max(window.span - covered, 0))
+        windows[index] = _halved(call, window, total)
     return windows
 
 
@@ -83,14 +84,14 @@ def _convolved(
     x = call[0]
     x.require_fixed(1)
     for index, window in enumerate(windows):
-        if (
-            x.axes[index + 2]
-            and (replace(window, dilation=1) != Window() or spreads[index] > 1)
-            and x.is_time(index + 2)
-        ):
-            if spreads[index] > 1:
-                raise FreeAxisError("it upsamples a time axis of free length")
-            x, windows[index] = along_time.windowed(b, window, x, index + 2), Window(window.taps)
+        axis, plain = index + 2, replace(window, dilation=1) == Window() and spreads[index] == 1
+        if plain or not x.runs_along_time(axis):
+            continue
+        if spreads[index] > 1:
+            x, windows[index] = _spread(b, x, axis, window, spreads[index])
+        else:
+            x = time_padding.windowed(b, window, x, axis)
+            windows[index] = Window(window.taps, stride=window.taps if x.frame.shape[axis] > window.taps else 1)
     rows = x.frame.shape[0]
     result = b.convolve(
         b.move(lambda index: np.moveaxis(index, 1, -1)[slice(None) if rows > 1 else 0], b.value(x)),
@@ -103,6 +104,21 @@ def _convolved(
         spreads=spreads,
     )
     return OnnxTensor(b.move(lambda index: np.moveaxis(index if rows > 1 else index[None], -1, 1), result), x.axes)
+
+
+def _spread(b: TensorBuilder, x: OnnxTensor, axis: int, window: Window, spread: int) -> tuple[OnnxTensor, Window]:
+    """The steps that one frame of a transposed convolution reads, and the window that gives that frame from them."""
+    size = (x.shape[axis] - 1) * spread + (window.before + window.after - window.span + 2)
+
+    def reached(steps: np.ndarray) -> np.ndarray:
+        return np.arange(
+            -((window.before - steps[0]) // spread), (steps[-1] - window.before + window.span - 1) // spread + 1
+        )
+
+    own = along_time.Steps.of(size).first
+    start, end = int(own[0]) - window.before, int(own[-1]) - window.before + window.span - 1
+    before, after = int(reached(own)[0]) * spread - start, end - int(reached(own)[-1]) * spread
+    return along_time.taken(b, x, axis, size, reached), replace(window, before=before, after=after)
 
 
 @rule("MaxPool", "AveragePool")
@@ -132,42 +148,81 @@ def pool(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
 def _pooled(b: TensorBuilder, x: OnnxTensor, axis: int, window: Window, kind: Any) -> OnnxTensor:
     if replace(window, dilation=1, fill=0.0) == Window():
         return x
-    if x.is_time(axis):
-        x = along_time.windowed(b, window, x, axis)
-        return replace(x, frame=b.reduce(x.frame, kind, [axis], keep=True))
-    x = padded(b, x, axis, window.before, window.after, window.fill)
-    b.reserve([*x.frame.shape, -(-window.taps // window.stride)])
-    starts = np.arange(0, x.shape[axis] - window.span + 1, window.stride)
-    places = starts[:, None] + np.arange(window.taps) * window.dilation
+    x = unfolded(b, x, axis, window)
     if x.is_known:
-        return OnnxTensor.of(getattr(np, kind)(x.frame.take(places, axis), axis + 1), x.axes)
-    return OnnxTensor(
-        b.reduce(b.move(lambda index: index.take(places, axis), b.value(x)), kind, [axis + 1]), x.axes, x.kind
-    )
+        return OnnxTensor.of(getattr(np, kind)(x.frame, axis + 1), (*x.axes[: axis + 1], *x.axes[axis + 2 :]))
+    return OnnxTensor(b.reduce(b.value(x), kind, [axis + 1]), (*x.axes[: axis + 1], *x.axes[axis + 2 :]), x.kind)
 
 
-@rule("Resize")
+def unfolded(b: TensorBuilder, x: OnnxTensor, axis: int, window: Window) -> OnnxTensor:
+    """With a new axis after this one, for the taps of each window."""
+    if x.runs_along_time(axis):
+        x = time_padding.windowed(b, window, x, axis)
+        places = np.arange(x.frame.shape[axis]).reshape(-1, window.taps)
+    else:
+        x = padded(b, x, axis, window.before, window.after, window.fill)
+        b.reserve([*x.frame.shape, -(-window.taps // window.stride)])
+        starts = np.arange(0, x.shape[axis] - window.span + 1, window.stride)
+        places = starts[:, None] + np.arange(window.taps) * window.dilation
+    return b.moved(lambda frame: frame.take(places, axis), (*x.axes[: axis + 1], (), *x.axes[axis + 1 :]), x)
+
+
+@rule("Resize", "Upsample")
 def resize(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
-    """Each element is a copy of the nearest one, as after torch's `Upsample`."""
-    x, mode = call[0], call.get("coordinate_transformation_mode", "half_pixel")
-    plain = call.get("mode", "nearest") == "nearest" and call.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if not plain or call.opset < 11 or mode not in ("asymmetric", "half_pixel"):
-        raise ModelError("it is supported only from opset 11, to the nearest element, as asymmetric or half_pixel")
-    rounded = _ROUNDINGS.get(call.get("nearest_mode", "round_prefer_floor"))
-    if rounded is None:
-        raise ModelError("its nearest_mode is not one of ONNX's")
+    """To the nearest element or linearly between two, one axis after the other."""
+    x, old, linear = call[0], call.opset < 11, call.get("mode", "nearest") == "linear"
+    mode = "asymmetric" if old else call.get("coordinate_transformation_mode", "half_pixel")
+    rounded = _ROUNDINGS.get("floor" if old or linear else call.get("nearest_mode", "round_prefer_floor"))
+    plain = call.get("keep_aspect_ratio_policy", "stretch") == "stretch" and not call.get("antialias")
+    known = mode in ("asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners")
+    if not (plain and known and rounded and (linear or call.get("mode", "nearest") == "nearest")):
+        raise ModelError("it is supported only to the nearest element or linearly, without antialiasing or cropping")
     sizes = call.sizes(3, "sizes")
-    wanted = sizes or np.ravel(call.known(2, "scales", [])).tolist()
+    wanted = sizes or np.ravel(call.known(1 if old else 2, "scales", [])).tolist()
     for axis, given in zip(call.get("axes", range(x.rank)), wanted, strict=True):
-        axis = x.axis(axis)
-        if given == (x.shape[axis] if sizes else 1):
+        size = x.shape[axis := x.axis(axis)]
+        if given == (size if sizes else 1):
             continue
-        if x.axes[axis] or isinstance(given, Size):
-            raise FreeAxisError("it resizes an axis of free size")
-        size = x.shape[axis]
-        count, scale = (given, given / size) if sizes else (int(size * given), given)
-        b.reserve([count, math.prod(x.frame.shape) // size])
-        half = np.float32(0.5 * (mode == "half_pixel"))
-        places = rounded((np.arange(count, dtype=np.float32) + half) / np.float32(scale) - half)
-        x = b.moved(partial(np.take, indices=places.astype(int).clip(0, size - 1), axis=axis), x.axes, x)
+        count = given if sizes else computed(lambda n, scale=given: np.floor(n * scale).astype(np.int64), size)
+        scale = computed(np.divide, count, size) if sizes else given
+        if isinstance(scale, Size) or (x.runs_along_time(axis) and (mode == "align_corners" or scale % 1)):
+            raise FreeAxisError("it resizes a free axis, and not by repeating or interpolating each step alike")
+        if old and scale < 1 and not linear:
+            raise ModelError("before opset 11, it does not say which elements it keeps: export with a later one")
+        half = 0.5 * ("half" in mode and (mode == "half_pixel" or count != 1))
+        scale = (count - 1) / max(size - 1, 1e-9) or math.inf if mode == "align_corners" else scale
+        x = _resized(b, x, axis, count, partial(_source, half, scale, bool(x.axes[axis])), rounded, linear)
     return x
+
+
+def _source(half: float, scale: float, periodic: bool, steps: np.ndarray) -> np.ndarray:
+    """Where the elements of a resized axis lie among the given ones. Runtimes round this as float32 does."""
+    whole, rest = np.divmod(steps, int(scale)) if periodic else (0, steps)
+    return whole + ((rest.astype(np.float32) + np.float32(half)) / np.float32(scale) - np.float32(half)).astype(float)
+
+
+def _resized(
+    b: TensorBuilder, x: OnnxTensor, axis: int, count: Any, source: Any, rounded: Any, linear: bool
+) -> OnnxTensor:
+    steps = along_time.Steps.of(count).first if x.axes[axis] else None
+    if steps is None:
+        b.reserve([count, math.prod(x.frame.shape) // x.shape[axis]])
+        steps = np.arange(count)
+    # Along time, places outside the axis find a copy of its ends.
+    reach = rounded(source(np.array([0, -1])))
+    edges = (int(reach[0] < 0), int(reach[1] + linear >= 0)) if x.axes[axis] else (0, 0)
+    x = padded(b, x, axis, *edges, 0, "edge")
+
+    def neighbour(offset: int) -> OnnxTensor:
+        def places(own: np.ndarray) -> np.ndarray:
+            return rounded(source(own)).astype(int) + offset + edges[0]
+
+        if x.axes[axis]:
+            return along_time.taken(b, x, axis, count, places)
+        return b.moved(partial(np.take, indices=places(steps).clip(0, x.shape[axis] - 1), axis=axis), x.axes, x)
+
+    if not linear:
+        return neighbour(0)
+    left, share = neighbour(0), (source(steps) % 1).astype(np.float32).reshape(-1, *[1] * (x.rank - axis - 1))
+    share = OnnxTensor.of(share, [left.axes[axis], *[()] * (share.ndim - 1)])
+    return b.combined(lambda a, c, part: a + (c - a) * part, left, neighbour(1), share)

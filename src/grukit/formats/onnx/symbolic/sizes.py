@@ -6,6 +6,7 @@ on which any of those operators can run. What it stands for is read back from th
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +15,25 @@ from grukit.errors import ModelError
 from grukit.graph import Clock
 
 _STEPS = 2**21 + np.arange(4096)  # longer than any window, and consecutive so that strides show
-_ROWS = 2 + np.arange(4096) * 389 % 997
+_ROWS_PERIOD = 997
+_ROWS = 2 + np.arange(4096) * 389 % _ROWS_PERIOD
 
 
 class FreeAxisError(ModelError):
     """An operation cannot be done on an axis of free size, though it could if the size were known."""
+
+    def __init__(self, message: str, hop: int = 1) -> None:
+        super().__init__(message)
+        self.hop = hop  # It might be done too, if each frame of the input held this many times as many steps.
 
 
 class Free(NamedTuple):
     """The rows of a batch or, with a clock, the frames of a sequence."""
 
     clock: Clock | None
+    # A frame may hold several steps, as the part after this one in an axis. They end with the last frame, so this
+    # share of the first frame lies before the sequence, and may hold anything.
+    lead: Fraction = Fraction(0)
 
     @property
     def role(self) -> Any:
@@ -70,7 +79,19 @@ def computed(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def size_of(axis: Axis) -> Any:
-    return math.prod(part.size if isinstance(part, Free) else part for part in axis)
+    frames = next((part for part in axis if isinstance(part, Free) and part.lead), None)
+    size = math.prod(part.size if isinstance(part, Free) else part for part in axis if part is not frames)
+    if frames is None:
+        return size
+    return size * frames.size - computed(np.floor_divide, size * frames.lead.numerator, frames.lead.denominator)
+
+
+def period_of(size: Size) -> int:
+    """After how many more frames of the input a size grows in the same way again, or 1 if that is not found."""
+    growth = np.diff(size.values)
+    periods = np.flatnonzero(growth[1 : len(growth) // 2 + 2] == growth[0]) + 1
+    period = next((int(each) for each in periods if np.array_equal(growth[each:], growth[:-each])), 1)
+    return 1 if period % _ROWS_PERIOD == 0 else period
 
 
 def factors(size: int | Size) -> tuple[int, tuple[Free, ...]]:
@@ -83,8 +104,11 @@ def factors(size: int | Size) -> tuple[int, tuple[Free, ...]]:
         found: tuple[Free, ...] = parts
         if len(jumps) > 1:
             count, rate = int(values[jumps[0]] - values[0]), int(jumps[1] - jumps[0])
-            extra = int(values[jumps[0]]) // max(count, 1) * rate - int(_STEPS[jumps[0]])
-            found = (*parts, Free(Clock(rate, extra)))
+            frames, lacking = divmod(-int(values[jumps[0]]), max(count, 1))
+            found = (
+                *parts,
+                Free(Clock(rate, -frames * rate - int(_STEPS[jumps[0]])), Fraction(lacking, max(count, 1))),
+            )
         if count > 0 and abs(count) < 2**31 and size_of((count, *found)) == size:
             return count, found
     raise FreeAxisError("it computes a size that is no multiple of the batch or of a sequence's length")

@@ -67,15 +67,25 @@ class OnnxTensor:
             raise ModelError(f"it names the axis {index}, but its input has {self.rank} axes")
         return index % self.rank
 
+    def runs_along_time(self, axis: int) -> bool:
+        """Whether the axis is time, with any number of steps in a frame. Otherwise it is fixed: others are refused."""
+        parts = self.axes[axis]
+        if any(not part.clock for part in free_parts(parts)):
+            raise FreeAxisError("it mixes the rows of a batch")
+        if len(free_parts(parts)) > 1 or (parts and not isinstance(parts[0], Free)):
+            raise FreeAxisError("it acts along an axis in which time is merged with another")
+        return bool(parts)
+
     def is_time(self, axis: int) -> bool:
-        """Whether the axis is time. Otherwise it is fixed: any other is refused."""
-        if self.axes[axis] and self.axes[axis] != (Free(self.clock or Clock()),):
-            what = "mixes the rows of a batch" if any(not p.clock for p in free_parts(self.axes[axis])) else ""
-            raise FreeAxisError(f"it {what or 'acts along an axis in which time is merged with another'}")
+        """Likewise, but a frame must hold one step."""
+        if self.runs_along_time(axis) and len(self.axes[axis]) > 1:
+            raise FreeAxisError(
+                "it takes one step at a time, which works only at the slowest rate of a model that upsamples time"
+            )
         return bool(self.axes[axis])
 
     def require_fixed(self, *axes: int) -> None:
-        if any(self.is_time(axis) for axis in axes):
+        if any(self.runs_along_time(axis) for axis in axes):
             raise FreeAxisError("it cannot be done along a time axis of free length")
 
     def with_axis(self, index: int, axis: Axis) -> "OnnxTensor":
@@ -89,6 +99,9 @@ class TensorBuilder(GraphBuilder):
         super().__init__()
         self.declared = declared or {}  # the sizes that the file gives to axes which are read as free
         self.sequence: GraphValue | None = None  # an input with a time axis
+        self.longest: int | None = None  # the most frames of the input that its tables of positions hold
+        # For each sequence with a mirrored start: its source, the axis, the added steps, and whether they reflect.
+        self.mirrors: dict[GraphValue, tuple[OnnxTensor, int, int, bool]] = {}
         self.producers: dict[int, tuple[Operation, tuple[GraphValue, ...]]] = {}
         self._stored_bytes, self._computed_bytes = stored_bytes, 0
         self._steps: dict[Clock, GraphValue] = {}
@@ -136,7 +149,8 @@ class TensorBuilder(GraphBuilder):
             return self.constant(count)
         if not parts[0].clock:
             raise FreeAxisError("its result depends on the size of the batch")
-        return self.over_time(self.pointwise(lambda _: count, self.steps(parts[0].clock)), "sum")
+        total = self.over_time(self.pointwise(lambda _: count, self.steps(parts[0].clock)), "sum")
+        return self.pointwise(Node.__sub__, total, float(count * parts[0].lead)) if parts[0].lead else total
 
     def sequence_of(self, x: OnnxTensor) -> GraphValue:
         """Its frame, with the clock of its time axis if it has one."""

@@ -1,0 +1,126 @@
+"""Functions of torch that its exporters refuse, freeze or get wrong, spelled with others while a module is traced."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
+
+
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Any = None,
+    return_complex: bool = False,
+) -> Any:
+    """The exporters freeze its length."""
+    if return_complex:
+        return NotImplemented
+    hop, bins = hop_length or n_fft // 4, input[..., : n_fft // 2 + 1, :].transpose(-1, -2)
+    frames = torch.fft.irfft(bins, n_fft, norm="ortho" if normalized else "backward")
+    window = frames.new_ones(win_length or n_fft) if window is None else window
+    window = functional.pad(window, ((n_fft - len(window)) // 2, (n_fft - len(window) + 1) // 2))
+    start, taps = n_fft // 2 * center, -(-n_fft // hop)
+
+    def overlapped(x: Tensor) -> Tensor:
+        parts = functional.pad(x, (0, taps * hop - n_fft)).split(hop, -1)
+        total: Any = sum(functional.pad(each, (0, 0, tap, taps - 1 - tap)) for tap, each in enumerate(parts))
+        end = (n_fft - start - taps * hop or None) if length is None else start + length
+        return total.flatten(-2)[..., start:end]
+
+    return overlapped(frames * window) / overlapped((window * window).expand(frames.shape[-2], n_fft))
+
+
+def _atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The exporters give NaN at the origin, as for the phase of silence, and -π for a negative real number."""
+    angle = torch.atan(input / other.masked_fill(other == 0, 1))
+    angle = torch.where(other < 0, torch.where(input < 0, angle - math.pi, angle + math.pi), angle)
+    return torch.where(other == 0, input.sign() * (math.pi / 2), angle)
+
+
+def _angle(input: Tensor) -> Any:
+    return _atan2(input.imag, input.real) if input.is_complex() else NotImplemented
+
+
+def _packed(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """In a trace, a packed sequence holds the padded rows, time first, and their lengths for its batch sizes."""
+    return input.transpose(0, 1) if batch_first else input, lengths[None]
+
+
+def _unpacked(data: Tensor, sizes: Tensor, batch_first: bool, fill: float, _: Any) -> tuple[Tensor, Tensor]:
+    past = torch.arange(data.shape[0], device=data.device)[:, None] >= sizes.to(data.device)
+    data = data.masked_fill(past[(..., *[None] * (data.dim() - 2))], fill)
+    return data.transpose(0, 1) if batch_first else data, sizes[0]
+
+
+def on_traced_packing(layer: Any, input: Any, hx: Any = None, **options: Any) -> Any:
+    """The `forward` of a layer that is given what `_packed` makes."""
+    if not isinstance(input, PackedSequence):
+        return type(layer).forward(layer, input, hx, **options)
+
+    def ordered(state: Any, rows: Tensor | None) -> Any:
+        if state is None or rows is None:
+            return state
+        return state.index_select(1, rows) if isinstance(state, Tensor) else tuple(ordered(x, rows) for x in state)
+
+    x = input.data.transpose(0, int(layer.batch_first))
+    y, state = type(layer).forward(layer, x, ordered(hx, input.sorted_indices), input.batch_sizes[0], **options)
+    return input._replace(data=y.transpose(0, int(layer.batch_first))), ordered(state, input.unsorted_indices)
+
+
+def _pool(reduce: Callable[..., Tensor], axes: int, input: Tensor, kernel_size: Any, *more: Any, **options: Any) -> Any:
+    """`max_pool1d(x, x.size(2))` takes all of an axis, whose size the exporters freeze."""
+    kernel = list(kernel_size) if isinstance(kernel_size, tuple | list) else [kernel_size] * axes
+    whole = [axis - axes for axis, size in enumerate(kernel) if not isinstance(size, int)]
+    plain = not any(more) and not any(value for name, value in options.items() if name != "dilation")
+    fits = all(size == (input.shape[axis] if axis in whole else 1) for axis, size in enumerate(kernel, -axes))
+    return reduce(input, whole, True) if whole and plain and fits else NotImplemented
+
+
+# By name, which a function shares with the tensor's method.
+_SPELLINGS: dict[str, Callable[..., Any]] = {
+    "istft": _istft,
+    "atan2": _atan2,
+    "arctan2": _atan2,
+    "angle": _angle,
+    "_pack_padded_sequence": _packed,
+    "_pad_packed_sequence": _unpacked,
+    "max_pool1d": partial(_pool, torch.amax, 1),
+    "max_pool2d": partial(_pool, torch.amax, 2),
+    "avg_pool1d": partial(_pool, torch.mean, 1),
+    "avg_pool2d": partial(_pool, torch.mean, 2),
+}
+
+
+class _Respelling(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        spelling = _SPELLINGS.get(getattr(function, "__name__", ""))
+        result = spelling(*args, **kwargs or {}) if spelling else NotImplemented
+        return function(*args, **kwargs or {}) if result is NotImplemented else result
+
+
+@contextmanager
+def respelled(module: torch.nn.Module) -> Iterator[None]:
+    """Only within the module's calls, so the exporters' own work is left alone."""
+    mode = _Respelling()
+
+    def enter(*_: Any) -> None:
+        mode.__enter__()
+
+    def leave(*_: Any) -> None:
+        mode.__exit__(None, None, None)
+
+    with module.register_forward_pre_hook(enter), module.register_forward_hook(leave, always_call=True):
+        yield

@@ -1,5 +1,6 @@
 """The arithmetic of a product's inner loop, for each precision of the weights."""
 
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,7 @@ from grukit.cpu.codegen.vectors import Width, folded
 from grukit.graph.quantization import bfloat16_bits, quantized
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_MOST_LEVELS = 127 * 256 + 127  # of a quantised operand, which two signed bytes can then hold
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Dot:
 
     group = 1
     parts = 1  # multiply-adds of each sum in a step
+    sums = 1  # vectors that hold one vector of results while it is summed
     scratch_registers = 0  # besides the sums, one panel of weights and one operand
     cost = 1.0  # of a weight, against one of float32, when threads share out the work
 
@@ -168,7 +171,8 @@ class NativeBfloat16(_Pairs):
 @subroutine
 def _quantize(depth: Width, operand: Pointer, result: Pointer) -> Value:
     """Write the operand as whole numbers, and return their scale. A NaN reaches the product's result through that."""
-    levels = min(2**15, 2 ** ((2**31 // (127 * depth.size)).bit_length() - 1)) - 1  # so that no sum overflows
+    bound = min(2**15, 2 ** ((2**31 // (127 * depth.size)).bit_length() - 1))  # so that no sum overflows
+    levels = min(bound - 1, _MOST_LEVELS)
     lanes = 2 * depth.lanes  # which halves the counting, and the chain of comparisons
     largest = Variable(constant(Type("i32", lanes), 0))  # magnitudes compare as integers, with NaN above all
 
@@ -184,7 +188,7 @@ def _quantize(depth: Width, operand: Pointer, result: Pointer) -> Value:
     def emit(column: Index, count: int) -> None:
         shifted = fused((operand + column).load(count).resized(depth.sized(count).padded), factor, float(rounder))
         whole = shifted.bits_as("i32") - int(rounder.view(np.int32))
-        (result + column).store(smaller(larger(whole, -levels - 1), levels).to("i16"))
+        (result + column).store(smaller(larger(whole, -bound), bound - 1).to("i16"))
 
     depth.cover(emit, 2)
     return peak * (1 / levels)
@@ -224,6 +228,81 @@ class Int8(_Pairs):
         ) * operand_scale
 
 
+class BytesInt8(Int8):
+    """For dot products of four bytes: VNNI's, and Arm's. The operand's low and high bytes have a sum each.
+
+    The results are those of `Int8`. The high bytes alone would be twice as fast on batches, but add an error as large
+    as the weights' own or larger, and far larger beside an outlier.
+    """
+
+    group = 4
+    sums = 2
+    offset = 0  # that is added to each stored weight
+
+    def interleaved(self, panels: np.ndarray) -> np.ndarray:
+        return panels.view(np.uint8) + np.uint8(self.offset)
+
+    def prepared_size(self, depth: Width) -> int:
+        return super().prepared_size(depth) + 1  # and what the offset adds to each sum
+
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+        super().prepare(depth, operand, prepared)
+        total = _split_into_bytes(depth.sized(depth.padded), prepared.to("i16"))
+        prepared.to("i32")[self.prepared_size(depth) - 2] = total * self.offset
+
+    def operand_scale(self, depth: Width, prepared: Pointer) -> Value:
+        return (prepared + (self.prepared_size(depth) - 2)).load(2)
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(4 * lanes)
+
+    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        low, high = (pointer.to("i32")[each].resized(lanes) for each in (0, 1))
+        return low.shuffled(range(2 * lanes), high)
+
+    def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        lanes = total.type.lanes // 2
+        low, high = (self._dotted(*each, weights) for each in zip(_halves(total), _halves(operand), strict=True))
+        return low.shuffled(range(2 * lanes), high)
+
+    def _dotted(self, total: Value, entries: Value, weights: Value) -> Value:
+        return external("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, weights, entries.bits_as("i8"))
+
+    def finished(self, total: Value, scales: Pointer | None, operand_scale: Value | None) -> Value:
+        assert operand_scale is not None
+        (low, high), (excess, scale) = _halves(total), _halves(operand_scale)
+        return super().finished((high << 8) + low - excess.bits_as("i32").first_lane(), scales, scale.first_lane())
+
+
+class VnniInt8(BytesInt8):
+    offset = 128  # one side of its products is unsigned
+
+    def _dotted(self, total: Value, entries: Value, weights: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.lanes}"
+        return external(name, total.type, total, weights.bits_as("i32"), entries)
+
+
+def _halves(vector: Value) -> tuple[Value, Value]:
+    half = vector.type.lanes // 2
+    return vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half))
+
+
+@subroutine
+def _split_into_bytes(depth: Width, entries: Pointer) -> Value:
+    """Turn each four entries into their low bytes and then their high ones, all signed. Returns the entries' sum."""
+    total = Variable(constant(Type("i32", 2 * depth.lanes), 0))
+
+    def emit(column: Index, count: int) -> None:
+        whole = smaller((entries + column).load(count), _MOST_LEVELS)  # only an infinity is larger
+        total.value += whole.to("i32").resized(2 * depth.lanes)
+        both = (whole + ((whole & 128) << 1)).bits_as("i8")  # a negative low byte borrows from the high one
+        order = [first + each for first in range(0, 2 * count, 8) for each in (0, 2, 4, 6, 1, 3, 5, 7)]
+        (entries + column).store(both.shuffled(order))
+
+    depth.cover(emit, 2)
+    return folded(total.value, operator.add)
+
+
 class PlainInt8(Int8):
     """An integer multiplication for each weight."""
 
@@ -261,9 +340,17 @@ def has_bfloat16(target: Target) -> bool:
 
 def dot_for(precision: str, target: Target) -> Dot:
     bfloat16 = NativeBfloat16 if has_bfloat16(target) else Bfloat16
-    int8 = Int8 if not target.compact else DspInt8 if target.has("dsp") and target.vector_bytes == 4 else PlainInt8
-    return {"float32": Dot, "bfloat16": bfloat16, "int8": int8}[precision]("float")
+    return {"float32": Dot, "bfloat16": bfloat16, "int8": _int8_for(target)}[precision]("float")
+
+
+def _int8_for(target: Target) -> type[Int8]:
+    if target.compact:
+        return DspInt8 if target.has("dsp") and target.vector_bytes == 4 else PlainInt8
+    if target.has("avx512vnni") or (target.has("avxvnni") and target.vector_bytes <= 32):
+        return VnniInt8
+    has_dot_product = target.has("dotprod") or "apple-macos" in target.triple or "apple-darwin" in target.triple
+    return BytesInt8 if target.architecture == "aarch64" and has_dot_product and target.vector_bytes == 16 else Int8
 
 
 def zero_sum(dot: Dot, lanes: int) -> Variable:
-    return Variable(constant(Type(dot.summed, lanes), 0))
+    return Variable(constant(Type(dot.summed, dot.sums * lanes), 0))

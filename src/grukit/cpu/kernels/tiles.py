@@ -30,7 +30,7 @@ def most_sums(target: Target) -> int:
 def tile_rows(target: Target, dot: Dot, vectors: int) -> int:
     """The rows of a tile that is `vectors` wide."""
     free = target.registers - vectors - 1 - dot.scratch_registers
-    return max(1, min(MOST_ROWS, min(free, most_sums(target)) // vectors))
+    return max(1, min(MOST_ROWS, min(free, most_sums(target)) // (vectors * dot.sums)))
 
 
 def panels_at_once(target: Target, dot: Dot, rows: int, vectors: int, panels: int) -> int:
@@ -38,7 +38,7 @@ def panels_at_once(target: Target, dot: Dot, rows: int, vectors: int, panels: in
 
     Unless all fit, more than that would undo the gain of reading them in reverse at every other step.
     """
-    sums = rows * vectors
+    sums = rows * vectors * dot.sums
     room = min(most_sums(target), target.registers - rows * dot.parts - 1 - dot.scratch_registers) // sums
     return panels if panels <= room else ceiling(panels, ceiling(panels, max(1, min(room, ceiling(BUSY_SUMS, sums)))))
 
@@ -67,7 +67,7 @@ def tile_vectors(target: Target, dot: Dot, total: int) -> int:
         return ceiling(total, ceiling(total, rolled_sums(target, dot)))
 
     def drawbacks(vectors: int) -> tuple[int, bool]:
-        return ceiling(total, vectors) * vectors, vectors * tile_rows(target, dot, vectors) < most_sums(target)
+        return ceiling(total, vectors) * vectors, vectors * dot.sums * tile_rows(target, dot, vectors) < most_sums(target)
 
     return 1 if total == 1 else min((3, 2), key=drawbacks)
 
@@ -89,7 +89,7 @@ def tile(
     With `reorder`, a small tile sums alternate steps apart, which changes the rounding but keeps the processor busy.
     With `final`, only that many lanes of the last column are read.
     """
-    size = len(operands) * len(columns)
+    size = len(operands) * len(columns) * dot.sums
     chains = max(1, min(ceiling(BUSY_SUMS, size), most_sums(module().target) // size)) if reorder else 1
     unrolled = chains * min(4, ceiling(UNROLLED, size * chains * dot.parts))
     sums = [[[zero_sum(dot, lanes) for _ in columns] for _ in operands] for _ in range(chains)]

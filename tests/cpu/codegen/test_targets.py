@@ -1,13 +1,16 @@
 """Processors that the tests may not be running on."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from networks import chain, expected
 
+from grukit import graph
 from grukit.cells import gru
 from grukit.cpu.codegen import jit as compiler
+from grukit.cpu.codegen.target import host
 from grukit.cpu.kernels import dot_products as dots
 from grukit.cpu.programs import inference
 from grukit.cpu.programs.c_entry import NativeModel
@@ -18,7 +21,7 @@ from grukit.graph import Recurrence
 from grukit.runtime import Model
 
 AVX512 = target_named("x86_64", "x86-64-v4")
-ZEN4 = replace(AVX512, cpu="znver4", features=AVX512.features + ",+avx512bf16")
+ZEN4 = replace(AVX512, cpu="znver4", features=AVX512.features + ",+avx512bf16,+avx512vnni")
 
 
 def assembly(source, target):
@@ -37,10 +40,26 @@ def test_the_layers_compile(target, instruction):
         assert instruction in assembly(entry.source(), target)
 
 
-@pytest.mark.parametrize(("precision", "instruction"), [("int8", "vpdpwssd"), ("bfloat16", "vdpbf16ps")])
-def test_dot_product_instructions_are_used(precision, instruction):
-    source = compiler.generated(ZEN4, NativeModel(chain(), "model", ZEN4, precision)._emit)
-    assert instruction in assembly(source, ZEN4)
+@pytest.mark.parametrize(
+    ("target", "precision", "instruction"),
+    [(ZEN4, "int8", "vpdpbusd"), (ZEN4, "bfloat16", "vdpbf16ps"), (target_named("macos"), "int8", "sdot")],
+)
+def test_dot_product_instructions_are_used(target, precision, instruction):
+    source = compiler.generated(target, NativeModel(chain(), "model", target, precision)._emit)
+    assert instruction in assembly(source, target)
+
+
+@pytest.mark.parametrize("depth", [5, 1030])
+def test_int8_gives_the_same_sums_without_vnni(depth, monkeypatch):
+    rng = np.random.default_rng(0)
+    weight, x = rng.normal(size=(37, depth)), rng.normal(size=(3, 7, depth))
+    weight[:2], x[0, :2], x[1, 0, 3], x[1, 1, 3] = [[1], [-1]], [[1], [-1]], 1e4, -np.inf  # the largest sums; outliers
+    network = graph.chain((graph.Linear(weight.astype(np.float32)),))
+    got = Model(network, "int8")(x)[0]
+    without = replace(host(), features=re.sub(r"\+(\w*vnni|dotprod)\b", r"-\1", host().features))
+    monkeypatch.setattr(inference, "host", lambda: without)
+    np.testing.assert_array_equal(got, Model(network, "int8")(x)[0])
+    np.testing.assert_allclose(got[0, :2, :2], depth * np.array([[1, -1], [-1, 1]]), rtol=1e-5)
 
 
 def test_the_bfloat16_dot_product_on_any_machine(monkeypatch, tmp_path):

@@ -113,6 +113,7 @@ class Value:
     __mod__ = _operator("urem")
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
+    __xor__ = _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr")
     __lt__, __le__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sle", "fcmp ole")
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt"), _operator("icmp sge", "fcmp oge")

@@ -49,6 +49,8 @@ def described(triple: str, cpu: str, features: str) -> Target:
     if target.has("avx2"):
         return replace(target, vector_bytes=32)
     if target.architecture == "aarch64":
+        if "-apple-darwin" in triple or "-apple-macos" in triple:  # every Mac has it, but LLVM lists no features there
+            target = replace(target, features=",".join(filter(None, [features, "+dotprod"])))
         return replace(target, registers=32)
     if target.architecture in ("wasm32", "armv7"):
         return replace(target, index_bits=32)

@@ -1,6 +1,5 @@
 """The arithmetic of a product's inner loop, for each precision of the weights."""
 
-import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +26,6 @@ from grukit.cpu.codegen.vectors import Width, folded
 from grukit.graph.quantization import bfloat16_bits, quantized
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
-_MOST_LEVELS = 127 * 256 + 127  # of a quantised operand, which two signed bytes can then hold
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,7 @@ class Dot:
     group = 1
     parts = 1  # multiply-adds of each sum in a step
     sums = 1  # vectors that hold one vector of results while it is summed
+    scale_words = 1  # of each output, if `encoded` gives scales
     scratch_registers = 0  # besides the sums, one panel of weights and one operand
     cost = 1.0  # of a weight, against one of float32, when threads share out the work
 
@@ -169,10 +168,9 @@ class NativeBfloat16(_Pairs):
 
 
 @subroutine
-def _quantize(depth: Width, operand: Pointer, result: Pointer) -> Value:
+def _quantize(dot: "Int8", depth: Width, operand: Pointer, result: Pointer) -> Value:
     """Write the operand as whole numbers, and return their scale. A NaN reaches the product's result through that."""
-    bound = min(2**15, 2 ** ((2**31 // (127 * depth.size)).bit_length() - 1))  # so that no sum overflows
-    levels = min(bound - 1, _MOST_LEVELS)
+    levels = min(2**15, 2 ** ((2**31 // (127 * depth.size)).bit_length() - 1)) - 1  # so that no sum overflows
     lanes = 2 * depth.lanes  # which halves the counting, and the chain of comparisons
     largest = Variable(constant(Type("i32", lanes), 0))  # magnitudes compare as integers, with NaN above all
 
@@ -188,7 +186,7 @@ def _quantize(depth: Width, operand: Pointer, result: Pointer) -> Value:
     def emit(column: Index, count: int) -> None:
         shifted = fused((operand + column).load(count).resized(depth.sized(count).padded), factor, float(rounder))
         whole = shifted.bits_as("i32") - int(rounder.view(np.int32))
-        (result + column).store(smaller(larger(whole, -bound), bound - 1).to("i16"))
+        (result + column).store(dot.entries(smaller(larger(whole, -levels - 1), levels).to("i16")))
 
     depth.cover(emit, 2)
     return peak * (1 / levels)
@@ -206,7 +204,11 @@ class Int8(_Pairs):
         return quantized(matrix)
 
     def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
-        prepared[self.prepared_size(depth) - 1] = _quantize(depth, operand, prepared.to("i16"))
+        prepared[self.prepared_size(depth) - 1] = _quantize(self, depth, operand, prepared.to("i16"))
+
+    def entries(self, whole: Value) -> Value:
+        """The operand's whole numbers, as they are stored."""
+        return whole
 
     def operand_scale(self, depth: Width, prepared: Pointer) -> Value:
         return prepared[self.prepared_size(depth) - 1]
@@ -237,21 +239,19 @@ class BytesInt8(Int8):
 
     group = 4
     sums = 2
-    offset = 0  # that is added to each stored weight
+    scale_words = 2  # the second is what `offset` adds to the column's sum
+    offset = -128  # which makes the low byte of an entry signed
 
-    def interleaved(self, panels: np.ndarray) -> np.ndarray:
-        return panels.view(np.uint8) + np.uint8(self.offset)
+    def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, scales = quantized(matrix)
+        excess = (self.offset * values.sum(1, np.int64)).astype(np.int32)  # it may wrap around, as the sums do
+        return values, np.stack([scales, excess.view(np.float32)], 1)
 
-    def prepared_size(self, depth: Width) -> int:
-        return super().prepared_size(depth) + 1  # and what the offset adds to each sum
-
-    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
-        super().prepare(depth, operand, prepared)
-        total = _split_into_bytes(depth.sized(depth.padded), prepared.to("i16"))
-        prepared.to("i32")[self.prepared_size(depth) - 2] = total * self.offset
-
-    def operand_scale(self, depth: Width, prepared: Pointer) -> Value:
-        return (prepared + (self.prepared_size(depth) - 2)).load(2)
+    def entries(self, whole: Value) -> Value:
+        """Of each four, the low bytes and then the high ones."""
+        flipped = whole ^ abs(self.offset)
+        order = [first + each for first in range(0, 2 * whole.type.lanes, 8) for each in (0, 2, 4, 6, 1, 3, 5, 7)]
+        return flipped.bits_as("i8").shuffled(order)
 
     def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
         return pointer.load(4 * lanes)
@@ -269,38 +269,23 @@ class BytesInt8(Int8):
         return external("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, weights, entries.bits_as("i8"))
 
     def finished(self, total: Value, scales: Pointer | None, operand_scale: Value | None) -> Value:
-        assert operand_scale is not None
-        (low, high), (excess, scale) = _halves(total), _halves(operand_scale)
-        return super().finished((high << 8) + low - excess.bits_as("i32").first_lane(), scales, scale.first_lane())
+        assert scales is not None
+        (low, high), both = _halves(total), scales.to("i32").load(total.type.lanes)
+        scale, excess = (both.shuffled(range(first, both.type.lanes, 2)) for first in (0, 1))
+        return ((high << 8) + low - excess).to("float") * scale.bits_as("float") * operand_scale
 
 
 class VnniInt8(BytesInt8):
-    offset = 128  # one side of its products is unsigned
+    offset = 2**15  # which makes the high byte unsigned
 
     def _dotted(self, total: Value, entries: Value, weights: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.lanes}"
-        return external(name, total.type, total, weights.bits_as("i32"), entries)
+        return external(name, total.type, total, entries, weights.bits_as("i32"))
 
 
 def _halves(vector: Value) -> tuple[Value, Value]:
     half = vector.type.lanes // 2
     return vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half))
-
-
-@subroutine
-def _split_into_bytes(depth: Width, entries: Pointer) -> Value:
-    """Turn each four entries into their low bytes and then their high ones, all signed. Returns the entries' sum."""
-    total = Variable(constant(Type("i32", 2 * depth.lanes), 0))
-
-    def emit(column: Index, count: int) -> None:
-        whole = smaller((entries + column).load(count), _MOST_LEVELS)  # only an infinity is larger
-        total.value += whole.to("i32").resized(2 * depth.lanes)
-        both = (whole + ((whole & 128) << 1)).bits_as("i8")  # a negative low byte borrows from the high one
-        order = [first + each for first in range(0, 2 * count, 8) for each in (0, 2, 4, 6, 1, 3, 5, 7)]
-        (entries + column).store(both.shuffled(order))
-
-    depth.cover(emit, 2)
-    return folded(total.value, operator.add)
 
 
 class PlainInt8(Int8):
@@ -339,8 +324,9 @@ def has_bfloat16(target: Target) -> bool:
 
 
 def dot_for(precision: str, target: Target) -> Dot:
-    bfloat16 = NativeBfloat16 if has_bfloat16(target) else Bfloat16
-    return {"float32": Dot, "bfloat16": bfloat16, "int8": _int8_for(target)}[precision]("float")
+    kinds: dict[str, type[Dot]] = {"float32": Dot, "int8": _int8_for(target)}
+    kinds["bfloat16"] = NativeBfloat16 if has_bfloat16(target) else Bfloat16
+    return kinds[precision]("float")
 
 
 def _int8_for(target: Target) -> type[Int8]:
@@ -348,8 +334,7 @@ def _int8_for(target: Target) -> type[Int8]:
         return DspInt8 if target.has("dsp") and target.vector_bytes == 4 else PlainInt8
     if target.has("avx512vnni") or (target.has("avxvnni") and target.vector_bytes <= 32):
         return VnniInt8
-    has_dot_product = target.has("dotprod") or "apple-macos" in target.triple or "apple-darwin" in target.triple
-    return BytesInt8 if target.architecture == "aarch64" and has_dot_product and target.vector_bytes == 16 else Int8
+    return BytesInt8 if target.has("dotprod") and target.vector_bytes == 16 else Int8
 
 
 def zero_sum(dot: Dot, lanes: int) -> Variable:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from grukit.cpu.codegen.ir import Index, Pointer, Truth, Variable, ceiling, loop, smaller, when
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record
@@ -12,6 +14,7 @@ from grukit.cpu.kernels.packed_products import Panels
 from grukit.cpu.kernels.pointwise import Place
 from grukit.cpu.kernels.row_block import SequenceView
 from grukit.cpu.kernels.scan import ScanInputs, ScanKernel, States
+from grukit.cpu.kernels.sparse_products import sparse_if_faster
 from grukit.cpu.kernels.unpacked_products import Unpacked
 from grukit.cpu.threads.cost_model import Chunks
 from grukit.cpu.threads.group import ThreadGroup
@@ -67,7 +70,9 @@ class ForwardScan(ScanKernel):
         target: Target,
         save: bool,
         in_place: bool = False,
+        known: Sequence[Mapping[str, np.ndarray]] = (),
     ) -> None:
+        """`known` has the weights of each direction, if they will not change. Their zeros may then be skipped."""
         super().__init__(plan, input_size, hidden_size, dot.element, target)
         plan, phases = self.plan, self.plan.forward(save)
         self.products: dict[Node, FusedProducts] = {}  # by their first node, with the input products first
@@ -79,11 +84,17 @@ class ForwardScan(ScanKernel):
                 shape = own_dot, self.fitting(self.sizes.shapes[symbol][1]), self.block_rows(symbol), len(nodes)
                 # Rounding the states to 16 bits magnifies a last bit, so a row would depend on the size of its call.
                 matrices = Unpacked(*shape, in_order=dot.group > 1) if in_place else Panels(target, *shape)
+                if isinstance(matrices, Panels) and blocks == 1:
+                    matrices = sparse_if_faster(matrices, [[each[node.value] for node in nodes] for each in known])
                 at = self.in_frame(operand) if record is self.frame else record.add(operand, self.sizes(operand))
                 whole = matrices if blocks == 1 else Blocks(matrices, blocks, len(nodes))
                 self.products[nodes[0]] = FusedProducts.added(nodes, whole, record, at)
         self._input_program = self.loops(plan.input_phases, self.frame, placed=plan.input_operands)
         self.program = self.loops(phases, self.row, placed=plan.step_operands)
+
+    def padded_weights(self, products: Sequence[Node]) -> int:
+        shares = {node: getattr(each.matrices, "density", 1) for each in self.products.values() for node in each.nodes}
+        return sum(int(ScanKernel.padded_weights(self, [node]) * shares[node]) for node in products)
 
     def _groups(self, phase: Phase) -> list[tuple[Node, ...]]:
         return [nodes for of_operand in phase.products for nodes in self.sizes.alike(of_operand)]

@@ -84,15 +84,21 @@ class Panels:
 
     def packed(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
         """Pack the matrices ahead of time, and return them as float32 words."""
-        values, scales = zip(*map(self.dot.encoded, matrices), strict=True)
-        stored, words = self.arranged(values), np.zeros(self.size, np.float32)
+        values, scales = self.encoded(matrices)
+        stored, words = self.dot.interleaved(self.grouped(values)), np.zeros(self.size, np.float32)
         words.view(stored.dtype)[: stored.size] = stored.reshape(-1)
-        return words if scales[0] is None else np.concatenate([words, self._joined(scales)])
+        return np.concatenate([words, scales]) if len(scales) else words
 
-    def arranged(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
-        """Matrices that are encoded already, in the order in which the product reads them."""
-        values = np.pad(self._joined(matrices), [(0, 0), (0, -self.depth.size % self.dot.group)])
-        return self.dot.interleaved(values.reshape(self.pieces, -1, self.steps, self.dot.group).swapaxes(1, 2))
+    def encoded(self, matrices: Sequence[np.ndarray]) -> tuple[Sequence[np.ndarray], np.ndarray]:
+        """The matrices in the stored type, and a scale for each column if they need any."""
+        values, scales = zip(*map(self.dot.encoded, matrices), strict=True)
+        return values, np.zeros(0, np.float32) if scales[0] is None else self._joined(scales).reshape(-1)
+
+    def grouped(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
+        """(panels, steps, columns of a panel, group)"""
+        joined, filling = self._joined(matrices), -self.depth.size % self.dot.group
+        values = np.pad(joined, [(0, 0), (0, filling)]) if filling else joined
+        return values.reshape(self.pieces, -1, self.steps, self.dot.group).swapaxes(1, 2)
 
     def _joined(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """An array for each matrix, with the outputs first, as one with an entry for each column."""
@@ -154,11 +160,11 @@ def _multiply(
             panels.reorder or isinstance(rows, int),  # then every frame takes this tile
         )
         column = panel * (panels.vectors * lanes)
-        corner, scales = result + (row * result_stride + column), weights + panels.size + column
+        corner, scales = result + (row * result_stride + column), weights + panels.size + column * dot.scale_words
         for index, totals in enumerate(sums):
             scale = dot.operand_scale(panels.depth, operands[index])
             for vector, total in enumerate(totals):
-                finished = dot.finished(total, scales + vector * lanes, scale)
+                finished = dot.finished(total, scales + vector * lanes * dot.scale_words, scale)
                 (corner + (index * result_stride + vector * lanes)).store(finished)
 
     def wide(height: int) -> None:

@@ -14,6 +14,7 @@ from grukit.cpu.kernels.packed_products import Panels
 from grukit.cpu.kernels.pointwise import Place, RowLoops
 from grukit.cpu.kernels.row_block import RowBlock, SequenceView
 from grukit.cpu.kernels.scan import ScanInputs, States, gather
+from grukit.cpu.kernels.sparse_products import sparse_if_faster
 from grukit.cpu.threads.cost_model import Chunks, Workload
 from grukit.cpu.threads.group import ThreadGroup
 from grukit.equations import Node, layer_norm
@@ -89,8 +90,12 @@ class DenseLayer:
             self._vectors[node] = store.add(array)
             return node
 
-        product, panels = state(0), Panels(target, dot, self._input_width, self._width)
+        product, panels = (
+            state(0),
+            sparse_if_faster(Panels(target, dot, self._input_width, self._width), [[linear.weight]]),
+        )
         self._fused = FusedProducts.added((product,), panels, self._frame, self._frame["x"])
+        self.products = [self._fused]
         self._matrix = store.add(panels.packed([linear.weight]))
         value = product + vector(linear.bias, 0)
         for layer in stage.after:
@@ -132,8 +137,9 @@ class RecurrentLayer:
         stack, layer, place = stage.stack, stage.layer, stage.place
         self._stack, self._layer, self._place = stack, layer, place
         sizes = stack.sizes(layer).inputs, stack.hidden_size
-        self.scan = ForwardScan(plan_of(stack.equations, *sizes), *sizes, dot, target, save=False)
         own = stack.weights[layer * stack.directions :][: 1 if stack.shares_directions else stack.directions]
+        self.scan = ForwardScan(plan_of(stack.equations, *sizes), *sizes, dot, target, save=False, known=own)
+        self.products = list(self.scan.products.values())
         offsets = [self._stored(weights, store) for weights in own]
         self._offsets, self._direction_stride = offsets[0], offsets[-1][0] - offsets[0][0]
 

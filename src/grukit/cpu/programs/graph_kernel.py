@@ -119,7 +119,10 @@ class GraphKernel:
         def outlined(stage: Stage) -> Any:
             if isinstance(stage, Frames):
                 return self._frames[stage].outline()
-            ends = [(each.space, each.offset, each.size, each.timing) for each in (*stage.reads, *stage.writes)]
+            ends: list[Any] = [
+                (each.space, each.offset, each.size, each.timing) for each in (*stage.reads, *stage.writes)
+            ]
+            ends += [(type(each.matrices).__name__, each.matrices.size) for each in self._layers[stage].products]
             if isinstance(stage, Dense):
                 after = [
                     (each.gain is None, each.shift is None, each.epsilon) if isinstance(each, LayerNorm) else each

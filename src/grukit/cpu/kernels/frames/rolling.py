@@ -173,7 +173,7 @@ class RolledNest:
         dot = dot_for(PRECISIONS[matrices[0].dtype.name], self._target)
         columns, depth = (Width.fitting(each, "float", self._target) for each in matrices[0].shape)
         panels = Panels(self._target, dot, depth, columns)
-        stored = [panels.arranged([each]).tobytes() for each in matrices]
+        stored = [dot.interleaved(panels.grouped([each])).tobytes() for each in matrices]
         words = np.stack([np.frombuffer(each + bytes(-len(each) % 4), "<i4") for each in stored])
         size = self._nest.shape[1] + panels.columns + depth.padded + dot.prepared_size(depth)
         self._known.append(work := Buffer(len(self._known), size))

@@ -46,11 +46,18 @@ def previous(steps: Any) -> Any:
 def latest(steps: Any) -> Any:
     """Each NaN replaced by the value before it, or by 0."""
     if isinstance(steps, TracedArray):
-        return _along_time("latest", lambda p, x, h: [where(x <= x, x, at_start(p.start, h))], [steps], start=0)
+        return held(steps, ~np.isnan(steps))
     if not (missing := np.isnan(steps)).any():
         return steps
     places = np.maximum.accumulate(~missing * np.arange(len(steps))[:, None], axis=0)
     return np.nan_to_num(np.take_along_axis(steps, places, axis=0))
+
+
+def held(steps: Any, is_taken: Any) -> Any:
+    """Of a traced sequence: the latest values that were taken, or 0."""
+    return _along_time(
+        "hold", lambda p, x, new, h: [where(new > 0, x, at_start(p.start, h))], [steps, is_taken], start=0
+    )
 
 
 def time_since(observed: Any, waits: Any) -> Any:

@@ -20,7 +20,6 @@ CARRIED_BATCHES = 80  # then all rows start afresh, and a checkpoint can be take
 FRESH_SHARE = 0.3  # of the rows, which start as a single example does in `predict`
 IDLE_SHARE, IDLE_BATCHES = 0.25, 30  # further rows without an example, and how long one stays so on average
 ABRUPT_SHARE = 0.35  # of the recordings, which have no pause before them; as many have none after them
-JOLT = 0.15  # the deviation of noise on an idle row's state, from which it learns to return rather than to drift
 CONTEXT = 2  # steps at the start of a scene that only fill the convolution's window
 PAUSE = 24  # frames: a scene has two of these beside its longest recording
 GAIN, TILT, STRETCH = 12, 6, 0.15  # the most by which a recording's level, its spectrum's slope and its pace change
@@ -40,14 +39,7 @@ class Scene(NamedTuple):
 
     def carried_on(self, state: Any) -> Any:
         """The state at the start of this batch, from that at the end of the one before."""
-        is_idle = torch.arange(len(self.sources)) >= len(self.ends)
-
-        def carried(final: torch.Tensor) -> torch.Tensor:
-            chosen = final.detach()[:, self.sources]
-            jolted = chosen + JOLT * torch.randn_like(chosen) * is_idle.to(chosen)[:, None]
-            return jolted * (self.sources >= 0).to(chosen)[:, None]
-
-        return map_state(carried, state)
+        return map_state(lambda each: each.detach()[:, self.sources] * (self.sources >= 0).to(each)[:, None], state)
 
 
 def chained(batches: list[np.ndarray]) -> list[np.ndarray]:

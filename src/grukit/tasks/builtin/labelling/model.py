@@ -9,6 +9,8 @@ from torch.nn import functional
 from grukit.tasks.builtin.labelling.linear import LinearModel
 from grukit.tasks.layers import GRUD, Dropout, recurrent
 from grukit.tasks.settings import Settings
+from grukit.tasks.tracing import sequences
+from grukit.tasks.tracing.arrays import TracedArray
 
 
 class Labeller(torch.nn.Module):
@@ -17,7 +19,8 @@ class Labeller(torch.nn.Module):
     Args:
         pooling: How a sequence's states become one vector. "peak" is each unit's maximum over time, which finds a
             feature wherever it is. "level" is their mean and the final state, which keep amounts. "last" is
-            the final state alone, which can forget.
+            the final state alone, which can forget. "latched" is the latest state at which a learnt latch was open. It
+            holds an answer through a pause of any length, in which a recurrent state would drift.
         linear: The linear model that is fitted after training, where the run has one.
     """
 
@@ -38,6 +41,7 @@ class Labeller(torch.nn.Module):
         self.recurrent = recurrent(cell, size, settings.hidden, layers, settings.dropout, **layout)
         self.dropout = Dropout(settings.dropout)
         self.output = torch.nn.Linear(self.directions * settings.hidden * (1 + (pooling == "level")), outputs)
+        self.latch = torch.nn.Linear(settings.hidden, 1) if pooling == "latched" else None
 
     def forward(self, x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         return self.decide(*self.encoder(x, lengths))
@@ -49,6 +53,8 @@ class Labeller(torch.nn.Module):
             states = states.max(dim=1).values.relu()
         elif self.pooling == "level":
             states = torch.cat([states.sum(dim=1) / lengths.to(states)[:, None], *last], dim=1)
+        elif self.latch is not None:
+            return _latched(self.output(states), self.latch(states) > 0, lengths)
         return self.output(self.dropout(last[0] if self.pooling == "last" else states))
 
     def recur(self, x: torch.Tensor, lengths: torch.Tensor, state: Any = None) -> tuple[torch.Tensor, tuple[Any, ...]]:
@@ -59,6 +65,15 @@ class Labeller(torch.nn.Module):
             return states, (final,)
         states, top = self.upper(self.dropout(states), *upper, lengths)
         return states, (final, top)
+
+
+def _latched(scores: Any, is_open: Any, lengths: torch.Tensor) -> Any:
+    """Each row's scores at the last step where the latch was open. Until it first opens, they pass through."""
+    passes = is_open | (is_open.cumsum(1) < 1)
+    if isinstance(scores, TracedArray):
+        return sequences.last(sequences.held(scores[0], passes[0]))[None]
+    steps = torch.arange(scores.shape[1])
+    return scores[torch.arange(len(scores)), (steps * (passes[..., 0].cpu() & (steps < lengths[:, None]))).amax(dim=1)]
 
 
 def adversarial_change(x: torch.Tensor, loss_at: Callable[[torch.Tensor], torch.Tensor], most: float) -> torch.Tensor:

@@ -19,7 +19,7 @@ from grukit.tasks.builtin.inputs import listening
 from grukit.tasks.builtin.inputs.encoded import EncodedInputs, fit_inputs
 from grukit.tasks.builtin.inputs.encoders import ArrayEncoder, AudioEncoder, TokenEncoder
 from grukit.tasks.builtin.labelling.deployment import labelling_graph
-from grukit.tasks.builtin.labelling.following import followed
+from grukit.tasks.builtin.labelling.following import Carried, following_loss
 from grukit.tasks.builtin.labelling.linear import SEGMENT_VALUES, LinearModel, features_of
 from grukit.tasks.builtin.labelling.model import Labeller, adversarial_change
 from grukit.tasks.data.examples.columns import ColumnReader, Target
@@ -154,7 +154,8 @@ class Labelling(Task[LabelledInputs]):
             encoder = AudioEncoder(stride=3, augment=dropout > 0, causal="causal" in fitted)
         else:
             encoder = ArrayEncoder(fitted)
-        pooling = None if self.by_step else "last" if self.listens else self.pooling
+        following = "latched" if fitted["kind"] == "audio" else "last"
+        pooling = None if self.by_step else following if self.listens else self.pooling
         linear = LinearModel() if self.run_format > 1 else None
         return Labeller(encoder, self.settings, self.classes or 1, pooling, linear)
 
@@ -234,13 +235,14 @@ class Labelling(Task[LabelledInputs]):
         return own * scores + (0 if linear_scores is None else other * linear_scores)
 
     def _listening_loss(self, model: Labeller, data: LabelledInputs, rows: np.ndarray) -> tuple[torch.Tensor, float]:
-        state, earlier = self.carried or (None, torch.zeros(0))
-        batch, vary = data.inputs.batch(rows[:, 0], self.device), self.settings.dropout > 0
-        scene = listening.scene(model.encoder, *batch, len(earlier), self.fitted.get("rate"), vary)
+        carried, batch = self.carried or Carried(), data.inputs.batch(rows[:, 0], self.device)
+        scene = listening.scene(
+            model.encoder, *batch, len(carried.targets), self.fitted.get("rate"), self.settings.dropout > 0
+        )
         targets = torch.from_numpy(np.concatenate([data.targets[row] for row in rows[:, 0]])).float()
-        scores, wanted, carried = followed(model, scene, targets, state, earlier)
+        loss, count, carried = following_loss(model, scene, targets, carried, self.summed_loss)
         self.carried = carried if rows[0, 1] else None
-        return self.summed_loss(scores, wanted.to(self.device)), len(wanted)
+        return loss, count
 
     def _recurrent_scores(self, model: Labeller, inputs: EncodedInputs) -> np.ndarray:
         found: list[Any] = [None] * len(inputs.lengths)

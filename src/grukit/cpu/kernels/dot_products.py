@@ -217,9 +217,9 @@ class Int8(_Pairs):
         return pointer.load(2 * lanes).to("i16")
 
     def added(self, total: Value, weights: Value, operand: Value) -> Value:
-        feature, name = _PAIRED_PRODUCTS.get(total.type.lanes, ("", ""))
-        if module().target.has(feature):
-            return total + external(name, total.type, weights, operand)  # LLVM fuses the two where there is VNNI
+        for lanes, feature, name in _PAIRED_PRODUCTS:
+            if lanes == total.type.lanes and module().target.has(feature):
+                return total + external(name, total.type, weights, operand)
         products = weights.to("i32") * operand.to("i32")
         even, odd = (products.shuffled(range(start, products.type.lanes, 2)) for start in (0, 1))
         return total + (even + odd)
@@ -304,6 +304,28 @@ class PlainInt8(Int8):
         return total + weights * operand
 
 
+class NeonInt8(Int8):
+    """NEON multiplies the halves of a widened vector by single lanes, so a step's weights lie entry by entry."""
+
+    group = 4
+    scratch_registers = 3  # widened weights take two registers
+
+    def interleaved(self, panels: np.ndarray) -> np.ndarray:
+        return panels.reshape(*panels.shape[:2], -1, 4, self.group).swapaxes(3, 4)
+
+    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(self.group * lanes).to("i16")
+
+    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
+        return pointer.load(self.group)
+
+    def added(self, total: Value, weights: Value, operand: Value) -> Value:
+        for entry in range(self.group):
+            own = weights.shuffled(range(4 * entry, 4 * entry + 4))
+            total += own.to("i32") * operand.shuffled([entry] * 4).to("i32")
+        return total
+
+
 class DspInt8(Int8):
     """For Arm's DSP extension, whose loop is in `rolled_products`."""
 
@@ -312,11 +334,12 @@ class DspInt8(Int8):
         return np.ascontiguousarray(both).view(np.int8).reshape(panels.shape)
 
 
-_PAIRED_PRODUCTS = {
-    4: ("sse2", "llvm.x86.sse2.pmadd.wd"),
-    8: ("avx2", "llvm.x86.avx2.pmadd.wd"),
-    16: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-}
+_PAIRED_PRODUCTS = (
+    (4, "sse2", "llvm.x86.sse2.pmadd.wd"),
+    (4, "simd128", "llvm.wasm.dot"),
+    (8, "avx2", "llvm.x86.avx2.pmadd.wd"),
+    (16, "avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+)
 
 
 def has_bfloat16(target: Target) -> bool:
@@ -334,7 +357,9 @@ def _int8_for(target: Target) -> type[Int8]:
         return DspInt8 if target.has("dsp") and target.vector_bytes == 4 else PlainInt8
     if target.has("avx512vnni") or (target.has("avxvnni") and target.vector_bytes <= 32):
         return VnniInt8
-    return BytesInt8 if target.has("dotprod") and target.vector_bytes == 16 else Int8
+    if target.architecture in ("aarch64", "armv7") and target.vector_bytes == 16:
+        return BytesInt8 if target.has("dotprod") and target.architecture == "aarch64" else NeonInt8
+    return Int8
 
 
 def zero_sum(dot: Dot, lanes: int) -> Variable:

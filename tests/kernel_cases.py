@@ -62,7 +62,7 @@ class Kernel:
             mock.patch.object(job, "work_area", guarded_work_area),
             mock.patch.object(training, "UNPACKED_FRAMES", draw.choice([0, 0, 64])),
             mock.patch.object(training, "split", split),
-            mock.patch.object(cpu.dot_products, "has_bfloat16", lambda target: True),
+            mock.patch.object(cpu.precisions, "has_bfloat16", lambda target: True),
             mock.patch.multiple(cpu.memory, allocator=allocator, recycler=allocator),
         ):
             self._compare(draw, steps, batch, lambda values: new(self.dtype, *values.shape).copy_(values.detach()))

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.flop_counter import FlopCounterMode
 
 from grukit import nn
-from grukit.cpu.kernels import dot_products as dots
+from grukit.cpu.kernels.products import precisions
 from grukit.nn.backends import choice
 
 
@@ -67,7 +67,7 @@ def test_a_layer_follows_its_dtype():
 
 @pytest.fixture
 def without_bfloat16_instructions(monkeypatch):
-    monkeypatch.setattr(dots, "has_bfloat16", lambda target: False)
+    monkeypatch.setattr(precisions, "has_bfloat16", lambda target: False)
     choice._built.cache_clear()
     yield
     choice._built.cache_clear()
@@ -76,7 +76,7 @@ def without_bfloat16_instructions(monkeypatch):
 @pytest.fixture
 def with_bfloat16_instructions(without_bfloat16_instructions, monkeypatch):
     """Where the processor lacks them, their arithmetic is spelt out."""
-    monkeypatch.setattr(dots, "has_bfloat16", lambda target: True)
+    monkeypatch.setattr(precisions, "has_bfloat16", lambda target: True)
 
 
 @pytest.mark.parametrize("cell", ["gru", "lstm", "mgu"])

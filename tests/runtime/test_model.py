@@ -17,7 +17,7 @@ from networks import chain, expected, stack
 from grukit import graph
 from grukit.cells import ONE_SIZE_CELLS
 from grukit.cpu.codegen.target import host
-from grukit.cpu.kernels import dot_products as dots
+from grukit.cpu.kernels.products import precisions
 from grukit.cpu.programs import inference, job
 from grukit.cpu.threads.cost_model import Split
 from grukit.errors import ArgumentError
@@ -128,7 +128,7 @@ def test_a_precision_is_the_same_as_rounding_the_weights(precision, bits, monkey
             matrix[...] = values * scales[:, None]
         elif symbol[0] in "WU" and precision == "bfloat16":
             matrix[...] = torch.from_numpy(matrix).bfloat16().float().numpy()
-    rounds_operands = precision == "bfloat16" and dots.has_bfloat16(host())
+    rounds_operands = precision == "bfloat16" and precisions.has_bfloat16(host())
     tolerance = 1e-2 if rounds_operands else 2e-4 if precision == "int8" else 2e-5
     output, state = expected(network, x)
     agree(results, ((output, state), (output[:, 0], state[:, 0])), tolerance)

@@ -11,7 +11,7 @@ from grukit import graph
 from grukit.cells import gru
 from grukit.cpu.codegen import jit as compiler
 from grukit.cpu.codegen.target import host
-from grukit.cpu.kernels import dot_products as dots
+from grukit.cpu.kernels.products import precisions
 from grukit.cpu.programs import inference
 from grukit.cpu.programs.c_entry import NativeModel
 from grukit.cpu.programs.training import BackwardProgram, ForwardProgram
@@ -64,7 +64,7 @@ def test_int8_gives_the_same_sums_without_vnni(depth, monkeypatch):
 
 def test_the_bfloat16_dot_product_on_any_machine(monkeypatch, tmp_path):
     monkeypatch.setenv("GRUKIT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(dots, "has_bfloat16", lambda target: True)
+    monkeypatch.setattr(precisions, "has_bfloat16", lambda target: True)
     x = np.random.default_rng(0).normal(size=(9, 5, 5))
     error = np.abs(Model(chain(), "bfloat16")(x)[0] - expected(chain(), x)[0]).max()
     assert 0 < error < 2e-3

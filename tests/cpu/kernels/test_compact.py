@@ -17,6 +17,9 @@ from grukit.cpu.codegen.target import host
 from grukit.cpu.programs import inference, job
 from grukit.deploy.build import build
 from grukit.deploy.targets import target_named
+from grukit.graph import sound
+from grukit.graph.builder import GraphBuilder
+from grukit.graph.operations import Convolution, Window
 from grukit.runtime import Model
 
 SEEDS = range(*map(int, os.environ.get("GRUKIT_GRAPH_SEEDS", "0,4").split(",")))
@@ -82,3 +85,27 @@ def test_random_graphs(seed, compact):
     got, want = Model(drawn.graph, threads=1)(inputs)[0], interpreter.run(drawn.graph, inputs)
     for name in want:
         np.testing.assert_allclose(got[name], want[name], atol=1e-4, rtol=1e-4, err_msg=name)
+
+
+def spotter():
+    """From samples to classes: mel bands, then a strided, a depthwise and a grouped convolution."""
+    rng, builder = np.random.default_rng(0), GraphBuilder()
+    filters = np.maximum(0, 1 - np.abs(np.arange(129)[:, None] - np.linspace(3, 125, 40)) / 3)
+    bands = sound.log_mel(builder, builder.input("x", ("time", "batch", 80)), np.hanning(200), 256, filters, 1e-3)
+    value = builder.transpose(builder.add(Window(5, stride=2, before=4), bands), (1, 0))
+    for shape, groups, stride in (((32, 4, 5), 1, 2), ((32, 3, 1), 32, 1), ((18, 1, 16), 2, 1)):
+        padding = ((shape[1] // 3,) * 2,)
+        layer = Convolution(drawn(rng, *shape), drawn(rng, shape[0]), groups, (stride,), (1,), padding, (1,))
+        value = builder.add(graph.Activation("tanh"), builder.add(layer, value))
+    value = builder.add(graph.Linear(drawn(rng, 10, 360)), builder.reshape(value, [-1]))
+    builder.output("y", builder.add(graph.Activation("softmax"), value), ("time", "batch", 10))
+    return builder.finish()
+
+
+@pytest.mark.parametrize(("board", "precision"), [("cortex-m4", "int8"), ("cortex-m55", "bfloat16")])
+def test_a_convolutional_model_of_sound_is_small(board, precision, on_board):
+    model, x = Model(spotter(), precision), np.random.default_rng(0).normal(size=(8, 80)).astype(np.float32)
+    measured, stream = on_board(model, board, x), model.stream()
+    want = [stream.step(each).copy() for each in x]
+    np.testing.assert_allclose(measured.outputs, want, atol=1e-4 if precision == "int8" else 2e-3)
+    assert measured.code < 8000 and measured.flash < 32_000 and measured.ram < 14_000 and measured.stack < 600

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from grukit.cpu.codegen.ir import Index, Pointer, Truth, Value, Variable, ceiling, larger, loop, smaller, when
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record, whole_lines
-from grukit.cpu.kernels.block_products import Blocks
-from grukit.cpu.kernels.dot_products import Dot
-from grukit.cpu.kernels.outer_products import GradientSum, join_frames
-from grukit.cpu.kernels.packed_products import Panels, Share
 from grukit.cpu.kernels.pointwise import Place, RowLoops
+from grukit.cpu.kernels.products.arithmetic import Dot
+from grukit.cpu.kernels.products.block_diagonal import Blocks
+from grukit.cpu.kernels.products.outer import GradientSum, join_frames
+from grukit.cpu.kernels.products.packed import Panels, Share
+from grukit.cpu.kernels.products.unpacked import UnpackedTranspose, write_outer
 from grukit.cpu.kernels.row_block import SequenceView
 from grukit.cpu.kernels.scan import ScanInputs, ScanKernel, States
-from grukit.cpu.kernels.unpacked_products import UnpackedTranspose, write_outer
 from grukit.cpu.threads.cost_model import Chunks, Workload
 from grukit.cpu.threads.group import ThreadGroup
 from grukit.equations.nodes import Node

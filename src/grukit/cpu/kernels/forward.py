@@ -8,14 +8,14 @@ import numpy as np
 from grukit.cpu.codegen.ir import Index, Pointer, Truth, Variable, ceiling, loop, smaller, when
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record
-from grukit.cpu.kernels.block_products import Blocks
-from grukit.cpu.kernels.dot_products import Dot
-from grukit.cpu.kernels.packed_products import Panels
 from grukit.cpu.kernels.pointwise import Place
+from grukit.cpu.kernels.products.arithmetic import Dot
+from grukit.cpu.kernels.products.block_diagonal import Blocks
+from grukit.cpu.kernels.products.packed import Panels
+from grukit.cpu.kernels.products.sparse import sparse_if_faster
+from grukit.cpu.kernels.products.unpacked import Unpacked
 from grukit.cpu.kernels.row_block import SequenceView
 from grukit.cpu.kernels.scan import ScanInputs, ScanKernel, States
-from grukit.cpu.kernels.sparse_products import sparse_if_faster
-from grukit.cpu.kernels.unpacked_products import Unpacked
 from grukit.cpu.threads.cost_model import Chunks
 from grukit.cpu.threads.group import ThreadGroup
 from grukit.equations.nodes import Node

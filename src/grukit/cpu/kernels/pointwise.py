@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from grukit.cpu.codegen.ir import Index, Pointer, Type, Value, Variable, ceiling, constant, larger, module, select
 from grukit.cpu.codegen.maths import OPERATIONS
 from grukit.cpu.codegen.vectors import Record, Width, folded
-from grukit.cpu.kernels.dot_products import bfloat16_of
-from grukit.cpu.kernels.tiles import TOGETHER as TOGETHER
-from grukit.cpu.kernels.tiles import side_by_side
+from grukit.cpu.kernels.products.arithmetic import bfloat16_of
+from grukit.cpu.kernels.products.tiles import TOGETHER as TOGETHER
+from grukit.cpu.kernels.products.tiles import side_by_side
 from grukit.equations.nodes import Node, evaluate
 from grukit.equations.schedule import FusedLoop, Phase, uniform
 

@@ -7,14 +7,14 @@ import numpy as np
 from grukit.cpu.codegen.ir import Index, Pointer, Truth, loop, select, smaller, when
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record, Width, whole_lines
-from grukit.cpu.kernels.block_products import Blocks
-from grukit.cpu.kernels.dot_products import Dot
 from grukit.cpu.kernels.forward import ForwardScan, FusedProducts
-from grukit.cpu.kernels.packed_products import Panels
 from grukit.cpu.kernels.pointwise import Place, RowLoops
+from grukit.cpu.kernels.products.arithmetic import Dot
+from grukit.cpu.kernels.products.block_diagonal import Blocks
+from grukit.cpu.kernels.products.packed import Panels
+from grukit.cpu.kernels.products.sparse import sparse_if_faster
 from grukit.cpu.kernels.row_block import RowBlock, SequenceView
 from grukit.cpu.kernels.scan import ScanInputs, States, gather
-from grukit.cpu.kernels.sparse_products import sparse_if_faster
 from grukit.cpu.threads.cost_model import Chunks, Workload
 from grukit.cpu.threads.group import ThreadGroup
 from grukit.equations import Node, layer_norm

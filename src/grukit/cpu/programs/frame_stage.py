@@ -56,7 +56,8 @@ class FrameStage:
                     if target.compact
                     else TiledNest(step, buffers, target, step in together)
                 )
-                self._tiled[step], self._offsets[step] = (tiled.tiling, tiled.buffers), store.add_once(tiled.data)
+                self._tiled[step] = tiled.tiling, tiled.arguments.buffers
+                self._offsets[step] = store.add_once(tiled.arguments.data)
                 step.terms, step.weights, step.operands, step.results = None, None, [], []  # they take much memory
             elif isinstance(step, Lookup):
                 self._offsets[step] = store.add_once(step.table.astype(np.float32).tobytes())

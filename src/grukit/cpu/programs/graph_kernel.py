@@ -24,8 +24,8 @@ from grukit.cpu.codegen.ir import (
     when,
 )
 from grukit.cpu.codegen.target import Target
-from grukit.cpu.kernels.dot_products import dot_for
 from grukit.cpu.kernels.frames.window import clamped
+from grukit.cpu.kernels.products.precisions import dot_for
 from grukit.cpu.kernels.row_block import RowBlock, SequenceView
 from grukit.cpu.programs.block_stages import DenseLayer, RecurrentLayer, Scope, WeightStore
 from grukit.cpu.programs.frame_stage import FrameStage

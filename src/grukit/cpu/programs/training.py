@@ -13,9 +13,9 @@ from grukit.cpu.codegen.jit import Library, generated
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record, whole_lines
 from grukit.cpu.kernels.backward import BackwardScan, Gradients
-from grukit.cpu.kernels.block_products import pack_piece
-from grukit.cpu.kernels.dot_products import Dot, NativeBfloat16
 from grukit.cpu.kernels.forward import ForwardScan
+from grukit.cpu.kernels.products.arithmetic import Dot, NativeBfloat16
+from grukit.cpu.kernels.products.block_diagonal import pack_piece
 from grukit.cpu.kernels.row_block import RowBlock
 from grukit.cpu.kernels.scan import ScanInputs, ScanKernel, States
 from grukit.cpu.programs.job import COMMON_FIELDS, Job, bind_job, flags_size, sequence_fields

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from grukit.cpu.codegen.target import host
-from grukit.cpu.kernels import dot_products
+from grukit.cpu.kernels.products import precisions
 from grukit.cpu.programs.python_entry import Argument, buffer
 from grukit.cpu.programs.tensor_reader import TensorReader
 from grukit.cpu.programs.training import BackwardProgram, ForwardProgram, LayerProgram
@@ -66,7 +66,7 @@ class CpuKernels(Kernels):
         if dtype not in _ELEMENTS:
             raise ArgumentError(f"the CPU kernels take float32 or float64, not {dtype}")
         target = host()
-        self._dtype, self._bfloat16 = dtype, bfloat16 and dot_products.has_bfloat16(target)
+        self._dtype, self._bfloat16 = dtype, bfloat16 and precisions.has_bfloat16(target)
         self._weight_shapes = recurrence.shapes * len(recurrence.reverse)
         self._no_states = (None,) * len(recurrence.equations.states)
         # Each program comes in two forms, by whether it reads the weights unpacked. They compile at their first use.

@@ -9,9 +9,9 @@ from grukit.cpu.codegen.ir import Index, Pointer, Type, Value, Variable, constan
 from grukit.cpu.codegen.maths import exp
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import in_tiles
-from grukit.cpu.kernels.dot_products import dot_for
 from grukit.cpu.kernels.frames.window import RowFrames
-from grukit.cpu.kernels.tiles import MOST_ROWS, tile
+from grukit.cpu.kernels.products.precisions import dot_for
+from grukit.cpu.kernels.products.tiles import MOST_ROWS, tile
 from grukit.graph.passes.steps import KEYS_AT_ONCE, Attention
 
 

@@ -15,7 +15,6 @@ from grukit.cpu.codegen.ir import (
     ceiling,
     constant,
     fused,
-    index_type,
     loop,
     select,
     smaller,
@@ -24,8 +23,9 @@ from grukit.cpu.codegen.ir import (
 )
 from grukit.cpu.codegen.maths import OPERATIONS
 from grukit.cpu.codegen.vectors import Width, in_tiles, transposed
-from grukit.cpu.kernels.frames.tiling import DATA, Access, Block, Lanes, OffsetSeries, TermRun, Tiling, vector_lanes
-from grukit.cpu.kernels.tiles import MOST_ROWS, TOGETHER, UNROLLED
+from grukit.cpu.kernels.frames.addresses import DATA, Series
+from grukit.cpu.kernels.frames.tiling import Access, Block, Lanes, TermRun, Tiling, vector_lanes
+from grukit.cpu.kernels.products.tiles import MOST_ROWS, TOGETHER, UNROLLED
 
 AHEAD = 2048  # bytes. Weights then come from the shared cache an eighth faster than without prefetching
 
@@ -55,8 +55,8 @@ def nest(tiling: Tiling, count: Index, data: Pointer, *buffers: Any) -> None:
             Width(size, "float", tiling.lanes).clear(pointers[target])
             for pointer, numbers, sources, places in parts:
                 with loop(0, numbers) as index:
-                    number = pointers[pointer][_at(sources, index, data)]
-                    pointers[target][_at(places, index, data)] = number.to("float")
+                    number = pointers[pointer][sources.at(index, data)]
+                    pointers[target][places.at(index, data)] = number.to("float")
         _blocks(tiling, single)
 
 
@@ -85,20 +85,12 @@ def _shared_tile(vectors: int, sums: int) -> tuple[int, int]:
     return min(sizes, key=lambda size: ceiling(vectors, size[0]) + vectors / size[1], default=(vectors, 1))
 
 
-def _at(series: OffsetSeries, index: Index, data: Pointer) -> Index:
-    if series.listed and isinstance(index, int):
-        return series.listed[index]
-    if series.table is None:
-        return series.start + index * series.step if series.step else series.start
-    return (data.to("i32") + series.table)[index].to(index_type().element)
-
-
-def _neighbours(pointer: Pointer, series: OffsetSeries, first: Index, count: int, data: Pointer) -> list[Pointer]:
+def _neighbours(pointer: Pointer, series: Series, first: Index, count: int, data: Pointer) -> list[Pointer]:
     """For `count` turns from `first` on. Evenly spaced ones are fixed distances from one register."""
     if series.table is None:
-        start = pointer + _at(series, first, data)
+        start = pointer + series.at(first, data)
         return [start + index * series.step for index in range(count)]
-    return [pointer + _at(series, first + index, data) for index in range(count)]
+    return [pointer + series.at(first + index, data) for index in range(count)]
 
 
 def _loaded(parts: Sequence[tuple[Pointer, Lanes]], lanes: int) -> Value:
@@ -127,7 +119,7 @@ class _Tile:
 
     def _row_pointers(self, access: Access) -> list[Pointer]:
         """Those of each frame in turn."""
-        start = self._frames.pointers[access.pointer] + _at(access.tiles, self._tile, self._data)
+        start = self._frames.pointers[access.pointer] + access.tiles.at(self._tile, self._data)
         rows = _neighbours(start, access.rows, self._row, self._block.tile_rows, self._data)
         return [
             row + frame * self._frames.pitches[access.pointer] for frame in range(self._frames.count) for row in rows
@@ -178,7 +170,7 @@ class _Tile:
         sums = [[Variable(neutral) for _ in self._vectors] for _ in range(chains)]
         rows = self._rows(block.terms)
         panel = self._frames.pointers[self._tiling.panels].to(self._tiling.stored or "float")
-        panel += _at(block.panels, self._tile, self._data)
+        panel += block.panels.at(self._tile, self._data)
         unrolled = chains * ceiling(UNROLLED, chains * len(self._vectors))
         for run in block.runs:
             if run.is_contiguous and not self._tiling.stored:
@@ -223,7 +215,7 @@ class _Tile:
     ) -> None:
         panels = _neighbours(panel, run.weights, first, count, self._data) if self._tiling.stored else []
         terms = [_neighbours(row, run.terms, first, count, self._data) for row in rows]
-        weights = cache(lambda term, column: self._weights(panels[term] + column))
+        weights = cache(lambda term, column: widened((panels[term] + column).load(self._lanes)))
         operand = cache(lambda term, row, offsets: _loaded([(terms[row][term], offsets)], self._lanes))
         for term in range(count):
             if self._tiling.prefetches and len(rows) <= 2:
@@ -236,9 +228,15 @@ class _Tile:
                 else:
                     total.value = self._combined(total.value, value)
 
-    def _weights(self, pointer: Pointer) -> Value:
-        stored = pointer.load(self._lanes)
-        return (stored.to("i32") << 16).bits_as("float") if pointer.element == "i16" else stored.to("float")
-
     def _combined(self, a: Value, b: Value) -> Value:
-        return select((a > b) | (a != a), a, b) if self._tiling.combine == "max" else a + b
+        return combined(self._tiling.combine, a, b)
+
+
+def widened(weights: Value) -> Value:
+    """Stored weights as floats."""
+    return (weights.to("i32") << 16).bits_as("float") if weights.type.element == "i16" else weights.to("float")
+
+
+def combined(combine: str, a: Value, b: Value) -> Value:
+    """The sum, or the maximum, which passes on a NaN in either."""
+    return select((a > b) | (a != a), a, b) if combine == "max" else a + b

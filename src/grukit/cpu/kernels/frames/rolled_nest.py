@@ -13,16 +13,16 @@ from grukit.cpu.codegen.ir import (
     Variable,
     constant,
     fused,
-    index_type,
     loop,
     select,
     subroutine,
     when,
 )
 from grukit.cpu.codegen.maths import FUNCTIONS, OPERATIONS
-from grukit.cpu.kernels.frames.rolling import Access, Product, Rolling, Series
-from grukit.cpu.kernels.frames.tiling import DATA
-from grukit.cpu.kernels.rolled_products import multiply_row
+from grukit.cpu.kernels.frames.addresses import DATA, Series
+from grukit.cpu.kernels.frames.nest import combined, widened
+from grukit.cpu.kernels.frames.rolling import Access, Product, Rolling
+from grukit.cpu.kernels.products.rolled import multiply_row
 
 _FLOAT = Type("float")
 _SHARED_OPERATIONS = OPERATIONS | {name: subroutine(function) for name, function in FUNCTIONS.items()}
@@ -58,9 +58,7 @@ class _Row:
                 self._start(access, 0)[self._entry(access, 0, column)] = values[result]
 
     def _at(self, series: Series, index: Index) -> Index:
-        if series.table is None:
-            return series.start + index * series.step if series.step else series.start
-        return (self._pointers[DATA].to(series.table) + series.start)[index].to(index_type().element)
+        return series.at(index, self._pointers[DATA])
 
     def _row_start(self, access: Access) -> Pointer:
         start, *others = (self._pointers[each] for each in access.pointers)
@@ -90,7 +88,7 @@ class _Row:
         with loop(0, product.groups) as group:
             operand = sums + (self._rolling.shape[1] + panels.columns)
             prepared = operand + depth.padded
-            if terms.entries.step == 1 and self._starts[terms].element == "float":
+            if terms.entries.step == 1 and not terms.holes and self._starts[terms].element == "float":
                 operand = self._start(terms, group) + self._entry(terms, group, 0)
             else:
                 with loop(0, depth.size) as term:
@@ -118,13 +116,3 @@ class _Row:
             else:
                 total.value = combined(summing.combine, total.value, value)
         return total.value
-
-
-def widened(weights: Value) -> Value:
-    """Stored weights as floats."""
-    return (weights.to("i32") << 16).bits_as("float") if weights.type.element == "i16" else weights.to("float")
-
-
-def combined(combine: str, a: Value, b: Value) -> Value:
-    """The sum, or the maximum, which passes on a NaN in either."""
-    return select((a > b) | (a != a), a, b) if combine == "max" else a + b

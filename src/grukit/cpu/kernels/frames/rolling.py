@@ -1,6 +1,6 @@
 """Plans a nest for a compact target: one loop over its rows and one over its columns, with nothing unrolled.
 
-Whatever is irregular in its addresses goes into tables of 16-bit offsets, where a tiled nest would have more code.
+Whatever is irregular in its addresses goes into small tables, where a tiled nest would have more code.
 """
 
 from typing import NamedTuple
@@ -9,24 +9,14 @@ import numpy as np
 
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width
-from grukit.cpu.kernels.dot_products import dot_for
-from grukit.cpu.kernels.frames.tiling import DATA, STORED
-from grukit.cpu.kernels.frames.tiling import _alike_rows as alike_rows
-from grukit.cpu.kernels.frames.tiling import _from_start as from_start
-from grukit.cpu.kernels.packed_products import Panels
+from grukit.cpu.kernels.frames.addresses import DATA, STORED, NestArguments, Series, alike_rows, from_start
+from grukit.cpu.kernels.products.packed import Panels
+from grukit.cpu.kernels.products.precisions import dot_for
 from grukit.graph.operations import Listing, listed
 from grukit.graph.passes.nests import numbers_in
 from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Nest, View
 
 PRECISIONS = {"float32": "float32", "int8": "int8", "uint16": "bfloat16"}  # by the type of a nest's weights
-
-
-class Series(NamedTuple):
-    """A number for each turn of a loop: evenly spaced, or from a table of this type at `start` in the nest's data."""
-
-    start: int
-    step: int = 0
-    table: str | None = None
 
 
 class Access(NamedTuple):
@@ -77,39 +67,17 @@ class Rolling(NamedTuple):
 
 
 class RolledNest:
-    """`tiling` is the code. Its pointers are `data`, then `buffers`. Any that it adds join the nest's."""
+    """`tiling` is the code. Any buffers that it adds to its `arguments` join the nest's."""
 
     def __init__(self, nest: Nest, known: list[Buffer], target: Target) -> None:
         self._nest, self._known, self._target = nest, known, target
-        self.buffers: list[Buffer] = []
-        self._data: dict[bytes, int] = {}
-        self._size = 0
+        self.arguments = NestArguments(target)
         expressions, roots = listed([expression for expression, _ in nest.results])
         terms = None if nest.terms is None else self._accesses(nest.terms)[0]
         summing = None if nest.terms is None else self._summing(*nest.terms.shape[1:])
         operands = tuple(self._accesses(view[:, None]) for view in nest.operands)
         results = zip(roots, (self._accesses(view[:, None])[0] for _, view in nest.results), strict=True)
         self.tiling = Rolling(nest.shape, terms, summing, operands, expressions, tuple(results))
-        self.data = b"".join(self._data)
-
-    def _added(self, array: np.ndarray) -> int:
-        """Its offset in the data, in its own elements."""
-        content = array.tobytes() + bytes(-array.nbytes % 4)
-        if (offset := self._data.setdefault(content, self._size)) == self._size:
-            self._size += len(content)
-        return offset // array.itemsize
-
-    def _series(self, numbers: np.ndarray, evenly: bool = True) -> Series:
-        steps = np.diff(numbers)
-        if evenly and (steps == steps[:1]).all():
-            return Series(int(numbers[0]), int(steps[:1].sum()))
-        bits = next(each for each in (8, 16, 32) if np.abs(numbers).max() < 2 ** (each - 1))
-        return Series(self._added(numbers.astype(f"<i{bits // 8}")), table=f"i{bits}")
-
-    def _pointer(self, buffer: Buffer) -> int:
-        if buffer not in self.buffers:
-            self.buffers.append(buffer)
-        return 1 + self.buffers.index(buffer)
 
     def _accesses(self, view: View) -> tuple[Access, ...]:
         """Those that a view of (rows, groups, entries) needs: one, unless a row lies in several buffers."""
@@ -117,10 +85,10 @@ class RolledNest:
         buffers = [self._known[number] for number in numbers_in(view)]
         for buffer in buffers:
             own = view >> OFFSET_BITS == buffer.number
-            pointers[own] = self._pointer(buffer) if buffer.array is None else DATA
+            pointers[own] = self.arguments.pointer(buffer) if buffer.array is None else DATA
             if buffer.array is not None:  # the data gets the constants that are read
                 used, places = np.unique(offsets[own], return_inverse=True)
-                offsets[own] = self._added(buffer.array[used]) + places
+                offsets[own] = self.arguments.added(buffer.array[used]) + places
         chosen, present = pointers.max((1, 2), keepdims=True), np.unique(pointers[pointers >= 0])
         if len(present) > 1 and ((pointers == chosen) | (pointers < 0)).all() and not any(b.integer for b in buffers):
             return (self._access(np.maximum(chosen.reshape(-1), DATA), offsets),)
@@ -129,24 +97,28 @@ class RolledNest:
     def _access(self, pointers: np.ndarray, offsets: np.ndarray) -> Access:
         rows, groups, entries = offsets.shape
         starts, patterns = from_start(offsets.reshape(rows, -1))
-        classes, kinds = alike_rows(patterns), np.empty(rows, int)
-        for kind, alike in enumerate(classes):
-            kinds[alike] = kind
-        patterns = patterns[[alike[0] for alike in classes]].reshape(-1, groups, entries)
+        alike, kinds = alike_rows(patterns), np.empty(rows, int)
+        for kind, members in enumerate(alike):
+            kinds[members] = kind
+        patterns = patterns[[members[0] for members in alike]].reshape(-1, groups, entries)
         first, shifts = patterns[:, :1], patterns.max((0, 2)) - patterns[:, 0].max()
         if np.where(first < 0, patterns < 0, (patterns >= 0) & (patterns == first + shifts[:, None])).all():
             patterns, pitch = first, 0
         else:
             shifts, pitch = np.zeros(1, int), entries
         holes = bool(patterns.min() < 0)
-        series = self._series(np.maximum(starts, 0)), self._series(shifts), self._series(kinds * patterns[0].size)
+        series = (
+            self.arguments.series(np.maximum(starts, 0)),
+            self.arguments.series(shifts),
+            self.arguments.series(kinds * patterns[0].size),
+        )
         choices, chosen = np.unique(pointers, return_inverse=True)
         return Access(
             tuple(choices.tolist()),
-            self._series(chosen),
+            self.arguments.series(chosen),
             *series,
             pitch,
-            self._series(patterns.reshape(-1), not holes),
+            self.arguments.series(patterns.reshape(-1)),
             holes,
         )
 
@@ -155,7 +127,7 @@ class RolledNest:
         whole = Reduction(nest.combine, columns // groups, Series(0), Series(depth))
         if nest.panel:
             return whole._replace(
-                pointer=self._pointer(nest.panel), weights=Series(0, 1), step=nest.panel.size // depth
+                pointer=self.arguments.pointer(nest.panel), weights=Series(0, 1), step=nest.panel.size // depth
             )
         if (weights := nest.weights) is None:
             return whole
@@ -165,9 +137,11 @@ class RolledNest:
                 return self._product(np.split(weights, groups))
             within[...] = True
         lengths = within.sum(1)
-        starts = self._added(weights[within]) + np.cumsum(lengths) - lengths
-        spans = self._series(within.argmax(1)), self._series(lengths)
-        return Reduction("sum", columns // groups, *spans, DATA, STORED[weights.dtype.name], self._series(starts))
+        starts = self.arguments.added(weights[within]) + np.cumsum(lengths) - lengths
+        spans = self.arguments.series(within.argmax(1)), self.arguments.series(lengths)
+        return Reduction(
+            "sum", columns // groups, *spans, DATA, STORED[weights.dtype.name], self.arguments.series(starts)
+        )
 
     def _product(self, matrices: list[np.ndarray]) -> Product:
         dot = dot_for(PRECISIONS[matrices[0].dtype.name], self._target)
@@ -178,4 +152,4 @@ class RolledNest:
         size = self._nest.shape[1] + panels.columns + depth.padded + dot.prepared_size(depth)
         self._known.append(work := Buffer(len(self._known), size))
         self._nest.writes.append(work)
-        return Product(panels, len(matrices), self._added(words), words.shape[1], self._pointer(work))
+        return Product(panels, len(matrices), self.arguments.added(words), words.shape[1], self.arguments.pointer(work))

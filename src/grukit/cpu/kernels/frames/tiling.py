@@ -5,39 +5,28 @@ Rows whose accesses differ only in where they start form a class, and so do tile
 """
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from grukit.cpu.codegen.ir import ceiling
 from grukit.cpu.codegen.target import Target
-from grukit.cpu.codegen.vectors import CACHE_LINE
-from grukit.cpu.kernels.tiles import BUSY_SUMS, MOST_ROWS, TOGETHER, UNROLLED, most_sums
+from grukit.cpu.kernels.frames.addresses import DATA, STORED, NestArguments, Series, alike_rows, classes, from_start
+from grukit.cpu.kernels.products.tiles import BUSY_SUMS, MOST_ROWS, TOGETHER, UNROLLED, most_sums
 from grukit.graph.operations import Listing, listed
 from grukit.graph.passes.nests import HEAVY_WEIGHTS, numbers_in
 from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Nest, View
 
 MOST_BLOCKS = 40  # of one nest, counting each run of a block. Past that, copying by a table saves code
-DATA = 0  # the pointer to a nest's own weights, constants and tables
-STORED = {"float32": "float", "int8": "i8", "uint16": "i16"}
 
 Lanes = tuple[int, ...]  # an offset for each column of a tile, or -1 where there is nothing to read
 
 
-class OffsetSeries(NamedTuple):
-    """An offset for each turn of a loop: evenly spaced, or else from a table in the nest's data."""
-
-    start: int
-    step: int = 0
-    table: int | None = None
-    listed: tuple[int, ...] = ()  # a short table again, for turns that are unrolled
-
-
 class Access(NamedTuple):
     pointer: int
-    rows: OffsetSeries
-    tiles: OffsetSeries
+    rows: Series
+    tiles: Series
     lanes: Lanes = ()
 
 
@@ -45,8 +34,8 @@ class TermRun(NamedTuple):
     """The terms of a reduction whose columns are read in one pattern."""
 
     length: int
-    terms: OffsetSeries
-    weights: OffsetSeries
+    terms: Series
+    weights: Series
     lanes: Lanes
     repeats: int = 1  # of all that, as for each tap of a convolution
     jumps: tuple[int, int] = (0, 0)  # of the terms and the weights, from one repeat to the next
@@ -63,7 +52,7 @@ class Block(NamedTuple):
     tiles: int
     columns: int  # of a tile
     terms: Access | None
-    panels: OffsetSeries  # of weights, for each tile
+    panels: Series  # of weights, for each tile
     runs: tuple[TermRun, ...]
     operands: tuple[tuple[Access, ...], ...]  # each may lie in several buffers
     results: tuple[Access, ...]
@@ -75,9 +64,7 @@ class TableCopy(NamedTuple):
 
     target: int
     size: int
-    parts: tuple[
-        tuple[int, int, OffsetSeries, OffsetSeries], ...
-    ]  # a pointer, a count, and offsets there and in the target
+    parts: tuple[tuple[int, int, Series, Series], ...]  # a pointer, a count, and offsets there and in the target
 
 
 class Tiling(NamedTuple):
@@ -100,25 +87,6 @@ class _Part(NamedTuple):
     offsets: np.ndarray  # (rows, ...), with -1 where this buffer has nothing
 
 
-def _from_start(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest offset of each row, and the offsets from there."""
-    starts = offsets.view(np.uint64).min(1).view(np.int64)  # as unsigned, -1 is the largest
-    return starts, np.where(offsets < 0, -1, offsets - starts[:, None])
-
-
-def _classes(keys: Iterable[Hashable]) -> list[list[int]]:
-    found: dict[Hashable, list[int]] = {}
-    for index, key in enumerate(keys):
-        found.setdefault(key, []).append(index)
-    return list(found.values())
-
-
-def _alike_rows(*arrays: np.ndarray) -> list[list[int]]:
-    if all((each == each[0]).all() for each in arrays):
-        return [list(range(len(arrays[0])))]
-    return _classes(row.tobytes() for row in np.concatenate(arrays, 1))
-
-
 def _runs_down(view: View) -> bool:
     """Whether the numbers that are neighbours in memory lie down its columns, instead of along its rows."""
     return view.shape[1] >= 4 and bool((np.diff(view[:4, :4], axis=0) == 1).all() and view[0, 1] - view[0, 0] > 1)
@@ -133,7 +101,7 @@ def _period(places: np.ndarray) -> int:
 
 
 class TiledNest:
-    """`tiling` is the code. Its pointers are `data`, then `buffers`. Any that it adds join the nest's."""
+    """`tiling` is the code. Any buffers that it adds to its `arguments` join the nest's."""
 
     def __init__(self, nest: Nest, known: list[Buffer], target: Target, in_span: bool = False) -> None:
         """`in_span` says that it gets several frames at once."""
@@ -149,9 +117,7 @@ class TiledNest:
         copied: list[int] = []
         skips_zeros = nest.weights is not None
         while True:
-            self.buffers: list[Buffer] = []
-            self._data: dict[bytes, int] = {}
-            self._size = 0
+            self.arguments = NestArguments(target)
             parts = [[] if view is None else self._parts(view) for view in views]
             copies = tuple(self._table_copy(parts, each) for each in copied)
             left = [each for each, found in enumerate(parts) if found and each not in copied]
@@ -162,35 +128,14 @@ class TiledNest:
                 skips_zeros = False
             else:
                 copied.append(max(left, key=lambda each: self._irregularity(parts[each])))
-        nest.writes += [self.buffers[each.target - 1] for each in copies]
+        nest.writes += [self.arguments.buffers[each.target - 1] for each in copies]
         stored = None if nest.weights is None else STORED[nest.weights.dtype.name]
-        stored, panels = ("float", self._pointer(nest.panel)) if nest.panel else (stored, DATA)
+        stored, panels = ("float", self.arguments.pointer(nest.panel)) if nest.panel else (stored, DATA)
         shared = most_sums(target) if self._shares and not copies else 0
         heavy = nest.weights is not None and nest.weights.size >= HEAVY_WEIGHTS
         self.tiling = Tiling(
             self._lanes, nest.combine, stored, panels, expressions, results, copies, blocks, shared, heavy
         )
-        self.data = b"".join(self._data)
-
-    def _added(self, array: np.ndarray) -> int:
-        """Its offset in the data, in its own elements."""
-        content = array.tobytes()
-        content += bytes(-len(content) % min(CACHE_LINE, 4 * self._lanes))
-        if (offset := self._data.setdefault(content, self._size)) == self._size:
-            self._size += len(content)
-        return offset // array.itemsize
-
-    def _series(self, offsets: np.ndarray, unrolled: bool = False) -> OffsetSeries:
-        listed = offsets.tolist()
-        start, step = listed[0], listed[1] - listed[0] if len(listed) > 1 else 0
-        if all(each == start + index * step for index, each in enumerate(listed)):
-            return OffsetSeries(start, step)
-        return OffsetSeries(0, 0, self._added(offsets.astype(np.int32)), tuple(listed) * unrolled)
-
-    def _pointer(self, buffer: Buffer) -> int:
-        if buffer not in self.buffers:
-            self.buffers.append(buffer)
-        return 1 + self.buffers.index(buffer)
 
     def _parts(self, view: View) -> list[_Part]:
         """Constants are laid out anew, as the nest reads them."""
@@ -198,13 +143,13 @@ class TiledNest:
         for number in numbers_in(view):
             buffer, own = self._known[number], view >> OFFSET_BITS == number
             if buffer.array is None:
-                parts.append(_Part(self._pointer(buffer), np.where(own, view & OFFSET_MASK, -1)))
+                parts.append(_Part(self.arguments.pointer(buffer), np.where(own, view & OFFSET_MASK, -1)))
             else:
                 values[own], constant = buffer.array[view[own] & OFFSET_MASK], constant | own
         if constant.any():
             starts = np.empty((len(view), 1), np.int64)
-            for rows in _alike_rows(values.view(np.int32)):
-                starts[rows] = self._added(values[rows[0]])
+            for rows in alike_rows(values.view(np.int32)):
+                starts[rows] = self.arguments.added(values[rows[0]])
             parts.append(_Part(DATA, np.where(constant, starts + np.arange(view.shape[1]), -1)))
         return parts
 
@@ -212,7 +157,7 @@ class TiledNest:
         def patterns(offsets: np.ndarray) -> int:
             flat = offsets.reshape(len(offsets), -1)
             flat = np.pad(flat, [(0, 0), (0, -flat.shape[1] % self._lanes)], constant_values=-1)
-            return sum(len(_alike_rows(_from_start(each)[1])) for each in (flat, flat.reshape(-1, self._lanes)))
+            return sum(len(alike_rows(from_start(each)[1])) for each in (flat, flat.reshape(-1, self._lanes)))
 
         return sum(patterns(each.offsets) for each in parts)
 
@@ -220,10 +165,17 @@ class TiledNest:
         shape, moves = parts[which][0].offsets.shape, []
         for pointer, offsets in parts[which]:
             places = np.flatnonzero(offsets >= 0)
-            moves.append((pointer, len(places), self._series(offsets.reshape(-1)[places]), self._series(places)))
+            moves.append(
+                (
+                    pointer,
+                    len(places),
+                    self.arguments.series(offsets.reshape(-1)[places]),
+                    self.arguments.series(places),
+                )
+            )
         self._known.append(target := Buffer(len(self._known), parts[which][0].offsets.size))
-        parts[which] = [_Part(self._pointer(target), np.arange(target.size).reshape(shape))]
-        return TableCopy(self._pointer(target), target.size, tuple(moves))
+        parts[which] = [_Part(self.arguments.pointer(target), np.arange(target.size).reshape(shape))]
+        return TableCopy(self.arguments.pointer(target), target.size, tuple(moves))
 
     def _tile_vectors(self, skips_zeros: bool) -> int:
         """A single row takes enough vectors to keep the multiply-add units busy; several share each weight."""
@@ -245,33 +197,34 @@ class TiledNest:
         terms, *operands = parts
         results = [self._parts(view)[0] for _, view in nest.results]
         pointwise = [*(part for each in operands for part in each), *results]
-        starts, patterns = zip(
-            *(_from_start(each.offsets.reshape(rows, -1)) for each in pointwise + terms), strict=True
-        )
+        starts, patterns = zip(*(from_start(each.offsets.reshape(rows, -1)) for each in pointwise + terms), strict=True)
         panels = [self._panel(first, width, skips_zeros) for first in range(0, columns, width)]
         blocks: list[Block] = []
         cost = 0
-        for alike in _alike_rows(*patterns):
+        for alike in alike_rows(*patterns):
             tiled = np.full((len(pointwise), len(panels) * width), -1)
             tiled[:, :columns] = [each[alike[0]] for each in patterns[: len(pointwise)]]
-            tile_starts, lanes = _from_start(tiled.reshape(-1, width))
+            tile_starts, lanes = from_start(tiled.reshape(-1, width))
             tile_starts, lanes = tile_starts.reshape(len(pointwise), -1), lanes.reshape(len(pointwise), -1, width)
             runs: list[tuple[int, tuple[TermRun, ...]]] = [(0, ())] * len(panels)
             if terms:
                 pattern = patterns[-1][alike[0]].reshape(terms[0].offsets.shape[1:])
                 runs = [self._runs(pattern, tile * width, width, used) for tile, (_, used) in enumerate(panels)]
-            for tiles in _classes((lanes[:, tile].tobytes(), runs[tile][1]) for tile in range(len(panels))):
+            for tiles in classes((lanes[:, tile].tobytes(), runs[tile][1]) for tile in range(len(panels))):
                 if (cost := cost + max(1, len(runs[tiles[0]][1]))) > most:
                     return None
                 count, accesses = min(width, columns - tiles[0] * width), {}
                 for index, part in enumerate(pointwise):
                     if max(own := lanes[index, tiles[0], :count].tolist()) >= 0:
-                        series = self._series(starts[index][alike]), self._series(tile_starts[index, tiles])
+                        series = (
+                            self.arguments.series(starts[index][alike]),
+                            self.arguments.series(tile_starts[index, tiles]),
+                        )
                         accesses[id(part)] = Access(part.pointer, *series, tuple(own))
                 summed = None
                 if runs[tiles[0]][1]:
-                    firsts = self._series(np.array([runs[tile][0] for tile in tiles]))
-                    summed = Access(terms[0].pointer, self._series(starts[-1][alike]), firsts)
+                    firsts = self.arguments.series(np.array([runs[tile][0] for tile in tiles]))
+                    summed = Access(terms[0].pointer, self.arguments.series(starts[-1][alike]), firsts)
                 tile_rows = self._tile_rows(len(alike), vectors := ceiling(count, self._lanes))
                 length = sum(run.length * run.repeats for run in runs[tiles[0]][1])
                 chains = min(BUSY_SUMS // (tile_rows * vectors), length // 4, BUSY_SUMS // (1 + self._shares))
@@ -282,7 +235,7 @@ class TiledNest:
                         len(tiles),
                         count,
                         summed,
-                        self._series(np.array([panels[tile][0] for tile in tiles])),
+                        self.arguments.series(np.array([panels[tile][0] for tile in tiles])),
                         runs[tiles[0]][1],
                         tuple(tuple(accesses[id(part)] for part in each if id(part) in accesses) for each in operands),
                         tuple(accesses[id(part)] for part in results),
@@ -309,7 +262,7 @@ class TiledNest:
         used = np.flatnonzero(weights.any(0)) if skips_zeros else np.arange(weights.shape[1])
         panel = np.zeros((len(used), panel_width(len(weights), self._lanes)), weights.dtype)
         panel[:, : len(weights)] = weights.T[used]
-        return self._added(panel) if len(used) else 0, used
+        return self.arguments.added(panel) if len(used) else 0, used
 
     def _runs(
         self, pattern: np.ndarray, first: int, width: int, used: np.ndarray | None
@@ -318,18 +271,18 @@ class TiledNest:
         columns = self._nest.shape[1]
         groups = np.arange(first, min(first + width, columns)) // (columns // len(pattern))
         offsets = pattern[groups[0] : groups[-1] + 1].T
-        starts, lanes = _from_start(np.ascontiguousarray(offsets if used is None else offsets[used]))
+        starts, lanes = from_start(np.ascontiguousarray(offsets if used is None else offsets[used]))
         present = np.flatnonzero(starts >= 0)
         if not len(present):
             return 0, ()
         start, runs = int(starts[present].min()), []
         stride = self._nest.panel.size // len(offsets) if self._nest.panel else panel_width(len(groups), self._lanes)
-        for alike in _alike_rows(lanes[present]):
+        for alike in alike_rows(lanes[present]):
             terms = present[alike]
             places = np.stack([starts[terms] - start, terms * stride])
             length = _period(places) if self._nest.weights is not None else len(terms)
             jumps = (places[:, length % len(terms)] - places[:, 0]).tolist()
-            series = [self._series(each[:length], length <= UNROLLED) for each in places]
+            series = [self.arguments.series(each[:length], length <= UNROLLED) for each in places]
             own = tuple(lanes[terms[0], groups - groups[0]].tolist())
             runs.append(TermRun(length, series[0], series[1], own, len(terms) // length, (jumps[0], jumps[1])))
         return start, tuple(runs)

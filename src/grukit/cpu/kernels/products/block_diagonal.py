@@ -7,9 +7,9 @@ import numpy as np
 
 from grukit.cpu.codegen.ir import Index, Pointer, Truth, as_value, loop, select, when
 from grukit.cpu.codegen.vectors import Width
-from grukit.cpu.kernels.dot_products import Dot
-from grukit.cpu.kernels.packed_products import Panels, Rows, Share, pack, pack_transpose
-from grukit.cpu.kernels.unpacked_products import Unpacked, UnpackedTranspose
+from grukit.cpu.kernels.products.arithmetic import Dot
+from grukit.cpu.kernels.products.packed import Panels, Rows, Share, pack, pack_transpose
+from grukit.cpu.kernels.products.unpacked import Unpacked, UnpackedTranspose
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from itertools import product
 
 from grukit.cpu.codegen.ir import Index, Pointer, Value, ceiling, loop, module, select
 from grukit.cpu.codegen.target import Target
-from grukit.cpu.kernels.dot_products import Dot, DspInt8, zero_sum
+from grukit.cpu.kernels.products.arithmetic import Dot, zero_sum
+from grukit.cpu.kernels.products.int8 import DspInt8
 
 MOST_ROWS = 8  # each row takes a pointer, and general registers run out
 BUSY_SUMS = 8  # independent sums that keep two multiply-add units of latency four busy

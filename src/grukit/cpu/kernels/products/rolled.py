@@ -22,8 +22,9 @@ from grukit.cpu.codegen.ir import (
     subroutine,
 )
 from grukit.cpu.codegen.vectors import Width
-from grukit.cpu.kernels.dot_products import Dot, DspInt8, zero_sum
-from grukit.cpu.kernels.tiles import rolled_steps
+from grukit.cpu.kernels.products.arithmetic import Dot, zero_sum
+from grukit.cpu.kernels.products.int8 import DspInt8
+from grukit.cpu.kernels.products.tiles import rolled_steps
 
 
 def multiply_row(

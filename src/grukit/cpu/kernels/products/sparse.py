@@ -9,9 +9,9 @@ import numpy as np
 
 from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Truth, index_type, loop, select, subroutine
 from grukit.cpu.codegen.vectors import in_tiles
-from grukit.cpu.kernels.dot_products import zero_sum
-from grukit.cpu.kernels.packed_products import Panels, Rows, Share
-from grukit.cpu.kernels.tiles import SPARSE_SHARE, SPARSE_SUMS, most_sums
+from grukit.cpu.kernels.products.arithmetic import zero_sum
+from grukit.cpu.kernels.products.packed import Panels, Rows, Share
+from grukit.cpu.kernels.products.tiles import SPARSE_SHARE, SPARSE_SUMS, most_sums
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,4 @@
-"""The arithmetic of a product's inner loop, for each precision of the weights."""
-
-from dataclasses import dataclass
+"""The arithmetic of int8 weights: one quantisation of the operand, and each processor's integer instructions."""
 
 import numpy as np
 
@@ -10,161 +8,19 @@ from grukit.cpu.codegen.ir import (
     Type,
     Value,
     Variable,
-    ceiling,
     constant,
     external,
     fused,
-    instruction,
     larger,
     module,
-    select,
     smaller,
     subroutine,
 )
-from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, folded
-from grukit.graph.quantization import bfloat16_bits, quantized
+from grukit.cpu.kernels.products.arithmetic import ShortOperand
+from grukit.graph.quantization import quantized
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
-
-
-@dataclass(frozen=True)
-class Dot:
-    """Weights of the operand's own type. A *step* of the inner loop takes `group` entries of the operand."""
-
-    element: str  # of the operand and the result
-
-    group = 1
-    parts = 1  # multiply-adds of each sum in a step
-    sums = 1  # vectors that hold one vector of results while it is summed
-    scale_words = 1  # of each output, if `encoded` gives scales
-    scratch_registers = 0  # besides the sums, one panel of weights and one operand
-    cost = 1.0  # of a weight, against one of float32, when threads share out the work
-
-    @property
-    def stored(self) -> str:
-        return self.element
-
-    @property
-    def prepared(self) -> str:
-        """The type of the operand's entries, as the inner loop reads them."""
-        return self.element
-
-    @property
-    def summed(self) -> str:
-        return self.element
-
-    def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """The stored weights, and a scale for each output if they need one."""
-        return matrix.astype(np.float32, copy=False), None
-
-    def interleaved(self, panels: np.ndarray) -> np.ndarray:
-        """Encoded weights of (panels, steps, columns, group), as they are stored."""
-        return panels
-
-    def words(self, weights: Value) -> Value:
-        """As `encoded`, in generated code, with a step's group in each lane: for the dots that layers use."""
-        return weights
-
-    def prepared_size(self, depth: Width) -> int:
-        """Elements that `prepare` writes; 0 if the operand is used as it is."""
-        return 0
-
-    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
-        raise NotImplementedError
-
-    def operand_scale(self, depth: Width, prepared: Pointer) -> Value | None:
-        return None
-
-    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
-        return pointer.load(lanes)
-
-    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
-        return pointer.load().resized(lanes)
-
-    def added(self, total: Value, weights: Value, operand: Value) -> Value:
-        return fused(weights, operand, total)
-
-    def finished(self, total: Value, scales: Pointer | None, operand_scale: Value | None) -> Value:
-        return total
-
-
-def _widened(pairs: Value, part: int) -> Value:
-    """The first or second bfloat16 of each 32-bit lane, as float32."""
-    return (pairs & -(2**16) if part else pairs << 16).bits_as("float")
-
-
-class Bfloat16(Dot):
-    """Two weights in each 32-bit lane, widened to float32 by a shift or a mask."""
-
-    group = parts = 2
-    scratch_registers = 3
-    stored = "i16"
-
-    def encoded(self, matrix: np.ndarray) -> tuple[np.ndarray, None]:
-        return bfloat16_bits(matrix), None
-
-    def prepared_size(self, depth: Width) -> int:
-        return depth.size + 1 if depth.size % 2 else 0  # the last pair must end in a zero
-
-    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
-        depth.copy(operand, prepared)
-        prepared[depth.size] = 0
-
-    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
-        return _widened(pointer.to("i32").load(lanes), part)
-
-    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
-        return pointer[part].resized(lanes)
-
-
-class _Pairs(Dot):
-    """The operand is prepared as 16-bit values, two of which meet two weights in each lane."""
-
-    group = 2
-    prepared = "i16"
-
-    def prepared_size(self, depth: Width) -> int:
-        return ceiling(depth.padded, 4) * 2 + 1  # and a scale
-
-    def operand(self, pointer: Pointer, lanes: int, part: int) -> Value:
-        return pointer.to("i32").load().resized(lanes).bits_as("i16")
-
-
-def bfloat16_of(values: Value) -> Value:
-    """The bits of the nearest bfloat16 to each lane."""
-    if module().target.has("avx512bf16"):
-        result = Type("bfloat", values.type.lanes)
-        return instruction(result, f"fptrunc {values} to {result}").bits_as("i16")
-    bits = values.bits_as("i32")
-    return select(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0).to("i16")
-
-
-class NativeBfloat16(_Pairs):
-    """AVX-512's dot product of bfloat16 pairs, for which the operand is rounded too."""
-
-    stored = "i16"
-    encoded = Bfloat16.encoded
-
-    def words(self, weights: Value) -> Value:
-        return bfloat16_of(weights).bits_as("float")
-
-    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
-        def emit(column: Index, count: int) -> None:
-            (prepared.to("i16") + column).store(self.words((operand + column).load(count).resized(depth.lanes)))
-
-        depth.cover(emit)
-
-    def weights(self, pointer: Pointer, lanes: int, part: int) -> Value:
-        return pointer.load(2 * lanes)
-
-    def added(self, total: Value, weights: Value, operand: Value) -> Value:
-        if not module().target.has("avx512bf16"):  # the instruction spelt out, so that any machine can test the rest
-            for part in (0, 1):
-                total = fused(_widened(weights.bits_as("i32"), part), _widened(operand.bits_as("i32"), part), total)
-            return total
-        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.type.lanes}"
-        return external(name, total.type, total, weights.bits_as("bfloat"), operand.bits_as("bfloat"))
 
 
 @subroutine
@@ -192,7 +48,7 @@ def _quantize(dot: "Int8", depth: Width, operand: Pointer, result: Pointer) -> V
     return peak * (1 / levels)
 
 
-class Int8(_Pairs):
+class Int8(ShortOperand):
     """int8 weights against an operand scaled, row by row, to 16 bits. The sums are exact, so all targets agree."""
 
     scratch_registers = 1
@@ -327,7 +183,7 @@ class NeonInt8(Int8):
 
 
 class DspInt8(Int8):
-    """For Arm's DSP extension, whose loop is in `rolled_products`."""
+    """For Arm's DSP extension, whose loop is in `rolled.py`."""
 
     def interleaved(self, panels: np.ndarray) -> np.ndarray:
         both = panels[:, :, 0::2] + 256 * panels[:, :, 1::2].astype("<i2")
@@ -340,27 +196,3 @@ _PAIRED_PRODUCTS = (
     (8, "avx2", "llvm.x86.avx2.pmadd.wd"),
     (16, "avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
 )
-
-
-def has_bfloat16(target: Target) -> bool:
-    return target.has("avx512bf16")
-
-
-def dot_for(precision: str, target: Target) -> Dot:
-    kinds: dict[str, type[Dot]] = {"float32": Dot, "int8": _int8_for(target)}
-    kinds["bfloat16"] = NativeBfloat16 if has_bfloat16(target) else Bfloat16
-    return kinds[precision]("float")
-
-
-def _int8_for(target: Target) -> type[Int8]:
-    if target.compact:
-        return DspInt8 if target.has("dsp") and target.vector_bytes == 4 else PlainInt8
-    if target.has("avx512vnni") or (target.has("avxvnni") and target.vector_bytes <= 32):
-        return VnniInt8
-    if target.architecture in ("aarch64", "armv7") and target.vector_bytes == 16:
-        return BytesInt8 if target.has("dotprod") and target.architecture == "aarch64" else NeonInt8
-    return Int8
-
-
-def zero_sum(dot: Dot, lanes: int) -> Variable:
-    return Variable(constant(Type(dot.summed, dot.sums * lanes), 0))

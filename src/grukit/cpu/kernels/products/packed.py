@@ -23,9 +23,9 @@ from grukit.cpu.codegen.ir import (
 )
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, transposed, whole_lines
-from grukit.cpu.kernels.dot_products import Dot
-from grukit.cpu.kernels.rolled_products import multiply_row
-from grukit.cpu.kernels.tiles import panels_at_once, tile, tile_rows, tile_vectors
+from grukit.cpu.kernels.products.arithmetic import Dot
+from grukit.cpu.kernels.products.rolled import multiply_row
+from grukit.cpu.kernels.products.tiles import panels_at_once, tile, tile_rows, tile_vectors
 
 
 @dataclass(frozen=True)

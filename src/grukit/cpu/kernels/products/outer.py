@@ -6,9 +6,9 @@ from functools import cached_property
 from grukit.cpu.codegen.ir import Index, Pointer, Variable, ceiling, loop, subroutine
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, transposed
-from grukit.cpu.kernels.dot_products import Dot
-from grukit.cpu.kernels.packed_products import Panels, Rows, Share, clipped_rows, step_of_rows
-from grukit.cpu.kernels.tiles import tile, tile_rows
+from grukit.cpu.kernels.products.arithmetic import Dot
+from grukit.cpu.kernels.products.packed import Panels, Rows, Share, clipped_rows, step_of_rows
+from grukit.cpu.kernels.products.tiles import tile, tile_rows
 
 
 @subroutine

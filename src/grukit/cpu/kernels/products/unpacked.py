@@ -20,9 +20,9 @@ from grukit.cpu.codegen.ir import (
 )
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, lane_sums
-from grukit.cpu.kernels.dot_products import Dot
-from grukit.cpu.kernels.packed_products import Rows, Share, clipped_rows, prefetch_following, steps_of_columns
-from grukit.cpu.kernels.tiles import tile, tile_rows
+from grukit.cpu.kernels.products.arithmetic import Dot
+from grukit.cpu.kernels.products.packed import Rows, Share, clipped_rows, prefetch_following, steps_of_columns
+from grukit.cpu.kernels.products.tiles import tile, tile_rows
 
 VECTORS = 3  # the width of a tile
 BAND = 32  # rows of a matrix that are read side by side: few enough to stay cached, and for prefetchers to follow

@@ -38,10 +38,10 @@ class Plan:
         self.updates = _constant_terms_together(sizes.updates, sizes)
         self.nodes = ordered(self.updates)
         self.products = tuple(each for each in self.nodes if each.op == "product")
-        self.operands = once(each.args[0] for each in self.products if each.args[0].op != "input")
+        self.operands = _computed_operands(self.products)
         # Two things leave the time loop: products that depend on the inputs alone, and expressions of parameters alone.
         self.input_products = products_of_inputs(self.updates)
-        self.input_operands = once(each.args[0] for each in self.input_products if each.args[0].op != "input")
+        self.input_operands = _computed_operands(self.input_products)
         self.step_products = tuple(each for each in self.products if each not in self.input_products)
         self.step_operands = once(each.args[0] for each in self.step_products)
         fixed = _of_parameters(self.updates, sizes)
@@ -158,6 +158,10 @@ def products_of_inputs(roots: tuple[Node, ...]) -> tuple[Node, ...]:
     products = [each for each in ordered(roots) if each.op == "product"]
     early = set(ordered([each for each in products if each in timed and each not in looping]))
     return tuple(each for each in products if each in early)
+
+
+def _computed_operands(products: tuple[Node, ...]) -> tuple[Node, ...]:
+    return once(each.args[0] for each in products if each.args[0].op != "input")
 
 
 def _of_parameters(roots: tuple[Node, ...], sizes: Sizes) -> set[Node]:

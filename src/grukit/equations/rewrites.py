@@ -54,17 +54,17 @@ def with_zoneout(equations: Equations, rate: float) -> Equations:
     return replace(equations, updates=tuple(new + rate * (old - new) for new, old in pairs))
 
 
-def with_drawn_zoneout(equations: Equations, rate: float) -> Equations:
+def with_drawn_zoneout(equations: Equations, rate: float, low: float = 0, high: float = 1) -> Equations:
     """Turn the result of `with_zoneout` into its training form, which has one more input for each state.
 
-    That input holds uniform draws from [0, 1), and a unit keeps its value where its draw is below the rate.
+    That input holds uniform draws from [low, high), and a unit keeps its value where its draw is among the lowest.
     """
     updates = []
     for index, (mixed, old) in enumerate(zip(equations.updates, _previous_states(equations), strict=True)):
         new = next((each for each in (*mixed.args[:1], ZERO) if each + rate * (old - each) is mixed), None)
         if new is None:
             raise CellError(f"the equations of {equations.name} name the option zoneout, but do not have its form")
-        updates.append(where(input_node(len(equations.inputs) + index) < rate, old, new))
+        updates.append(where(input_node(len(equations.inputs) + index) < low + rate * (high - low), old, new))
     draws = tuple(f"zoneout_{index}" for index in range(len(updates)))
     alive = set(ordered(updates))
     named = tuple((name, each) for name, each in equations.named if each in alive)

@@ -33,7 +33,7 @@ def check_input(x: Any, weight: Tensor, features: int, axes: tuple[int, ...], la
         )
     if x.dim() not in axes or x.shape[-1] != features:
         raise ArgumentError(f"the input has the shape {tuple(x.shape)}, but this layer takes ({layout}, {features})")
-    if x.device != weight.device:
+    if not (x.is_cpu and weight.is_cpu) and x.device != weight.device:
         raise ArgumentError(f"the input is on {x.device}, but the weights are on {weight.device}: move one with .to()")
     if x.dtype != weight.dtype or x.dtype not in precision.FLOATS:
         if weight.dtype not in precision.FLOATS:
@@ -93,7 +93,7 @@ def states(hx: Any, sizes: dict[str, int], leading: tuple[int, ...], layout: str
             raise ArgumentTypeError(f"the state {name} must be a dense tensor of shape {shape}, not {described(each)}")
         if each.shape != shape:
             raise ArgumentError(f"the state {name} has the shape {tuple(each.shape)}, but must be {shape}: ({layout})")
-        if each.device != x.device:
+        if not (each.is_cpu and x.is_cpu) and each.device != x.device:
             raise ArgumentError(f"the state {name} is on {each.device}, but the input is on {x.device}")
         if each.dtype != x.dtype and not _may_differ(each.dtype, x):
             raise ArgumentError(f"the state {name} is {each.dtype}, but the input is {x.dtype}: convert it with .to()")

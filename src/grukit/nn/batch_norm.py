@@ -22,7 +22,28 @@ Count = Tensor | int  # of valid frames; a tensor while tracing, where it may no
 Statistics = tuple[Tensor, Tensor]  # the mean and the variance of each of a matrix's products
 
 
-def measure(
+def measured(
+    directions: Sequence[Sequence[Tensor]], x: Tensor, lengths: Tensor | None, momentum: float | None, share: bool
+) -> list[Tensor]:
+    """All directions' arrays with x's statistics in place of the running ones, which a `momentum` moves towards them.
+
+    In each direction the first array holds the normalised matrices, and the last two are the statistics.
+    """
+    dtype, features, result = precision.accumulator(x.dtype), directions[0][0].shape[1], []
+    matrices, first_input = (
+        [own[0].to(dtype) for own in directions],
+        x if x.shape[-1] == features else x[..., :features],
+    )
+    with precision.without_autocast(x):
+        statistics, count = _measure(matrices, first_input.to(dtype), lengths, share)
+    for own, matrix, found in zip(directions, matrices, statistics, strict=True):
+        if momentum is not None:
+            _track(own[-2:], found, count, momentum)
+        result += [matrix, *own[1:-2], *found]
+    return result
+
+
+def _measure(
     matrices: Sequence[Tensor], x: Tensor, lengths: Tensor | None, share: bool
 ) -> tuple[list[Statistics], Count]:
     """The statistics of each matrix's products with x's valid frames, and the number of those frames.
@@ -59,9 +80,9 @@ def measure(
     return statistics, count
 
 
-def track(running: Sequence[Tensor], measured: Statistics, count: Count, momentum: float) -> None:
+def _track(running: Sequence[Tensor], statistics: Statistics, count: Count, momentum: float) -> None:
     """Move the running mean and variance towards a batch's. As in torch, the running variance is the unbiased one."""
-    mean, variance = (each.detach() for each in measured)
+    mean, variance = (each.detach() for each in statistics)
     count = count.to(mean.dtype) if isinstance(count, Tensor) else count
     weight = momentum * (
         count.clamp_max(1) if isinstance(count, Tensor) else torch.sym_min(count, 1)

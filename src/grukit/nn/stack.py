@@ -23,10 +23,10 @@ from grukit.graph.layers import MAX_FEATURES, MAX_LAYERS
 from grukit.nn import arguments, batch_norm, storage
 from grukit.nn.backends import choice, plain, precision
 from grukit.nn.backends.interface import Backend, Call, Results, joined_states, states_by_layer
-from grukit.nn.backends.timeline import Timeline
 from grukit.nn.torch_hooks import dispatch, private, subclassing, tools
 
 Run = Callable[[str, Call], Results]  # as `dispatch.run`
+_WORDS = -(2**15), 2**15  # the range of int16
 
 
 class Stack(torch.nn.Module):
@@ -137,7 +137,7 @@ class Stack(torch.nn.Module):
         sizes = tuple(self._states.values())
         input_size = self._input_size_of(layer, sizes if draws and self._zoneout else ())
         if draws and self._zoneout:
-            equations = with_drawn_zoneout(equations, self._zoneout)
+            equations = with_drawn_zoneout(equations, self._zoneout, *_WORDS)
         if restarts:
             equations = with_initial_states(equations, self._initial_names, sizes)
         if draws and self._masks:
@@ -295,48 +295,43 @@ class Stack(torch.nn.Module):
 
     def _run_layers(self, call: Call, is_step: bool, watch: Run | None, converts: bool) -> Results:
         """`converts` says that the arrays may have another type than x."""
-        x, arrays, states, timeline, _, bfloat16 = call
-        drops, draws = self.training and self._drops, self.training and self._draws
-        restarts = timeline.resets is not None and len(self._initial_names) > 0
-        measures = self._normalises and self.training and not is_step
-        # Running statistics may move before a backward pass reads them, so a step inlines them only without gradients.
-        inlines = measures or (
-            self._normalises and private.eager() and timeline.steps == 1 and not torch.is_grad_enabled()
+        layers = self.num_layers
+        if layers == 1:
+            return self._run_layer(0, call, is_step, watch, converts)
+        x, drops, key = (
+            call.x,
+            self.training and self._drops,
+            self._keys[self.training and self._draws, False, False][0],
         )
-        keys, layers = self._keys[draws, restarts, inlines], self.num_layers
-        if layers > 1 and x.is_cuda and not (drops or watch) and dispatch.takes_whole_stack(keys[0], call):
-            every = [*arrays, *(array for layer in range(1, layers) for array in self._arrays(layer))]
-            return dispatch.run(keys[0], call._replace(weights=_as(x.dtype, every)))
-
-        finals, given = [], x
-        for layer, own_states in enumerate(states_by_layer(states, layers)):
+        if x.is_cuda and not (drops or watch) and dispatch.takes_whole_stack(key, call):
+            every = [array for layer in range(layers) for array in self._arrays(layer)]
+            return dispatch.run(key, call._replace(weights=_as(x.dtype, every)))
+        finals = []
+        for layer, states in enumerate(states_by_layer(call.states, layers)):
             if layer:
-                arrays = self._arrays(layer)
                 x = torch.nn.functional.dropout(x, self.dropout) if drops else x
-                x = torch.cat([x, given[..., self._input_sizes[0] :]], -1) if len(self._inputs) > 1 else x
-            if measures:
-                first = x[..., : arrays[0].shape[1]] if len(self._inputs) > 1 else x
-                arrays = self._with_batch_statistics(layer, arrays, first, timeline, tracks=watch is None)
-            elif self._normalises and not inlines:
-                shifts, dtype = self._groups[-3].name == "norm_shift", precision.accumulator(x.dtype)
-                arrays = [each for own in self._by_direction(arrays) for each in batch_norm.folded(own, shifts, dtype)]
-            if restarts:
-                arrays = self._with_initial_states(layer, arrays)
-            mask = self._mask(x, timeline.batch, layer) if draws and self._masks else None
-            if draws and self._zones:  # its draws are further inputs, one for each unit of each state
-                size = (*x.shape[:-1], sum(self._states.values()))
-                x = torch.cat([x, torch.rand(size, device=x.device, dtype=torch.float32).to(x.dtype)], -1)
-            call = Call(x, _as(x.dtype, arrays) if converts else arrays, own_states, timeline, mask, bfloat16)
-            try:
-                results = (watch or dispatch.run)(keys[1 if layer else 0], call)
-            except ArgumentError:
-                self._name_misfit_weight(layer, x)
-                raise
-            if layers == 1:
-                return results
-            x, *final = results
+                x = torch.cat([x, call.x[..., self._input_sizes[0] :]], -1) if len(self._inputs) > 1 else x
+            own = Call(x, self._arrays(layer) if layer else call.weights, states, call.timeline, None, call.bfloat16)
+            x, *final = self._run_layer(layer, own, is_step, watch, converts)
             finals.append(final)
         return x, *joined_states(finals)
+
+    def _run_layer(self, layer: int, call: Call, is_step: bool, watch: Run | None, converts: bool) -> Results:
+        draws, inlines = self._draws and self.training, False
+        restarts = call.timeline.resets is not None and len(self._initial_names) > 0
+        if self._normalises:
+            call, inlines = self._normalised(layer, call, self.training and not is_step, tracks=watch is None)
+        if restarts:
+            call = call._replace(weights=self._with_initial_states(layer, call.weights))
+        if draws:
+            call = self._with_draws(layer, call)
+        if converts:
+            call = call._replace(weights=_as(call.x.dtype, call.weights))
+        try:
+            return (watch or dispatch.run)(self._keys[draws, restarts, inlines][1 if layer else 0], call)
+        except ArgumentError:
+            self._name_misfit_weight(layer, call.x)
+            raise
 
     def _name_misfit_weight(self, layer: int, x: Tensor) -> None:
         """A back end has refused a tensor. If that is a weight which the user replaced, say which."""
@@ -346,6 +341,13 @@ class Stack(torch.nn.Module):
             if array.shape != shapes[name] or array.device != x.device or not fits:
                 found = f"{array.dtype} {tuple(array.shape)} on {array.device}"
                 raise ArgumentError(f"{name} is {found}, but must be {x.dtype} {shapes[name]} on {x.device}") from None
+
+    def _with_draws(self, layer: int, call: Call) -> Call:
+        """The mask of recurrent dropout, and for zoneout a further input with a draw for each unit of each state."""
+        x, mask = call.x, self._mask(call.x, call.timeline.batch, layer) if self._masks else None
+        if self._zones:
+            x = torch.cat([x, _random_words(x, sum(self._states.values()))], -1)
+        return call._replace(x=x, mask=mask)
 
     def _mask(self, x: Tensor, batch: int, layer: int) -> Tensor:
         shape = (len(self.directions), batch, self._mask_sizes[1 if layer else 0])
@@ -360,27 +362,32 @@ class Stack(torch.nn.Module):
         rows = enumerate(self._by_direction(arrays), layer * len(self.directions))
         return [array for row, own in rows for array in (*own, *[state[row] for state in self.initial_states])]
 
-    def _with_batch_statistics(
-        self, layer: int, arrays: Sequence[Tensor], x: Tensor, timeline: Timeline, tracks: bool
-    ) -> list[Tensor]:
-        """A layer's arrays with x's statistics in place of the running ones, which move towards them if it `tracks`.
-
-        In each direction the first array holds the normalised matrices, and the last two are the statistics.
-        """
-        dtype, names, result = precision.accumulator(x.dtype), self._names[layer], []
-        shares = len(names) == 2 and names[0] == names[1]
-        distinct = self._by_direction(arrays)[: len(names) - shares]
-        matrices = _as(dtype, [own[0] for own in distinct])
-        with precision.without_autocast(x):
-            statistics, count = batch_norm.measure(matrices, x.to(dtype), timeline.lengths, self.share_statistics)
-        for own, matrix, measured in zip(distinct, matrices, statistics, strict=True):
-            if tracks:
-                batch_norm.track(own[-2:], measured, count, self.momentum)
-            result += [matrix, *own[1:-2], *measured]
-        return result * (1 + shares)
+    def _normalised(self, layer: int, call: Call, measures: bool, tracks: bool) -> tuple[Call, bool]:
+        """The call with the arrays that its batch norms need, and whether those are inlined or else folded."""
+        directions, names, x = self._by_direction(call.weights), self._names[layer], call.x
+        if measures:
+            shares = len(names) == 2 and names[0] == names[1]
+            momentum, distinct = self.momentum if tracks else None, directions[: len(names) - shares]
+            arrays = batch_norm.measured(distinct, x, call.timeline.lengths, momentum, self.share_statistics)
+            return call._replace(weights=arrays * (1 + shares)), True
+        # Running statistics may move before a backward pass reads them, so a step inlines them only without gradients.
+        if private.eager() and call.timeline.steps == 1 and not torch.is_grad_enabled():
+            return call, True
+        shifts, dtype = self._groups[-3].name == "norm_shift", precision.accumulator(x.dtype)
+        return call._replace(
+            weights=[each for own in directions for each in batch_norm.folded(own, shifts, dtype)]
+        ), False
 
 
 private.let_dynamo_trace(Stack)
+
+
+def _random_words(x: Tensor, size: int) -> Tensor:
+    """`size` draws of int16 for each frame. torch's generator is slow, so each of its numbers makes four."""
+    if torch.jit.is_tracing():  # which cannot record a view as another type
+        return torch.randint(*_WORDS, (*x.shape[:-1], size), device=x.device)
+    numbers = torch.randint(-(2**63), 2**63 - 1, (*x.shape[:-1], (size + 3) // 4), device=x.device)
+    return numbers.view(torch.int16)[..., :size]
 
 
 def _as(dtype: torch.dtype, tensors: Sequence[Tensor]) -> list[Tensor]:

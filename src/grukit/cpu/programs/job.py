@@ -92,10 +92,10 @@ def bind_job(
     is_long: bool,
 ) -> Callable[..., None]:
     """A function of `arguments` that runs the library's entry in a work area. Ctrl-C can interrupt a long one."""
-    leading = buffer("work", work_bytes), buffer("stop", NEVER_STOP.nbytes)
-    function = bind(library, fields, known, [*leading, *arguments])
+    leading = buffer("work", work_bytes), buffer("stop", NEVER_STOP.nbytes, optional=True)
+    function = bind(library, fields, {"stop": NEVER_STOP, **known}, [*leading, *arguments])
 
-    def run(*given: Any, stop: np.ndarray = NEVER_STOP) -> None:
+    def run(*given: Any, stop: np.ndarray | None = None) -> None:
         function(work_area(work_bytes), stop, *given)
 
     return partial(interruptibly, run) if is_long else run

@@ -20,7 +20,7 @@ def for_call(key: str, call: Call) -> Backend:
     x = call.x
     if x.is_cuda and goes_to_cudnn(key, call):
         return cudnn.TorchFunction(Recurrence.from_key(key))
-    return for_tensors(key, x.device, x.dtype, call.bfloat16)
+    return for_tensors(key, cpu.DEVICE if x.is_cpu else x.device, x.dtype, call.bfloat16)
 
 
 def goes_to_cudnn(key: str, call: Call) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from graphs import RandomGraph
 from guarded import guarded, guarded_work_area
 
-from grukit.cpu.programs import inference, job
+from grukit.cpu.programs import frame_stage, inference, job
 from grukit.graph import timing
 from grukit.graph.passes import lowering, spans
 from grukit.runtime import Model
@@ -106,6 +106,34 @@ def test_a_stream_is_the_whole_sequence_after_its_delay(seed):
             assert not got[:, : model.delay].any()
         else:
             np.testing.assert_array_equal(chunks[-1], got[:, -1])
+
+
+def test_rows_that_share_their_weights_give_what_each_gives_alone(seed, monkeypatch):
+    monkeypatch.setattr(
+        frame_stage,
+        "_worth_sharing",
+        lambda steps: {each for each in steps if getattr(each, "weights", None) is not None},
+    )
+    drawn = RandomGraph(seed + 4000, "streams" if seed % 4 else "step", size=6)
+    graph, model = drawn.graph, Model(drawn.graph, threads=1)
+    if timing.obstacle(graph):
+        return
+    inputs = drawn.inputs(3, 31)
+    if graph.timed:
+        for lengths in (None, [3] * 30 + [1]):
+            agree(model(inputs, lengths=lengths)[0], interpreter.run(graph, inputs, lengths))
+    many, alone = model.stream(batch=31), {row: model.stream(batch=1) for row in (0, 23, 30)}
+    for step in range(12):
+        given = drawn.inputs(1, 31) | {name: each for name, each in inputs.items() if name != "x"}
+        frame = {
+            port.name: by_row_and_step(given[port.name], port).reshape(31, *port.shape) for port in graph.free_inputs
+        }
+        if step == 4:
+            many.reset([23]), alone[23].reset()
+        got = many.step(frame)
+        for row, stream in alone.items():
+            for name, want in stream.step({name: each[[row]] for name, each in frame.items()}).items():
+                np.testing.assert_array_equal(got[name][row].ravel(), want.ravel())
 
 
 def test_a_graph_that_is_one_step_carries_its_cache(seed):

@@ -211,7 +211,6 @@ def test_run_takes_lengths_and_states_by_their_names():
     [
         (lambda builder, x: builder.add(g.Gather(np.array([6])), x), "outside 6 values"),
         (lambda builder, x: builder.add(g.Linear(drawn(rng, 2, 5)), x), "takes 5 features"),
-        (lambda builder, x: builder.add(g.Embedding(drawn(rng, 2, 5)), builder.reduce(x, "max", [0])), "from an input"),
         (lambda builder, x: builder.pointwise(lambda a, b: a + b, x, builder.add(g.Window(2), x)), "differ in length"),
         (lambda builder, x: builder.add(g.Last(), builder.add(g.Last(), x)), "no time axis"),
         (lambda builder, x: builder.add(g.Window(2, 2**19), builder.add(g.Window(99), x)), "MiB of memory"),

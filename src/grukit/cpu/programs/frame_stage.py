@@ -1,7 +1,7 @@
 """The stage that takes each frame of each row through its steps: tick by tick, or a span of ticks at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import groupby
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from grukit.cpu.codegen.ir import Index, loop, select, smaller, when
+from grukit.cpu.codegen.ir import Index, Variable, as_value, loop, select, smaller, when
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width
 from grukit.cpu.kernels.frames.attention import AttentionKernel
@@ -35,6 +35,8 @@ from grukit.graph.passes.steps import (
 )
 from grukit.graph.timing import PLAIN, Timing
 
+LEAST_SHARED = 1024  # weights. A smaller product gains less from several rows than it loses in the call
+
 
 def _timings(step: Step) -> list[Timing]:
     """Those at whose ticks it has work in a whole row."""
@@ -43,10 +45,23 @@ def _timings(step: Step) -> list[Timing]:
     return [step.result if isinstance(step, Deliver) else step.timing or PLAIN]
 
 
+def _worth_sharing(steps: Sequence[Step]) -> set[Step]:
+    """The products that use each weight for only a few rows of a frame, if those do most of the work."""
+    work, sharing = {}, set[Step]()
+    for outer in steps:
+        for step in (outer, *outer.body):
+            if isinstance(step, Nest) and step.weights is not None:
+                work[step] = step.shape[0] * step.weights.size * (outer.turns if isinstance(outer, Loop) else 1)
+                sharing |= {step} if step is outer and step.shape[0] <= 2 and work[step] >= LEAST_SHARED else set()
+    return sharing if 2 * sum(size for step, size in work.items() if step in sharing) > sum(work.values()) else set()
+
+
 class FrameStage:
-    def __init__(self, stage: Frames, buffers: list[Buffer], store: WeightStore, target: Target) -> None:
+    def __init__(self, stage: Frames, buffers: list[Buffer], store: WeightStore, target: Target, batched: bool) -> None:
         self._stage, self._target = stage, target
+        self.sharing = _worth_sharing(stage.steps) if batched else set()  # the nests that take several rows at once
         together = {piece.steps[0] for piece in stage.pieces if piece.together}
+        self.shares_among_ticks = self.sharing <= together
         self._offsets: dict[Step, int] = {}
         self._tiled: dict[Step, tuple[Any, list[Buffer]]] = {}
         for step in (each for outer in stage.steps for each in (outer, *outer.body)):
@@ -54,7 +69,7 @@ class FrameStage:
                 tiled = (
                     RolledNest(step, buffers, target)
                     if target.compact
-                    else TiledNest(step, buffers, target, step in together)
+                    else TiledNest(step, buffers, target, step in together or step in self.sharing)
                 )
                 self._tiled[step] = tiled.tiling, tiled.arguments.buffers
                 self._offsets[step] = store.add_once(tiled.arguments.data)
@@ -87,7 +102,7 @@ class FrameStage:
                     settings = turns
                 case Attention(heads, causal):
                     settings = heads, causal, [each.timing for each in buffers]
-            own = type(step).__name__, step.timing, self._offsets.get(step), settings
+            own = type(step).__name__, step.timing, step in self.sharing, self._offsets.get(step), settings
             return own, list(map(placed, buffers)), list(map(outlined, step.body))
 
         pieces = [(len(piece.steps), piece.together) for piece in self._stage.pieces]
@@ -104,6 +119,22 @@ class FrameStage:
                     self._emit_steps(steps, span)
                 else:
                     self._tick_by_tick(steps, replace(span, stop=None), start, span.stop)
+
+    def emit_rows(
+        self, tick_of: Callable[[Index], Tick], stride: Callable[[Buffer], Index], slots: tuple[Index, Index]
+    ) -> None:
+        """One tick of several rows, whose buffers lie a `stride` apart."""
+        for shared, steps in groupby(self._stage.steps, lambda step: step if step in self.sharing else None):
+            if shared is None:
+                with loop(*slots) as slot:
+                    self._emit_due(list(steps), tick_of(slot))
+                continue
+            count = Variable(slots[1] - slots[0])
+            if shared.timing != PLAIN:  # streams may differ in when it is due, and then go one by one
+                with loop(*slots) as slot, when(tick_of(slot).has_frame(shared.timing or PLAIN) == 0):
+                    count.value = as_value(1)
+            with loop(*slots, count.value) as slot, when((tick := tick_of(slot)).has_frame(shared.timing or PLAIN)):
+                self._several(shared, tick, count.value, tick.time, stride)
 
     def emit_once(self, tick: Tick) -> None:
         self._emit_due(self._stage.steps, tick)
@@ -165,12 +196,20 @@ class FrameStage:
         if self._target.compact:
             rolled_nest(tiling, data, *map(tick.at, buffers))
             return
-        if tick.stop is None:
+        if tick.stop is None and step not in self.sharing:
             nest(tiling, 1, data, *map(tick.at, buffers), *[0] * len(buffers))
             return
-        time, count = tick.due(step.timing or PLAIN)
+        time, count = (tick.time, 1) if tick.stop is None else tick.due(step.timing or PLAIN)
         with when(count > 0):
-            nest(tiling, count, data, *(tick.at(each, time) for each in buffers), *map(tick.pitch, buffers))
+            self._several(step, tick, count, time, tick.pitch)
+
+    def _several(self, step: Step, tick: Tick, count: Index, time: Index, pitch: Callable[[Buffer], Index]) -> None:
+        """Frames of a nest. One that serves both ticks and rows gets its sizes at run time, and so is compiled once."""
+        tiling, buffers = self._tiled[step]
+        sizes = [as_value(each) if step in self.sharing else each for each in (count, *map(pitch, buffers))]
+        nest(
+            tiling, sizes[0], tick.weights + self._offsets[step], *(tick.at(each, time) for each in buffers), *sizes[1:]
+        )
 
     def _look_up(self, step: Lookup, tick: Tick) -> None:
         (tokens,), (rows,), (known, size) = step.reads, step.writes, step.table.shape
@@ -180,7 +219,7 @@ class FrameStage:
             copy(self._width(size), source, tick.at(rows) + index * size)
 
     def _delay(self, step: Delay, tick: Tick) -> None:
-        (source,), (result,), window, single = step.reads, step.writes, step.window, tick.stop is None
+        (source,), (result,), window, single = step.reads, step.writes, step.window, self._stage.ticks == 1
         ends = []
         for buffer, timing in ((source, step.source), (result, step.result)):
             time, count = tick.due(timing, real=buffer is result)

@@ -1,7 +1,8 @@
 """A whole graph as one kernel: a block of rows goes through all stages, a window of time after another."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -41,6 +42,7 @@ from grukit.graph.passes.merging import merge_matrices
 from grukit.graph.passes.steps import Buffer, Dense, Frames, RecurrentStage, Stage
 from grukit.graph.timing import PLAIN, obstacle
 
+ROWS_AT_ONCE = 24  # that a stage of frames takes through one step, each with scratch memory of its own
 EXACT_COUNT = 2**24  # a float32 counts this far
 
 
@@ -52,38 +54,50 @@ class _Call:
     whole: Truth
     ends: Truth
     start: Index = 0  # of the current window
+    first_slot: Index | None = None  # of the rows that a stage of frames takes at once
 
 
 class GraphKernel:
     """Its ports are the inputs that it uses, then the outputs, without those that are carried."""
 
-    def __init__(self, graph: Graph, precision: str, target: Target, most_ticks: int = 1) -> None:
-        """With `most_ticks`, a stage of frames may take that many at once, for more code and working memory."""
+    def __init__(
+        self, graph: Graph, precision: str, target: Target, most_ticks: int = 1, batched: bool = False
+    ) -> None:
+        """With `most_ticks`, a stage of frames may take that many at once, for more code and working memory.
+
+        If it is `batched`, such a stage may take several rows at once instead.
+        """
         lowering, dot = Lowering(graph, precision), dot_for(precision, target)
         program, self.store = lowering.program, WeightStore()
         self.inputs, self.outputs = used_inputs(graph), graph.free_outputs
         self.places, self.carried, self.carried_on = lowering.places, lowering.carried, lowering.carried_on
         self._delivered = lowering.delivered
         self.state_size, self.causal = program.state_size, obstacle(graph) is None
-        most_ticks = 1 if target.compact else most_ticks
+        most_ticks, batched = (1, False) if target.compact else (most_ticks, batched)
         if precision == "float32" and most_ticks > 1:  # the stages have faster products for the other precisions
             merge_matrices(program)
         memory.prune(program)
-        spans.divide(program, most_ticks)
+        if most_ticks > 1:
+            spans.divide(program, most_ticks)
         self._phases, self._counter, self._cost = program.phases, program.counter, dot.cost
         self._starts: list[int] = []  # of each stage's weights
         self._frames: dict[Stage, FrameStage] = {}
         self._layers: dict[Stage, DenseLayer | RecurrentLayer] = {}
-        for stage in (stage for phase in program.phases for stage in phase):
+        for number, stage in ((number, each) for number, phase in enumerate(program.phases) for each in phase):
             self._starts.append(self.store.size)
             match stage:
                 case Frames():
-                    self._frames[stage] = FrameStage(stage, program.buffers, self.store, target)
+                    self._frames[stage] = FrameStage(
+                        stage, program.buffers, self.store, target, batched and number % 2 == 1
+                    )
                 case Dense():
                     self._layers[stage] = DenseLayer(stage, self.store, dot, target)
                 case RecurrentStage():
                     self._layers[stage] = RecurrentLayer(stage, self.store, dot, target)
         self.footprint = memory.place(program)
+        self._rows_at_once = ROWS_AT_ONCE if any(each.sharing for each in self._frames.values()) else 1
+        if self._rows_at_once > 1:  # an odd number of cache lines spreads the rows over all sets
+            self.footprint = self.footprint._replace(scratch=self.footprint.scratch | memory.padded(1))
         # The ticks before a row's first frame and after its last; and those after which the count may start to repeat.
         self._lead = max([0, *(-each.latency for each in program.timings)])
         self._tail = max([0, *(each.overhang for each in program.timings)])
@@ -170,7 +184,7 @@ class GraphKernel:
     def scratch_size(self, rows: int, chunks: Chunks, members: int = 1, directions: int = 1) -> int:
         """For what one stage needs by itself, with this many threads and directions side by side."""
         layers = (directions * layer.work_size(rows, chunks) for layer in self._layers.values())
-        return max([members * self.footprint.scratch, *layers])
+        return max([members * min(rows, self._rows_at_once) * self.footprint.scratch, *layers])
 
     def emit(
         self, scope: Scope, ports: Sequence[SequenceView], window: Index, whole: Truth, ends: Truth = None
@@ -205,12 +219,47 @@ class GraphKernel:
                 scope.state[block.row(slot) * self.state_size + self._counter] = count.to("float")
 
     def _emit_frames(self, call: _Call, stage: Stage) -> None:
-        with call.scope.group.each(call.scope.block.count) as slot:
-            tick = self._tick(call, slot)
-            first = larger(call.start, select(tick.earlier == 0, -self._lead, 0))
-            stop = smaller(call.start + call.window, tick.length + select(call.ends, self._tail, 0))
-            with when(self._has_ticks(call, tick.earlier, tick.length)):
-                self._frames[stage].emit_ticks(tick, first, stop)
+        """The weights are shared among the ticks of a span or, where that fails, among rows."""
+        frames, block = self._frames[stage], call.scope.block
+        with call.scope.group.share(block.count) as (first_slot, last_slot):
+            alone: Truth = True
+            if frames.sharing:
+                alone = self._differ(call, first_slot, last_slot) | (last_slot - first_slot < spans.FEWEST_TICKS)
+                alone |= (block.steps >= spans.FEWEST_TICKS) & frames.shares_among_ticks
+                with when(alone == 0), loop(first_slot, last_slot, ROWS_AT_ONCE) as first:
+                    self._emit_rows(replace(call, first_slot=first), frames, smaller(first + ROWS_AT_ONCE, last_slot))
+            with loop(first_slot, select(alone, last_slot, 0)) as slot, self._ticks_of(call, slot) as ticks:
+                frames.emit_ticks(*ticks)
+
+    def _emit_rows(self, call: _Call, frames: FrameStage, last_slot: Index) -> None:
+        with self._ticks_of(call, call.first_slot) as (_, *ticks), loop(*ticks) as time, when(call.scope.group.running):
+            frames.emit_rows(
+                lambda slot: replace(self._tick(call, slot), time=time, start=time),
+                partial(self._row_stride, call),
+                (call.first_slot, last_slot),
+            )
+
+    @contextmanager
+    def _ticks_of(self, call: _Call, slot: Index) -> Iterator[tuple[Tick, Index, Index]]:
+        """A row's ticks in the window, if it has any."""
+        tick = self._tick(call, slot)
+        first = larger(call.start, select(tick.earlier == 0, -self._lead, 0))
+        stop = smaller(call.start + call.window, tick.length + select(call.ends, self._tail, 0))
+        with when(self._has_ticks(call, tick.earlier, tick.length)):
+            yield tick, first, stop
+
+    def _differ(self, call: _Call, first_slot: Index, last_slot: Index) -> Truth:
+        """Whether these rows lie apart in the batch, or have different ticks."""
+        block, differ = call.scope.block, Variable(False)
+        with loop(first_slot + 1, last_slot) as slot:
+            a, b = self._tick(call, slot - 1), self._tick(call, slot)
+            differ.value |= (block.row(slot) != block.row(slot - 1) + 1) | (a.length != b.length)
+            differ.value |= ((a.earlier == 0) != (b.earlier == 0)) & (call.ends | (self._lead > 0))
+        return differ.value
+
+    def _row_stride(self, call: _Call, buffer: Buffer) -> Index:
+        strides = {"scratch": self.footprint.scratch, "row": self.footprint.row, "state": self.state_size}
+        return strides[buffer.space] if buffer.space in strides else self._sequence(call, buffer).row_stride
 
     def _emit_layer(self, call: _Call, stage: Stage) -> None:
         """It gets the frames that fall in the window. Streams may differ in which those are, so they go one by one."""
@@ -273,7 +322,9 @@ class GraphKernel:
         scope = call.scope
         match buffer.space:
             case "scratch":
-                return self._scratch(call) + (scope.member * self.footprint.scratch + buffer.offset)
+                area = scope.member * (smaller(scope.block.count, self._rows_at_once) if self._rows_at_once > 1 else 1)
+                area += 0 if call.first_slot is None else slot - call.first_slot
+                return self._scratch(call) + (area * self.footprint.scratch + buffer.offset)
             case "row":
                 return scope.work + (slot * self.footprint.row + buffer.offset)
             case "state":

@@ -33,7 +33,7 @@ class InferenceProgram:
 
     def __init__(self, graph: Graph, precision: str) -> None:
         self._target = host()
-        self.kernel = kernel = GraphKernel(graph, precision, self._target, MOST_TICKS)
+        self.kernel = kernel = GraphKernel(graph, precision, self._target, MOST_TICKS, batched=True)
         self._weights = aligned_bytes(4 * kernel.store.size)
         kernel.store.move_to(self._weights.view(np.float32))
         self._ports = [f"port{index}" for index in range(len(kernel.inputs) + len(kernel.outputs))]

@@ -3,14 +3,14 @@
 Products then use each weight for several frames, and a window copies each frame once, instead of once for each tap.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
 
 import numpy as np
 
 from grukit.graph.passes.memory import padded, steps_of
 from grukit.graph.passes.nests import COLUMNS
-from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Delay, Frames, Nest, Piece, Program, Step, View
+from grukit.graph.passes.pieces import pieces_of
+from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Delay, Frames, Nest, Program, Step, View
 
 SPAN_VALUES = 8192  # floats that a span holds at a time: they stay in the nearest cache
 MOST_SPAN_VALUES = 65_536  # where the weights are more, and leave that cache anyway, a span may hold as many as they
@@ -19,17 +19,21 @@ FEWEST_TICKS = 6  # those of a register tile
 
 def divide(program: Program, most_ticks: int) -> None:
     """Give each stage that runs at every tick its pieces, and the number of ticks in a span."""
-    users: dict[Buffer, set[Step]] = defaultdict(set)
-    for step in (step for phase in program.phases for stage in phase for step in steps_of(stage)):
-        for buffer in (*step.sources, *step.targets):
-            users[buffer].add(step)
+    stages = Counter(
+        buffer
+        for phase in program.phases
+        for stage in phase
+        for buffer in {each for step in steps_of(stage) for each in (*step.sources, *step.targets)}
+    )
     for stage in (stage for phase in program.phases[1::2] for stage in phase if isinstance(stage, Frames)):
-        pieces, own = list(_pieces(stage.steps)), set(stage.steps)
+        pieces, users = pieces_of(stage.steps, program.buffers), defaultdict[Buffer, set[Step]](set)
         lives: dict[Buffer, range] = {}
         for number, piece in enumerate(pieces):
-            for buffer in (each for step in piece.steps for each in (*step.sources, *step.targets)):
-                if buffer.space == "scratch" and users[buffer] <= own:
-                    lives[buffer] = range(lives[buffer].start if buffer in lives else number, number + 1)
+            for step in piece.steps:
+                for buffer in (*step.sources, *step.targets):
+                    users[buffer].add(step)
+                    if buffer.space == "scratch" and stages[buffer] <= 1:
+                        lives[buffer] = range(lives[buffer].start if buffer in lives else number, number + 1)
         lives = {buffer: life for buffer, life in lives.items() if len(life) > 1}
         lines = {
             step.writes[0]: step
@@ -39,33 +43,16 @@ def divide(program: Program, most_ticks: int) -> None:
         held = np.zeros(len(pieces))  # floats for each tick
         for buffer, life in lives.items():
             held[life] += (lines[buffer].reads[0].size if buffer in lines else buffer.size) / buffer.rate
-        weights = sum(step.weights.size for step in own if isinstance(step, Nest) and step.weights is not None)
+        weights = sum(step.weights.size for step in stage.steps if isinstance(step, Nest) and step.weights is not None)
         fitting = int(min(max(weights, SPAN_VALUES), MOST_SPAN_VALUES) / max(held.max(), 1))
         ticks = min(most_ticks, fitting // FEWEST_TICKS * FEWEST_TICKS)
         if ticks > 1 and any(piece.together for piece in pieces):
-            stage.pieces, stage.ticks = pieces, ticks
+            stage.pieces, stage.ticks, stage.steps = pieces, ticks, [step for piece in pieces for step in piece.steps]
             for buffer in lives:
                 buffer.frames = -(-ticks // buffer.rate)
                 buffer.pitch = padded(buffer.size) if 2 * buffer.size > COLUMNS else buffer.size
             for buffer, step in lines.items():
                 _overlap(step, users[buffer])
-
-
-def _pieces(steps: Sequence[Step]) -> Iterator[Piece]:
-    """All steps from the first to the last that use a changing part of the state must go tick by tick."""
-    changing = {buffer for step in steps for buffer in step.targets if buffer.space == "state"}
-    used = [changing.intersection([*step.sources, *step.targets]) for step in steps]
-    last = {buffer: position for position, buffers in enumerate(used) for buffer in buffers}
-    reach, waiting = -1, list[Step]()
-    for position, step in enumerate(steps):
-        reach = max([reach, *(last[buffer] for buffer in used[position])])
-        if position > reach and isinstance(step, Nest | Delay):
-            yield from [Piece(waiting)] * bool(waiting)
-            yield Piece([step], together=True)
-            waiting = []
-        else:
-            waiting.append(step)
-    yield from [Piece(waiting)] * bool(waiting)
 
 
 def _may_overlap(delay: Delay, users: set[Step]) -> bool:

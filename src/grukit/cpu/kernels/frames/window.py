@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 from grukit.cpu.codegen.ir import (
     Index,
     Pointer,
+    Truth,
     Type,
     Variable,
+    as_value,
     ceiling,
     constant,
     index_type,
@@ -18,8 +20,10 @@ from grukit.cpu.codegen.ir import (
     subroutine,
     when,
 )
-from grukit.cpu.codegen.vectors import Width
+from grukit.cpu.codegen.vectors import CACHE_LINE, Width
 from grukit.graph.operations import Window
+
+LINE = CACHE_LINE // 4  # floats
 
 
 class RowFrames(NamedTuple):
@@ -53,12 +57,18 @@ class Slider(NamedTuple):
         """The first window starts at the frame `first`. Frames outside the range `real` are padding."""
         window, size = self.window, self.width.size
         newest = clamped(ring[self.kept * size], self.kept - 1) if self.kept else 0
-        with when(result.length > 0), loop(0, window.taps) as tap:
+        apart, one, joined = max(self.spacing, 1) * size, not self.single and result.length == 1, False
+        if self.spacing == window.dilation:  # each tap goes on from where the one before it ends
+            joined = result.length >= self.spacing
+        with when(result.length > 0), loop(0, select(one | joined, 1, window.taps)) as tap:
             count = result.length
-            if self.spacing:  # the next tap goes on from where this one ends
-                count = select(tap == window.taps - 1, count, smaller(count, self.spacing))
-            target = RowFrames(result.first + tap * (max(self.spacing, 1) * size), result.stride, count)
-            self._read(ring, newest, source, target, first + tap * window.dilation, real)
+            if self.spacing:
+                own = select(tap == window.taps - 1, count, smaller(count, self.spacing))
+                count = select(joined, count + (window.taps - 1) * self.spacing, own)
+            target = RowFrames(
+                result.first + tap * apart, select(one, apart, result.stride), select(one, window.taps, count)
+            )
+            self._read(ring, newest, source, target, first + tap * window.dilation, one, real)
         if self.kept:
             with when(source.length > 0):
                 ring[self.kept * size] = self._keep(ring, newest, source, smaller(source.length, real[1])).to("float")
@@ -70,10 +80,11 @@ class Slider(NamedTuple):
         source: RowFrames,
         target: RowFrames,
         first: Index,
+        one: Truth,
         real: tuple[Index, Index],
     ) -> None:
-        """One tap of successive windows, in runs of frames that lie together."""
-        stride, size, done = self.window.stride, self.width.size, Variable(0)
+        """A tap of successive windows, or all taps of `one`, in runs of frames that lie together."""
+        stride, size, done = select(one, self.window.dilation, self.window.stride), self.width.size, Variable(0)
 
         def run() -> Index:
             frame = first + done.value * stride
@@ -84,7 +95,9 @@ class Slider(NamedTuple):
             if not self.single:
                 stop = select(past, smaller(smaller(frame + self.kept - slot, 0), real[1]), real[1])
                 count = target.length - done.value
-                count = select(late, count, smaller(count, ceiling(select(early, real[0], stop) - frame, stride)))
+                ahead = select(early, real[0], stop) - frame
+                ahead = select(one, ceiling(ahead, self.window.dilation), ceiling(ahead, self.window.stride))
+                count = select(late, count, smaller(count, ahead))
             place = target.at(done.value)
             with when(early | late), loop(0, count) as index:
                 _fill(self.width, self.window.fill, place + index * target.stride)
@@ -116,6 +129,12 @@ class Slider(NamedTuple):
         return (newest + source.length) % self.kept
 
     def _move(self, source: Pointer, source_stride: Index, target: Pointer, target_stride: Index, count: Index) -> None:
+        if not self.single and 2 * (size := self.width.size) <= LINE:  # narrow frames that lie together move as one
+            together = (as_value(source_stride) == size) & (as_value(target_stride) == size) & (count * size >= LINE)
+            with loop(0, select(together, count * size, 0), LINE) as done:
+                start = smaller(done, count * size - LINE)
+                (target + start).store((source + start).load(LINE))
+            count = select(together, 0, count)
         with loop(0, count) as index:
             ends = source + index * source_stride, target + index * target_stride
             copy(self.width, *ends) if self.single else self.width.copy(*ends)

@@ -57,15 +57,6 @@ def shaped(options: Iterable[str] | None) -> dict[str, tuple[int, ...]] | None:
     return {name: tuple(map(int, each)) for name, each in sizes.items()} or None
 
 
-def knob_values(options: Iterable[str] | None) -> dict[str, float]:
-    usage = "--knob takes NAME=NUMBER, such as gain=0.5"
-    texts = _pairs(options or (), usage)
-    try:
-        return {name: float(text) for name, text in texts.items()}
-    except ValueError:
-        raise ArgumentError(f"{usage}; not {' '.join(options or ())!r}") from None
-
-
 def unrecorded(settings: Iterable[str] | None) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for setting in settings or ():
@@ -133,7 +124,7 @@ def inspect(
 
 def convert(
     source: ModelFile,
-    target: Annotated[Path, Argument(help="The file to write: .safetensors or .onnx.")],
+    target: Annotated[Path, Argument(help="The file to write: .safetensors, .onnx, or .json for RTNeural.")],
     layer: LayerName = None,
     carry: CarryOptions = None,
     shape: ShapeOptions = None,

@@ -11,9 +11,11 @@ from grukit import tasks
 from grukit.cli import files, reports
 from grukit.errors import ArgumentError
 from grukit.extras import needs
-from grukit.tasks.settings import PredictOptions, Settings, flag, option_specs, reading_options
+from grukit.tasks.settings import PredictOptions, Settings, flag, knob_values, option_specs, reading_options
 
-TaskName = Annotated[str, Argument(help="music, text, classify, tag, regress, transcribe, translate or forecast.")]
+TaskName = Annotated[
+    str, Argument(help="music, text, classify, tag, regress, transcribe, translate, forecast or effect.")
+]
 Data = Annotated[Path, Argument(help="The file or folder to learn from.")]
 RunFolder = Annotated[Path, Argument(help="The folder that `grukit train` wrote.")]
 Device = Annotated[str | None, Option(help="A torch device, such as cpu or cuda:1. Default: a GPU, if there is one.")]
@@ -110,9 +112,6 @@ def predict(
     input: Annotated[str | None, Argument(help="A file; or the text to continue, classify or translate.")] = None,
     overwrite: Overwrite = False,
     device: Device = None,
-    knob: Annotated[
-        list[str] | None, Option(metavar="NAME=0.5", help="effect: the value of a knob. May be repeated.")
-    ] = None,
     stft: files.StftOption = None,
     sample_rate: files.SampleRate = None,
     **options: Any,
@@ -121,20 +120,17 @@ def predict(
 
     An effect, or any model file that turns sound into sound, takes a recording and writes the result to --out.
     """
-    options, knobs, loading = (
-        _given(options),
-        files.knob_values(knob),
-        _given({"stft": stft, "sample_rate": sample_rate}),
-    )
+    options, loading = _given(options), _given({"stft": stft, "sample_rate": sample_rate})
     if run.is_dir() or not (run.exists() or run.suffix):
         if loading:
             raise ArgumentError(f"{flag(min(loading))} is for a model file, but {run} is a run: leave it out")
-        options |= {"knobs": knobs} if knobs else {}
         reports.print_pieces(tasks.Run(run, device).stream(input, overwrite=overwrite, **options))
-    elif unused := _given({"device": device, **options}).keys() - {"out"}:
+    elif unused := _given({"device": device, **options}).keys() - {"out", "knob"}:
         raise ArgumentError(f"{flag(min(unused))} is for the folder of a run, but {run} is a file")
     else:
-        files.process_recording(run, input, options.get("out"), knobs, overwrite, **loading)
+        files.process_recording(
+            run, input, options.get("out"), knob_values(options.get("knob", ())), overwrite, **loading
+        )
 
 
 @_with_options((Settings, reading_options()))

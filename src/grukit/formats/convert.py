@@ -12,6 +12,7 @@ from grukit.errors import ModelError
 from grukit.formats import atomic, detection, loading, saving
 from grukit.formats.common.model_reader import Arrays, CannotRunError, ImportedModel, Reference
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
+from grukit.formats.plugins import rtneural_writer
 from grukit.formats.sound.options import doubts, with_sound
 from grukit.graph import Graph, Port, layers_of
 from grukit.graph.lengths import hop_of
@@ -60,7 +61,7 @@ def convert(
     overwrite: bool = False,
 ) -> ConversionCheck:
     """Write the model in `source` to `target`, unless the result disagrees with the source."""
-    to_onnx = saving.is_onnx(target)
+    suffix = saving.suffix_of(target)
     with detection.open_reader(source) as reader:
         imported = loading.read_model(reader, layer, unrecorded, carry, shapes)
         unrecorded.refuse_unused()
@@ -68,7 +69,7 @@ def convert(
         atomic.check_target(target, [*inputs, *reader.external_files], overwrite)
         of_sound = with_sound(imported.graph, stft, sample_rate)
         graph = loading.with_layout(of_sound, batch_first)
-        precision = precision or ("float32" if to_onnx else reader.precision)
+        precision = precision or (reader.precision if suffix == ".safetensors" else "float32")
         content = saving.encode(graph, target, precision, lengths)
         notes: list[str] = []
         reference, calls, expected = _expected(imported, notes)
@@ -83,9 +84,11 @@ def convert(
         unchecked.append(
             f"whether the model was trained with the STFT {graph.metadata.stft}, which grukit took on trust"
         )
-    if to_onnx and (unnamed := [pair for pair in graph.carries if pair[0] != f"{pair[1]}_out"]):
+    if suffix == ".onnx" and (unnamed := [pair for pair in graph.carries if pair[0] != f"{pair[1]}_out"]):
         options = " ".join(f"--carry {output}={state}" for output, state in unnamed)
         notes.append(f"ONNX does not record what is carried, so the result needs {options:.200} again")
+    if suffix == ".json":
+        notes += rtneural_writer.remarks(graph)
     result = _Result(target, precision, lengths)
     if stft:  # The source's program knows only spectra, so the model is checked without its transforms, and with them.
         differences = result.differences(imported.graph, imported.graph, reference, calls, expected)
@@ -107,7 +110,7 @@ class _Result(NamedTuple):
 
     @property
     def program(self) -> str:
-        return "ONNX Runtime" if saving.is_onnx(self.target) else "grukit"
+        return "ONNX Runtime" if saving.suffix_of(self.target) == ".onnx" else "grukit"
 
     def differences(
         self, source: Graph, graph: Graph, reference: Reference, calls: list[Arrays], expected: Arrays
@@ -119,7 +122,11 @@ class _Result(NamedTuple):
         for each in dict.fromkeys(("float32", self.precision)):
             content = saving.encode(graph, target, each, self.lengths)
             try:
-                run = _in_onnx_runtime(content, graph, self.lengths) if saving.is_onnx(target) else _in_grukit(content)
+                run = (
+                    _in_grukit(content, graph)
+                    if program == "grukit"
+                    else _in_onnx_runtime(content, graph, self.lengths)
+                )
                 actual = _results(_laid_out(run, source, graph), source, calls)
             except CannotRunError as error:
                 if not isinstance(error.__cause__, ImportError):
@@ -208,10 +215,13 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     return np.abs(expected[differing].astype(np.float64) - actual[differing])
 
 
-def _in_grukit(content: bytes) -> Run:
+def _in_grukit(content: bytes, graph: Graph) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "result.safetensors")).write_bytes(content)
-        return loading.load(path).run
+        (path := Path(folder, "result")).write_bytes(content)
+        model = loading.load(path, batch_first=graph.batch_first if layers_of(graph) else None)
+    if (model.graph.inputs, model.graph.outputs) == (graph.inputs, graph.outputs) or not layers_of(graph):
+        return model.run
+    return lambda inputs: {graph.outputs[0].name: model(inputs[graph.inputs[0].name])[0]}  # JSON records no names.
 
 
 def _in_onnx_runtime(content: bytes, graph: Graph, lengths: bool) -> Run:

@@ -9,9 +9,12 @@ from typing import Any
 from grukit.errors import ArgumentError, ArgumentTypeError, ModelError
 from grukit.extras import needs
 from grukit.formats import atomic, model_file
+from grukit.formats.plugins import rtneural_writer
 from grukit.graph import Graph
 from grukit.graph.quantization import PRECISIONS
 from grukit.runtime import Model
+
+SUFFIXES = (".safetensors", ".onnx", ".json")
 
 
 def save(
@@ -23,7 +26,7 @@ def save(
     time_axis: int | None = None,
     lengths: bool = False,
 ) -> None:
-    """Write a model to a file that `load` opens, or that an ONNX runtime runs.
+    """Write a model to a file that `load` opens, or that an ONNX runtime or an audio plug-in runs.
 
     An existing file is replaced whole or not at all. The file holds each cell's equations, so it opens without the
     code that defined them.
@@ -31,9 +34,9 @@ def save(
     Args:
         model: a recurrent layer of grukit or torch, a loaded `Model`, what its `to_torch` gave, or a Sequential of
             recurrent layers, `Linear`, `Embedding`, `LayerNorm` and activations. With `example`, any torch module.
-        path: the file to write. Its name must end in .safetensors (grukit's own format) or in .onnx.
+        path: the file to write. Its name must end in .safetensors (grukit's own format), .onnx, or .json (RTNeural).
         precision: how a .safetensors file stores the matrices: "float32", "bfloat16" or "int8". The default is the
-            precision of a `Model`, and float32 for anything else. ONNX files are always float32.
+            precision of a `Model`, and float32 for anything else. The other formats are always float32.
         example: an input of the module, or a tuple of its inputs. The module is traced on it in eval mode.
         time_axis: the axis of `example` that is time. It stays free, and the model streams along it.
         lengths: whether an ONNX model gets another input, which holds the number of valid steps of each row.
@@ -50,7 +53,7 @@ def save(
     """
     graph, target = _graph_of(model, example, time_axis), Path(path)
     if precision is None:
-        precision = model.precision if isinstance(model, Model) and not is_onnx(target) else "float32"
+        precision = model.precision if isinstance(model, Model) and suffix_of(target) == ".safetensors" else "float32"
     atomic.write(target, encode(graph, target, precision, lengths))
 
 
@@ -84,22 +87,25 @@ def _suits(graph: Graph, example: Any, time_axis: int | None) -> bool:
     return time_axis is None or (time_axis in range(-len(axes), len(axes)) and axes[time_axis] == "time")
 
 
-def is_onnx(path: Path) -> bool:
-    if path.suffix.lower() not in (".onnx", ".safetensors"):
-        raise ArgumentError(f"the name {path} must end in .safetensors or .onnx, which chooses the format")
-    return path.suffix.lower() == ".onnx"
+def suffix_of(path: Path) -> str:
+    if path.suffix.lower() not in SUFFIXES:
+        raise ArgumentError(f"the name {path} must end in .safetensors, .onnx or .json, which chooses the format")
+    return path.suffix.lower()
 
 
 def encode(graph: Graph, path: Path, precision: str, lengths: bool) -> bytes:
     """The content that `save` would write to `path`."""
     if precision not in PRECISIONS:
         raise ArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r:.60}")
-    if not is_onnx(path):
-        if lengths:
-            raise ArgumentError("lengths is an option of ONNX files: a model in a .safetensors file always takes them")
+    suffix = suffix_of(path)
+    if lengths and suffix != ".onnx":
+        raise ArgumentError("lengths is an option of ONNX files: a model that grukit loads always takes them")
+    if suffix == ".safetensors":
         return model_file.encode(graph, precision)
     if precision != "float32":
-        raise ArgumentError(f"ONNX files are written in float32: for {precision}, save as .safetensors")
+        raise ArgumentError(f"{suffix[1:].upper()} files are written in float32: for {precision}, save as .safetensors")
+    if suffix == ".json":
+        return rtneural_writer.encode(graph)
     with needs("onnx", "Writing ONNX files"):
         from grukit.formats.onnx import onnx_writer
     return onnx_writer.encode(graph, lengths)

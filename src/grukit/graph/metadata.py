@@ -76,6 +76,7 @@ class Metadata(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     sample_rate: int | None = None  # A model that has one takes sound: each frame of its input is consecutive samples.
     rate_is_assumed: bool = False  # Nobody stated the rate, so sound at another one is refused, and not resampled.
     stft: Stft | None = None  # the transform that was put around a model of spectra
+    knobs: tuple[tuple[str, float, float], ...] = ()  # of an effect, after its sample: each name, lowest and highest
     task: str | None = None  # the one that trained it
     labels: tuple[str, ...] = ()  # of the output's classes
     vocabulary: tuple[str, ...] = ()  # the text of each token

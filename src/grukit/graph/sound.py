@@ -56,7 +56,10 @@ def knobs(graph: Graph) -> tuple[tuple[str, float, float], ...]:
             f"the model does not turn samples into samples: it takes {axes:.200} and gives {result.axes}. If those are "
             "spectra, give its STFT, such as --stft 512,256,sqrt-hann"
         )
-    return getattr(graph.metadata, "knobs", ()) or tuple((str(number), 0, 1) for number in range(1, 1 + taken - given))
+    recorded = graph.metadata.knobs
+    if recorded and len({name for name, _, _ in recorded}) != taken - given:
+        raise ModelError(f"the model records {len(recorded)} knob(s), which do not suit its input of {taken} numbers")
+    return recorded or tuple((str(number), 0, 1) for number in range(1, 1 + taken - given))
 
 
 def window_of(stft: Stft) -> np.ndarray:

@@ -45,14 +45,35 @@ def plot_curves(path: Path, curves: pd.DataFrame, best_epoch: float) -> None:
     save(figure, path)
 
 
-def plot_confusion(path: Path, confusion: Mapping[str, Any] | None) -> None:
-    """Plot what each class of the test part was taken for. Without classes, only an earlier run's plot is removed."""
-    if is_own_plot(path, "confusion"):
+def _made_room(path: Path, kind: str, wanted: bool) -> bool:
+    """Remove an earlier run's plot of a kind that only some runs have, and tell whether to draw a new one."""
+    if is_own_plot(path, kind):
         path.unlink()
-    if confusion is None:
+    if wanted and os.path.lexists(path):
+        tell_user(f"{path} is not the run's own file, so no {kind} plot is drawn. metrics.json has its numbers.")
+        return False
+    return wanted
+
+
+def plot_waveforms(path: Path, metrics: Mapping[str, Any]) -> None:
+    """Plot an effect's result over the processed sound, in some stretches of the test part."""
+    if not _made_room(path, "waveforms", "waveforms" in metrics):
         return
-    if os.path.lexists(path):
-        tell_user(f"{path} is not the run's own file, so no confusion plot is drawn. metrics.json has the counts.")
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    styles: dict[str, dict[str, Any]] = {"dry": {"color": "0.75", "linewidth": 0.8}, "model": {"linestyle": "--"}}
+    for number, (title, sounds) in enumerate(metrics["waveforms"].items(), 1):
+        axes = figure.add_subplot(2, 1, number, xlabel="milliseconds", title=f"the {title} stretch of the test part")
+        for name, samples in sounds.items():
+            axes.plot(
+                np.arange(len(samples)) * 1000 / metrics["sample_rate"], samples, label=name, **styles.get(name, {})
+            )
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=3, frameon=False)
+    save(figure, path, "waveforms")
+
+
+def plot_confusion(path: Path, confusion: Mapping[str, Any] | None) -> None:
+    """Plot what each class of the test part was taken for."""
+    if not _made_room(path, "confusion", confusion is not None) or confusion is None:
         return
     names, counts = [name[:30] for name in confusion["classes"]], np.array(confusion["counts"])
     shares, side = counts / counts.sum(axis=1, keepdims=True).clip(min=1), max(5, 3 + 0.13 * len(names))

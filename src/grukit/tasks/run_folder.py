@@ -25,7 +25,7 @@ WEIGHTS = "weights.safetensors"  # the task's whole model, as a state dict
 MODEL = "model.safetensors"  # for grukit.load, with the features and the labels
 CURVES, CURVES_PLOT = "curves.csv", "curves.png"
 METRICS = "metrics.json"  # it is written last, and marks the run as finished
-CONFUSION_PLOT = "confusion.png"  # only some runs have it, so a file of this name may be the user's
+CONFUSION_PLOT, WAVEFORMS_PLOT = "confusion.png", "waveforms.png"  # only some runs have them, so they may be the user's
 FILES = (METRICS, CURVES, CURVES_PLOT, MODEL, WEIGHTS, CHECKPOINT, SETTINGS)
 LOCK = ".lock"
 

@@ -9,6 +9,7 @@ import copy
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cache
 from numbers import Integral
@@ -126,6 +127,19 @@ def _quantiles(value: Any) -> list[float]:
     return levels
 
 
+def knob_values(given: Any) -> dict[str, float]:
+    """A dict as it is, or one from texts of the form NAME=NUMBER."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    pairs = [text.rpartition("=") for text in _texts(given)]
+    with suppress(ValueError):
+        if len(values := {name.strip(): float(number) for name, _, number in pairs if name}) == len(pairs):
+            return values
+    raise ArgumentError(
+        f"--knob takes NAME=NUMBER, such as gain=0.5, once for each knob; not {' '.join(_texts(given))!r}"
+    )
+
+
 def _codec(name: Any) -> str:
     """Python's own name for an encoding. A byte-order mark is always understood."""
     try:
@@ -148,7 +162,7 @@ class Settings:
         split: The sizes of the training, validation and test parts, as three counts or three fractions.
         input, label, id, date, known: A column's name, or several names.
         encoding, sheet, header, decimal, missing, date_format: How files are written, where they do not show it.
-        every, horizon, season, context, quantiles, attention: Options of single tasks.
+        every, horizon, season, context, quantiles, attention, latency: Options of single tasks.
         cell: A cell's name, or a function with `@cell`.
         hidden, layers, dropout, bidirectional, blend, streaming: The rest of the model.
         batch, learning_rate, weight_decay, patience, epochs, minutes, seed: How it is trained, and for how long.
@@ -174,7 +188,7 @@ class Settings:
     label: tuple[str, ...] | None = _columns("A column to predict.")
     id: tuple[str, ...] | None = _columns("A column that tells the sequences of a long table apart.")
     date: tuple[str, ...] | None = _columns("A column that holds the time of a step, or a part of it.")
-    known: tuple[str, ...] | None = _columns("forecast: a column whose future is known, such as a price.")
+    known: tuple[str, ...] | None = _columns("forecast: a column whose future is known; effect: a knob.")
     every: str | None = _option(
         "forecast: put the rows on a grid, such as 5min, and average those in one step.",
         "Data",
@@ -184,6 +198,9 @@ class Settings:
     horizon: int | None = _option("forecast: how many steps ahead.", "Data", task_specific=True, ge=1)
     season: int | None = _option(
         "forecast: the steps in one cycle, or 1 for none. Default: from the dates.", "Data", task_specific=True, ge=1
+    )
+    latency: int | None = _option(
+        "effect: the samples by which the processed sound is late. Default: it is found.", "Data", task_specific=True
     )
     context: int | None = _option("forecast: how many past steps the model reads.", "Model", task_specific=True, ge=1)
     quantiles: tuple[float, ...] | None = _option(
@@ -307,6 +324,12 @@ class PredictOptions:
     beam: int | None = _option("translate: the width of the search.", task_specific=True, ge=1, le=100)
     backtest: bool | None = _option(
         "forecast: give past forecasts beside what happened, over the test part or the input.", task_specific=True
+    )
+    knob: dict[str, float] | None = _option(  # noqa: RUF009
+        "effect: the value of a knob, such as gain=0.5. May be repeated.",
+        typed_as=list[str],
+        prepare=knob_values,
+        task_specific=True,
     )
     run: Path | None = None  # the run's folder, if it has one, for the files that a task writes when there is no `out`
     overwrite: bool = False

@@ -48,6 +48,7 @@ class Task(ABC, Generic[Data]):
     baseline_name: ClassVar[str]
     strong_baseline_name = ""  # of a simple model that a practitioner would try first, where the task has one
     writes_out: ClassVar[bool] = False  # whether `predict` writes `out` itself: music, or the plot of a table
+    writes_sound: ClassVar[bool] = False  # whether that is an audio file
     max_gradient_norm: ClassVar[float] = 1.0
     averaging: ClassVar[float] = 0.1  # the scored weights are an average over about this share of the steps so far
 

@@ -1,5 +1,6 @@
 """The LSTM models of Neural Amp Modeler."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -12,9 +13,10 @@ from grukit.formats.common.foreign_weights import by_gates, traced
 from grukit.formats.common.model_reader import ImportedModel
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.formats.plugins.json_arrays import Size, weights
-from grukit.formats.plugins.plugin_reader import PluginReader
+from grukit.formats.plugins.plugin_reader import PluginReader, stated_rate
 from grukit.graph import Linear, RecurrentStack, chain
 from grukit.graph.layers import MAX_LAYERS
+from grukit.graph.metadata import Metadata
 
 
 class _File(msgspec.Struct):
@@ -23,6 +25,7 @@ class _File(msgspec.Struct):
     version: Annotated[str, msgspec.Meta(pattern=r"^0\.([5-9]|\d\d)\.")]  # NAM itself reads none before 0.5.
     config: dict[str, Any]
     weights: list[float]
+    sample_rate: Any = None
 
 
 class _Config(Declared):
@@ -56,7 +59,8 @@ class NamReader(PluginReader):
             layers.append(by_gates("ifgo", W_=for_x, U_=for_h, b_i=bias, b_h=np.zeros_like(bias)))
         initial = np.stack(parts[2::4]), np.stack(parts[3::4])
         stack = RecurrentStack(traced(cells.lstm, True), tuple(layers), initial=initial)
-        self._graph = chain([stack, Linear(head.reshape(outputs, hidden), head_bias)], True, ["lstm", "head"])
+        graph = chain([stack, Linear(head.reshape(outputs, hidden), head_bias)], True, ["lstm", "head"])
+        self._graph = replace(graph, metadata=Metadata(stated_rate(file.sample_rate)))
         super().__init__("Neural Amp Modeler", "gate order i, f, g, o; one bias; a stored first state", {"lstm": stack})
 
     def whole(self, unrecorded: UnrecordedSettings) -> ImportedModel:

@@ -6,6 +6,7 @@ from grukit.errors import ModelError
 from grukit.formats.common.model_reader import Arrays, CannotRunError, ImportedModel, ModelReader, Reference
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.graph import GraphBuilder, GraphValue, RecurrentStack, chain
+from grukit.graph.metadata import SAMPLE_RATES
 
 
 class PluginReader(ModelReader):
@@ -23,6 +24,12 @@ class PluginReader(ModelReader):
             raise CannotRunError("it is a C++ library, which grukit does not call")
 
         return [Reference(f"the source in {self.format}", run)]
+
+
+def stated_rate(value: object) -> int | None:
+    """Trainers write a sample rate as a number or as its digits, and something else where they do not know it."""
+    digits = str(value).removesuffix(".0")
+    return int(digits) if len(digits) < 9 and digits.isdecimal() and int(digits) in SAMPLE_RATES else None
 
 
 def with_skip(builder: GraphBuilder, x: GraphValue, y: GraphValue, skip: int) -> GraphValue:

@@ -1,5 +1,6 @@
 """RTNeural's list of layers, with the skip connection and the gains that AIDA-X adds to it."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -14,12 +15,13 @@ from grukit.formats.common.foreign_weights import by_gates, traced
 from grukit.formats.common.model_reader import ImportedModel
 from grukit.formats.common.unrecorded import UnrecordedSettings
 from grukit.formats.plugins.json_arrays import Size, weights
-from grukit.formats.plugins.plugin_reader import PluginReader, with_skip
+from grukit.formats.plugins.plugin_reader import PluginReader, stated_rate, with_skip
 from grukit.graph import Activation, GraphBuilder, GraphValue, Linear, RecurrentStack, Window
+from grukit.graph.metadata import Metadata
 
-_GATES = {"gru": "zrh", "lstm": "ifgo"}
-_TYPES = (*_GATES, "dense", "time-distributed-dense", "conv1d", "prelu", "batchnorm", "activation")
-_ACTIVATIONS = ("tanh", "relu", "sigmoid", "softmax", "elu")
+GATES = {"gru": "zrh", "lstm": "ifgo"}
+_TYPES = (*GATES, "dense", "time-distributed-dense", "conv1d", "prelu", "batchnorm", "activation")
+ACTIVATIONS = ("tanh", "relu", "sigmoid", "softmax", "elu")
 _SILENT = -90  # AIDA-X turns a gain of this many decibels or fewer into zero.
 
 _Decibels = Annotated[float, msgspec.Meta(le=700)]
@@ -34,6 +36,9 @@ class _File(msgspec.Struct):
     in_skip: Annotated[int, msgspec.Meta(ge=0)] | None = None
     in_gain: _Decibels | None = None
     out_gain: _Decibels | None = None
+    samplerate: Any = None
+    metadata: Any = None
+    knobs: tuple[tuple[str, float, float], ...] = ()  # grukit's own addition
 
 
 class _Layer(Declared):
@@ -59,7 +64,7 @@ class RtNeuralReader(PluginReader):
         self._layers = {f"{each.get('type')!s:.40}_{index}": each for index, each in enumerate(self._file.layers)}
         stacks = {}
         for name, each in self._layers.items():
-            if each.get("type") in tuple(_GATES):
+            if each.get("type") in tuple(GATES):
                 with errors_in(f"the layer {name!r}"):
                     stacks[name] = _stack(validated(each, _Layer, "its description"))
         super().__init__("RTNeural", "gate order z, r, h (LSTM: i, f, c, o); kernels transposed; reset after", stacks)
@@ -85,7 +90,9 @@ class RtNeuralReader(PluginReader):
         if file.out_gain:
             y = builder.pointwise(lambda a, b: a * b, y, _factor(file.out_gain))
         builder.output("output", y, ("batch", "time", *y.shape))
-        return ImportedModel(builder.finish(), self.references)
+        recorded = file.metadata.get("samplerate") if isinstance(file.metadata, dict) else None
+        metadata = Metadata(stated_rate(recorded) or stated_rate(file.samplerate), knobs=file.knobs)
+        return ImportedModel(replace(builder.finish(), metadata=metadata), self.references)
 
     def _supported_layers(self, unrecorded: UnrecordedSettings) -> dict[str, Any]:
         unknown = [
@@ -112,7 +119,7 @@ def _factor(decibels: float) -> float:
 def _stack(layer: _Layer) -> RecurrentStack:
     if layer.activation not in ("", "tanh"):
         raise ModelError(f"it was trained with {layer.activation!r:.40}, but RTNeural would run it with tanh")
-    gates, hidden = _GATES[layer.type], layer.shape[-1] or 0
+    gates, hidden = GATES[layer.type], layer.shape[-1] or 0
     width = len(gates) * hidden
     kernel, recurrent_kernel, bias = layer.take(
         kernel=(None, width), recurrent_kernel=(hidden, width), bias=(2, width) if layer.type == "gru" else (width,)
@@ -146,6 +153,6 @@ def _add(builder: GraphBuilder, layer: _Layer, x: GraphValue) -> GraphValue:
         statistics = builder.constant(mean), builder.constant(variance)
         x = builder.pointwise(lambda a, mean, variance: (a - mean) / sqrt(variance + epsilon), x, *statistics)
         x = builder.pointwise(lambda a, gain, shift: a * gain + shift, x, *affine) if affine else x
-    if layer.activation not in ("", *_ACTIVATIONS) or (layer.activation and layer.type in ("prelu", "batchnorm")):
+    if layer.activation not in ("", *ACTIVATIONS) or (layer.activation and layer.type in ("prelu", "batchnorm")):
         raise ModelError(f"RTNeural does not apply the activation {layer.activation!r:.40} to it")
     return builder.add(Activation(layer.activation), x) if layer.activation else x

@@ -16,6 +16,7 @@ TASKS = {
     "transcribe": "transcribe:Transcribe",
     "translate": "translate.task:Translate",
     "forecast": "forecast.task:Forecast",
+    "effect": "effect.task:Effect",
 }
 
 

@@ -19,7 +19,7 @@ import pandas as pd
 
 from grukit.errors import DataError
 from grukit.tasks.data.messages import first_few, tell_user
-from grukit.tasks.run_folder import CHECKPOINT, CONFUSION_PLOT, FILES, SETTINGS, WEIGHTS
+from grukit.tasks.run_folder import CHECKPOINT, CONFUSION_PLOT, FILES, SETTINGS, WAVEFORMS_PLOT, WEIGHTS
 from grukit.tasks.settings import InMemory
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # left to choose among all that it knows, charset-normalizer garbles French
@@ -85,7 +85,8 @@ def fingerprint(path: Path, known: dict[Path, str]) -> str:
     if path in known:
         return known[path]
     if path.is_dir():
-        files = (file for file in walk(path) if file.is_file() and file.name not in (*FILES, CONFUSION_PLOT))
+        own = (*FILES, CONFUSION_PLOT, WAVEFORMS_PLOT)
+        files = (file for file in walk(path) if file.is_file() and file.name not in own)
         listing = [(file.relative_to(path).as_posix(), fingerprint(file, known)) for file in files]
         return hashlib.sha256(ascii(listing).encode("ascii")).hexdigest()
     if not path.exists():

@@ -24,7 +24,7 @@ _NOT_WRITTEN = (
     ".pdf",
     ".svg",
     ".jpg",
-)  # by any task, and neither is audio
+)  # by any task. Only an effect writes audio
 
 
 def refuse_replacing(outputs: Iterable[Path], files: Iterable[Path], role: str) -> None:
@@ -45,7 +45,7 @@ def check_prediction(options: PredictOptions, record: RunRecord) -> None:
     """Refuse an `out` that `predict` must not write."""
     if (out := options.out) is None:
         return
-    for path in (out, Path(os.path.realpath(out))):
+    for path in () if task_class(record.settings.task).writes_sound else (out, Path(os.path.realpath(out))):
         if path.suffix.lower() in _NOT_WRITTEN or is_audio(path.name):
             raise ArgumentError(f"predictions are not written as {path.suffix}. End --out in .csv, .txt or .mid.")
     if folder := options.run:

@@ -157,7 +157,8 @@ class Run:
                 need none.
             overwrite: Whether `out` may be replaced. The input, the run's files and its data never are.
             **options: `out` is a file to write the result to. Music and text runs also take `length`, `temperature`
-                and `seed`, and translate runs take `beam`. Those of `evaluate` say how a file is written.
+                and `seed`, translate runs take `beam`, and effects `knob`. Those of `evaluate` say
+                how a file is written.
 
         Returns:
             A DataFrame where the command prints a table. Otherwise the text that it prints, without what goes to `out`.
@@ -227,7 +228,7 @@ def all_scores(task: Task, model: torch.nn.Module, data: Any) -> dict[str, Score
 
 def write_results(out: Path, run: Run) -> None:
     with needs("tasks", "Plotting"):
-        from grukit.tasks.plots import plot_confusion, plot_curves
+        from grukit.tasks.plots import plot_confusion, plot_curves, plot_waveforms
 
     (out / run_folder.METRICS).unlink(missing_ok=True)  # earlier scores must never stand beside the new weights
     run_folder.write_weights(out, run.model)
@@ -240,4 +241,5 @@ def write_results(out: Path, run: Run) -> None:
     run_folder.write(out / run_folder.CURVES, csv_text(run.curves))
     plot_curves(out / run_folder.CURVES_PLOT, run.curves, run.metrics["best_epoch"])
     plot_confusion(out / run_folder.CONFUSION_PLOT, run.metrics.get("confusion"))
+    plot_waveforms(out / run_folder.WAVEFORMS_PLOT, run.metrics)
     run_folder.write_json(out / run_folder.METRICS, run.metrics)

@@ -66,7 +66,7 @@ def train(
     """Train a model, as `grukit train` does. The caller's random state is left alone.
 
     Args:
-        task: "music", "text", "classify", "tag", "regress", "transcribe", "translate" or "forecast".
+        task: "music", "text", "classify", "tag", "regress", "transcribe", "translate", "forecast" or "effect".
         data: The file or folder to learn from, a DataFrame, or a pair of inputs and labels.
         out: The folder for the run. If it holds a run already, `resume` or `overwrite` is needed. Without it,
             nothing is written until `Run.save` is called.

@@ -9,6 +9,8 @@ from grukit import graph
 from grukit.cpu.codegen.target import host
 from grukit.cpu.programs import job
 from grukit.cpu.programs.graph_kernel import GraphKernel
+from grukit.graph.builder import GraphBuilder
+from grukit.graph.operations import Scan
 from grukit.graph.quantization import quantized
 from grukit.runtime import Model
 
@@ -50,3 +52,19 @@ def test_skipping_the_zeros_changes_no_result(cell, reverse, precision, bits, to
 def test_models_of_one_shape_do_not_take_each_others_code(seed, share):
     network, x = pruned("gru", 64, seed, share), np.random.default_rng(1).normal(size=(3, 2, 67))
     np.testing.assert_allclose(Model(network)(x)[0], expected(network, x)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "share"), [("float32", 0.1), ("int8", 0.1), ("int8", 1)])
+def test_a_model_that_is_one_step(precision, share, monkeypatch):
+    monkeypatch.setattr(job, "work_area", guarded_work_area)
+    layer, builder = pruned("gru", 101, 0, share, precision=precision).recurrent[0], GraphBuilder()
+    operands = builder.input("x", ("batch", 1, 67)), builder.input("h", ("batch", 1, 101))
+    results = builder.results(Scan(layer, along_time=False, given_state=True), *operands)
+    for name, value in zip(("y", "h_out"), results, strict=True):
+        builder.output(name, value, ("batch", 1, 101))
+    step, x = builder.finish({"h_out": "h"}), np.random.default_rng(1).normal(size=(5, 2, 67))
+    got = Model(step, precision)(x[:, :, None])[0][:, :, 0]
+    np.testing.assert_allclose(got, expected(graph.chain((layer,)), x)[0], atol=2e-4)
+    if share < 1:
+        weights = 3 * 101 * (67 + 101) // (4 if precision == "int8" else 1)
+        assert GraphKernel(step, precision, host()).store.size < 0.6 * weights

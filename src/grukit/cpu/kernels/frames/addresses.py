@@ -11,6 +11,7 @@ from grukit.cpu.codegen.vectors import CACHE_LINE
 from grukit.graph.passes.steps import Buffer
 
 DATA = 0  # the pointer to a nest's own weights, constants and tables
+PRECISIONS = {"float32": "float32", "int8": "int8", "uint16": "bfloat16"}  # by the type of a nest's weights
 STORED = {"float32": "float", "int8": "i8", "uint16": "i16"}
 
 

@@ -24,6 +24,7 @@ from grukit.cpu.codegen.ir import (
 from grukit.cpu.codegen.maths import OPERATIONS
 from grukit.cpu.codegen.vectors import Width, in_tiles, transposed
 from grukit.cpu.kernels.frames.addresses import DATA, Series
+from grukit.cpu.kernels.frames.lone_product import multiply_alone
 from grukit.cpu.kernels.frames.tiling import Access, Block, Lanes, TermRun, Tiling, vector_lanes
 from grukit.cpu.kernels.products.tiles import MOST_ROWS, TOGETHER, UNROLLED
 
@@ -51,6 +52,9 @@ def nest(tiling: Tiling, count: Index, data: Pointer, *buffers: Any) -> None:
         return
     with loop(0, count) as frame:
         pointers = (single := frames.part(frame, 1)).pointers
+        if tiling.product:
+            panels, weights, (source, offset), work = tiling.product
+            multiply_alone(panels, data + weights, pointers[source] + offset, pointers[work])
         for target, size, parts in tiling.copies:
             Width(size, "float", tiling.lanes).clear(pointers[target])
             for pointer, numbers, sources, places in parts:

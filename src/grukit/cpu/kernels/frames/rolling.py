@@ -9,14 +9,12 @@ import numpy as np
 
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width
-from grukit.cpu.kernels.frames.addresses import DATA, STORED, NestArguments, Series, alike_rows, from_start
+from grukit.cpu.kernels.frames.addresses import DATA, PRECISIONS, STORED, NestArguments, Series, alike_rows, from_start
 from grukit.cpu.kernels.products.packed import Panels
 from grukit.cpu.kernels.products.precisions import dot_for
 from grukit.graph.operations import Listing, listed
 from grukit.graph.passes.nests import numbers_in
 from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Nest, View
-
-PRECISIONS = {"float32": "float32", "int8": "int8", "uint16": "bfloat16"}  # by the type of a nest's weights
 
 
 class Access(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 from grukit.cpu.codegen.ir import ceiling
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.kernels.frames.addresses import DATA, STORED, NestArguments, Series, alike_rows, classes, from_start
+from grukit.cpu.kernels.frames.lone_product import LoneProduct, separated
 from grukit.cpu.kernels.products.tiles import BUSY_SUMS, MOST_ROWS, TOGETHER, UNROLLED, most_sums
 from grukit.graph.operations import Listing, listed
 from grukit.graph.passes.nests import HEAVY_WEIGHTS, numbers_in
@@ -80,6 +81,7 @@ class Tiling(NamedTuple):
     blocks: tuple[Block, ...]
     shared_sums: int  # the most in a tile of several frames, which share its weights; 0 if there are no such tiles
     prefetches: bool  # its weights, where a tile uses each just once
+    product: LoneProduct | None  # which runs first
 
 
 class _Part(NamedTuple):
@@ -105,6 +107,7 @@ class TiledNest:
 
     def __init__(self, nest: Nest, known: list[Buffer], target: Target, in_span: bool = False) -> None:
         """`in_span` says that it gets several frames at once."""
+        product = separated(nest, known, target)
         self._shares = in_span and nest.weights is not None and nest.shape[0] < MOST_ROWS
         self._nest, self._known, self._target, self._lanes = nest, known, target, target.vector_bytes // 4
         expressions, results = listed([expression for expression, _ in nest.results])
@@ -134,7 +137,17 @@ class TiledNest:
         shared = most_sums(target) if self._shares and not copies else 0
         heavy = nest.weights is not None and nest.weights.size >= HEAVY_WEIGHTS
         self.tiling = Tiling(
-            self._lanes, nest.combine, stored, panels, expressions, results, copies, blocks, shared, heavy
+            self._lanes,
+            nest.combine,
+            stored,
+            panels,
+            expressions,
+            results,
+            copies,
+            blocks,
+            shared,
+            heavy,
+            product and product.among(self.arguments),
         )
 
     def _parts(self, view: View) -> list[_Part]:

@@ -103,6 +103,11 @@ def norms(keras, k, x, tokens, state):
         k.Normalization()(x),
         k.Normalization(mean=[1.0, 2.0, 3.0, 4.0], variance=[4.0, 3.0, 2.0, 1.0], invert=True)(x),
         k.Normalization(None, 0.3, 2.0)(x),
+        k.GroupNormalization(2)(x),
+        k.GroupNormalization(-1, 1, center=False)(k.Permute((2, 1))(x)),
+        k.GroupNormalization(1, scale=False)(state),
+        k.RMSNormalization()(x),
+        k.UnitNormalization()(keras.ops.sin(x)),
         k.PReLU(shared_axes=[1])(x),
         k.Softmax(axis=1)(x),
     ]

@@ -101,6 +101,20 @@ def test_rnnoise(shared, keras):
         assert_close((outputs[name], np.stack([frame[name] for frame in frames])), (each, each[0]), 1e-4)
 
 
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_stacked_cells(suffix, keras, tmp_path):
+    k, x, h = keras.layers, keras.Input((None, 4)), keras.Input((4,))
+
+    def stacked(**options):
+        return k.RNN([k.LSTMCell(4), k.GRUCell(4, trainable=False), k.LSTMCell(4), k.SimpleRNNCell(4)], **options)
+
+    masked = k.Masking(0.5)(x)
+    outputs = [stacked()(masked), stacked(**STEPS, go_backwards=True, zero_output_for_mask=True)(masked)]
+    outputs += [stacked(**STEPS, return_state=True)(x), k.RNN([k.GRUCell(4), k.GRUCell(4)])(x, initial_state=[h, -h])]
+    source, inputs = shaken(keras.Model([x, h], keras.tree.flatten(outputs))), example_inputs(7)[::2]
+    assert_close(run(imported(saved(source, tmp_path / f"m{suffix}")).graph, *inputs), source(inputs), 1e-4)
+
+
 def test_names_and_shared_weights(keras, tmp_path):
     left, right, twice = (
         keras.Input((None, 3), name="left"),
@@ -138,8 +152,10 @@ def test_time_major_chains_of_keras_2(keras, tmp_path):
 
 def test_all_that_is_not_supported_is_named_at_once(keras, tmp_path):
     k, x = keras.layers, keras.Input((None, 4))
-    y = keras.ops.sin(k.GroupNormalization(2)(k.Dense(4, "exponential")(k.Lambda(lambda x: x, name="mine")(x))))
-    with pytest.raises(ValueError, match=r"'Lambda' \('mine'\).*ONNX.*'exponential'.*'GroupNormalization'.*'ops.Sin'"):
+    y = keras.ops.floor(
+        k.EinsumDense("abc,cd->abd", (None, 2))(k.Dense(4, "exponential")(k.Lambda(lambda x: x, name="mine")(x)))
+    )
+    with pytest.raises(ValueError, match=r"'Lambda' \('mine'\).*ONNX.*'exponential'.*'EinsumDense'.*'ops.Floor'"):
         imported(saved(keras.Model(x, y), tmp_path / "m.keras"))
 
 

@@ -151,7 +151,7 @@ def test_layers_inside_a_users_class_are_found(keras, tmp_path):
     [
         (lambda k: [k.GRU(2, **STEPS), k.Lambda(lambda x: x)], "'Lambda'.*holds code"),
         (lambda k: [k.GRU(2, "exponential", **STEPS)], "activation 'exponential'"),
-        (lambda k: [k.RNN([k.GRUCell(2), k.GRUCell(2)], **STEPS)], "StackedRNNCells"),
+        (lambda k: [k.Bidirectional(k.RNN([k.GRUCell(2), k.GRUCell(2)], **STEPS))], "StackedRNNCells"),
     ],
 )
 def test_what_cannot_be_held_is_refused_by_name(layers, message, keras, tmp_path):

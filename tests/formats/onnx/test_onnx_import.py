@@ -147,9 +147,9 @@ def test_graphs_run_by_their_own_names(options, written):
 
 
 def test_all_that_is_not_supported_is_named_at_once(written):
-    before = [make_node("Round", ["in"], ["a"]), make_node("Acos", ["a"], ["X"])]
+    before = [make_node("Asin", ["in"], ["a"]), make_node("Acos", ["a"], ["X"])]
     path = written(around(before, [make_node("Loop", ["S"], ["out"])]))
-    with pytest.raises(ValueError, match=r"'Round'.*'Acos'.*'Loop'.*export one step.*load_layers.*'node'"):
+    with pytest.raises(ValueError, match=r"'Asin'.*'Acos'.*'Loop'.*export one step.*load_layers.*'node'"):
         grukit.load(path)
     assert_close(grukit.load(path, layer="node")(X), node_result(one_node(), X=X))
 

@@ -72,6 +72,8 @@ def test_with_a_state_lengths_and_resets(dynamo, tmp_path):
     other = inputs(9, [3, 0, 9, 7])
     actual = session(tmp_path / "m.onnx").run(None, dict(zip(axes, other, strict=True)))
     assert_close(actual, model(*map(torch.tensor, other)))
+    back = interpreter.run(grukit.load(tmp_path / "m.onnx").graph, dict(zip(axes, other, strict=True)))
+    assert_close(list(back.values()), actual)
 
 
 @pytest.mark.parametrize("dynamo", [True, False])

@@ -89,6 +89,10 @@ MODULES = {
     "heads": lambda: Net(heads),
     "multihead": lambda: Net(lambda x, f: f(x, x, x)[0], nn.MultiheadAttention(4, 2, batch_first=True)),
     "transformer": lambda: Net(lambda x, f: f(x), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)),
+    "rounded": lambda: Net(lambda x: ((x * 99).floor(), (x * 2).ceil() / 2, ((x * 4).ceil() / 2).round(), x % -0.7)),
+    "whole numbers": lambda: Net(
+        lambda x: ((x * 99).long().div(3, rounding_mode="floor"), (x * 99).long() % 7, torch.atan(x * 9))
+    ),
     "masked": lambda: Net(masked, gru()),
     "indexed by lengths": lambda: Net(lambda x, lengths: x[torch.arange(x.shape[0]), lengths - 1]),
 }

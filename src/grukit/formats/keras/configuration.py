@@ -16,6 +16,7 @@ MODELS = ("Sequential", "Functional", "Model")
 CONTAINERS = (*MODELS, "TimeDistributed")
 OWN = "grukit.Recurrent"  # the kind of each layer of grukit.keras that is not one of Keras's own with another loop
 RECURRENT = (*GATES, OWN)
+STACKED = "StackedRNNCells"
 # These layers return their input outside training, whatever their settings are.
 PASS_THROUGH = {"InputLayer", "Identity", "ActivityRegularization", "Dropout", "SpatialDropout1D", "AlphaDropout"}
 PASS_THROUGH |= {"SpatialDropout2D", "GaussianDropout", "GaussianNoise"}
@@ -97,7 +98,7 @@ class ConfiguredLayer:
 
     kind: str
     config: Any  # an instance of DECLARATIONS[kind], or None for a layer that passes its input through
-    # A Bidirectional has its forward and its backward layer here.
+    # A Bidirectional has its forward and its backward layer here, and stacked cells each as a layer of its own.
     directions: list["ConfiguredLayer"] = field(default_factory=list)
 
 
@@ -107,6 +108,14 @@ def configured(kind: str, settings: dict[str, Any]) -> ConfiguredLayer:
         return ConfiguredLayer(kind, None)
     if kind == "RNN":
         cell = validated(settings.get("cell"), SerialisedLayer, "its cell")
+        if cell.kind == STACKED:
+            layers = [
+                configured("RNN", settings | {"cell": each})
+                for each in validated(cell.settings.get("cells"), list[Any], "its cells")
+            ]
+            if not layers or any(each.directions for each in layers):
+                raise ModelError("its StackedRNNCells must hold plain cells")
+            return ConfiguredLayer(STACKED, layers[-1].config, layers)
         if cell.kind not in [f"{each}Cell" for each in GATES]:
             raise ModelError(f"the class {cell.kind!r:.80} is not supported: only the cells of {tuple(GATES)} are")
         kind = cell.kind.removesuffix("Cell")
@@ -125,11 +134,23 @@ def configured(kind: str, settings: dict[str, Any]) -> ConfiguredLayer:
     return ConfiguredLayer(kind, config, _directions(config) if isinstance(config, BidirectionalConfig) else [])
 
 
+def stacked_cells(layer: SerialisedLayer | None) -> list[SerialisedLayer]:
+    """Those of an RNN of StackedRNNCells. Any other layer has none."""
+    match layer.settings if layer and layer.kind == "RNN" else None:
+        case {"cell": {"class_name": "StackedRNNCells", "config": {"cells": cells}}}:
+            return validated(cells, list[SerialisedLayer], "its cells")
+    return []
+
+
 def _directions(config: BidirectionalConfig) -> list[ConfiguredLayer]:
     serialised = validated([config.layer, config.backward_layer or config.layer], list[SerialisedLayer], "its layer")
     if any(each.kind not in (*RECURRENT, "RNN") for each in serialised):
         raise ModelError(f"a Bidirectional is supported only around one of {', '.join(RECURRENT)}")
     forward, backward = (configured(each.kind, each.settings) for each in serialised)
+    if forward.directions or backward.directions:
+        raise ModelError(
+            "a Bidirectional is not supported around StackedRNNCells: give each direction an RNN of its own"
+        )
     if config.backward_layer is None:
         backward.config.go_backwards = not forward.config.go_backwards
     for setting in ("return_sequences", "return_state", "time_major"):

@@ -95,6 +95,14 @@ class BatchNormConfig(NormConfig):
     renorm: Literal[False] = False
 
 
+class GroupNormConfig(NormConfig):
+    groups: Annotated[int, msgspec.Meta(ge=-1, le=MAX_FEATURES)] = 32  # -1 is one for each channel
+
+
+class RmsNormConfig(AxisConfig):
+    epsilon: Annotated[float, msgspec.Meta(ge=0, le=1e30)] = 1e-6
+
+
 class NormalizationConfig(Declared):
     axis: int | list[int] | None = -1
     mean: Real | list[Any] | None = None
@@ -226,6 +234,9 @@ DECLARATIONS: dict[str, type[Declared]] = {
     "Softmax": AxisConfig,
     "LayerNormalization": LayerNormConfig,
     "BatchNormalization": BatchNormConfig,
+    "GroupNormalization": GroupNormConfig,
+    "RMSNormalization": RmsNormConfig,
+    "UnitNormalization": AxisConfig,
     "Normalization": NormalizationConfig,
     "Rescaling": RescalingConfig,
     "ELU": EluConfig,

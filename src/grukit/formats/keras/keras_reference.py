@@ -23,6 +23,7 @@ from grukit.formats.keras.configuration import (
     MODELS,
     OWN,
     PASS_THROUGH,
+    STACKED,
     TRAINING_SUFFIXES,
     ConfiguredLayer,
     dtype_policy,
@@ -39,7 +40,7 @@ from grukit.graph.keras_keys import ACTIVATIONS, GATES
 
 _HARMLESS_MODULES = [None, "keras", "keras.layers", "keras.initializers", "keras.regularizers", "keras.constraints"]
 _HARMLESS_MODULES += ["keras.src.models.functional", "keras.src.ops.numpy", "keras.src.ops.nn", "keras.src.ops.core"]
-_HARMLESS_CLASSES = {*MODELS, *DECLARATIONS, *PASS_THROUGH, "RNN", *(f"{each}Cell" for each in GATES)}
+_HARMLESS_CLASSES = {*MODELS, *DECLARATIONS, *PASS_THROUGH, "RNN", STACKED, *(f"{each}Cell" for each in GATES)}
 _HARMLESS_CLASSES |= {"DTypePolicy", "FloatDTypePolicy", "__keras_tensor__", "__tuple__"}
 _HARMLESS_CLASSES |= {"__slice__", "__ellipsis__", "__numpy__", "__tensor__", "TrueDivide", "Abs"}
 _HARMLESS_CLASSES |= {name.title().replace("_", "") for name in FUNCTIONS}
@@ -172,6 +173,8 @@ def run_rebuilt(
 def _call_rebuilt(keras: Any, stored: StoredLayer, arguments: list[Any], options: dict[str, Any]) -> list[Any]:
     if stored.config is None:
         return arguments[:1]
+    if stored.kind == STACKED:
+        raise CannotRunError("grukit does not build StackedRNNCells again")
     layer, *backward = (_rebuilt(keras, each, stored.version[0]) for each in stored.directions)
     if backward:
         layer = keras.layers.Bidirectional(layer, stored.config.merge_mode, None, *backward)

@@ -6,12 +6,12 @@ There are two layouts. The older (.h5) lists each layer's weights under the laye
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 
 from grukit.errors import ModelError
-from grukit.formats.keras.configuration import CONTAINERS, MODELS, SerialisedLayer
+from grukit.formats.keras.configuration import CONTAINERS, MODELS, SerialisedLayer, stacked_cells
 from grukit.formats.keras.hdf5 import Hdf5File
 
 _CELL = re.compile(r"(.*?)(?:(?:^|/)(forward|backward)_layer)?(?:^|/)cell/(?:cells/\w+/)?vars/0")
@@ -50,15 +50,21 @@ def leaves(layer: KerasLayer) -> Iterator[KerasLayer]:
 def weights_by_direction(layer: KerasLayer, older_layout: bool) -> list[list[str]]:
     """The paths of a layer's weights in the order in which Keras creates them, with a list for each direction.
 
-    A MultiHeadAttention has a list for each of its products instead.
+    A MultiHeadAttention has a list for each of its products instead, and stacked cells one for each cell.
     The older layout lists trainable weights before frozen ones, so there only the names show which weight is which.
     """
     groups: dict[str, list[str]] = {}
     attention = layer.kind == "MultiHeadAttention"
     for path in layer.paths:
         groups.setdefault(path.rpartition("/")[0] if layer.recurrent or attention else "", []).append(path)
+    if cells := stacked_cells(layer.serialised):
+        names = [each.name for each in cells] if older_layout else list(_numbered(cells))
+        of_cells = {group.removesuffix("/vars").rpartition("/")[2]: paths for group, paths in groups.items()}
+        if len(groups) != len(names) or of_cells.keys() != set(names):
+            raise ModelError(f"its weights are not those of the cells {names!r:.200}: save the model as .keras")
+        return [_in_creation_order(of_cells[name]) if older_layout else of_cells[name] for name in names]
     if any("/cell/cells/" in f"/{group}" for group in groups):
-        raise ModelError("the class 'StackedRNNCells' is not supported")
+        raise ModelError("its StackedRNNCells are read only with their configuration: save the model as .keras")
     if not older_layout:
         return list(groups.values())
     order = list(groups)
@@ -73,7 +79,7 @@ def weights_by_direction(layer: KerasLayer, older_layout: bool) -> list[list[str
         if len(order) > 2 or sum(forward) != 1:
             raise ModelError(
                 f"it has {len(order)} cells, whose names do not show a forward and a backward layer. "
-                "StackedRNNCells are not supported; for a Bidirectional, save the model as .keras"
+                "For StackedRNNCells or a Bidirectional, save the model as .keras"
             )
         order = order if forward[0] else order[::-1]
     return [_in_creation_order(groups[group]) for group in order]
@@ -166,18 +172,16 @@ def read_newer_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[Ke
         layer.recurrent = cells.pop(path, None) is not None
         if path and file.text(f"{path}/vars", "name") not in (None, layer.name):
             raise ModelError(f"its weights at {path!r:.200} are not those of the layer {layer.name!r:.200}")
-        seen: Counter[str] = Counter()
         older = f"{path}/_layer_checkpoint_dependencies".lstrip("/")  # Keras 2.12 and 2.13 use this name.
         parent = older if older in file else f"{path}/layers".lstrip("/")
+        names = _numbered(each for each in serialised.members if not each.kind.startswith("ops."))
         for member in serialised.members:
-            stem = _snake_case(member.class_name)
             if member.kind.startswith("ops."):  # These are not layers, so Keras does not count them.
                 layer.members.append(KerasLayer(member.name, member, []))
             elif serialised.kind == "TimeDistributed":
                 layer.members.append(located(member, f"{path}/layer"))
             else:
-                layer.members.append(located(member, f"{parent}/{stem}" + f"_{seen[stem]}" * bool(seen[stem])))
-                seen[stem] += 1
+                layer.members.append(located(member, f"{parent}/{next(names)}"))
         met.setdefault(layer.name, []).append(layer)
         return layer
 
@@ -187,6 +191,14 @@ def read_newer_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[Ke
         name = file.text(f"{path}/vars".lstrip("/"), "name") or re.sub(r"(^|(?<=/))layers/", "", path) or "layer"
         found.append(KerasLayer(name, None, variables(*groups), True))
     return whole, found
+
+
+def _numbered(layers: Iterable[SerialisedLayer]) -> Iterator[str]:
+    """Their names in the newer layout."""
+    seen: Counter[str] = Counter()
+    for stem in (_snake_case(each.class_name) for each in layers):
+        yield stem + f"_{seen[stem]}" * bool(seen[stem])
+        seen[stem] += 1
 
 
 def _snake_case(name: str) -> str:

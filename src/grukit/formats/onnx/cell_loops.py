@@ -32,9 +32,9 @@ from grukit.formats.onnx.cell_sizes import stack_of
 from grukit.formats.onnx.onnx_file import OnnxFile
 from grukit.formats.onnx.operators.indexing import concatenated
 from grukit.formats.onnx.operators.recurrent import scanned
-from grukit.formats.onnx.symbolic.along_time import sliced
+from grukit.formats.onnx.symbolic.along_time import applied, sliced
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
-from grukit.graph import RecurrentStack, Weights
+from grukit.graph import Accumulate, Last, RecurrentStack, Weights
 from grukit.graph.onnx.loops import VALID
 
 
@@ -95,6 +95,8 @@ class CellLoops:
 
     def results(self, loop: NodeProto, values: MutableMapping[str, Any]) -> list[Any]:
         try:
+            if running := _running_maximum(self._b, loop, values):
+                return running
             self._add(_LoopReading(self._file, self._nodes, self._places, loop, values).direction(), values)
         except ModelError:
             raise
@@ -110,6 +112,9 @@ class CellLoops:
             directions = [other, own]
             stack = replace(other.stack, weights=other.stack.weights + stack.weights, reverse=(False, True))
 
+        if own.lengths:  # Those count from the first step, so the output is flipped only after it is masked.
+            stack = replace(stack, flip_output=False)
+
         def joined(parts: Sequence[OnnxTensor]) -> OnnxTensor:
             return b.moved(lambda *frames: np.stack(frames), ((), *parts[0].axes), *parts)
 
@@ -123,6 +128,23 @@ class CellLoops:
             values[each.output] = output
             for name, final in zip(each.finals, finals, strict=False):
                 values[name] = b.moved(operator.itemgetter(index), final.axes[1:], final)
+
+
+def _running_maximum(b: TensorBuilder, loop: NodeProto, values: Mapping[str, Any]) -> list[OnnxTensor] | None:
+    """The results of a Scan that is no cell, but the largest value so far, which ONNX has no operator for."""
+    settings = {each.name: each for each in loop.attribute}
+    if loop.op_type != "Scan" or settings.keys() != {"body", "num_scan_inputs"} or len(loop.input) != 2:
+        return None
+    body, (start, x) = settings["body"].g, (values[name] for name in loop.input)
+    (largest, *copies), names = body.node, [each.name for each in body.input]
+    outputs = [[each.name] for each in body.output]
+    copied = [list(each.output) for each in copies if (each.op_type, each.input) == ("Identity", largest.output)]
+    if (largest.op_type, sorted(largest.input), len(outputs)) != ("Max", sorted(names), 2) or copied != outputs:
+        return None
+    if start.number != -np.inf or not x.is_time(0):
+        return None
+    running = applied(b, Accumulate("max"), x, 0)
+    return [b.squeezed(applied(b, Last(), running, 0), [0]), running]
 
 
 def _alike(a: _Direction, b: _Direction) -> bool:
@@ -269,7 +291,7 @@ class _LoopReading:
                 break
             taken.append(self._nodes[self._places[latest]])
             frontier = (frontier - {latest}) | self._sources(latest)
-        inputs = tuple(sorted(frontier))
+        inputs = tuple(sorted(sorted(frontier), key=lambda name: -self._values[name].frame.shape[-1]))  # flags last
         self._known |= {name: input_node(index) for index, name in enumerate(inputs)}
         for each in reversed(taken):
             self._read(each)

@@ -13,7 +13,6 @@ from grukit.errors import CellError, ModelError
 from grukit.formats.onnx.cell_loops import CellLoops
 from grukit.formats.onnx.onnx_file import OnnxFile, operator, subgraphs, titled
 from grukit.formats.onnx.operators import attention
-from grukit.formats.onnx.operators.pointwise import STORED_ONLY
 from grukit.formats.onnx.symbolic import along_time
 from grukit.formats.onnx.symbolic.row_orders import RowOrders
 from grukit.formats.onnx.symbolic.rules import RULES, NodeCall
@@ -126,8 +125,6 @@ class Translation:
         self._faults: list[tuple[str, ModelError]] = []
         self._translated, self._loops = 0, CellLoops(self.builder, file)
         self._rows = RowOrders()
-        uses = [(name, node.op_type, place) for node in file.model.graph.node for place, name in enumerate(node.input)]
-        self._only_indices = {name for name, *_ in uses} - {name for name, *use in uses if use != ["Gather", 1]}
         inputs = {name: self._input(name, axes) for name, axes in reading.axes.items()}
         results = self._run(file.model.graph, inputs)
         self.outputs = {each.name: result for each, result in zip(file.model.graph.output, results, strict=True)}
@@ -203,15 +200,13 @@ class Translation:
             doubtful = lacking and not self._only_sizes_lack()  # Its operands are missing, so only its kind can tell.
             if kind in ("Scan", "Loop") and doubtful:
                 raise ModelError("it is read only if its body is a cell: otherwise, export one step of it")
-            if kind not in (*RULES, "If", "Scan", "Loop") or (doubtful and kind in STORED_ONLY):
+            if kind not in (*RULES, "If", "Scan", "Loop"):
                 way_round = f": {_WAYS_ROUND[kind]}" if kind in _WAYS_ROUND else ""
-                raise ModelError(f"{kind:.80} is not supported" + " on computed values" * (kind in RULES) + way_round)
+                raise ModelError(f"{kind:.80} is not supported" + way_round)
             if kind in ("Scan", "Loop"):
                 return [] if lacking and self._faults else self._loops.results(node, values)
             if lacking:
                 return []
-            if kind == "Cast" and outputs[0] in self._only_indices and not any(x.is_known for x in operands if x):
-                return operands  # An embedding drops the fraction of a computed index itself.
             if kind == "If":
                 results = self._run(branch := _branch(node, operands), values)
                 self._rows.rename([each.name for each in branch.output], node.output)

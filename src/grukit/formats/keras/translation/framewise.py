@@ -123,6 +123,48 @@ def batch_norm(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     )
 
 
+def group_norm(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
+    config = stored.config
+    if config.axis != -1 and (isinstance(config.axis, list) or config.axis < 1):
+        raise ModelError(f"its axis={config.axis} is not supported: only -1 and positive numbers are")
+    if x.mask and stored.version < (3,):
+        raise ModelError("it is given a mask, which only some versions of Keras 2 use: load the weights into Keras 3")
+    axis = x.axis(config.axis)
+    (channels,), spread = _sizes(x, [axis])
+    groups = channels if config.groups == -1 else config.groups
+    if not groups or channels % groups:
+        raise ModelError(f"its {channels} channels do not make {groups} groups")
+    gain, shift = stored.take(gamma=(channels,) if config.scale else None, beta=(channels,) if config.center else None)
+    grouped = x.taken(np.arange(channels).reshape(groups, -1), axis)
+    others = [each for each in range(1, grouped.rank) if each != axis]
+    centred = combine(Node.__sub__, grouped, grouped.reduced("mean", others, keep=True))
+    normal = _by_root_mean_square(centred, others, config.epsilon).move(
+        lambda index: index.reshape(x.shape), time=x.time
+    )
+    return combine(
+        lambda a, gain, shift: a * gain + shift,
+        normal,
+        1.0 if gain is None else gain.reshape(spread),
+        0.0 if shift is None else shift.reshape(spread),
+    )
+
+
+def _by_root_mean_square(x: KerasTensor, axes: list[int], epsilon: float) -> KerasTensor:
+    square = combine(Node.__mul__, x, x).reduced("mean", axes, keep=True)
+    return combine(lambda a, square: a / sqrt(square + epsilon), x, square)
+
+
+def rms_norm(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
+    shape, spread = _sizes(x, axes := x.axes(stored.config.axis))
+    (gain,) = stored.take(scale=shape)
+    return combine(Node.__mul__, _by_root_mean_square(x, axes, stored.config.epsilon), gain.reshape(spread))
+
+
+def unit_norm(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
+    square = combine(Node.__mul__, x, x).reduced("sum", x.axes(stored.config.axis), keep=True)
+    return combine(lambda a, square: a / maximum(sqrt(square), 1e-12), x, square)
+
+
 def normalization(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
     config = stored.config
     shape, spread = _sizes(x, x.axes([] if config.axis is None else config.axis))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from grukit.equations import Node, where
@@ -65,6 +66,26 @@ def recurrent(
     ] + finals * config.return_state
 
 
+def stacked_cells(stored: StoredLayer, inputs: Any, initial_state: Any = None, mask: Any = None) -> list[KerasTensor]:
+    """One layer after the other. Only the last one's output is shaped by the settings of the RNN around them."""
+    x, *states = (tensor(each) for each in list(flattened([inputs, initial_state or []])) or [None])
+    if len(stored.arrays) != len(stored.directions):
+        raise ModelError("its weights are not those of its cells")
+    explicit, config, finals = next(flattened([mask]), None), stored.config, list[KerasTensor]()
+    passed_on = x.mask if (3,) <= stored.version < (3, 11) else explicit or x.mask
+    mask = explicit or (None if states and stored.version >= (3,) else x.mask)
+    if config.go_backwards:
+        x, mask = x.reversed(), mask and tensor(mask).reversed()
+    for index, layer in enumerate(stored.directions):
+        is_last, count = index == len(stored.directions) - 1, 1 + (layer.kind == "LSTM")
+        sequences = config.return_sequences or not is_last
+        own = msgspec.structs.replace(layer.config, go_backwards=False, return_sequences=sequences, return_state=True)
+        made = StoredLayer(replace(layer, config=own), [stored.arrays[index]], stored.version)
+        x, *ends = recurrent(stored.shared(index, lambda made=made: made), x.with_mask(None), states[:count], mask)  # type: ignore[misc]
+        states, finals = states[count:], finals + ends
+    return [x.with_mask(passed_on if config.return_sequences else None), *finals * config.return_state]
+
+
 def _scan(
     stack: RecurrentStack, inputs: list[KerasTensor], mask: KerasTensor | None, given: list[KerasTensor]
 ) -> tuple[KerasTensor, list[KerasTensor]]:
@@ -100,7 +121,7 @@ def _merged(stored: StoredLayer, outputs: list[KerasTensor]) -> list[KerasTensor
 
 
 def stacks_of(stored: StoredLayer) -> list[RecurrentStack]:
-    """One stack, or two for a Bidirectional whose directions differ."""
+    """One stack, or two for a Bidirectional whose directions differ, or one for each of stacked cells."""
 
     def make() -> list[RecurrentStack]:
         if stored.directions[0].kind not in RECURRENT or len(stored.arrays) != len(stored.directions):

@@ -10,7 +10,7 @@ import msgspec
 from grukit.errors import ModelError
 from grukit.formats.common.declarations import validated
 from grukit.formats.common.file_errors import errors_in
-from grukit.formats.keras.configuration import MODELS, OWN, RECURRENT
+from grukit.formats.keras.configuration import MODELS, OWN, RECURRENT, STACKED
 from grukit.formats.keras.declarations import CONVOLUTIONS, MERGES, POOLINGS, Size
 from grukit.formats.keras.stored_layer import StoredLayer
 from grukit.formats.keras.translation import attention, framewise, merging, recurrent, reshaping, windows
@@ -37,11 +37,14 @@ _KEEPING_MASKS: dict[str, _Translator] = {
     "PReLU": framewise.prelu,
     "LayerNormalization": framewise.layer_norm,
     "BatchNormalization": framewise.batch_norm,
+    "GroupNormalization": framewise.group_norm,
+    "UnitNormalization": framewise.unit_norm,
     "Normalization": framewise.normalization,
     "Rescaling": framewise.rescaling,
 }
 _OF_ONE_TENSOR: dict[str, _Translator] = {
     **_KEEPING_MASKS,
+    "RMSNormalization": framewise.rms_norm,
     "Embedding": framewise.embedding,
     "Masking": framewise.masking,
     "Softmax": framewise.softmax,
@@ -58,6 +61,7 @@ _OF_ONE_TENSOR: dict[str, _Translator] = {
 _TRANSLATORS: dict[str, _Translator] = {
     **_OF_ONE_TENSOR,
     **dict.fromkeys([*RECURRENT, "Bidirectional"], recurrent.recurrent),
+    STACKED: recurrent.stacked_cells,
     **dict.fromkeys(MERGES, merging.elementwise),
     "Concatenate": merging.concatenation,
     "Dot": merging.dot,
@@ -117,7 +121,7 @@ def translate_recurrent_layer(stored: StoredLayer, name: str) -> Graph:
     builder, size = KerasBuilder(), recurrent.stacks_of(stored)[0].input_size
     leading: Axes = ("time", "batch") if stored.directions[0].config.time_major else ("batch", "time")
     x, builder.name = KerasTensor(builder, builder.input("input", (*leading, size)), time=1), name
-    for key, output in zip(LAYER_OUTPUTS, recurrent.recurrent(stored, x), strict=False):
+    for key, output in zip(LAYER_OUTPUTS, flattened([_TRANSLATORS[stored.kind](stored, x)]), strict=False):
         builder.output(key, output.frame, (*leading, *output.frame.shape))
     return builder.finish()
 
@@ -139,7 +143,10 @@ def _input_shape(model: KerasLayer, name: str, stored: Mapping[KerasLayer, Store
     if model.kind == "Sequential" and first and any(each.recurrent for each in stored):
         if first.kind == "Embedding":
             return None, None
-        if first.kind in (*RECURRENT, "Bidirectional", "Dense", "LayerNormalization") and first.arrays[0][0].ndim:
+        if (
+            first.kind in (*RECURRENT, STACKED, "Bidirectional", "Dense", "LayerNormalization")
+            and first.arrays[0][0].ndim
+        ):
             return None, None, len(first.arrays[0][0])
     raise ModelError(f"it does not record the shape of its input {name!r:.200}: start the model with an Input")
 

@@ -163,8 +163,7 @@ def _looked_up(b: TensorBuilder, table: OnnxTensor, axis: int, index: OnnxTensor
     if _is_given(b, tokens):
         found = b.add(embedding, tokens)
     else:
-        lowest = -count if index.kind == "i" else 0  # A float is rounded down, which is right only from zero on.
-        inside = b.pointwise(lambda i: (i >= lowest) * (i < count), tokens)
+        inside = b.pointwise(lambda i: (i >= -count) * (i < count), tokens)
         found = b.add(embedding, b.pointwise(lambda i, ok: where(ok, where(i < 0, i + count, i), 0), tokens, inside))
         found = b.pointwise(where, b.reshape(inside, (*inside.shape, 1)), found, np.nan)
     if index.slope > 0 and index.clock and index.frame.dtype != object:

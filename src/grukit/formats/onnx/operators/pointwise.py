@@ -24,7 +24,7 @@ from grukit.graph.onnx.activation_operators import OPERATORS
 
 class PointwiseRule(NamedTuple):
     on_arrays: Callable[..., Any]
-    as_equations: Callable[..., Any] | None = None  # without them, it is computed on stored values only
+    as_equations: Callable[..., Any]
     kind: str | None = None  # of its result, if that is not the kind of its last operand
 
 
@@ -36,6 +36,30 @@ def _divide(a: Any, b: Any) -> Any:
     """Whole numbers round towards zero."""
     whole = np.result_type(a, b).kind in "iu"
     return np.sign(a) * np.sign(b) * (np.abs(a) // np.abs(b)) if whole else np.divide(a, b)
+
+
+def _truncated(a: Node) -> Node:
+    """The equations cannot round, so this takes one bit off after the other. From 2²³ on, every float32 is whole."""
+    rest, whole = abs(a), lift(0)
+    for power in range(22, -1, -1):
+        bit = (rest >= 2**power) * 2**power
+        rest, whole = rest - bit, whole + bit
+    return where(abs(a) < 2**23, where(a < 0, -whole, whole), a)
+
+
+def _floor(a: Node) -> Node:
+    return _truncated(a) - (a < _truncated(a))
+
+
+def _rounded(a: Node) -> Node:
+    """A half goes to the even neighbour."""
+    low = _floor(a)
+    return low + where(_equal(a - low, lift(0.5)), low - 2 * _floor(low / 2), a - low > 0.5)
+
+
+def _quotient(a: Node, b: Node) -> Node:
+    """Of whole numbers. The half keeps a division's rounding from crossing one."""
+    return _truncated((a + where(a < 0, -0.5, 0.5)) / b)
 
 
 def _arctangent(a: Node) -> Node:
@@ -76,9 +100,9 @@ FUNCTIONS = {
     "Or": PointwiseRule(np.logical_or, maximum),
     "Xor": PointwiseRule(np.logical_xor, lambda a, b: abs(a - b)),
     "Where": PointwiseRule(np.where, where),
-    "Floor": PointwiseRule(np.floor),
-    "Ceil": PointwiseRule(np.ceil),
-    "Round": PointwiseRule(np.round),
+    "Floor": PointwiseRule(np.floor, _floor),
+    "Ceil": PointwiseRule(np.ceil, lambda a: -_floor(-a)),
+    "Round": PointwiseRule(np.round, _rounded),
     "Sin": PointwiseRule(np.sin, sin),
     "Cos": PointwiseRule(np.cos, cos),
     "Tan": PointwiseRule(np.tan, lambda a: sin(a) / cos(a)),
@@ -86,7 +110,6 @@ FUNCTIONS = {
     "Sinh": PointwiseRule(np.sinh, lambda a: (expm1(a) - expm1(-a)) / 2),
     "Cosh": PointwiseRule(np.cosh, lambda a: (exp(a) + exp(-a)) / 2),
 }
-STORED_ONLY = {"Round"}  # Unlike Floor and Ceil, it has no use in the arithmetic of shapes.
 _CHOOSING = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Max", "Min")
 
 
@@ -104,8 +127,8 @@ def apply(b: TensorBuilder, name: str, *operands: OnnxTensor) -> OnnxTensor:
         if name in _CHOOSING:
             _check_decidable(name, *operands)
         return folded(b, on_arrays, kind, *operands)
-    if not as_equations or (name == "Div" and kind == "i"):
-        raise ModelError("it is supported on stored values only" + " and on floats" * (name == "Div"))
+    if name == "Div" and kind == "i":
+        return b.combined(_quotient, *operands, kind=kind)
     if name in ("Tanh", "Sigmoid"):
         return b.on_features(Activation(name.lower()), operands[0])
     shortcuts: tuple[OnnxTensor | None, ...] = (
@@ -189,9 +212,16 @@ def number(value: float) -> OnnxTensor:
 
 @rule("Mod")
 def modulo(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
-    if not (call[0].is_known and call[1].is_known):
-        raise ModelError("it is supported on stored values only")
-    return folded(b, np.fmod if call.get("fmod") else np.mod, call[0].kind, *call.inputs)
+    x, y, as_in_c = *call.inputs, call.get("fmod")
+    if x.is_known and y.is_known:
+        return folded(b, np.fmod if as_in_c else np.mod, x.kind, x, y)
+
+    def remainder(a: Node, divisor: Node) -> Node:
+        times = _quotient(a, divisor) if x.kind == "i" else _truncated(a / divisor)
+        rest = where(abs(a) < abs(divisor), a, a - divisor * times)
+        return rest if as_in_c else where(rest * divisor < 0, rest + divisor, rest)
+
+    return b.combined(remainder, x, y, kind=x.kind)
 
 
 @rule("Pow")
@@ -279,9 +309,9 @@ def cast(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
         return folded(b, lambda a: np.asarray(a).astype(wide if x.frame.dtype == object else dtype), kind, x)
     if kind == "b" and x.kind != "b":
         return b.combined(lambda a: 1 - (a <= 0) * (a >= 0), x, kind="b")
-    if (kind, x.kind) == ("i", "f") or (dtype.itemsize < 4 and x.kind != "b"):
-        raise ModelError(f"it rounds computed values to {dtype}: export the model in float32, with tokens as integers")
-    return replace(x, kind=kind)
+    if dtype.itemsize < 4 and x.kind != "b":
+        raise ModelError(f"it rounds computed values to {dtype}: export the model in float32")
+    return b.combined(_truncated, x, kind="i") if (kind, x.kind) == ("i", "f") else replace(x, kind=kind)
 
 
 @rule("DequantizeLinear")

@@ -81,15 +81,26 @@ def process_recording(
 ) -> None:
     """What `grukit predict` does with a model file. `options` are those of `grukit.load`."""
     from grukit.formats import atomic, load
-    from grukit.formats.sound.recordings import process_file
+    from grukit.formats.sound.recordings import heard_in_file, process_file
 
-    if recording is None or out is None:
-        raise ArgumentError(
-            f"a model file takes a recording and writes one: grukit predict {model} IN.wav --out OUT.wav"
+    loaded = load(model, **options)
+    known = loaded.metadata
+    if known.task and not known.sample_rate:
+        raise ArgumentError(f"`predict` runs a model file only on sound: give the folder of the {known.task!r:.40} run")
+    if known.sample_rate and (known.labels or known.output_columns):
+        if recording is None or out or knobs:
+            raise ArgumentError(f"this model takes a recording and prints its answer: grukit predict {model} IN.wav")
+        answer = heard_in_file(loaded, Path(recording))
+        print(
+            _printable(
+                ", ".join(f"{name}: {x}" for name, x in answer.items()) if isinstance(answer, dict) else str(answer)
+            )
         )
-    atomic.check_target(out, [model, Path(recording)], overwrite)
-    seconds = process_file(load(model, **options), Path(recording), out, knobs, overwrite)
-    print(f"Wrote {out} ({seconds:,.1f} s).")
+        return
+    if recording is None or out is None:
+        raise ArgumentError(f"the model takes a recording and writes one: grukit predict {model} IN.wav --out OUT.wav")
+    atomic.check_target(out, [model], overwrite=True)
+    print(f"Wrote {out} ({process_file(loaded, Path(recording), out, knobs, overwrite):,.1f} s).")
 
 
 def inspect(

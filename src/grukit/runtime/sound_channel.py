@@ -77,8 +77,9 @@ class _HopRunner:
         samples, self._held = np.concatenate(self._held), []
         if self._past:
             (self._state[PAST_SAMPLES], samples), self._past = np.split(samples, [self._past]), 0
-        if last:  # Convolutions without padding give fewer frames than they take.
+        if last:  # Convolutions without padding give fewer samples than they take.
             missing = max(0, -(self._model.graph.types[self._output.value].clock or Clock()).extra)
+            missing += self._output.short > 0
             samples = np.pad(samples, (0, missing * self._model.output_size))
         parts = [self._results(samples) if len(samples) else NOTHING]
         if last and self._stream:
@@ -92,7 +93,8 @@ class _HopRunner:
     def _results(self, samples: np.ndarray) -> np.ndarray:
         hops = samples.reshape(-1, self._model.output_size)
         frames = np.hstack([hops, np.broadcast_to(self._settings, (len(hops), len(self._settings)))])
-        x = np.moveaxis(frames.reshape(-1, *self._input.shape), 0, self._time_axis(self._input))
+        shape = [size for size in self._input.source_axes if isinstance(size, int)]
+        x = np.moveaxis(frames.reshape(-1, *shape), 0, self._time_axis(self._input))
         if self._stream:
             return self._samples_of(self._stream.run(x))
         if self._model.graph.timed:

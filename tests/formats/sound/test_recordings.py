@@ -1,6 +1,7 @@
 """`grukit predict` on a model file and the audio files that people have."""
 
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ import soundfile
 from formats.support import command
 
 import grukit
-from grukit.graph import GraphBuilder
+from grukit.graph import GraphBuilder, sound
+from grukit.graph.metadata import Metadata
 
 
 @pytest.fixture(autouse=True)
@@ -104,3 +106,13 @@ def test_a_mistake_is_named_and_changes_no_file(arguments, message):
     code, text = command("predict", *arguments.split())
     assert code == 1 and message in text, text
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_model_with_labels_prints_the_one_that_it_hears():
+    builder = GraphBuilder()
+    power = sound.mel_power(builder, builder.input("x", ("time", 16)), np.hanning(16), 16, np.eye(9)[:, [1, 6]])
+    builder.output("y", builder.over_time(power, "sum"), (2,))
+    grukit.save(replace(builder.finish(), metadata=Metadata(8000, labels=("low", "high"))), "pitch.safetensors")
+    for hertz, label in ((500, "low"), (3000, "high")):  # Without resampling, 3000 at this rate would pass for 500.
+        soundfile.write("a.wav", 0.5 * np.sin(2 * np.pi * hertz / 48000 * np.arange(2000)), 48000)
+        assert command("predict", "pitch.safetensors", "a.wav") == (0, label)

@@ -185,3 +185,15 @@ def test_the_result_is_inspected_exported_and_trained_like_any_model(kind, tmp_p
     assert_close(session("m.onnx").run(["sound"], inputs)[0], expected)
     assert_close(module.run(inputs)["sound"], expected)
     assert sum(each.numel() for each in module.parameters() if each.requires_grad) == 4
+
+
+@pytest.mark.filterwarnings("ignore")  # the exporter's own
+def test_a_module_that_takes_samples_itself_needs_only_its_rate(tmp_path):
+    module = torch.nn.Sequential(
+        torch.nn.Conv1d(1, 3, 8, 4, 2), torch.nn.Tanh(), torch.nn.ConvTranspose1d(3, 1, 8, 4, 2)
+    )
+    grukit.save(module, tmp_path / "m.safetensors", example=torch.zeros(1, 1, 40), time_axis=2)
+    model, x = grukit.load(tmp_path / "m.safetensors", sample_rate=8000), noise(400)
+    stream, expected = model.sound_stream(8000), module(torch.tensor(x)[None, None])[0, 0]
+    assert_close(np.concatenate([*map(stream.process, np.split(x, [3, 101])), stream.finish()]), expected)
+    assert model.process(x[:-3], 8000).shape == (397,)

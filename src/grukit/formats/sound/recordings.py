@@ -1,19 +1,33 @@
-"""Taking an audio file through a model, into another file."""
+"""Taking an audio file through a model, into another file or into what the model hears."""
 
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from grukit.errors import ArgumentError, ModelError
+from grukit.extras import needs
 from grukit.formats import atomic
 from grukit.formats.sound.audio_files import opened, soundfile
 from grukit.runtime import Model
 
 FORMATS = {".wav": "WAV", ".flac": "FLAC"}
 FULL_SCALE = 1 + 2**-14  # Clipping a peak below this changes no more than rounding to 16 bits does.
+MAX_HEARD_SECONDS = 600  # A model that labels or transcribes takes its recording at once.
 MAX_WAV_BYTES = 2**32 - 2**16  # Past this a file is written as RF64, which is WAV with longer sizes.
+
+
+def heard_in_file(model: Model, source: Path) -> Any:
+    """What `Model.decode` gives for a recording, in one channel at the model's rate."""
+    with opened(source) as file:
+        samples = file.samples(MAX_HEARD_SECONDS).mean(1)
+    if file.samplerate != model.metadata.sample_rate:
+        with needs("sound", "Resampling"):
+            import soxr
+        samples = soxr.resample(samples, file.samplerate, model.metadata.sample_rate)
+    return model.decode(model(model.encode(samples))[0])
 
 
 def process_file(

@@ -63,8 +63,8 @@ class Effect(Task[list[Take]]):
         "layers": 1,
         "dropout": 0.0,
         "batch": 8,
-        "learning_rate": 2e-2,
-        "weight_decay": 0.0,
+        "learning_rate": 1e-2,
+        "weight_decay": 0.01,
         "patience": 100,  # Most of the gain comes at the end, when the learning rate falls.
     }
     options = ("input", "label", "known", "latency", "streaming")
@@ -72,7 +72,7 @@ class Effect(Task[list[Take]]):
     metric = chosen_by = "esr"
     baseline_name = "the dry sound at its best gain"
     writes_out = writes_sound = True
-    averaging = 0.02
+    averaging, max_gradient_norm = 0.02, 0.2
 
     def prepare(self) -> Splits[list[Take]]:
         settings = self.settings
@@ -119,6 +119,8 @@ class Effect(Task[list[Take]]):
         if settings.cell in ("gru", TORCH_GRU):  # Its units start out remembering from one sample to hundreds.
             layer.bias_hh_l0.data[hidden : 2 * hidden] = torch.linspace(-2, 6, hidden)
         peak, knobs = fitted["dry_level"] / INPUT_LEVEL, [(low, high) for _, low, high in fitted["knobs"]]
+        for each in layer.parameters():
+            each.register_hook(_without_overflow)
         return SampleBySample(layer, hidden, [(-peak, peak), *knobs], fitted["wet_level"])
 
     def batches(self, data: list[Take], rng: np.random.Generator) -> list[np.ndarray]:
@@ -232,6 +234,11 @@ class Effect(Task[list[Take]]):
             result, state = model(self._input([take], [start], min(SCORED_AT_ONCE, len(take.dry) - start)), state)
             parts.append(result[:, 0].cpu().numpy())
         return np.concatenate(parts)[take.context :]
+
+
+def _without_overflow(gradient: torch.Tensor) -> torch.Tensor:
+    """Over so many steps, one passage can overflow the gradient of a healthy model. Clipping does the rest."""
+    return gradient.nan_to_num(0, 0, 0).clamp_(-1e12, 1e12)
 
 
 def _energy(takes: list[Take], first: str, second: str) -> float:

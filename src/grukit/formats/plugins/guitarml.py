@@ -27,7 +27,7 @@ class _Settings(Declared):
     model: Literal["SimpleRNN"] = "SimpleRNN"
 
 
-class _File(msgspec.Struct):
+class _GuitarMlDescription(msgspec.Struct):
     model_data: _Settings
     state_dict: dict[str, Any]
 
@@ -40,7 +40,7 @@ class GuitarMlReader(ModelReader):
         match data["model_data"]:
             case {"model": model} if model != "SimpleRNN":
                 raise ModelError(f"its model {model!r:.60} is not supported: only SimpleRNN is")
-        file = validated(data, _File, "its description")
+        file = validated(data, _GuitarMlDescription, "its description")
         self.names, self._settings = ["rec"], file.model_data
         self._arrays = {key: weights(f"{key!r:.80}", each) for key, each in file.state_dict.items()}
 

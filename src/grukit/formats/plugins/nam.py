@@ -19,7 +19,7 @@ from grukit.graph.layers import MAX_LAYERS
 from grukit.graph.metadata import Metadata
 
 
-class _File(msgspec.Struct):
+class _NamDescription(msgspec.Struct):
     """Its other fields describe the recording."""
 
     version: Annotated[str, msgspec.Meta(pattern=r"^0\.([5-9]|\d\d)\.")]  # NAM itself reads none before 0.5.
@@ -43,7 +43,7 @@ class NamReader(PluginReader):
                 f"its architecture {architecture!r:.60} is not supported: of NAM's, only LSTM is. "
                 "Load it as a torch module with NAM's trainer, and pass that to grukit.save"
             )
-        file = validated(data, _File, "its description")
+        file = validated(data, _NamDescription, "its description")
         config = validated(file.config, _Config, "its config")
         if config.in_channels not in (None, config.input_size):
             raise ModelError(f"its in_channels={config.in_channels} differs from its input_size={config.input_size}")

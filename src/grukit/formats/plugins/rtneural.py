@@ -28,7 +28,7 @@ _Decibels = Annotated[float, msgspec.Meta(le=700)]
 _Sizes = Size | Annotated[list[Size], msgspec.Meta(min_length=1, max_length=1)]
 
 
-class _File(msgspec.Struct):
+class _RtNeuralDescription(msgspec.Struct):
     """Its other fields describe the recording."""
 
     in_shape: Annotated[list[Size | None], msgspec.Meta(min_length=1)]
@@ -60,7 +60,7 @@ class _Layer(Declared):
 
 class RtNeuralReader(PluginReader):
     def __init__(self, data: dict[str, Any]) -> None:
-        self._file = validated(data, _File, "its description")
+        self._file = validated(data, _RtNeuralDescription, "its description")
         self._layers = {f"{each.get('type')!s:.40}_{index}": each for index, each in enumerate(self._file.layers)}
         stacks = {}
         for name, each in self._layers.items():

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.programs.c_entry import NativeModel
 from grukit.deploy import browser
-from grukit.deploy.header import header
+from grukit.deploy.header import header, source
 from grukit.runtime import Model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Build:
     model: Model
     native: NativeModel  # its name, its target, and the sizes of its C interface
@@ -18,7 +18,7 @@ class Build:
 
 def build(model: Model, target: Target, name: str = "model") -> Build:
     native = NativeModel(model.graph, name, target, model.precision)
-    files = {f"{name}.o": native.object_file()}
+    files = {f"{name}.c": source(native).encode("ascii")} if native.is_source else {f"{name}.o": native.object_file()}
     if target.architecture == "wasm32":
         files |= browser.files(native, files[f"{name}.o"])
     return Build(model, native, files | {f"{name}.h": header(native).encode("ascii")})

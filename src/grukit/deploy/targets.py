@@ -1,15 +1,23 @@
 """The names that `--target` and `--cpu` take."""
 
 import re
-from dataclasses import replace
 
 from grukit.cpu.codegen.target import Target, described, host
 from grukit.errors import ArgumentError
 
+# Its vectors become loops over their lanes, and its indices have the size of a pointer.
+C_SOURCE = Target("c", "any", "", vector_bytes=32, registers=8, compact=True)
+_AVX512 = "+sse2,+avx2,+avx512f,+avx512bw,+avx512vl"
 # For each architecture, its processors and their features. The first runs everywhere.
 PROCESSORS = {
-    "x86_64": {"x86-64": "+sse2", "x86-64-v3": "+sse2,+avx2", "x86-64-v4": "+sse2,+avx2,+avx512f,+avx512bw,+avx512vl"},
-    "aarch64": {"generic": "+neon"},
+    "x86_64": {
+        "x86-64": "+sse2",
+        "x86-64-v3": "+sse2,+avx2",
+        "x86-64-v4": _AVX512,
+        "alderlake": "+sse2,+avx2,+avxvnni",
+        **dict.fromkeys(("cascadelake", "znver4"), f"{_AVX512},+avx512vnni"),
+    },
+    "aarch64": {"generic": "+neon", **dict.fromkeys(("cortex-a55", "cortex-a76", "neoverse-n1"), "+neon,+dotprod")},
     "armv7": {"generic": "+neon", "cortex-a7": "+neon"},
     "thumbv6m": {"cortex-m0": "", "cortex-m0plus": ""},
     "thumbv7m": {"cortex-m3": ""},
@@ -41,6 +49,8 @@ TARGETS: dict[str, tuple[str, str | None]] = {
 }
 OTHER_SPELLINGS = {
     "native": "host",
+    "esp32": "c",
+    "arduino": "c",
     "x86-64": "x86_64",
     "arm64": "aarch64",
     "cortex-m0+": "cortex-m0",
@@ -55,13 +65,17 @@ OTHER_SPELLINGS = {
 def target_named(name: str, cpu: str | None = None) -> Target:
     """`name` is `host`, a key of `TARGETS`, or a triple of one of their architectures."""
     key = OTHER_SPELLINGS.get(name.lower(), name.lower())
+    if key == "c":
+        if cpu is not None:
+            raise ArgumentError("C source is for any processor: leave --cpu out, and name it to the C compiler")
+        return C_SOURCE
     if key == "host" and cpu is None:
         return host()
     triple, usual_cpu = (host().triple, None) if key == "host" else TARGETS.get(key, (name, None))
     architecture = triple.partition("-")[0].replace("arm64", "aarch64")
     if architecture not in PROCESSORS or not re.fullmatch(r"[\w.]+(-[\w.]+){1,3}", triple, re.ASCII):
         raise ArgumentError(
-            f"{name!r} is not a target: use host, {', '.join(TARGETS)}, or a triple such as aarch64-linux-android"
+            f"{name!r} is not a target: use host, c, {', '.join(TARGETS)}, or a triple such as aarch64-linux-android"
         )
     processors = PROCESSORS[architecture]
     cpu = (cpu or usual_cpu or next(iter(processors))).lower()
@@ -73,5 +87,4 @@ def target_named(name: str, cpu: str | None = None) -> Target:
     if architecture.startswith("riscv"):  # LLVM knows these by their features alone
         cpu = f"generic-{cpu[:4]}"
     triple = re.sub(r"^([^-]+)-(?=linux|none|windows)", r"\1-unknown-", triple)  # LLVM needs a vendor
-    target = described(triple.replace("w64-mingw32", "w64-windows-gnu"), cpu, features)
-    return target if architecture.endswith("64") else replace(target, index_bits=32)
+    return described(triple.replace("w64-mingw32", "w64-windows-gnu"), cpu, features)

@@ -45,6 +45,13 @@ def _polynomial(a: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
+def _rounded(shifted: Value, rounder: float) -> Value:
+    """`shifted - rounder`, where adding `rounder` has rounded a number. A C compiler's -ffast-math would undo that."""
+    if module().target.architecture != "c":
+        return shifted - rounder
+    return (shifted.bits_as("i32") - int(np.float32(rounder).view(np.int32))).to("float")
+
+
 def _exponential(a: Value, factor: float, low: float, high: float, halved: bool = False) -> tuple[Value, Value, Value]:
     """With `a` clipped to [low, high]: exp(factor * a), or its half, as scale * (even + odd) / (even - odd).
 
@@ -54,7 +61,7 @@ def _exponential(a: Value, factor: float, low: float, high: float, halved: bool 
     a = smaller(larger(a, low), high)
     rounder = 1.5 * 2**form.mantissa_bits + form.exponent_bias - halved  # leaves the biased exponent in the low bits
     shifted = fused(a, factor / _LN2, rounder)
-    power = shifted - rounder
+    power = _rounded(shifted, rounder)
     odd = a
     for part in (_LN2,) if high <= form.tanh_limit else (_LN2_HEAD, _LN2_TAIL):  # large powers magnify its rounding
         odd = fused(power, -part / factor, odd)
@@ -130,7 +137,7 @@ def _sine(a: Value, half_turns: float) -> Value:
     form = _FORMATS[a.type.element]
     rounder, half = 1.5 * 2**form.mantissa_bits, form.mantissa_bits // 2
     shifted = fused(a, 1 / math.pi, half_turns) + rounder  # leaves the nearest whole number in the low bits
-    multiple = (shifted - rounder) - half_turns
+    multiple = _rounded(shifted, rounder) - half_turns
     # Both the multiple and π are cut into short pieces, so that their products are exact without a fused multiply-add.
     high = (multiple + rounder * 2**half) - rounder * 2**half
     rest, reduced = _PI, a

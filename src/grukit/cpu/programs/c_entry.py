@@ -1,12 +1,15 @@
 """A model as C functions, with its weights inside."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from grukit.cpu.codegen.c_printer.printing import c_source
 from grukit.cpu.codegen.ir import (
     Pointer,
     Type,
@@ -22,8 +25,9 @@ from grukit.cpu.codegen.ir import (
     subroutine,
     when,
 )
-from grukit.cpu.codegen.jit import generated, object_code
+from grukit.cpu.codegen.jit import generated
 from grukit.cpu.codegen.maths import flushing_denormals
+from grukit.cpu.codegen.measuring import code_and_frames, deepest_stack
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width
 from grukit.cpu.kernels.row_block import RowBlock, SequenceView
@@ -31,10 +35,11 @@ from grukit.cpu.programs.block_stages import Scope
 from grukit.cpu.programs.graph_kernel import GraphKernel
 from grukit.cpu.threads.cost_model import Chunks
 from grukit.cpu.threads.group import ThreadGroup
-from grukit.errors import ArgumentError, ModelError
+from grukit.errors import ArgumentError
 from grukit.graph import Graph, Port
 
 CHUNK = 16  # frames whose input products run together; a microcontroller has no memory to spare for that
+_ENTRIES = ("reset", "run", "step")
 
 
 def starts_of(ports: Sequence[Port]) -> list[int]:
@@ -49,30 +54,55 @@ class NativeModel:
         if not re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII):
             raise ArgumentError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or _")
         self.graph, self.name, self.target, self.precision = graph, name, target, precision
-        self._kernel = kernel = GraphKernel(graph, precision, target)
-        if len({port.integer for port in kernel.inputs}) > 1:
-            raise ModelError(
-                "a compiled model's inputs must be all whole numbers or all real numbers, not some of each"
-            )
         self._chunks = Chunks(1 if target.compact else CHUNK)
+        self._kernel = kernel = GraphKernel(graph, precision, target, self._chunks.steps)
         self._words = np.empty(kernel.store.size, "<f4")
         kernel.store.move_to(self._words)
         self.inputs, self.outputs = kernel.inputs, kernel.outputs
         self.input_size, self.output_size = starts_of(self.inputs)[-1], starts_of(self.outputs)[-1]
         self.state_size, self.streams = kernel.state_size, kernel.causal
+        self.most_frames = min((port.longest for port in graph.inputs if port.longest is not None), default=None)
+        self.weight_bytes, self.is_source = self._words.nbytes, target.architecture == "c"
 
     def work_size(self, frames: int) -> int:
         """The floats of scratch space for a run. If the model streams, they follow its state, and never grow."""
         window = self._chunks.steps if self.streams else self._kernel.ticks(frames)
         return self._kernel.buffer_size(1, window) + self._kernel.scratch_size(1, self._chunks)
 
+    def output_frames(self, frames: int) -> int:
+        """The most that a run of this many frames writes."""
+        clocks = [clock for port in self.outputs if (clock := self.graph.types[port.value].clock)]
+        return frames if self.streams else frames + max(0, *(each.extra for each in clocks)) if clocks else 1
+
+    def c_functions(self) -> str:
+        """The static functions `reset`, `run` and `step`, with all that they need."""
+        return c_source(self._source, {f"{self.name}_{each}": each for each in _ENTRIES})
+
     def object_file(self) -> bytes:
-        return object_code(generated(self.target, self._emit), self.target)
+        return self._compiled[0]
+
+    def stack_bytes(self, c_frames: Mapping[str, int] | None = None) -> int:
+        """The most that a call takes: in the object file, or in C source whose functions have these stack frames."""
+        if c_frames is None:
+            return deepest_stack(self._source, self._compiled[1])
+        frames: Counter[str] = Counter()
+        for function, size in c_frames.items():  # under the names that they have in the IR
+            numbered = re.sub(r"_(\d+)$", r".\1", function)
+            frames[f"{self.name}_{function}" if function in _ENTRIES else numbered] += size
+        return deepest_stack(self._source, frames)
+
+    @cached_property
+    def _source(self) -> str:
+        return generated(self.target, self._emit)
+
+    @cached_property
+    def _compiled(self) -> tuple[bytes, dict[str, int]]:
+        return code_and_frames(self._source, self.target)
 
     def _emit(self) -> None:
         kernel, graph, features, outputs = self._kernel, self.graph, self.input_size, self.output_size
         data = self._words.tobytes()
-        escaped = "\\" + data.hex("\\")
+        escaped = "\\" * bool(data) + data.hex("\\")
         module().definitions.append(f'@weights = private constant [{len(data)} x i8] c"{escaped}", align 64')
 
         def views(ports: Sequence[Port], pointer: Pointer) -> list[SequenceView]:
@@ -87,10 +117,11 @@ class NativeModel:
             kernel.emit(scope, ports, self._chunks.steps if kernel.causal else kernel.ticks(frames), not kernel.causal)
 
         def run(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer | None = None) -> Value:
-            failed = Variable(False)
+            failed = Variable(self.most_frames is not None and frames > self.most_frames)
             for port, start in zip(kernel.inputs, starts_of(kernel.inputs), strict=False):
                 if known := graph.tokens.get(port.name):
-                    with loop(0, frames) as frame, loop(start, start + port.type.size) as index:
+                    given = frames if kernel.causal or "time" in port.axes else 1
+                    with loop(0, given) as frame, loop(start, start + port.type.size) as index:
                         token = x.to("i32")[frame * features + index]
                         failed.value |= (token < 0) | (token >= known)
             # An input or output without a time axis has its place in each frame only if those are taken one by one.

@@ -57,6 +57,8 @@ def rolled_steps(target: Target, dot: Dot, vectors: int) -> int:
     """The most steps in a turn of that tile's loop: a power of two."""
     if isinstance(dot, DspInt8):
         return 8  # at one instruction for each product, the loop's own four would show
+    if target.architecture == "c":
+        return 8  # a compiler may load and store the sums in each turn
     if target.general_registers <= 8 or (dot.summed == "float" and not target.has_floats):
         return 1  # more would only spill registers, or repeat calls of the library's arithmetic
     return 4 if vectors * dot.group <= 4 else 2 if vectors * dot.group <= 8 else 1  # about 16 products a turn

@@ -10,7 +10,7 @@ import numpy as np
 
 from grukit.cpu.programs.inference import InferenceProgram
 from grukit.cpu.programs.job import HeldArea
-from grukit.graph import Clock, Graph
+from grukit.graph import Clock, Graph, Port
 from grukit.graph.lengths import hop_of, joined_hops, refuse_long_rows
 from grukit.graph.passes.memory import padded
 from grukit.graph.timing import keeper_of_frames, refuse_short_rows
@@ -40,36 +40,36 @@ class PreparedCall:
         self.steps, self.batch, self.states = steps, batch, engine.states(batch, form.batched)
         self.fresh_state = zeros_maker((batch, engine.state_size))
         refuse_long_rows(graph, steps)
-        self._hop, self._whole = hop_of(graph), whole or due is not None
-        self._split = [
-            (index, tuple({"time": steps, "batch": batch}.get(str(each), each) for each in form.axes(port, graph)))
-            for index, port in enumerate(kernel.inputs)
-            if port.merged
-        ]
-        self._merged = [(index, port) for index, port in enumerate(kernel.outputs) if port.merged]
+        self._hop, ends = hop_of(graph), whole or due is not None
         self._selecting = graph if whole and graph.selections else None
-        self._inputs = [Arrangement.of(form.axes(port, graph), steps, batch) for port in kernel.inputs]
-        self._tokens = [
-            (index, graph.tokens.get(port.name)) for index, port in enumerate(kernel.inputs) if port.integer
+        inputs = [Arrangement.of(form.axes(port, graph), steps, batch) for port in kernel.inputs]
+        self._conversions = [
+            (index, partial(_for_kernel, port, graph.tokens.get(port.name), each, steps, batch))
+            for index, (port, each) in enumerate(zip(kernel.inputs, inputs, strict=True))
+            if port.merged or port.integer or each.order
         ]
-        self._moved = [(index, each.order) for index, each in enumerate(self._inputs) if each.order]
         clocks = [graph.types[port.value].clock or Clock() for port in kernel.outputs]
         frames = due or [clock.length(steps) if whole else steps for clock in clocks]
-        self._outputs = [
+        outputs = [
             Arrangement.of(form.axes(port, graph), count, batch)
             for port, count in zip(kernel.outputs, frames, strict=True)
         ]
         # An output that is copied to the user's layout first lies in held memory, which spares its page faults.
-        staged = [padded(math.prod(each.shape)) if each.order else 0 for each in self._outputs]
+        staged = [padded(math.prod(each.shape)) if each.order else 0 for each in outputs]
         starts = [FLOAT.itemsize * each for each in accumulate(staged, initial=0)]
         self._makers = [
             partial(_staged, each.shape, start, starts[-1]) if each.order else partial(np.empty, each.shape, FLOAT)
-            for each, start in zip(self._outputs, starts, strict=False)
+            for each, start in zip(outputs, starts, strict=False)
         ]
-        self._moves_back, self._has_gaps = any(each.order for each in self._outputs), due is not None
-        strides = [each.strides for each in (*self._inputs, *self._outputs)]
-        sizes = [math.prod(each.shape) for each in (*self._inputs, *self._outputs)]
-        self.run = engine.program.bind_sequence(steps, batch, strides, sizes, threads, whole, whole or due is not None)
+        self._has_gaps = due is not None
+        self._restorations = [
+            (index, partial(_for_user, port, each, ends))
+            for index, (port, each) in enumerate(zip(kernel.outputs, outputs, strict=True))
+            if port.merged or each.order
+        ]
+        strides = [each.strides for each in (*inputs, *outputs)]
+        sizes = [math.prod(each.shape) for each in (*inputs, *outputs)]
+        self.run = engine.program.bind_sequence(steps, batch, strides, sizes, threads, whole, ends)
 
     def outputs(self, state: np.ndarray, arrays: list[np.ndarray], lengths: Any = None) -> list[np.ndarray]:
         """Take the inputs through the state, which is changed."""
@@ -78,22 +78,32 @@ class PreparedCall:
             order, lengths, _ = row_tables(lengths, self.batch, self.steps, self._hop)
         if self._selecting:
             refuse_short_rows(self._selecting, lengths or [self.steps])
-        for index, shape in self._split:
-            arrays[index] = arrays[index].reshape(shape)  # type: ignore[arg-type]
-        for index, known in self._tokens:
-            arrays[index] = tokens(arrays[index], known, lengths and self._inputs[index].within(lengths, self.steps))
-        for index, axes in self._moved:
-            arrays[index] = np.ascontiguousarray(arrays[index].transpose(axes))
+        for index, convert in self._conversions:
+            arrays[index] = convert(arrays[index], lengths)
         outputs = []
         for make in self._makers:
             outputs.append(output := make())
             if lengths or self._has_gaps:
                 output.fill(0)
         self.run(state, *arrays, *outputs, order, lengths)
-        outputs = list(map(Arrangement.to_user, self._outputs, outputs)) if self._moves_back else outputs
-        for index, port in self._merged:
-            outputs[index] = joined_hops(outputs[index], port, self._outputs[index].axes.index("time"), self._whole)
+        for index, restore in self._restorations:
+            outputs[index] = restore(outputs[index])
         return outputs
+
+
+def _for_kernel(
+    port: Port, known: int | None, arranged: Arrangement, steps: int, batch: int, array: np.ndarray, lengths: Any
+) -> np.ndarray:
+    if port.merged:
+        array = array.reshape([{"time": steps, "batch": batch}.get(each, each) for each in arranged.axes])  # type: ignore[arg-type, misc]
+    if port.integer:
+        array = tokens(array, known, lengths and arranged.within(lengths, steps))
+    return np.ascontiguousarray(array.transpose(arranged.order)) if arranged.order else array
+
+
+def _for_user(port: Port, arranged: Arrangement, ends: bool, array: np.ndarray) -> np.ndarray:
+    array = arranged.to_user(array)
+    return joined_hops(array, port, arranged.axes.index("time"), ends) if port.merged else array
 
 
 def _staged(shape: Shape, start: int, total: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A call's state as users give and get it, and as kernels hold it: one row of floats for each row of the batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,7 +10,7 @@ from grukit.cpu.programs.graph_kernel import GraphKernel
 from grukit.errors import ArgumentError
 from grukit.graph import Graph, Port
 from grukit.runtime.arrays import FLOAT, numbers
-from grukit.runtime.layouts import Arrangement, Form, without_ones
+from grukit.runtime.layouts import Arrangement, Form, Shape, without_ones
 
 SEQUENCES = list, tuple
 
@@ -18,6 +19,18 @@ def _refuse(arrays: Any, views: list[Any]) -> NoReturn:
     given, wanted = [numbers(each, "the state").shape for each in arrays], [each[0] for each in views]
     kind = "an array of the shape" if len(views) == 1 else f"{len(views)} arrays of the shapes"
     raise ArgumentError(f"the state must be {kind} {str(wanted)[1:-1]}, not {str(given)[1:-1]:.200}")
+
+
+def _in_place(wanted: Shape, _shape: Shape, offset: int, _strides: Shape, rows: np.ndarray) -> np.ndarray:
+    return np.ndarray(wanted, FLOAT, rows, offset)
+
+
+def _copied(wanted: Shape, shape: Shape, offset: int, strides: Shape, rows: np.ndarray) -> np.ndarray:
+    return np.ndarray(shape, FLOAT, rows, offset, strides).copy().reshape(wanted)
+
+
+def _each(readers: Sequence[Callable[[np.ndarray], Any]], rows: np.ndarray) -> tuple[Any, ...]:
+    return tuple([read(rows) for read in readers])
 
 
 class RecurrentStates:
@@ -35,18 +48,10 @@ class RecurrentStates:
                 wanted, shape = (place.scans, *rows, size), (place.scans, batch, each)
                 own.append((wanted, wanted if shape == wanted else shape, offset, strides))
             self._views.append(own)
-
-    def read(self, rows: np.ndarray) -> Any:
-        entries = []
-        for own in self._views:
-            arrays = []
-            for wanted, shape, offset, strides in own:
-                values = np.ndarray(shape, FLOAT, rows, offset, strides)
-                if self._batch != 1:
-                    values = values.copy()
-                arrays.append(values if shape is wanted else values.reshape(wanted))
-            entries.append(tuple(arrays) if len(arrays) > 1 else arrays[0])
-        return entries[0] if self._bare else tuple(entries)
+        reader = _in_place if batch == 1 else _copied
+        readers = [[partial(reader, *view) for view in own] for own in self._views]
+        entries = [own[0] if len(own) == 1 else partial(_each, own) for own in readers]
+        self.read: Callable[[np.ndarray], Any] = entries[0] if self._bare else partial(_each, entries)
 
     def write(self, state: Any, rows: np.ndarray) -> None:
         entries = [state] if self._bare else state
@@ -67,7 +72,7 @@ class RecurrentStates:
                 np.ndarray(shape, FLOAT, rows, offset, strides)[...] = (
                     array if shape is wanted else array.reshape(shape)
                 )
-            rows[:, place.flag] = 1
+            rows[:, place.flag] = 1.0
 
     def write_named(self, given: Mapping[str, Any], rows: np.ndarray) -> None:
         """From the source's inputs for the states. Beside a state that is given, a missing one is zero."""

@@ -92,13 +92,14 @@ def bind_job(
     is_long: bool,
 ) -> Callable[..., None]:
     """A function of `arguments` that runs the library's entry in a work area. Ctrl-C can interrupt a long one."""
-    leading = buffer("work", work_bytes), buffer("stop", NEVER_STOP.nbytes, optional=True)
-    function = bind(library, fields, {"stop": NEVER_STOP, **known}, [*leading, *arguments])
+    stopping = buffer("stop", NEVER_STOP.nbytes, optional=True)
+    work = buffer("work", work_bytes)._replace(convert=lambda _: work_area(work_bytes))  # which no caller gives
+    function = bind(library, fields, {"stop": NEVER_STOP, **known}, [*arguments, stopping, work])
 
     def run(*given: Any, stop: np.ndarray | None = None) -> None:
-        function(work_area(work_bytes), stop, *given)
+        function(*given, *[None] * (len(arguments) - len(given)), stop)
 
-    return partial(interruptibly, run) if is_long else run
+    return partial(interruptibly, run) if is_long else function
 
 
 def aligned_bytes(size: int) -> np.ndarray:

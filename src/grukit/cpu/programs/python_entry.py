@@ -58,7 +58,7 @@ class Argument(NamedTuple):
     reader: int  # a native function of (object, details, field) that fills the field, and returns whether it could
     details: tuple[int, ...]
     optional: bool = False  # None, or no argument at the end, leaves the field as it is
-    convert: Callable[[Any], Any] = _refuse  # gets an object that the reader declined; returns a better one, or raises
+    convert: Callable[[Any], Any] = _refuse  # gets None or what the reader declined; returns a better one, or raises
 
 
 def buffer(field: str, size: int, optional: bool = False) -> Argument:
@@ -154,7 +154,10 @@ def _call(own: Pointer, objects: Pointer, count: Value) -> Value:
             place = job + argument[_FIELD]
             return call((argument + _READER).follow("i8").name, Type("i1"), value, argument + len(_ARGUMENT), place)
 
-        with when(read(given) == 0):
+        declined = Variable(given == none)
+        with when(declined.value == 0):
+            declined.value = read(given) == 0
+        with when(declined.value):
             external("PyErr_Clear", None)
             better = called(_item(_item(own, _CONVERTERS), index), given)
             fits.value = better.is_given()

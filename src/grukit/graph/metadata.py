@@ -1,5 +1,6 @@
 """What a deployed model needs to know beside its operations. The model file stores it as it is declared here."""
 
+import re
 from typing import Literal
 
 import msgspec
@@ -69,6 +70,10 @@ class ForecastLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, om
     longest_wait: float | None = None  # between two rows, in seconds if they have dates
     weekdays: str | None = None  # With a yearly cycle, the day is a last feature. These have rows, from Monday on.
 
+    def suits(self, table: TableLayout) -> bool:
+        fits = 1 <= self.targets <= len(table.numbers) and 0 <= self.known <= len(table.names) - self.targets
+        return fits and 1 <= self.horizon <= 2**24 and bool(re.fullmatch("(?=.*1)[01]{7}", self.weekdays or "1" * 7))
+
 
 class Metadata(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """Every field has a default, which a file leaves out, so that older files open when one is added."""
@@ -82,12 +87,15 @@ class Metadata(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     vocabulary: tuple[str, ...] = ()  # the text of each token
     token_unit: Literal["word", "character"] | None = None  # None: the vocabulary is characters, given as one-hot rows
     ngram_buckets: tuple[int, ...] = ()  # rising: the hashes of the n-grams that are numbered from 1 on
+    end_marks: Literal[0, 2, 3] = 0  # If not 0, a recording ends with at least this many NaN, up to a whole frame.
     table: TableLayout | None = None
     forecast: ForecastLayout | None = None
     input_columns: tuple[str, ...] = ()
     output_columns: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        if self.forecast and not (self.table and self.forecast.suits(self.table)):
+            raise ModelError(f"{self.forecast!r:.200} does not suit the columns {self.table!r:.200}")
         if self.sample_rate is not None and not (type(self.sample_rate) is int and self.sample_rate in SAMPLE_RATES):
             raise ModelError(
                 f"a sample rate is a whole number from {SAMPLE_RATES[0]:,} to {SAMPLE_RATES[-1]:,} a second, "

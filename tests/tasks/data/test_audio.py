@@ -66,6 +66,21 @@ def test_a_tone_peaks_in_its_mel_band_and_silence_is_finite():
     np.testing.assert_allclose(audio.log_mel(np.zeros(3, np.float32), 8000), -2, atol=1e-5)
 
 
+@pytest.mark.parametrize("rate", [8000, 11_025, 8040])
+def test_frames_equal_those_of_numpys_transform_at_any_length(rate):
+    window, hop = np.hanning(round(rate / 40)), round(rate / 100)
+    hertz = np.fft.rfftfreq(size := 1 << len(window).bit_length(), 1 / rate)
+    edges = np.geomspace(720, 700 + 0.45 * rate, 42) - 700
+    filters = np.array([np.interp(hertz, edges[band : band + 3], [0, 1, 0]) for band in range(40)]).T
+    for length in range(5 * hop - 4, 5 * hop + 2):
+        samples = 0.3 + np.random.default_rng(length).normal(0, 0.1, length)
+        padded = np.pad(samples - samples.mean(), len(window) // 2 + 1)
+        frames = np.lib.stride_tricks.sliding_window_view(padded, len(window))[::hop]
+        power = abs(np.fft.rfft(frames * window, size)) ** 2 @ filters
+        expected = 2 + np.log10(power / power.max() + 1e-7) * 4 / 7
+        np.testing.assert_allclose(audio.log_mel(samples, rate), expected, atol=1e-4)
+
+
 def test_memory_does_not_grow_with_the_recordings(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.tile(spoken("abc"), 5), 8000)
     tracemalloc.start()

@@ -1,6 +1,7 @@
 """Texts, recordings and tables as the inputs of a run's model, and its outputs as labels, texts and columns."""
 
 import unicodedata
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -58,7 +59,9 @@ def _hops(graph: Graph, data: Any) -> np.ndarray:
             f"the model takes one channel of floats from -1 to 1, {graph.metadata.sample_rate:,} a second, not "
             f"{samples.dtype} {samples.shape}: divide 16-bit samples by 32768, and average the channels"
         )
-    return np.pad(samples.astype(FLOAT, copy=False), (0, -len(samples) % hop)).reshape(-1, hop)
+    marks = graph.metadata.end_marks
+    padding = 0, marks + -(len(samples) + marks) % hop
+    return np.pad(samples.astype(FLOAT, copy=False), padding, constant_values=np.nan if marks else 0).reshape(-1, hop)
 
 
 def _text_inputs(graph: Graph, text: Any) -> Any:
@@ -77,7 +80,7 @@ def _text_inputs(graph: Graph, text: Any) -> Any:
     numbered = np.array([places.get(token) or tokens.UNKNOWN for token in found], TOKEN)
     if not metadata.ngram_buckets:
         return numbered
-    slots, buckets = graph.free_inputs[-1].type.size, np.array(metadata.ngram_buckets)
+    slots, buckets = graph.free_inputs[-1].type.size, metadata.ngram_buckets
     if by_step:
         groups = [_counted(buckets, _hashed(ngrams)) for ngrams in tokens.in_context(text)]
     else:
@@ -98,8 +101,7 @@ def _hashed(ngrams: Iterable[str]) -> list[int]:
     return [abs(mmh3.hash(each.encode("utf-8", "replace"))) % tokens.BUCKETS for each in ngrams]
 
 
-def _counted(buckets: np.ndarray, hashes: list[int]) -> np.ndarray:
+def _counted(buckets: Sequence[int], hashes: list[int]) -> np.ndarray:
     """For each distinct hash that the model knows: its number, and how often it occurs."""
-    found, counts = np.array([*Counter(hashes).items()], int).reshape(-1, 2).T
-    places = np.searchsorted(buckets, found).clip(max=len(buckets) - 1)
-    return np.column_stack([places + 1, counts])[buckets[places] == found]
+    found = ((bisect_right(buckets, each), each, count) for each, count in Counter(hashes).items())
+    return np.array([(number, count) for number, each, count in found if buckets[number - 1] == each]).reshape(-1, 2)

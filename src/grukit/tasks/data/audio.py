@@ -62,21 +62,26 @@ def read_audio(recording: Recording, rate: int) -> np.ndarray:
     return resample_poly(samples, rate, file.samplerate)
 
 
-def traced_log_mel(builder: GraphBuilder, rate: int, causal: bool) -> TracedArray:
-    """Frames of (time, BANDS) from a new input of samples. They range from about -2 to 2.
+def traced_log_mel(builder: GraphBuilder, rate: int, causal: bool) -> tuple[TracedArray, Metadata]:
+    """Frames of (time, BANDS), from about -2 to 2, from a new input of a hop of samples a step; and what describes it.
 
-    `causal` frames end at the present, and have the sound's own level. Their input is a hop of samples at each step.
-    The others are centred, and relative to the recording's loudest point. Their input is one sample at each step.
+    `causal` frames end at the present, and have the sound's own level. The others are centred, and relative to the
+    recording's mean and its loudest point, so their input marks its end with NaN.
     """
     (window, filters), hop = _analysis(rate), round(HOP * rate)
-    samples, size = TracedArray.sequence(builder, "samples", hop if causal else 1), 2 * (len(filters) - 1)
+    samples, size = TracedArray.sequence(builder, "samples", hop), 2 * (len(filters) - 1)
     if causal:  # With this gain, a sine at full scale has a power of about 1.
         logarithm = sound.log_mel(builder, samples[0].value, window * (2 / window.sum()), size, filters, FLOOR)
-        return _level(samples.like(logarithm)[None])
-    centred, margin = (samples - samples.mean()) / np.maximum(abs(samples).max(), 1e-30), len(window) // 2 + 1
-    frames = centred[0].through(Window(len(window), stride=hop, before=margin, after=margin))
+        return _level(samples.like(logarithm)[None]), Metadata(sample_rate=rate)
+    mean, peak = np.nansum(samples) / (~np.isnan(samples)).sum(), abs(np.nan_to_num(samples)).max()
+    centred = np.nan_to_num(samples - mean) / np.maximum(peak, 1e-30)
+    margin = len(window) // 2 + 1  # The recording has this many zeros at each end.
+    before, start = math.ceil(margin / hop), -margin % hop
+    taps = math.ceil((start + len(window)) / hop)
+    frames = centred[0].through(Window(taps, before=before, after=taps - 1 - before)).ravel()[start:][: len(window)]
     power = frames.like(sound.mel_power(builder, frames.value, window, size, filters))[None]
-    return 2 + np.log(power / np.maximum(power.max(), 1e-30) + 10 ** (-DECIBELS / 10)) * (40 / DECIBELS / math.log(10))
+    decibels = 10 / math.log(10) * np.log(power / np.maximum(power.max(), 1e-30) + 10 ** (-DECIBELS / 10))
+    return 2 + decibels * (4 / DECIBELS), Metadata(sample_rate=rate, end_marks=2 if len(window) % 2 else 3)
 
 
 def log_mel(samples: np.ndarray, rate: int, causal: bool = False) -> np.ndarray:
@@ -100,8 +105,8 @@ def _level(logarithm: Any) -> Any:
 
 @cache
 def _log_mel_model(rate: int, causal: bool) -> Model:
-    frames = traced_log_mel(GraphBuilder(), rate, causal)
-    return Model(frames.as_output("frames", Metadata(sample_rate=rate)), threads=1)
+    frames, metadata = traced_log_mel(GraphBuilder(), rate, causal)
+    return Model(frames.as_output("frames", metadata), threads=1)
 
 
 class LogMelStore:

@@ -198,3 +198,10 @@ def test_the_first_or_last_working_days_of_months_go_on_as_such(tmp_path, freque
     dates = pd.date_range("2020-01-01", periods=52, freq=frequency)
     series = read(tmp_path, dates[:40].strftime("%Y-%m-%d"))
     np.testing.assert_array_equal(series.grid.at(np.arange(52)), dates)
+
+
+def test_future_rows_are_not_counted_as_missing(tmp_path, caplog):
+    rows = ["a,1,5,2", "a,2,,2", "a,3,6,2", "a,4,,3", "b,1,7,2", "b,2,8,2", "b,3,,2", "b,4,,2"]
+    (tmp_path / "shops.csv").write_text("\n".join(["shop,step,sales,price", *rows]))
+    read_series(tmp_path / "shops.csv", ["sales"], known=["price"], id=["shop"], date=["step"])
+    assert "values are missing ('sales: 1')" in caplog.text

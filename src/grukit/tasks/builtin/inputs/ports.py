@@ -16,7 +16,7 @@ def traced_steps(builder: GraphBuilder, fitted: dict[str, Any]) -> tuple[TracedA
         tokens = TracedArray.sequence(builder, "tokens", integer=True)
         return tokens, Metadata(vocabulary=vocabulary, token_unit=fitted["unit"])
     if fitted["kind"] == "audio":
-        return audio.traced_log_mel(builder, fitted["rate"], "causal" in fitted), Metadata(sample_rate=fitted["rate"])
+        return audio.traced_log_mel(builder, fitted["rate"], "causal" in fitted)
     layout, features = _layout(fitted), len(fitted["mean"])
     steps = TracedArray.sequence(builder, "steps", features + bool(layout.wait))
     waits = steps[:, features:] / layout.wait if layout.wait else None

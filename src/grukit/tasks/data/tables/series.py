@@ -114,7 +114,9 @@ def read_series(
     names, known_count = [*names, *flags], len(known) - len(words) + len(flags)
     for row, column in np.argwhere(abs(values) > MAX_VALUE)[:1]:
         raise DataError(f"{table.where(row)}: the value of {names[column]!r} is above the limit of {MAX_VALUE:g}.")
-    if missing := {name: gaps for name, gaps in zip(names, np.isnan(values).sum(0), strict=True) if gaps % len(values)}:
+    ends = pd.Series(times).mask(np.isnan(values[:, :count]).all(axis=1)).groupby(groups).transform("max")
+    absent = np.isnan(values[times <= ends.to_numpy()])  # later rows are the future, where nothing is missing
+    if missing := {name: gaps for name, gaps in zip(names, absent.sum(0), strict=True) if 0 < gaps < len(absent)}:
         counts = first_few(f"{name}: {gaps}" for name, gaps in missing.items())
         tell_user(
             f"{table.path}: values are missing ({counts}). The model sees the value before each, and is not scored on "

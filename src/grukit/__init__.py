@@ -4,16 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Model", "Stream", "fuse", "load", "load_layers", "save", "unfuse"]
+__all__ = ["Model", "SoundStream", "Stream", "fuse", "load", "load_layers", "save", "unfuse"]
 
 if TYPE_CHECKING:
     from grukit.formats import load, load_layers, save
     from grukit.nn import fuse, unfuse
-    from grukit.runtime import Model, Stream
+    from grukit.runtime import Model, SoundStream, Stream
 
-_HOMES = {"Model": "runtime", "Stream": "runtime", "fuse": "nn", "unfuse": "nn"} | dict.fromkeys(
-    ("load", "load_layers", "save"), "formats"
-)
+_HOMES = {
+    "Model": "runtime",
+    "SoundStream": "runtime",
+    "Stream": "runtime",
+    "fuse": "nn",
+    "unfuse": "nn",
+} | dict.fromkeys(("load", "load_layers", "save"), "formats")
 
 
 def __getattr__(name: str) -> Any:

@@ -86,7 +86,7 @@ def _facts(graph: Graph, precision: str) -> list[str]:
         facts.append(f"Carried: {', '.join(f'{output:.80} to {target:.80}' for output, target in graph.carries)}.")
     if stft := graph.metadata.stft:
         facts.append(f"It turns samples into samples, through the STFT {stft}.")
-    if rate := graph.metadata.sample_rate:
+    if (rate := graph.metadata.sample_rate) and not graph.metadata.rate_is_assumed:
         facts.append(f"The sample rate is {rate} Hz.")
     facts += [f"{each}." for each in doubts(graph)]
     facts.append(f"A frame takes {costs.multiply_adds(graph):,} multiply-adds, in {len(graph.nodes):,} operations.")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from itertools import chain
 
 from grukit.cpu.codegen.ir import (
@@ -21,7 +20,7 @@ from grukit.cpu.codegen.ir import (
 from grukit.cpu.codegen.maths import FUNCTIONS, OPERATIONS
 from grukit.cpu.kernels.frames.addresses import DATA, Series
 from grukit.cpu.kernels.frames.nest import combined, widened
-from grukit.cpu.kernels.frames.rolling import Access, Product, Rolling
+from grukit.cpu.kernels.frames.rolling import Access, Depthwise, Product, Rolling
 from grukit.cpu.kernels.products.rolled import multiply_row
 
 _FLOAT = Type("float")
@@ -45,6 +44,8 @@ class _Row:
         rolling = self._rolling
         if isinstance(rolling.summing, Product):
             self._multiply(rolling.summing)
+        elif isinstance(rolling.summing, Depthwise):
+            self._convolve(rolling.summing)
         with loop(0, rolling.shape[1]) as column:
             values: list[Value] = []
             for op, args, value in rolling.expressions:
@@ -77,7 +78,7 @@ class _Row:
         result = Variable(constant(_FLOAT, 0))
         for access in accesses:
             start, offset = self._start(access, group), self._entry(access, group, entry)
-            with when(offset >= 0) if access.holes else nullcontext():
+            with when(offset >= 0 if access.holes else True):
                 result.value = start[offset].to("float")
         return result.value
 
@@ -101,9 +102,25 @@ class _Row:
                 dot, depth, panels.panel, panels.pieces, weights, None, operand, sums + group * panels.result.size
             )
 
+    def _convolve(self, depthwise: Depthwise) -> None:
+        terms, columns, together = self._rolling.terms, self._rolling.shape[1], depthwise.together
+        weights = self._pointers[DATA].to(depthwise.stored) + depthwise.weights
+        assert terms is not None
+        with loop(0, columns, together) as first:
+            totals = [Variable(constant(_FLOAT, 0)) for _ in range(together)]
+            with loop(0, depthwise.depth) as term:
+                offset, own = self._entry(terms, 0, term), weights + (term * columns + first)
+                with when(offset >= 0 if terms.holes else True):
+                    start = self._start(terms, first) + offset
+                    for index, total in enumerate(totals):
+                        value = start[index * terms.groups.step].to("float")
+                        total.value = fused(widened(own[index]), value, total.value)
+            for index, total in enumerate(totals):
+                (self._pointers[depthwise.work] + first)[index] = total.value
+
     def _sum(self, column: Index) -> Value:
         summing, terms = self._rolling.summing, self._rolling.terms
-        if isinstance(summing, Product):
+        if isinstance(summing, Product | Depthwise):
             return self._pointers[summing.work][column]
         assert summing is not None and terms is not None
         total = Variable(constant(_FLOAT, -math.inf if summing.combine == "max" else 0))

@@ -12,6 +12,7 @@ from grukit.cpu.codegen.vectors import Width
 from grukit.cpu.kernels.frames.addresses import DATA, PRECISIONS, STORED, NestArguments, Series, alike_rows, from_start
 from grukit.cpu.kernels.products.packed import Panels
 from grukit.cpu.kernels.products.precisions import dot_for
+from grukit.cpu.kernels.products.tiles import DEPTHWISE_SUMS
 from grukit.graph.operations import Listing, listed
 from grukit.graph.passes.nests import numbers_in
 from grukit.graph.passes.steps import OFFSET_BITS, OFFSET_MASK, Buffer, Nest, View
@@ -40,6 +41,16 @@ class Product(NamedTuple):
     work: int  # the pointer to room for the sums, the terms, and their prepared form
 
 
+class Depthwise(NamedTuple):
+    """Each column has its own terms, a fixed distance from those of the next. `together` columns share a loop."""
+
+    together: int
+    depth: int
+    stored: str
+    weights: int  # in the data, as (depth, columns)
+    work: int  # the pointer to room for the sums
+
+
 class Reduction(NamedTuple):
     """Each column has a loop over its terms, without the zeros at either end of its weights."""
 
@@ -58,7 +69,7 @@ class Rolling(NamedTuple):
 
     shape: tuple[int, int]
     terms: Access | None
-    summing: Product | Reduction | None
+    summing: Product | Depthwise | Reduction | None
     operands: tuple[tuple[Access, ...], ...]  # each may lie in several buffers
     expressions: Listing
     results: tuple[tuple[int, Access], ...]
@@ -72,7 +83,7 @@ class RolledNest:
         self.arguments = NestArguments(target)
         expressions, roots = listed([expression for expression, _ in nest.results])
         terms = None if nest.terms is None else self._accesses(nest.terms)[0]
-        summing = None if nest.terms is None else self._summing(*nest.terms.shape[1:])
+        summing = None if nest.terms is None or terms is None else self._summing(terms, *nest.terms.shape[1:])
         operands = tuple(self._accesses(view[:, None]) for view in nest.operands)
         results = zip(roots, (self._accesses(view[:, None])[0] for _, view in nest.results), strict=True)
         self.tiling = Rolling(nest.shape, terms, summing, operands, expressions, tuple(results))
@@ -120,7 +131,7 @@ class RolledNest:
             holes,
         )
 
-    def _summing(self, groups: int, depth: int) -> Product | Reduction:
+    def _summing(self, terms: Access, groups: int, depth: int) -> Product | Depthwise | Reduction:
         nest, columns = self._nest, self._nest.shape[1]
         whole = Reduction(nest.combine, columns // groups, Series(0), Series(depth))
         if nest.panel:
@@ -129,17 +140,19 @@ class RolledNest:
             )
         if (weights := nest.weights) is None:
             return whole
+        stored = STORED[weights.dtype.name]
         within = np.maximum.accumulate(weights != 0, 1) & np.maximum.accumulate(weights[:, ::-1] != 0, 1)[:, ::-1]
         if within.mean() > 0.5:  # not a band, such as a filter bank is
             if columns > groups:
                 return self._product(np.split(weights, groups))
+            if terms.groups.step:
+                together = max(each for each in range(1, DEPTHWISE_SUMS + 1) if columns % each == 0)
+                return Depthwise(together, depth, stored, self.arguments.added(weights.T), self._work(columns))
             within[...] = True
         lengths = within.sum(1)
         starts = self.arguments.added(weights[within]) + np.cumsum(lengths) - lengths
         spans = self.arguments.series(within.argmax(1)), self.arguments.series(lengths)
-        return Reduction(
-            "sum", columns // groups, *spans, DATA, STORED[weights.dtype.name], self.arguments.series(starts)
-        )
+        return Reduction("sum", columns // groups, *spans, DATA, stored, self.arguments.series(starts))
 
     def _product(self, matrices: list[np.ndarray]) -> Product:
         dot = dot_for(PRECISIONS[matrices[0].dtype.name], self._target)
@@ -148,6 +161,10 @@ class RolledNest:
         stored = [dot.interleaved(panels.grouped([each])).tobytes() for each in matrices]
         words = np.stack([np.frombuffer(each + bytes(-len(each) % 4), "<i4") for each in stored])
         size = self._nest.shape[1] + panels.columns + depth.padded + dot.prepared_size(depth)
+        return Product(panels, len(matrices), self.arguments.added(words), words.shape[1], self._work(size))
+
+    def _work(self, size: int) -> int:
+        """The pointer to a buffer of the nest's own."""
         self._known.append(work := Buffer(len(self._known), size))
         self._nest.writes.append(work)
-        return Product(panels, len(matrices), self.arguments.added(words), words.shape[1], self.arguments.pointer(work))
+        return self.arguments.pointer(work)

@@ -17,6 +17,7 @@ UNROLLED = 24  # multiply-adds in one turn of the loop, enough to hide its count
 TOGETHER = 4
 SPARSE_SUMS = 4  # of each row of a sparse product, which its loads bound before the multiply-add units do
 SPARSE_SHARE = 0.5  # of the blocks, up to which only they are read. Batches break even at about 0.6
+DEPTHWISE_SUMS = 8  # of a rolled depthwise convolution: with their terms and weights, they fill 24 registers
 LOOP_REGISTERS = 6  # of a rolled product, besides its sums: two addresses, a count, an operand and two weights
 
 

@@ -238,6 +238,7 @@ class BackwardScan(ScanKernel):
         self.program.emit(phase, record, places, targets, list(zip(back.state_gradients, seeds.values(), strict=True)))
         self._round(phase, frame, back.stored)
         if phase is back.phases[-1]:
+            self.output_width.prefetch(from_output.pointer + (0 - block.ahead(chunk.gradients.output)), to_write=False)
             self.restart(block, slot, step, record, back.seeds)
 
     def _round(self, phase: Phase, frame: Pointer, gradients: Sequence[Node]) -> None:

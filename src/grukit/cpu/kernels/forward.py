@@ -1,7 +1,7 @@
 """The forward scan of one direction over a block of rows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -198,10 +198,14 @@ class ForwardScan(ScanKernel):
         operands = self.fields(self.row, record, [each for each in plan.step_operands if each not in states])
         places = {**operands, **states, **self.available(given, x, slot, step)}
         places |= {**self._results(self.frame, frame), **self._results(self.row, record)}
-        targets = [*operands.items(), *self.saved_places(given, slot, step).items()]
+        saved = self.saved_places(given, slot, step)
+        targets = [*operands.items(), *saved.items()]
         last = [*zip(plan.updates, states.values(), strict=True)]
         last.append((plan.updates[0], Place(block.at(output, slot, step), exact=True)))
         self.program.emit(phase, record, places, targets, last)
         if phase is self.program.phases[-1]:
             self.restart(block, slot, step + 1, record, plan.states)
+            ahead = smaller(given.band, given.batch) * given.saved_stride  # roughly, to the row's next step
+            for node, place in saved.items():
+                replace(self.width_of(node), element=place.pointer.element).prefetch(place.pointer + ahead, to_write=True)
             self.output_width.prefetch(block.at(output, slot, step) + block.ahead(output), to_write=True)

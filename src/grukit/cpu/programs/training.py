@@ -29,6 +29,7 @@ from grukit.graph import Recurrence
 # Nanoseconds that threads must save: a parallel-for takes a third of this, but milliseconds if a core is busy.
 START_COST = 20_000
 UNPACKED_FRAMES = 64  # a call with no more frames than this does not repay packing the weights
+UNPACKED_STEPS = 16  # unless it has more steps than this, each of which waits for its unpacked products
 LEAST_BAND = 4  # rows; with fewer, a thread has too many runs of memory to follow
 _CORES = os.cpu_count() or 1
 
@@ -212,7 +213,7 @@ class ForwardProgram(LayerProgram):
     @staticmethod
     def suits_unpacked(steps: int, batch: int) -> bool:
         """Whether a call of this size should run `in_place`."""
-        return steps * batch <= UNPACKED_FRAMES
+        return steps * batch <= UNPACKED_FRAMES and steps <= UNPACKED_STEPS
 
     def _group_size(self, chosen: Split, steps: int) -> int:
         return whole_lines(self.saved_width, self.element) + self.scan.work_size(chosen.rows, chosen.chunks)
@@ -255,7 +256,7 @@ class BackwardProgram(LayerProgram):
     @staticmethod
     def suits_unpacked(steps: int, batch: int) -> bool:
         """Whether a call of this size should run `in_place`, for which it must also be a single block of rows."""
-        return 0 < steps * batch <= (UNPACKED_FRAMES if steps == 1 else UNPACKED_FRAMES // 2)
+        return 0 < steps * batch <= UNPACKED_FRAMES // (1 if steps == 1 else 2) and steps <= UNPACKED_STEPS
 
     def _group_size(self, chosen: Split, steps: int) -> int:
         return self.scan.work_size(chosen.rows, chosen.chunks, steps)

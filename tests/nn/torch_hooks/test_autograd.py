@@ -1,12 +1,14 @@
 """Backward passes of every kind, and the function transforms."""
 
+from unittest import mock
+
 import pytest
 import sized_cases
 import torch
-from layer_checks import check, close, equal, inputs, loss_of, make, oracle, states, with_gradients
+from layer_checks import check, close, equal, inputs, loss_of, make, oracle, states, tensors, with_gradients
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian
-from torch.func import functional_call, grad, jvp, stack_module_state, vmap
+from torch.func import functional_call, grad, jacrev, jvp, stack_module_state, vjp, vmap
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -63,7 +65,51 @@ def test_gradients_of_each_sample(cell):
     close([each[1] for each in found.values()], expected)
 
 
-@pytest.mark.filterwarnings("ignore::grukit.nn.SlowPathWarning")
+def by_both(layer):
+    """The layer and the oracle, as functions of the parameters, x and hx."""
+
+    def by_oracle(own, x, hx):
+        with mock.patch.dict(layer._parameters, own):
+            return oracle(layer, x, hx, [7, 3, 5])
+
+    return lambda own, x, hx: functional_call(layer, own, (x, hx, torch.tensor([7, 3, 5]))), by_oracle
+
+
+@pytest.mark.parametrize("cell", ["gru", "lstm"])
+def test_grad_and_a_gradient_through_it_as_in_meta_learning(cell):
+    layer, found = make(cell), []
+    x, hx, parameters = inputs(layer), states(layer), dict(layer.named_parameters())
+    for run in by_both(layer):
+        slopes = grad(lambda own, run=run: loss_of(run(own, x, hx)).square())(parameters)
+        adapted = {name: each - 0.1 * slopes[name] for name, each in parameters.items()}
+        found.append([list(slopes.values()), with_gradients(run(adapted, x, hx), x, hx, list(parameters.values()))])
+    close(*found)
+
+
+@pytest.mark.filterwarnings("ignore::grukit.nn.SlowPathWarning", "ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: vjp(f, x)[1](x[0, 0]),
+        lambda f, x: torch.no_grad()(vjp(f, x)[1])(x[0, 0]),
+        lambda f, x: jacrev(f)(x),
+        lambda f, x: torch.func.hessian(lambda x: f(x).sum())(x),
+        lambda f, x: grad(lambda x: grad(lambda x: f(x).sum())(x).square().sum())(x),
+        lambda f, x: grad(lambda seed, back: back(seed)[0].square().sum())(x[0, 0], vjp(f, x)[1]),
+        lambda f, x: jvp(vjp(f, x)[1], (x[0, 0],), (x[1, 0],)),
+        lambda f, x: vjp(lambda x: torch.autograd.grad(f(x).sum(), x, create_graph=True)[0], x)[1](x),
+        lambda f, x: grad(lambda x: torch.autograd.grad(f(x).sum(), x, create_graph=True)[0].square().sum())(x),
+    ],
+)
+def test_transforms_around_and_after_a_call_under_grad(transform):
+    layer = make(layers=1)
+    x, parameters = inputs(layer), dict(layer.named_parameters())
+    found = [
+        transform(lambda x, run=run: run(parameters, x, None)[0].square().sum((0, 1)), x) for run in by_both(layer)
+    ]
+    close(*(with_gradients(each, x, layer.weight_hh_l0) if tensors(each)[0].requires_grad else each for each in found))
+
+
 def test_grad_through_batch_statistics():
     layer = make("ligru")
     x = inputs(layer)
@@ -101,6 +147,16 @@ def test_a_gradient_penalty_over_chained_calls(cell):
 @pytest.mark.parametrize("name", ["grud", "decoder", "fastgrnn of low rank", "augru in blocks"])
 def test_second_derivatives_by_every_input_state_and_weight(name):
     sized_cases.check(sized_cases.CASES[name], [4, 0, 3], order=2, bidirectional=True)
+
+
+def test_second_derivatives_of_a_call_that_went_through_the_operators():
+    def watched(*given):
+        with Watcher():
+            return layer(*given)
+
+    check(layer := make(), lengths=[7, 2, 3], run=watched, order=2)
+    with Watcher(), slowly():
+        check(layer, lengths=[7, 2, 3], order=2)
 
 
 def test_third_derivatives():

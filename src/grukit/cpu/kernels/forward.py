@@ -207,5 +207,7 @@ class ForwardScan(ScanKernel):
             self.restart(block, slot, step + 1, record, plan.states)
             ahead = smaller(given.band, given.batch) * given.saved_stride  # roughly, to the row's next step
             for node, place in saved.items():
-                replace(self.width_of(node), element=place.pointer.element).prefetch(place.pointer + ahead, to_write=True)
+                replace(self.width_of(node), element=place.pointer.element).prefetch(
+                    place.pointer + ahead, to_write=True
+                )
             self.output_width.prefetch(block.at(output, slot, step) + block.ahead(output), to_write=True)

@@ -1,7 +1,6 @@
 """A back end's call as a node of autograd's graph, with every derivative that torch can ask for."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -10,10 +9,12 @@ from torch import Tensor
 
 from grukit.nn.backends import choice
 from grukit.nn.backends.cudnn import TorchFunction
-from grukit.nn.backends.interface import Backend, Call, Gradients, Kernels, Results, warn_slow
+from grukit.nn.backends.interface import Backend, Call, Gradients, Kernels, Results
 from grukit.nn.backends.plain import PlainTorch
+from grukit.nn.backends.timeline import Timeline
 from grukit.nn.torch_hooks import private
-from grukit.nn.torch_hooks.tangents import tangent_results
+from grukit.nn.torch_hooks.recomputation import belong_to_transform, gradients, plain_gradients
+from grukit.nn.torch_hooks.tangents import Tangent
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))  # a subclass may have no memory of its own
 _PLAIN_SEEDS = PLAIN_TYPES | {type(None)}
@@ -37,53 +38,36 @@ def recorded(backend: Backend, call: Call, as_operators: AsOperators) -> Results
     return backend.run(call)
 
 
+def recorded_under_grad(kernels: Kernels, call: Call, as_operators: AsOperators) -> Results:
+    """Run a call inside a single `torch.func.grad` or `vjp`. Its timeline need not have been checked."""
+    steps, batch, *rows, _ = call.timeline
+    copies: list[Any] = [each if each is None else each.clone() for each in rows]  # callers often refill their own
+    job = as_operators(kernels), _without_inputs(call._replace(timeline=Timeline(steps, batch, *copies))), as_operators
+    return _KernelCallUnderGrad.apply(job, *call.inputs)[:-1]
+
+
 def backward(
     kernels: Kernels, call: Call, saved: Tensor, seeds: Gradients, needs: Sequence[bool], as_operators: AsOperators
 ) -> Gradients:
     """From the gradients of the results to those of `call.inputs`. `needs` says which of these are wanted."""
     if not (given := [seed for seed in seeds if seed is not None]):
         return [None] * len(needs)
-    if _is_batched(given) or (torch.is_grad_enabled() and not _is_direct([*given, *call.inputs])):
-        return _recomputed(PlainTorch(kernels.recurrence).run, call, seeds, needs)
+    if _is_batched(given):
+        return plain_gradients(PlainTorch(kernels.recurrence).run, call, seeds, needs)
     wanted = needs[0], True in needs[1 : 1 + len(call.weights)]
-    if torch.is_grad_enabled():  # create_graph=True
-        return _KernelGradients.apply((kernels, call, saved, wanted, as_operators), *call.inputs, *seeds)
+    if torch.is_grad_enabled() or private.transformed():  # create_graph=True, which `torch.func.grad` always sets
+        job = kernels, _without_inputs(call), saved, len(needs), wanted, as_operators
+        return _KernelGradients.apply(job, *call.inputs, *seeds)
     return kernels.backward(call, saved, seeds, *wanted)
 
 
 def _is_batched(seeds: Sequence[Tensor]) -> bool:
-    return private.transformed() or any(map(private.batched, seeds))
+    return (private.transformed() and not private.only_grad()) or any(map(private.batched, seeds))
 
 
 def _is_direct(tensors: Gradients) -> bool:
     """Whether kernels may read these tensors, with nothing watching."""
     return private.eager() and _PLAIN_SEEDS.issuperset(map(type, tensors))
-
-
-def _recomputed(plain: Callable[[Call], Results], call: Call, seeds: Gradients, needs: Sequence[bool]) -> Gradients:
-    """A backward pass that runs the call again as plain operations, and lets autograd go through those."""
-    warn_slow("its gradient is batched, or has derivatives that no kernel computes")
-    again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        aliases = _aliases(call.inputs)
-        results = plain(call.with_inputs(aliases))
-    return _gradients(results, seeds, aliases, needs, again)
-
-
-def _aliases(tensors: Sequence[Any]) -> list[Any]:
-    """Without aliases, a weight's gradient would also take the paths through earlier calls that made x or a state."""
-    return [each if each is None else each.view_as(each) for each in tensors]
-
-
-def _gradients(results: Gradients, seeds: Gradients, of: Gradients, needs: Sequence[bool], again: bool) -> Gradients:
-    """As `torch.autograd.grad`, with None for zeros. With `again`, the gradients can be differentiated."""
-    pairs = [(a, seed) for a, seed in zip(results, seeds, strict=True) if not (a is None or seed is None)]
-    if not (pairs := [pair for pair in pairs if pair[0].requires_grad]) or True not in needs:
-        return [None] * len(needs)
-    roots, given = zip(*pairs, strict=True)
-    wanted: list[Any] = list(compress(of, needs))
-    found = iter(torch.autograd.grad(roots, wanted, given, create_graph=again, allow_unused=True))
-    return [next(found) if needed else None for needed in needs]
 
 
 def _without_inputs(call: Call) -> Call:
@@ -111,6 +95,26 @@ class _KernelCall(torch.autograd.Function):
         )
 
 
+class _KernelCallUnderGrad(torch.autograd.Function):
+    """`_KernelCall` in the form that transforms need, which takes longer. Its last result is the saved activations."""
+
+    @staticmethod
+    def forward(job: tuple[Kernels, Call, Any], *inputs: Tensor) -> tuple[Tensor | None, ...]:
+        results, saved = job[0].forward(job[1].with_inputs(inputs), True)
+        return *results, saved
+
+    @staticmethod
+    def setup_context(context: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+        context.job, *inputs = arguments
+        context.mark_non_differentiable(results[-1])
+        context.save_for_backward(results[-1], *inputs)
+        context.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _KernelCall.backward(context, *seeds[:-1])
+
+
 class _KernelGradients(torch.autograd.Function):
     """A backward pass that is itself to be differentiated: from the inputs and the seeds s to the gradients Jᵀ s.
 
@@ -119,36 +123,43 @@ class _KernelGradients(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, job: tuple[Kernels, Call, Tensor, Any, AsOperators], *tensors: Any) -> Gradients:
-        kernels, call, saved, wanted, as_operators = job
-        context.job = kernels.recurrence, _without_inputs(call), as_operators
+    def forward(job: tuple[Kernels, Call, Tensor, int, Any, AsOperators], *tensors: Any) -> Gradients:
+        kernels, call, saved, inputs, wanted, _ = job
+        return tuple(kernels.backward(call.with_inputs(tensors[:inputs]), saved, tensors[inputs:], *wanted))
+
+    @staticmethod
+    def setup_context(context: Any, arguments: tuple[Any, ...], _: Any) -> None:
+        (kernels, call, *_, as_operators), *tensors = arguments
+        context.job = kernels.recurrence, call, as_operators
         context.save_for_backward(*tensors)
         context.set_materialize_grads(False)
-        return tuple(kernels.backward(call, saved, tensors[len(call.inputs) :], *wanted))
 
     @staticmethod
     def backward(context: Any, *direction: Tensor | None) -> tuple[Tensor | None, ...]:
-        (recurrence, call, as_operators), needs, count = context.job, context.needs_input_grad[1:], len(direction)
-
-        def run(key: str, call: Call) -> Results:
-            return recorded(choice.for_call(key, call), call, as_operators)
-
+        (recurrence, call, as_operators), tensors, count = context.job, context.saved_tensors, len(direction)
+        needs, moves, moved = context.needs_input_grad[1:], [each is not None for each in direction], list[Tensor]()
         if not (given := [each for each in direction if each is not None]):
             return (None,) * (1 + len(needs))
-        again, moved = torch.is_grad_enabled(), None
-        with torch.enable_grad():
-            aliases = _aliases(context.saved_tensors)
-            call, seeds = call.with_inputs(aliases[:count]), aliases[count:]
-            if _is_direct(given) and not _is_batched(given):
-                moved = tangent_results(recurrence, call, direction, run)
-            if moved is None:
-                first = _recomputed(PlainTorch(recurrence).run, call, seeds, needs[:count])
-                return None, *_gradients(first, direction, aliases, needs, again)
-        of_seeds = [
-            (each if again else each.detach()) if needed else None
-            for each, needed in zip(moved, needs[count:], strict=True)
-        ]
-        return None, *_gradients(moved, seeds, call.inputs, needs[:count], again), *of_seeds
+
+        def plainly(own: Any) -> Gradients:
+            return plain_gradients(PlainTorch(recurrence).run, call.with_inputs(own[:count]), own[count:], moves)
+
+        def tangents(inputs: Any) -> Results:
+            own = tangent.call(call.with_inputs(inputs))
+            own = own._replace(timeline=own.timeline.checked(len(own.x)))
+            moved.extend(tangent.results(recorded(choice.for_call(tangent.key, own), own, as_operators)))
+            return moved
+
+        tangent = Tangent(recurrence, call.with_inputs(direction))
+        if not (tangent.key and _is_direct([*given, *tensors])) or _is_batched(given) or belong_to_transform(tensors):
+            return None, *gradients(plainly, tensors, direction, needs)
+        of_inputs = gradients(tangents, tensors[:count], tensors[count:], needs[:count])
+        of_seeds = (each if torch.is_grad_enabled() else each.detach() for each in moved or tangents(tensors[:count]))
+        return (
+            None,
+            *of_inputs,
+            *(each if needed else None for each, needed in zip(of_seeds, needs[count:], strict=True)),
+        )
 
 
 class _HigherDerivatives(torch.autograd.Function):
@@ -166,7 +177,7 @@ class _HigherDerivatives(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         (plain, call), inputs = context.job, context.saved_tensors
-        if not (torch.is_grad_enabled() or _is_batched([seed for seed in seeds if seed is not None])):
+        if not (torch.is_grad_enabled() or private.transformed() or _is_batched([e for e in seeds if e is not None])):
             return None, *seeds, *[None] * len(inputs)
         needs = context.needs_input_grad[1 + len(seeds) :]
-        return None, *[None] * len(seeds), *_recomputed(plain, call.with_inputs(inputs), seeds, needs)
+        return None, *[None] * len(seeds), *plain_gradients(plain, call.with_inputs(inputs), seeds, needs)

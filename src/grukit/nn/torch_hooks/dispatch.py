@@ -6,7 +6,7 @@ from grukit.graph import Recurrence
 from grukit.nn import storage
 from grukit.nn.backends import choice
 from grukit.nn.backends.cudnn import TorchFunction
-from grukit.nn.backends.interface import Call, Results
+from grukit.nn.backends.interface import Call, Kernels, Results
 from grukit.nn.torch_hooks import autograd, operators, private
 
 
@@ -22,6 +22,8 @@ def run(key: str, call: Call) -> Results:
     if torch.compiler.is_compiling():
         return operators.run(key, call)
     recurrence = Recurrence.from_key(key)
+    if private.only_grad() and isinstance(backend := choice.for_tensors(key, call.x.device, call.x.dtype), Kernels):
+        return autograd.recorded_under_grad(backend, call, operators.OperatorKernels)
     if private.transformed():
         return operators.run_transformed(recurrence, call)
     if torch.jit.is_tracing():

@@ -46,7 +46,7 @@ def run_plainly(recurrence: Recurrence, call: Call) -> Results:
 
 def run_transformed(recurrence: Recurrence, call: Call) -> Results:
     """Under a transform an operator would not do: jvp through one silently gives zeros."""
-    warn_slow("vmap, grad, jvp or forward-mode differentiation is active")
+    warn_slow("vmap, jvp or forward-mode differentiation is active, or grad is nested or compiled")
     return run_plainly(recurrence, call)
 
 

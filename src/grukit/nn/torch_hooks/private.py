@@ -77,6 +77,15 @@ def transformed() -> bool:
     return level >= 0 or _current_transform() is not None
 
 
+def only_grad() -> bool:
+    """Whether the one active transform is a single `torch.func.grad` or `vjp`."""
+    transform = _current_transform()
+    try:
+        return (transform.key().name, transform.level(), forward_ad._current_level) == ("Grad", 1, -1)
+    except (AttributeError, TypeError):  # there is none, or torch has changed
+        return False
+
+
 def eager() -> bool:
     """Whether tensors hold values that Python may read, and nothing is recording what it does with them."""
     return not (is_compiling() or transformed() or _dispatch_modes() or is_tracing())

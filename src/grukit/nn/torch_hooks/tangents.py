@@ -1,8 +1,9 @@
 """The derivative of a call along one direction, as a call of another cell, which any back end can run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,26 +14,26 @@ from grukit.graph import Recurrence
 from grukit.nn.backends.interface import Call, Gradients, Results
 
 
-def tangent_results(
-    recurrence: Recurrence, call: Call, direction: Gradients, run: Callable[[str, Call], Results]
-) -> Results | None:
-    """The derivatives of a call's results along `direction`, which has a tensor or None for each of `call.inputs`.
+class Tangent:
+    """Its `key` is that of the other cell's `Recurrence`, or None if that cell would be too large."""
 
-    `run` takes a `Recurrence.key` and a call. The result is None if the other cell would be too large.
-    """
-    along, count = call.with_inputs(direction), len(recurrence.layout)  # type: ignore[arg-type]
-    moving = tuple(any(each is not None for each in along.weights[index::count]) for index in range(count))
-    if (key := _tangent_key(recurrence.key, along.x is not None, moving)) is None:
-        return None
-    weights: list[Tensor] = []
-    for start in range(0, len(call.weights), count):
-        own, moved = (list(compress(each.weights[start:], moving)) for each in (call, along))
-        weights += [*call.weights[start : start + count], *_or_zeros(moved, own)]
-    x = call.x if along.x is None else torch.cat([call.x, along.x], -1)
-    results = run(
-        key, call._replace(x=x, weights=weights, states=[*_or_zeros(along.states, call.states), *call.states])
-    )
-    return results[: -len(recurrence.equations.states)]
+    def __init__(self, recurrence: Recurrence, along: Call) -> None:
+        """`along` has the direction in place of a call's inputs, with None for zeros."""
+        arrays, self._along, self._states = len(recurrence.layout), along, len(recurrence.equations.states)
+        self._moving = tuple(any(each is not None for each in along.weights[index::arrays]) for index in range(arrays))
+        self.key: Any = _tangent_key(recurrence.key, along.x is not None, self._moving)
+
+    def call(self, call: Call) -> Call:
+        along, arrays, weights = self._along, len(self._moving), list[Tensor]()
+        for start in range(0, len(call.weights), arrays):
+            own, moved = (list(compress(each.weights[start:], self._moving)) for each in (call, along))
+            weights += [*call.weights[start : start + arrays], *_or_zeros(moved, own)]
+        x = call.x if along.x is None else torch.cat([call.x, along.x], -1)
+        return call._replace(x=x, weights=weights, states=[*_or_zeros(along.states, call.states), *call.states])
+
+    def results(self, of_call: Results) -> Results:
+        """The derivatives of the first call's results, from the results of `call`."""
+        return of_call[: -self._states]
 
 
 def _or_zeros(tangents: Gradients, values: Sequence[Tensor]) -> list[Tensor]:

@@ -64,6 +64,7 @@ ON_KERNELS = {
     "vmap over states": lambda f, w, x, h, r: jax.vmap(f, (None, None, 0, 0))(w, x, several(h), several(r)),
     "vmap of grad": lambda f, *a: jax.vmap(gradient(f), (None, 1, 0, 1))(*a),
     "grad of vmap over weights": lambda f, w, *a: gradient(jax.vmap(f, (0, None, None, None)))(several(w), *a),
+    "vmap twice over weights": lambda f, w, *a: jax.vmap(jax.vmap(lambda w: f(w, *a)))(several(several(w))),
     "grad of steps in a scan": lambda f, *a: gradient(in_steps(f))(*a),
     "checkpoint": lambda f, *a: gradient(jax.checkpoint(f))(*a),
     "jacrev of the state": lambda f, w, x, h, r: jax.jacrev(lambda h: f(w, x, h, r)[1])(h),
@@ -88,7 +89,7 @@ def test_a_transformation(name):
     transformed = (ON_KERNELS | AS_A_SCAN)[name]
     lowered = jax.jit(partial(transformed, ours)).lower(*arguments())
     assert_same(lowered.compile()(*arguments()), jax.jit(partial(transformed, by_hand))(*arguments()), 1e-4)
-    assert name in AS_A_SCAN or ("@grukit_mgu" in lowered.as_text() and "tanh" not in lowered.as_text())
+    assert name in AS_A_SCAN or ("@grukit_" in lowered.as_text() and "tanh" not in lowered.as_text())
 
 
 def test_without_jit():
@@ -97,7 +98,12 @@ def test_without_jit():
     assert_same(found, jax.jit(gradient(by_hand))(*arguments()), 1e-4)
 
 
-def test_another_platform_gets_a_scan_and_so_does_an_export_with_free_sizes():
+def test_another_platform_gets_a_scan_and_so_does_an_export_with_free_sizes(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        beside_a_gpu = jax.jit(gradient(ours)).trace(*arguments(steps=3))
+    assert "@grukit_" in beside_a_gpu.lower().as_text()
+    assert "@grukit_" not in beside_a_gpu.lower(lowering_platforms=("cuda",)).as_text()
     for_gpu = jax.jit(gradient(ours)).trace(*arguments()).lower(lowering_platforms=("cuda",)).as_text()
     assert "custom_call" not in for_gpu and "while" in for_gpu
     free = jax.export.symbolic_args_specs(arguments(), (None, "time, batch, _", "batch, _", "time, batch"))
@@ -108,6 +114,8 @@ def test_another_platform_gets_a_scan_and_so_does_an_export_with_free_sizes():
 def test_calls_that_use_xlas_threads_agree_from_several_threads_and_leave_the_floating_point_mode_alone():
     given = jax.tree.map(jnp.asarray, (drawn(cells.mgu, 3, 4), noise(200, 64, 3), noise(64, 4), noise(200, 64) > 2))
     function = jax.jit(gradient(ours))
+    side_by_side = jax.jit(jax.vmap(gradient(ours), (0, None, None, None)))(several(given[0]), *given[1:])
+    assert_same(jax.tree.map(lambda each: each[0], side_by_side), function(*given), 2e-3)
     with ThreadPoolExecutor(4) as threads:
         first, *others = threads.map(lambda _: jax.device_get(function(*given)), range(16))
     assert_same(others, [first] * 15, 0)

@@ -13,6 +13,7 @@ from grukit.equations import Equations
 Job = Literal["train", "sequence", "step"]
 Weights = dict[str, np.ndarray]
 NOISY_FRAMES = 50  # A silent case starts with this many frames of noise.
+WEIGHT_SETS = 8  # in a case that maps over weights
 CHECKED_STEPS = 3  # A step's result is compared after this many, so that the state has an effect on it.
 
 
@@ -40,6 +41,8 @@ class Case:
     layer_norm: bool = False
     bias: bool = True
     silent: bool = False  # without biases, silence lets the state decay into the denormal range
+    # In JAX: mapped over single rows, mapped over sets of weights, or mapped single steps inside a scan.
+    transform: Literal["", "rows", "weights", "steps"] = ""
     device: str = "cpu"
     threads: int = 1
     seed: int = 0

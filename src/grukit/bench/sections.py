@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from grukit.bench.cases import NOISY_FRAMES, Case, Job, Shape
+from grukit.bench.cases import NOISY_FRAMES, WEIGHT_SETS, Case, Job, Shape
 from grukit.bench.model_cases import SEQUENCE_FRAMES
 from grukit.bench.peers import ROOFLINE
 from grukit.cells import ONE_SIZE_CELLS
@@ -29,6 +29,7 @@ SHAPES: dict[Job, list[Shape]] = {
         *(Shape(1, 1, 256, 256), Shape(1, 1, 400, 400), Shape(1, 33, 8, 8)),
     ],
 }
+AGENTS = [Shape(128, 1, 8, 32), Shape(128, 16, 8, 32), Shape(64, 128, 16, 64), Shape(128, 16, 64, 128)]  # of RL
 OTHER_CELLS = tuple(name for name in ONE_SIZE_CELLS if name not in ("gru", "lstm", "rnn"))
 SHAPES_PER_CELL = 2  # each pair of a cell and a shape compiles its own kernels
 
@@ -77,12 +78,12 @@ class Section:
     def cases(
         self, given: Sequence[Shape] = (), drawn: int = 0, only: Sequence[str] = (), **settings: Any
     ) -> Iterator[Case]:
-        """The cases at the given and the drawn shapes, or else at the section's own, which its cells take in turn.
+        """The cases at the given and the drawn shapes, or else at the section's own, which many cells take in turn.
 
         `only` picks some of the section's cells, and each of those then has all the shapes.
         """
-        cells = only if only and len(self.cells) > 1 else self.cells
-        rotates = len(cells) > 1 and not only
+        cells = only if only and len(self.cells) > 2 else self.cells
+        rotates = len(cells) > 2 and not only
         for job in self.jobs:
             own = [shape for shape in self.shapes or SHAPES[job] if self.where(shape)]
             chosen = [*given, *draw(job, drawn, settings.get("seed", 0), self.where)]
@@ -159,6 +160,24 @@ def _first_call(title: str, peer: str, *jobs: Job) -> Section:
     return Section(title, jobs, columns, figures, [Shape(20, 2, 64, 128)], method="first call")
 
 
+def _in_jax(title: str, jobs: tuple[Job, ...], transform: str = "", resets: bool = False) -> Section:
+    peers = {"grukit": "grukit.jax", "JAX": "JAX"}
+    columns = {name: varied(peer, transform=transform, resets=resets) for name, peer in peers.items()}
+    if not transform:
+        return Section(title, jobs, columns, [_against("JAX")], [*SHAPES["train"], Shape(20, 1, 8, 32), *AGENTS[:2]])
+    return Section(title, jobs, columns, [_against("JAX")], AGENTS, lambda shape: max(shape[2:4]) <= 128)
+
+
+def _in_keras(backend: str) -> Section:
+    peers = {"grukit": f"grukit.keras on {backend}", "Keras": f"Keras on {backend}"}
+    columns = {name: Column(peer) for name, peer in peers.items()}
+    columns |= {f"{name}, masked": varied(peer, lengths="ragged") for name, peer in peers.items()}
+    figures = [_against("Keras"), Figure("× masked", ("Keras, masked",), "grukit, masked")]
+    return Section(
+        f"grukit.keras under {backend}, forward and backward", ("train",), columns, figures, cells=("gru", "lstm")
+    )
+
+
 # A name on the command line stands for one or more tables.
 SECTIONS: dict[str, list[Section]] = {
     "training": [
@@ -214,6 +233,13 @@ SECTIONS: dict[str, list[Section]] = {
             cells=("lstm",),
         )
     ],
+    "jax": [
+        _in_jax("grukit.jax, forward and backward", ("train",)),
+        _in_jax("grukit.jax under vmap over rows, with resets", ("train",), "rows", resets=True),
+        _in_jax(f"grukit.jax under vmap over {WEIGHT_SETS} sets of weights", ("train",), "weights"),
+        _in_jax("grukit.jax as single steps under vmap inside a scan", ("sequence", "train"), "steps", resets=True),
+    ],
+    "keras": [_in_keras("JAX"), _in_keras("torch")],
     "int8": [
         Section(
             "Model and Stream.step in int8",

@@ -13,7 +13,7 @@ from grukit.arrays.scan import scan
 from grukit.cpu.codegen.target import Target, host
 from grukit.cpu.programs.job import sequence_fields
 from grukit.cpu.programs.training import BackwardProgram, ForwardProgram, LayerProgram
-from grukit.cpu.programs.xla_entry import custom_call
+from grukit.cpu.programs.xla_entry import Buffer, custom_call
 from grukit.cpu.threads.pool import usable_cores
 from grukit.graph import Recurrence
 
@@ -32,6 +32,7 @@ class Layer(NamedTuple):
 
     recurrence: Recurrence
     batch_first: bool
+    examples: int = 1  # that a `vmap` around the custom call maps over
 
     @property
     def row_axis(self) -> int:
@@ -97,7 +98,7 @@ def forward(layer: Layer, call: Call, results: Sequence[Any]) -> list[Array]:
 
 
 def backward(
-    layer: Layer, call: Call, saved: Array, seeds: Sequence[Array | None], wanted: Sequence[bool]
+    call: Call, saved: Array, seeds: Sequence[Array | None], layer: Layer, wanted: Sequence[bool]
 ) -> list[Array]:
     """From the gradients of the output and the final states to those of the `wanted` ones of `call.inputs`."""
     output, *finals = seeds
@@ -133,11 +134,12 @@ def _run(kind: Any, layer: Layer, call: Call, operands: dict[Any, Array], result
         if (strides := sequence_fields(field)[1:])[0] in program.fields and each.ndim > 1:
             frame = each.shape[2] if each.ndim > 2 else 1
             known |= zip(strides, (frame, steps * frame) if layer.batch_first else (batch * frame, frame), strict=True)
-    native = custom_call(program, steps, batch, usable_cores(), known, [*operands, *results])
+    buffers = [Buffer(*field, each.size * each.dtype.itemsize) for field, each in (*operands.items(), *results.items())]
+    native = custom_call(program, layer.examples, steps, batch, usable_cores(), known, buffers)
     _register(native.name, native.address)
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results.values()]
-    work = jax.ShapeDtypeStruct((native.work_bytes,), jnp.uint8)
-    return list(jax.ffi.ffi_call(native.name, [*shapes, work])(*operands.values(), signature=native.signature))[:-1]
+    function = jax.ffi.ffi_call(native.name, shapes, vmap_method="expand_dims")
+    return list(function(*operands.values(), signature=native.signature))
 
 
 @lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, mapped_aval, unmapped_aval
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from grukit.arrays.library import Array
@@ -29,7 +29,11 @@ def run(layer: Layer, call: Call) -> list[Array]:
     call = jax.tree.map(
         lambda each: jax.lax.pcast(each, tuple(axes - jax.typeof(each).mat.varying), to="varying"), call
     )
-    return _bind(_forward, call, layer=layer, save=False)
+    kernels = partial(_bind, _forward, layer=layer, save=False)
+    if jax.default_backend() == "cpu":
+        return kernels(call)
+    # An accelerator is faster if JAX transforms the scan itself, and not these primitives.
+    return jax.lax.platform_dependent(call, cpu=kernels, default=partial(backends.plain, layer))
 
 
 def _bind(primitive: Primitive, *operands: Any, **fixed: Any) -> list[Array]:
@@ -53,7 +57,9 @@ def _primitive(name: str, types: Callable[..., Any], plain: Callable[..., Any], 
 
     def on_cpu(context: Any, *leaves: Any, **fixed: Any) -> Any:
         """An exported program must run without grukit, and a kernel needs a row and a step."""
-        portable = context.module_context.lowering_parameters.for_export or not context.avals_in[0].size
+        portable = context.module_context.lowering_parameters.for_export or not all(
+            each.size for each in (context.avals_in[0], context.avals_out[0])
+        )
         return mlir.lower_fun(_flat(plain if portable or not native else native))(context, *leaves, **fixed)
 
     mlir.register_lowering(primitive, mlir.lower_fun(_flat(plain)))
@@ -89,10 +95,30 @@ def _plain_jvp(plain: Callable[..., Any], leaves: Any, tangents: Any, **fixed: A
 
 
 def _one_by_one(primitive: Primitive, leaves: Any, axes: Any, **fixed: Any) -> Any:
-    mapped = [axis is not None for axis in axes]
-    stacked = [jnp.moveaxis(*pair, 0) for pair in compress(zip(leaves, axes, strict=True), mapped)]
-    results = jax.lax.map(lambda own: primitive.bind(*_filled(mapped, own, leaves), **fixed), stacked)
+    mapped = tuple(axis is not None for axis in axes)
+    leaves = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(leaves, axes, strict=True)]
+    each = {"inner": primitive, "mapped": mapped, "fixed": tuple(fixed.items())}
+    # The custom call has one loop over examples. Any further `vmap` becomes a loop of JAX's.
+    results = _plain_examples(leaves, **each) if primitive is _examples else _bind(_examples, leaves, **each)
     return results, [0] * len(results)
+
+
+def _examples_types(leaves: Any, inner: Primitive, mapped: Flags, fixed: Any) -> list[Any]:
+    count = next(compress(leaves, mapped)).shape[0]
+    one = [mapped_aval(count, 0, each) if flag else each for each, flag in zip(leaves, mapped, strict=True)]
+    return [unmapped_aval(count, 0, each) for each in inner.abstract_eval(*one, **dict(fixed))[0]]
+
+
+def _plain_examples(leaves: Any, inner: Primitive, mapped: Flags, fixed: Any) -> list[Array]:
+    return jax.lax.map(
+        lambda own: inner.bind(*_filled(mapped, own, leaves), **dict(fixed)), [*compress(leaves, mapped)]
+    )
+
+
+def _native_examples(leaves: Any, inner: Primitive, mapped: Flags, fixed: Any) -> list[Array]:
+    native, fixed = _flat(_native_forward if inner is _forward else backends.backward), dict(fixed)
+    fixed["layer"] = fixed["layer"]._replace(examples=next(compress(leaves, mapped)).shape[0])
+    return jax.vmap(partial(native, **fixed), tuple(0 if flag else None for flag in mapped))(*leaves)
 
 
 def _of_inputs(layer: Layer, call: Call, moving: Flags) -> tuple[Any, ...]:
@@ -209,6 +235,8 @@ _backward = _primitive(
     "backward",
     lambda call, saved, seeds, layer, wanted: [*compress(call.inputs, wanted)],
     _plain_backward,
-    lambda call, saved, seeds, layer, wanted: backends.backward(layer, call, saved, seeds, wanted),
+    backends.backward,
 )
 ad.primitive_transposes[_backward] = _backward_transposed
+
+_examples = _primitive("examples", _examples_types, _plain_examples, _native_examples)

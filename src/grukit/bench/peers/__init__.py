@@ -11,6 +11,11 @@ PEERS = {
     "torch loop": "loops:torch_loop",
     "SpeechBrain": "layers:speechbrain",
     "JAX": "jax_scan:scan",
+    "grukit.jax": "jax_scan:ours",
+    "Keras on JAX": "keras_layers:theirs_on_jax",
+    "Keras on torch": "keras_layers:theirs_on_torch",
+    "grukit.keras on JAX": "keras_layers:ours_on_jax",
+    "grukit.keras on torch": "keras_layers:ours_on_torch",
     "ONNX Runtime": "engines:onnx_runtime",
     "OpenVINO": "engines:openvino",
     "grukit on a model": "whole_models:ours",
@@ -20,4 +25,5 @@ PEERS = {
     "FMA peak": "peak:multiply_adds",
 }
 ROOFLINE = "FMA peak"  # This is a bound, so its fastest call counts, and not its median.
-NEVER_PINNED = ("JAX", "OpenVINO")  # JAX computes only in its pool, and OpenVINO places its own threads.
+# JAX computes only in its pool, and OpenVINO places its own threads.
+NEVER_PINNED = ("JAX", "grukit.jax", "Keras on JAX", "grukit.keras on JAX", "OpenVINO")

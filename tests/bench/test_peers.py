@@ -58,6 +58,8 @@ def expected(case):
     ("peer", "case"),
     [
         *[(peer, TRAIN) for peer in ("layer", "torch", "JAX")],
+        *[(peer, replace(TRAIN, transform="steps", resets=True)) for peer in ("JAX", "grukit.jax")],
+        *[(peer, replace(TRAIN, lengths="ragged")) for peer in ("Keras on torch", "grukit.keras on torch")],
         *[(peer, replace(TRAIN, lengths="ragged", packed=True)) for peer in ("layer", "torch")],
         ("layer", replace(TRAIN, lengths="ragged", resets=True, layer_norm=True)),
         ("torch", replace(TRAIN, cell="lstm")),

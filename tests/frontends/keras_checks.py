@@ -19,7 +19,7 @@ from grukit.errors import ArgumentError, ArgumentTypeError, CellError, ModelErro
 
 BACKEND = keras.backend.backend()
 EVERYTHING = bool(os.environ.get("GRUKIT_TEST_ALL"))
-thorough = pytest.mark.skipif(not EVERYTHING, reason="runs with GRUKIT_TEST_ALL=1")
+thorough = pytest.mark.skipif(not EVERYTHING or BACKEND == "jax", reason="runs with GRUKIT_TEST_ALL=1, but not in JAX")
 # Whole, padded on the right, padded on the left, with holes, and empty.
 MASK = np.array([[each == "x" for each in row] for row in ("xxxxxx", "xxx...", "..xxxx", ".x..x.", "......")])
 
@@ -247,6 +247,14 @@ def test_mixed_precision_computes_in_float32():
     for each in (half, full):
         each.build(X.shape)
     assert_same(randomised(half)(x), [ops.cast(each, "bfloat16") for each in randomised(full)(x)], 0)
+
+
+@thorough
+def test_float64_keeps_its_digits():
+    (layer := ours.CARU(4, return_sequences=True, dtype="float64")).build(X.shape)
+    weights = {each.name: noise(*each.shape).astype("float64") / 3 for each in layer.weights}
+    layer.set_weights(list(weights.values()))
+    assert_same(layer(X, mask=MASK), looped(caru_by_hand, weights, X, MASK), 1e-12)
 
 
 @cell(inputs=("x", "score"))

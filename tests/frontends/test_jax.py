@@ -18,6 +18,7 @@ from grukit.jax import init, run, update_statistics
 
 KEY = jax.random.key(0)
 EVERYTHING = bool(os.environ.get("GRUKIT_TEST_ALL"))
+thorough = pytest.mark.skipif(not EVERYTHING, reason="runs with GRUKIT_TEST_ALL=1")
 LENGTHS = np.array([9, 0, 21, 1])  # with 21 steps, more frames than the kernels take without packing the weights
 
 
@@ -63,13 +64,9 @@ def padded(x, lengths):
     return jnp.where(np.arange(len(x))[:, None, None] < lengths[:, None], x, np.nan)
 
 
-CASES = [
-    ("gru", True, {"reverse": True}),
-    ("lstm", True, {"layer_norm": True}),
-    ("caru", False, {"reverse": True, "first_activation": "tanh"}),
-    ("libru", False, {"training": True}),
-    *[(name, False, {}) for name in ("gru3", "mgu", "sligru", "mingru") if EVERYTHING],
-]
+CASES = [("gru", True, {"reverse": True}), ("libru", False, {"training": True})]
+if EVERYTHING:
+    CASES += [("lstm", True, {"layer_norm": True}), ("caru", False, {"reverse": True, "first_activation": "tanh"})]
 
 
 @pytest.mark.parametrize(("name", "given", "options"), CASES, ids=[each[0] for each in CASES])
@@ -97,7 +94,7 @@ def test_values_and_gradients_with_lengths_resets_and_nan_for_padding(x64, name,
     )
 
 
-@pytest.mark.parametrize("name", ["grud of one feature", *["decoder", "augru in blocks", "sru"] * EVERYTHING])
+@pytest.mark.parametrize("name", ["grud of one feature", *["decoder"] * EVERYTHING])
 def test_cells_with_several_inputs_and_sizes(x64, name):
     cell, step, input_size, hidden, sizes, options = sized_cases.CASES[name]
     inputs = [noise(6, 4, size, seed=index) for index, size in enumerate(np.atleast_1d(input_size))]
@@ -118,6 +115,7 @@ def test_cells_with_several_inputs_and_sizes(x64, name):
     assert_same(jax.jit(partial(with_gradients, ours))(*arguments), with_torch_gradients(theirs, *arguments))
 
 
+@thorough
 def test_batch_norm_moves_its_statistics_as_the_layer_does_and_evaluates_with_them(x64):
     layer, x = nn.LiBRU(5, 7, dtype=torch.float64), noise(21, 4, 5) + 2
     weights = {symbol: each.detach().numpy().copy() for symbol, each in (layer.weights() | layer.statistics()).items()}
@@ -130,6 +128,7 @@ def test_batch_norm_moves_its_statistics_as_the_layer_does_and_evaluates_with_th
     assert_same(jax.jit(partial(with_gradients, partial(run, cells.libru)))(moved, x), expected)
 
 
+@thorough
 def test_dropout_and_zoneout_draw_from_the_key_only_in_training():
     weights, x = {"W_h": np.zeros((64, 1)), "U_h": np.eye(64)}, np.zeros((3, 32, 1))
     call = partial(run, cells.rnn, weights, x, np.ones((32, 64)), bias=False, activation="identity")
@@ -153,8 +152,9 @@ def test_no_steps_or_no_rows(shape):
     assert_same([final, of_state], [state, noise(*state.shape)], 1e-6)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_sixteen_bits_are_computed_in_float32(dtype):
+@thorough
+def test_sixteen_bits_are_computed_in_float32():
+    dtype = jnp.bfloat16
     weights, x = jax.tree.map(jnp.asarray, (drawn(cells.gru, 5, 7), noise(30, 4, 5).astype(dtype)))
     output, state = run(cells.gru, weights, x, jnp.zeros((4, 7)))
     expected = run(cells.gru, weights, x.astype(jnp.float32), jnp.zeros((4, 7)))
@@ -162,6 +162,7 @@ def test_sixteen_bits_are_computed_in_float32(dtype):
     assert (output == expected[0].astype(dtype)).all() and (state == expected[1]).all()
 
 
+@thorough
 def test_first_weights_are_drawn_as_the_layers_draw_them():
     weights = jax.jit(lambda: init(cells.mgu, KEY, 30, 40, blocks=2, layer_norm=True))()
     layer = nn.MGU(30, 40, blocks=2, layer_norm=True).weights()

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from frontends.test_jax import assert_same, drawn, noise
+from frontends.test_jax import EVERYTHING, assert_same, drawn, noise, thorough
 
 from grukit import cells
 from grukit.jax import run
@@ -84,7 +84,9 @@ def arguments(steps=5, batch=2):
     )
 
 
-@pytest.mark.parametrize("name", [*ON_KERNELS, *AS_A_SCAN])
+@pytest.mark.parametrize(
+    "name", [*ON_KERNELS, *AS_A_SCAN] if EVERYTHING else ["grad of vmap over rows", "vmap of grad", "hessian"]
+)
 def test_a_transformation(name):
     transformed = (ON_KERNELS | AS_A_SCAN)[name]
     lowered = jax.jit(partial(transformed, ours)).lower(*arguments())
@@ -92,12 +94,14 @@ def test_a_transformation(name):
     assert name in AS_A_SCAN or ("@grukit_" in lowered.as_text() and "tanh" not in lowered.as_text())
 
 
+@thorough
 def test_without_jit():
     with jax.disable_jit():
         found = gradient(ours)(*arguments())
     assert_same(found, jax.jit(gradient(by_hand))(*arguments()), 1e-4)
 
 
+@thorough
 def test_another_platform_gets_a_scan_and_so_does_an_export_with_free_sizes(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
@@ -156,6 +160,7 @@ assert "torch" not in sys.modules
 """
 
 
+@thorough
 def test_several_devices_and_the_compilation_cache_in_a_process_without_torch(tmp_path):
     settings = {"JAX_NUM_CPU_DEVICES": "2", "JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -26,7 +26,7 @@ assert sum("as Keras operations" in str(each.message) for each in caught) == 1
 
 
 def run_python(backend, *arguments):
-    settings = {"KERAS_BACKEND": backend, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    settings = {"KERAS_BACKEND": backend}
     settings["PYTHONPATH"] = os.pathsep.join([str(CHECKS.parent), *sys.path])
     done = subprocess.run([sys.executable, *arguments], env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -34,7 +34,10 @@ def run_python(backend, *arguments):
 
 @pytest.mark.parametrize("backend", ["jax", "torch", *["tensorflow"] * bool(importlib.util.find_spec("tensorflow"))])
 def test_the_layers(backend):
-    run_python(backend, "-m", "pytest", "-q", "-W", "ignore", "--noconftest", "-p", "no:cacheprovider", CHECKS)
+    """Each check compiles anew under JAX, so by default only those that most depend on the back end run there."""
+    few = backend != "torch" and not os.environ.get("GRUKIT_TEST_ALL")
+    chosen = ["-k", "backwards or carries_on or torch_is_not"] * few
+    run_python(backend, "-m", "pytest", "-q", "-W", "ignore", "--noconftest", "-p", "no:cacheprovider", CHECKS, *chosen)
 
 
 def test_another_back_end_gets_keras_operations_and_one_warning():

@@ -134,7 +134,10 @@ def _run(kind: Any, layer: Layer, call: Call, operands: dict[Any, Array], result
         if (strides := sequence_fields(field)[1:])[0] in program.fields and each.ndim > 1:
             frame = each.shape[2] if each.ndim > 2 else 1
             known |= zip(strides, (frame, steps * frame) if layer.batch_first else (batch * frame, frame), strict=True)
-    buffers = [Buffer(*field, each.size * each.dtype.itemsize) for field, each in (*operands.items(), *results.items())]
+    buffers = [
+        Buffer(field, at, each.size * each.dtype.itemsize)
+        for (field, at), each in (*operands.items(), *results.items())
+    ]
     native = custom_call(program, layer.examples, steps, batch, usable_cores(), known, buffers)
     _register(native.name, native.address)
     shapes = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results.values()]

@@ -97,7 +97,7 @@ def _plain_jvp(plain: Callable[..., Any], leaves: Any, tangents: Any, **fixed: A
 def _one_by_one(primitive: Primitive, leaves: Any, axes: Any, **fixed: Any) -> Any:
     mapped = tuple(axis is not None for axis in axes)
     leaves = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(leaves, axes, strict=True)]
-    each = {"inner": primitive, "mapped": mapped, "fixed": tuple(fixed.items())}
+    each: dict[str, Any] = {"inner": primitive, "mapped": mapped, "fixed": tuple(fixed.items())}
     # The custom call has one loop over examples. Any further `vmap` becomes a loop of JAX's.
     results = _plain_examples(leaves, **each) if primitive is _examples else _bind(_examples, leaves, **each)
     return results, [0] * len(results)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import keras
@@ -19,7 +19,8 @@ class Backend(NamedTuple):
     Sequences have the batch first, the lengths are known to lie within the steps, and floats have 32 or 64 bits.
     """
 
-    library: Library
+    library: Library  # for floats, since Keras's operations may round float64 to float32
+    take_rows: Callable[[Array, Array], Array]  # of a table, at indices that lie within it
     run: Callable[[Prepared, Sequence[Array], Array | None, Array | None], Sequence[Array]]
 
 
@@ -37,7 +38,7 @@ def warn_slow(reason: str) -> None:
 
 def current() -> Backend:
     if not has_kernels():
-        return Backend(_KERAS, _as_operations)
+        return Backend(_KERAS, partial(ops.take, axis=0), _as_operations)
     return _jax() if keras.backend.backend() == "jax" else _torch()
 
 
@@ -48,10 +49,12 @@ def _jax() -> Backend:
         call = backends.Call(layer.x, layer.arrays, list(states), lengths, resets, layer.mask)
         return primitives.run(backends.Layer(layer.recurrence, batch_first=True), call)
 
-    return Backend(backends.JAX, run)
+    return Backend(backends.JAX, lambda table, rows: table.take(rows, 0, mode="clip"), run)
 
 
 def _torch() -> Backend:
+    from torch.nn.functional import embedding
+
     from grukit.nn import arguments
     from grukit.nn.backends import interface, plain
     from grukit.nn.torch_hooks import dispatch
@@ -64,7 +67,7 @@ def _torch() -> Backend:
         output, *finals = dispatch.run(layer.recurrence.key, interface.Call(x, layer.arrays, states, timeline, mask))
         return [output.transpose(0, 1), *(each.squeeze(0) for each in finals)]
 
-    return Backend(plain.TORCH, run)
+    return Backend(plain.TORCH, lambda table, rows: embedding(rows, table), run)
 
 
 def _loop(step: Step, carry: list[Array], sequences: list[Array], reverse: bool) -> tuple[list[Array], list[Array]]:

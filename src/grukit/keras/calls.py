@@ -30,7 +30,7 @@ def check_shape(name: str, array: Array, shape: Sequence[int | None]) -> None:
 
 
 def checked_states(given: Any, sizes: Sequence[int], x: Array, dtype: str) -> list[Array]:
-    states = [ops.cast(ops.convert_to_tensor(each), dtype) for each in keras.tree.flatten(given)]
+    states = [ops.convert_to_tensor(ops.cast(each, dtype), dtype) for each in keras.tree.flatten(given)]
     if len(states) != len(sizes):
         raise ArgumentError(f"initial_state must hold the layer's {len(sizes)} state(s), not {len(states)}")
     for each, size in zip(states, sizes, strict=True):
@@ -62,30 +62,29 @@ def run(
     A masked step gives zeros with `zeros`. Otherwise it repeats the output before it, or `before` if there is none.
     `fresh` flags the rows that no state precedes although one is given.
     """
-    x, lengths, resets = prepared.x, None, None
-    steps = ops.arange(ops.shape(x)[1], dtype="int32") if mask is not None or fresh is not None else None
+    backend, x, lengths, resets = backends.current(), prepared.x, None, None
+    module, steps = backend.library.module, ops.shape(x)[1]
+
+    def taken(sequences: Array, times: Array) -> Array:
+        """For each row its frames at these times. As rows of one table, whole frames are copied at once."""
+        batch = ops.shape(times)[0]
+        table = module.reshape(sequences, (batch * steps, sequences.shape[-1]))
+        return backend.take_rows(table, ops.arange(batch, dtype="int32")[:, None] * steps + times)
+
     if mask is None:
-        x = ops.flip(x, 1) if layer.go_backwards else x
+        x = module.flip(x, (1,)) if layer.go_backwards else x
     else:
-        times, mask = (ops.flip(steps, 0), ops.flip(mask, 1)) if layer.go_backwards else (steps, mask)
-        x = _taken(x, ops.take(times, ops.argsort(ops.where(mask, steps, steps + ops.shape(x)[1]), 1)))
-        lengths = ops.sum(ops.cast(mask, "int32"), 1)
+        mask, places = ops.flip(mask, 1) if layer.go_backwards else mask, ops.arange(steps, dtype="int32")
+        order = ops.argsort(ops.where(mask, places, places + steps), 1)
+        x, lengths = taken(x, steps - 1 - order if layer.go_backwards else order), ops.sum(ops.cast(mask, "int32"), 1)
     if fresh is not None:
-        resets = ops.logical_and(fresh[:, None], ops.equal(steps, 0))
-    output, *finals = backends.current().run(prepared._replace(x=x), states, lengths, resets)
+        resets = ops.logical_and(fresh[:, None], ops.equal(ops.arange(steps), 0))
+    output, *finals = backend.run(prepared._replace(x=x), states, lengths, resets)
     if mask is None:
         return output if layer.return_sequences else finals[0], finals
-    where, before = backends.current().library.module.where, ops.zeros_like(finals[0]) + (0 if zeros else before)
+    before = module.zeros_like(finals[0]) + (0 if zeros else before)
     if not layer.return_sequences:
-        return where(ops.expand_dims(mask[:, -1] if zeros else ops.any(mask, 1), 1), finals[0], before), finals
+        return module.where(ops.expand_dims(mask[:, -1] if zeros else ops.any(mask, 1), 1), finals[0], before), finals
     seen = ops.cumsum(ops.cast(mask, "int32"), 1)
-    return where(
-        (mask if zeros else seen > 0)[..., None], _taken(output, ops.maximum(seen - 1, 0)), before[:, None]
-    ), finals
-
-
-def _taken(sequences: Array, times: Array) -> Array:
-    """For each row its frames at these times. As rows of one table, whole frames are copied at once."""
-    batch, steps = ops.shape(times)
-    starts = ops.arange(batch, dtype="int32")[:, None] * steps
-    return ops.take(ops.reshape(sequences, (batch * steps, sequences.shape[-1])), starts + times, axis=0)
+    shown = mask if zeros else seen > 0
+    return module.where(shown[..., None], taken(output, ops.maximum(seen - 1, 0)), before[:, None]), finals

@@ -86,6 +86,7 @@ class Recurrent(keras.layers.Layer):
         self.seed, self.seed_generator = seed, keras.random.SeedGenerator(seed)
         self.cell = CellWeights(name="cell", dtype=self.dtype_policy, trainable=self.trainable)
         self.supports_masking = True
+        self.supports_jit = keras.backend.backend() != "tensorflow"  # whose XLA cannot differentiate `ops.scan`
         self._input_sizes: tuple[int, ...] = ()
         self._carried = SimpleNamespace(variables=[])  # out of Keras's sight, which would count them as weights
 
@@ -138,7 +139,7 @@ class Recurrent(keras.layers.Layer):
         if training and self.dropout:
             visible = ops.cast(uniform((rows, 1, x.shape[-1])) >= self.dropout, dtype)
             inputs[0] = x = x * visible / (1 - self.dropout or 1)
-        weights = self.cell.arrays(dtype)
+        weights = self.cell.arrays(library, dtype)
         if training and self.trainable and equations.batch_norms:  # as in Keras, a frozen batch norm does not measure
             measured, moved = batch_statistics(library, equations, weights, x, mask)
             weights |= measured

@@ -37,11 +37,12 @@ class _OnKernels:
         if training and 0 < cell.recurrent_dropout < 1:
             masks = [ops.cast(each, dtype) for each in keras.tree.flatten(cell.get_recurrent_dropout_mask(states[0]))]
         recurrence = _recurrence(equations, gates, x.shape[-1], cell.units, max(len(inputs), 1), len(masks))
-        arrays = [ops.transpose(ops.cast(each, dtype)) for each in (cell.kernel, cell.recurrent_kernel)]
+        module = backends.current().library.module
+        arrays = [module.swapaxes(ops.cast(each, dtype), 0, 1) for each in (cell.kernel, cell.recurrent_kernel)]
         if cell.use_bias:
             bias = ops.cast(cell.bias, dtype)
-            arrays += ops.unstack(bias) if len(bias.shape) == 2 else [bias, ops.zeros_like(bias)]
-        x = backends.current().library.module.concatenate(inputs, -1) if inputs else x
+            arrays += [bias[0], bias[1]] if len(bias.shape) == 2 else [bias, module.zeros_like(bias)]
+        x = module.concatenate(inputs, -1) if inputs else x
         # Under JAX, Keras's loop shows the given state before the first valid step, and its unrolled one never zeros.
         in_jax = keras.backend.backend() == "jax"
         zeros, before = self.zero_output_for_mask and not (in_jax and self.unroll), in_jax and not self.unroll

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import initializers, ops
 
-from grukit.arrays.library import Array
+from grukit.arrays.library import Array, Library
 from grukit.arrays.weights import groups_of, shapes_of
 from grukit.equations import Equations
 from grukit.graph.keras_keys import stored_symbols
@@ -53,10 +53,13 @@ class CellWeights(keras.layers.Layer):
     def by_symbol(self) -> dict[str, Any]:
         return {each.name: each for each in self.weights}
 
-    def arrays(self, dtype: str) -> dict[str, Array]:
+    def arrays(self, library: Library, dtype: str) -> dict[str, Array]:
         """The values, with each matrix as the equations have it: (outputs, inputs)."""
         values = {symbol: ops.cast(each, dtype) for symbol, each in self.by_symbol().items()}
-        return {symbol: ops.transpose(each) if len(each.shape) == 2 else each for symbol, each in values.items()}
+        return {
+            symbol: library.module.swapaxes(each, 0, -1) if len(each.shape) == 2 else each
+            for symbol, each in values.items()
+        }
 
 
 def _drawing_anew(initializer: Any, index: int) -> Any:

@@ -22,6 +22,7 @@ def _training(backend: str, is_ours: bool, case: Case) -> Candidates:
     layer.build((batch, time, features))
     kernel, recurrent_kernel, *biases = (stacked(own, each, GATES[kind]).T for each in ("W_", "U_", "b_i", "b_h"))
     layer.set_weights([kernel, recurrent_kernel, np.stack(biases) if kind == "GRU" else sum(biases)])
+    layer.supports_masking = True  # without this, some versions of Keras warn that no mask is passed on
     mask = keras.ops.convert_to_tensor(np.arange(time) < case.row_lengths()[:, None]) if case.lengths else None
     weights, fixed = (
         [each.value for each in own] for own in (layer.trainable_variables, layer.non_trainable_variables)

@@ -41,9 +41,8 @@ _ERRORS = {
     _RESOURCE_EXHAUSTED: "there is no memory for the work area of a kernel",
 }
 _TABLES = ("order", "lengths")
-_HEAD = _EXAMPLES, _SIDE_BY_SIDE, _WORK_BYTES = range(
-    3
-)  # of a signature; then come the job, and each buffer's field and bytes
+# A signature has these words, then the job, and then each buffer's field and bytes.
+_HEAD = _EXAMPLES, _SIDE_BY_SIDE, _WORK_BYTES = range(3)
 
 
 class Buffer(NamedTuple):

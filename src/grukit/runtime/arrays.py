@@ -26,9 +26,8 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype = FLOAT) -> np.ndarray:
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    array = np.ndarray(shape, dtype, aligned_bytes(dtype.itemsize * math.prod(shape)))
-    array.fill(0)
-    return array
+    (memory := aligned_bytes(dtype.itemsize * math.prod(shape))).fill(0)  # as bytes, which is several times as fast
+    return np.ndarray(shape, dtype, memory)
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
@@ -38,7 +37,7 @@ def as_array(values: Any, name: str) -> np.ndarray:
         raise ArgumentError(f"{name} must have rows of one length: pad them, and pass lengths ({error})") from None
 
 
-def numbers(values: Any, name: str) -> np.ndarray:
+def numbers(values: Any, name: str = "a frame") -> np.ndarray:
     """As contiguous float32, without a copy if it is that already."""
     array = values if type(values) is np.ndarray else as_array(values, name)
     if array.dtype is not FLOAT:
@@ -75,7 +74,7 @@ def row_tables(lengths: Any, batch: int, steps: int, hop: int) -> RowTables:
 def by_name(given: Any, ports: Sequence[Port], graph: Graph) -> list[Any]:
     """What was given for each of these inputs: in a dict, in a tuple of them all, or bare if there is only one."""
     names = [port.name for port in ports]
-    if not isinstance(given, Mapping):
+    if type(given) is not dict and not isinstance(given, Mapping):
         if len(ports) == 1:
             return [given]
         if isinstance(given, tuple) and len(given) == len(ports):
@@ -83,8 +82,9 @@ def by_name(given: Any, ports: Sequence[Port], graph: Graph) -> list[Any]:
         raise ArgumentError(
             f"the model has several inputs: give a dict with the keys {names}, or a tuple in that order"
         )
-    if missing := [name for name in names if name not in given]:
-        raise ArgumentError(f"the input {missing[0]!r} is missing: the model needs {names}")
+    for name in names:
+        if name not in given:
+            raise ArgumentError(f"the input {name!r} is missing: the model needs {names}")
     if len(given) > len(names) and (unknown := given.keys() - {port.name for port in graph.free_inputs}):
         raise ArgumentError(f"{next(iter(unknown))!r:.80} is not among the model's inputs, {names}")
     return [given[name] for name in names]

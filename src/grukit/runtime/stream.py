@@ -33,7 +33,10 @@ class Stream:
         self._inputs = [zeros((*self._rows, *port.shape), TOKEN if port.integer else FLOAT) for port in engine.inputs]
         self._outputs = [zeros((*self._rows, *port.shape)) for port in graph.free_outputs]
         self._output = self._outputs[0]
-        self._shaped: dict[tuple[int, Shape], tuple[np.ndarray, list[np.ndarray]]] = {}
+        self._shaped: list[dict[Shape, tuple[np.ndarray, list[np.ndarray]]]] = [{} for _ in engine.inputs]
+        self._checks = [
+            partial(tokens, known=graph.tokens.get(port.name)) if port.integer else numbers for port in engine.inputs
+        ]
         # The kernel itself reads a frame that is one vector of floats, which matters where a step takes a microsecond.
         ports = (*engine.inputs, *graph.free_outputs)
         self._vectors = graph.timed and [(len(port.shape), port.integer) for port in ports] == [(1, False)] * 2
@@ -58,22 +61,17 @@ class Stream:
         if self._vectors:
             self._advance(frame)
             return self._output.copy()
-        engine = self._engine
-        bare = type(frame) is np.ndarray and len(engine.inputs) == 1
-        given = [frame] if bare else by_name(frame, engine.inputs, engine.graph)
-        for index in reversed(range(len(given))):  # the first input decides how the outputs are shaped
-            port = engine.inputs[index]
-            array = (
-                tokens(given[index], engine.graph.tokens.get(port.name))
-                if port.integer
-                else numbers(given[index], "a frame")
-            )
-            place, outputs = self._shaped.get((index, array.shape)) or self._shape_for(index, array.shape)
+        engine, index = self._engine, len(self._inputs)
+        given = [frame] if index == 1 and type(frame) is np.ndarray else by_name(frame, engine.inputs, engine.graph)
+        while index:  # the first input decides how the outputs are shaped
+            index -= 1
+            array = self._checks[index](given[index])
+            place, outputs = self._shaped[index].get(array.shape) or self._shape_for(index, array.shape)
             place[...] = array
         self._advance()
         if len(outputs) == 1:
             return outputs[0].copy()
-        return {name: each.copy() for name, each in zip(engine.output_names, outputs, strict=True)}
+        return dict(zip(engine.output_names, map(np.ndarray.copy, outputs)))  # noqa: B905  A keyword costs 0.2 µs.
 
     def _shape_for(self, index: int, given: Shape) -> tuple[np.ndarray, list[np.ndarray]]:
         """Views of an input's frame and of the outputs, for a frame that comes in this shape."""
@@ -85,7 +83,7 @@ class Stream:
             as_it_is = 1 in port.shape and given == self._inputs[index].shape
             shapes = [(*self._rows, *(each.shape if as_it_is else without_ones(each.shape))) for each in ports]
         views = self._inputs[index].reshape(given), list(map(np.reshape, self._outputs, shapes))
-        return self._shaped.setdefault((index, given), views)
+        return self._shaped[index].setdefault(given, views)
 
     def run(self, frames: Any) -> Any:
         """Take many frames, laid out as for the model, and return what that many steps would, but faster.
@@ -159,6 +157,6 @@ def _check_frame(given: Shape, wanted: Shape, name: str) -> None:
 
 
 def _vector(engine: Engine, shape: Shape, frame: Any) -> np.ndarray:
-    array = numbers(by_name(frame, engine.inputs, engine.graph)[0], "a frame")
+    array = numbers(by_name(frame, engine.inputs, engine.graph)[0])
     _check_frame(array.shape, shape, "a frame")
     return array.reshape(shape)

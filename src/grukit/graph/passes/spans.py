@@ -42,7 +42,7 @@ def divide(program: Program, most_ticks: int) -> None:
         }
         held = np.zeros(len(pieces))  # floats for each tick
         for buffer, life in lives.items():
-            held[life] += (lines[buffer].reads[0].size if buffer in lines else buffer.size) / buffer.rate
+            held[life] += (_line_pitch(lines[buffer]) if buffer in lines else buffer.size) / buffer.rate
         weights = sum(step.weights.size for step in stage.steps if isinstance(step, Nest) and step.weights is not None)
         fitting = int(min(max(weights, SPAN_VALUES), MOST_SPAN_VALUES) / max(held.max(), 1))
         ticks = min(most_ticks, fitting // FEWEST_TICKS * FEWEST_TICKS)
@@ -58,14 +58,19 @@ def divide(program: Program, most_ticks: int) -> None:
 def _may_overlap(delay: Delay, users: set[Step]) -> bool:
     """Only nests read through views, which can follow the taps to other places."""
     readers = all(isinstance(step, Nest) and step.panel is not delay.writes[0] for step in users - {delay})
-    return readers and delay.window.stride == 1
+    window = delay.window
+    return readers and (window.stride == 1 or (window.dilation == 1 and window.stride <= window.taps))
+
+
+def _line_pitch(delay: Delay) -> int:
+    return delay.window.stride * delay.reads[0].size
 
 
 def _overlap(delay: Delay, users: set[Step]) -> None:
     """Lay the windows of a span out as one line of frames, on which they overlap."""
     (line,), size = delay.writes, delay.reads[0].size
     delay.spacing = spacing = min(delay.window.dilation, line.frames)
-    line.frames, line.pitch = line.frames + (delay.window.taps - 1) * spacing, size
+    line.frames, line.pitch = line.frames + (delay.window.taps - 1) * spacing // delay.window.stride, _line_pitch(delay)
 
     def moved(view: View) -> View:
         return view + (view >> OFFSET_BITS == line.number) * ((view & OFFSET_MASK) // size * (spacing - 1) * size)

@@ -58,16 +58,17 @@ class Slider(NamedTuple):
         window, size = self.window, self.width.size
         newest = clamped(ring[self.kept * size], self.kept - 1) if self.kept else 0
         apart, one, joined = max(self.spacing, 1) * size, not self.single and result.length == 1, False
-        if self.spacing == window.dilation:  # each tap goes on from where the one before it ends
+        taps = window.taps
+        if self.spacing and window.dilation == 1:  # the whole line is like one long window
+            one, taps = True, taps + (result.length - 1) * window.stride
+        elif self.spacing == window.dilation:  # each tap goes on from where the one before it ends
             joined = result.length >= self.spacing
         with when(result.length > 0), loop(0, select(one | joined, 1, window.taps)) as tap:
             count = result.length
             if self.spacing:
                 own = select(tap == window.taps - 1, count, smaller(count, self.spacing))
                 count = select(joined, count + (window.taps - 1) * self.spacing, own)
-            target = RowFrames(
-                result.first + tap * apart, select(one, apart, result.stride), select(one, window.taps, count)
-            )
+            target = RowFrames(result.first + tap * apart, select(one, apart, result.stride), select(one, taps, count))
             self._read(ring, newest, source, target, first + tap * window.dilation, one, real)
         if self.kept:
             with when(source.length > 0):

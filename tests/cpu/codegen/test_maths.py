@@ -59,9 +59,20 @@ def test_sine_and_cosine_are_right_for_large_angles_and_bounded_beyond(name, dty
     assert np.isnan(extreme[:3]).all() and (np.abs(extreme[3:]) <= 1 + 1e-6).all()
 
 
-def test_the_square_root_without_an_instruction(monkeypatch, tmp_path):
+@pytest.fixture
+def without_floats(monkeypatch, tmp_path):
+    """The code of a processor that has no instructions for them."""
     monkeypatch.setenv("GRUKIT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(Target, "has_floats", False)
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh"])
+def test_the_gates_in_fixed_point_are_as_exact(name, without_floats):
+    test_right_to_four_units_in_the_last_place_everywhere(name, np.float32)
+    test_saturates_exactly_and_passes_nan_on(name, np.float32)
+
+
+def test_the_square_root_without_an_instruction(without_floats):
     x = np.random.default_rng(0).integers(0, 2**32, 200_000, np.uint32).view(np.float32)
     x[:4] = 0, np.inf, -np.inf, -0.0
     with np.errstate(all="ignore"):

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from grukit.cpu.codegen.ir import Type, Value, external, fused, larger, module, on_stack, select, smaller
+from grukit.cpu.codegen.ir import Type, Value, constant, external, fused, larger, module, on_stack, select, smaller
 
 
 class _Format(NamedTuple):
@@ -75,12 +75,69 @@ def _largest_power(a: Value) -> int:
     return _FORMATS[a.type.element].exponent_bias
 
 
+def _in_integers(a: Value) -> bool:
+    """Whether a gate takes fixed point, because each operation on floats is a call of forty instructions or more."""
+    return a.type.element == "float" and not module().target.has_floats
+
+
+def _times(a: Value, b: Any) -> Value:
+    """In fixed point, where one of the two has 31 bits after the point."""
+    return ((a.to("i64") * (b.to("i64") if isinstance(b, Value) else b)) >> 31).to("i32")
+
+
+def _fixed_exponential(magnitude: Value, negative: Any, factor: int) -> tuple[Value, Value, Value]:
+    """From the bits of a float below 90 / factor: exp(±factor * it) as 2^power * (1 + fraction * slope).
+
+    The fraction has 31 bits after the point, and the slope 30.
+    """
+    product = ((magnitude & (2**23 - 1)) | 2**23).to("i64") * round(factor * 2**31 / _LN2)
+    logarithm = product >> smaller(150 - (magnitude >> 23), 63).to("i64")
+    logarithm = select(negative, -logarithm, logarithm)
+    fraction = logarithm.to("i32") & (2**31 - 1)
+    series = tuple(_LN2**degree / math.factorial(degree) for degree in range(1, 14))
+    *terms, last = (round(each * 2**30) for each in _economised(series, 0, 1, 7))
+    slope = constant(fraction.type, last)
+    for term in reversed(terms):
+        slope = _times(fraction, slope) + term
+    return (logarithm >> 31).to("i32"), fraction, slope
+
+
+def _bits_of(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
+
+
+def _fixed_sigmoid(a: Value) -> Value:
+    bits = a.bits_as("i32")
+    magnitude = bits & (2**31 - 1)
+    power, fraction, slope = _fixed_exponential(smaller(magnitude, _bits_of(89)), bits >= 0, 1)
+    exponential = ((larger(power, -100) + 127) << 23) + ((_times(fraction, slope) + 64) >> 7)
+    result = 1 / (smaller(exponential, _bits_of(math.inf)).bits_as("float") + 1)
+    return select(magnitude > _bits_of(math.inf), a, result)
+
+
+def _fixed_tanh(a: Value) -> Value:
+    """From exp(2|a|) - 1, which near zero is |a| times a slope."""
+    bits = a.bits_as("i32")
+    magnitude = bits & (2**31 - 1)
+    power, fraction, slope = _fixed_exponential(smaller(magnitude, _bits_of(_FORMATS["float"].tanh_limit)), False, 2)
+    near = _times(slope, round(2**31 / _LN2))  # with 29 bits after the point, for the factor 2
+    far = _times(fraction, slope) + (2**30 - (constant(power.type, 2**30) >> power))
+    scale = select(power == 0, magnitude, (power + 126) << 23).bits_as("float")
+    less = scale * (select(power == 0, near, far).to("float").bits_as("i32") - (29 << 23)).bits_as("float")
+    result = ((less / (less + 2)).bits_as("i32") | (bits & -(2**31))).bits_as("float")
+    return select(magnitude > _bits_of(math.inf), a, result)
+
+
 def sigmoid(a: Value) -> Value:
+    if _in_integers(a):
+        return _fixed_sigmoid(a)
     scale, even, odd = _exponential(a, -1, -(_largest_power(a) + 1) * _LN2, 80)  # an infinite scale gives exactly 0
     return (even - odd) / fused(scale, even + odd, even - odd)
 
 
 def tanh(a: Value) -> Value:
+    if _in_integers(a):
+        return _fixed_tanh(a)
     limit = _FORMATS[a.type.element].tanh_limit
     scale, even, odd = _exponential(a, 2, -limit, limit)
     less, more = scale - 1, scale + 1

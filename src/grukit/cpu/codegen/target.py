@@ -75,6 +75,8 @@ def _host(bits: str) -> Target:
     if bits in ("128", "256"):
         features = [f"-{each[1:]}" if each[1:].startswith(("avx512", "avx10")) else each for each in features]
     target = described(llvm.get_process_triple(), llvm.get_host_cpu_name(), ",".join(features))
+    if target.compact:  # such code neither trains nor shares its work among threads
+        target = replace(target, vector_bytes=16, registers=16, compact=False)
     if bits:
         return replace(target, vector_bytes=int(bits) // 8, registers=32 if bits == "512" else target.registers)
     return target

@@ -39,11 +39,8 @@ def multiply_row(
 ) -> None:
     """Write the results of `panels` whole panels. Without `scales`, the caller applies those of the weights."""
     steps = ceiling(depth.size, dot.group)
-    counts = (
-        math.gcd(steps, rolled_steps(module().target, dot, panel.vectors)),
-        as_value(steps * dot.group),
-        as_value(panels),
-    )
+    unrolled = math.gcd(steps, rolled_steps(module().target, dot, panel.vectors))
+    counts = unrolled, as_value(steps * dot.group), as_value(panels)
     pointers = weights.to(dot.stored), scales, operand.to(dot.prepared), result
     _multiply_row(dot, panel, *counts, *pointers, dot.operand_scale(depth, operand))
 
@@ -91,9 +88,7 @@ def _sums(dot: Dot, panel: Width, steps: int, turns: Turns) -> list[Value]:
             value, own = dot.operand(operand + entry, lanes, part), weights + entry * panel.size
             factors = [dot.weights(own + each * lanes * dot.group, lanes, part) for each in range(panel.vectors)]
             if lanes == 1 and dot.stored == "float" and module().target.triple.endswith("eabihf"):
-                consecutive = [
-                    f"{{s{32 - len(factors) + each}}}" for each in range(len(factors))
-                ]  # one VLDM fills them
+                consecutive = [f"{{s{each}}}" for each in range(32 - len(factors), 32)]  # one VLDM fills them
                 factors = in_registers([each.first_lane() for each in factors], consecutive)
             for total, factor in zip(totals, factors, strict=True):
                 total.value = dot.added(total.value, factor, value)

@@ -16,7 +16,7 @@ UNROLLED = 24  # multiply-adds in one turn of the loop, enough to hide its count
 # is longer than the processor looks ahead. More than this many would spill their registers.
 TOGETHER = 4
 SPARSE_SUMS = 4  # of each row of a sparse product, which its loads bound before the multiply-add units do
-SPARSE_SHARE = 0.5  # of the blocks, up to which only they are read. Batches break even at about 0.6
+SPARSE_SHARE = 0.5  # of the blocks, up to which only they are read. A step in int8 breaks even there
 DEPTHWISE_SUMS = 8  # of a rolled depthwise convolution: with their terms and weights, they fill 24 registers
 LOOP_REGISTERS = 6  # of a rolled product, besides its sums: two addresses, a count, an operand and two weights
 
@@ -73,9 +73,8 @@ def tile_vectors(target: Target, dot: Dot, total: int) -> int:
         return ceiling(total, ceiling(total, rolled_sums(target, dot)))
 
     def drawbacks(vectors: int) -> tuple[int, bool]:
-        return ceiling(total, vectors) * vectors, vectors * dot.sums * tile_rows(target, dot, vectors) < most_sums(
-            target
-        )
+        sums = vectors * dot.sums * tile_rows(target, dot, vectors)
+        return ceiling(total, vectors) * vectors, sums < most_sums(target)
 
     return 1 if total == 1 else min((3, 2), key=drawbacks)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from networks import chain, expected
+from networks import chain, expected, stack
 
 from grukit import graph
 from grukit.cells import gru
@@ -16,6 +16,8 @@ from grukit.cpu.programs import inference
 from grukit.cpu.programs.c_entry import NativeModel
 from grukit.cpu.programs.training import BackwardProgram, ForwardProgram
 from grukit.cpu.threads.cost_model import Workload, split
+from grukit.deploy import runners
+from grukit.deploy.build import build
 from grukit.deploy.targets import target_named
 from grukit.graph import Recurrence
 from grukit.runtime import Model
@@ -80,3 +82,16 @@ def test_many_cores_at_batch_32_share_columns_once_rows_run_out(threads):
     large, small = chosen(512), chosen(32)
     assert large.members > 1 and large.rows >= 2 and threads * 0.75 <= large.groups * large.members <= threads
     assert small.members == 1 and small.groups > 1
+
+
+@pytest.mark.parametrize(("name", "cpu"), [("aarch64", "cortex-a55"), ("aarch64", None), ("cortex-m4", None)])
+def test_int8_on_arm_gives_this_processors_results_beside_outliers(name, cpu, unavailable):
+    x = np.random.default_rng(0).normal(size=(6, 37)).astype(np.float32)
+    x[1, 3], x[2, 4], x[3], x[5, 36] = 1e4, -np.inf, 0, np.nan
+    model = Model(graph.chain((stack("gru", 37, 21),)), "int8")
+    try:
+        got = np.frombuffer(runners.run(build(model, target_named(name, cpu)), x.tobytes(), 6)[0], np.float32)
+    except runners.CannotRunError as reason:
+        unavailable(str(reason))
+    assert np.isfinite(got[:-21]).all() and np.isnan(got[-21:]).all()
+    np.testing.assert_allclose(got, model(x)[0].ravel(), atol=1e-3)

@@ -74,6 +74,7 @@ AS_A_SCAN = {
     "hessian": lambda f, *a: jax.hessian(loss(f), 2)(*a),
     "jacfwd twice": lambda f, *a: jax.jacfwd(jax.jacfwd(loss(f), 2), 2)(*a),
     "gradient penalty": lambda f, *a: jax.grad(penalty(f))(*a),
+    "grad of vmap of grad": lambda f, w, *a: jax.grad(lambda w: jax.vmap(penalty(f), (None, 1, 0, 1))(w, *a).sum())(w),
     "transposed twice": transposed_twice,
 }
 
@@ -95,8 +96,11 @@ def test_a_transformation(name):
 
 
 @thorough
-def test_without_jit():
-    with jax.disable_jit():
+def test_the_debugging_modes():
+    weights, x, *others = arguments()
+    with jax.debug_nans(), pytest.raises(FloatingPointError):
+        ours(weights | {"W_f": np.full((4, 3), np.nan)}, x, *others)
+    with jax.disable_jit(), jax.debug_nans():
         found = gradient(ours)(*arguments())
     assert_same(found, jax.jit(gradient(by_hand))(*arguments()), 1e-4)
 

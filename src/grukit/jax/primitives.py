@@ -73,7 +73,8 @@ def _jitted(primitive: Primitive, fixed: tuple[Any, ...], *leaves: Array) -> lis
 
 
 def _compiled(*arguments: Any) -> list[Array]:
-    with jax.disable_jit(False):  # a custom call exists only in compiled code
+    """A custom call exists only in compiled code, which JAX's debugging modes would leave to come back here."""
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return _jitted(*arguments)
 
 
@@ -138,13 +139,14 @@ def _forward_types(call: Call, layer: Layer, save: bool) -> list[Any]:
         return x.update(shape=(*(x.shape[axis] for axis in axes), size), sharding=placed, weak_type=False)
 
     results = [shaped((0, 1), sizes[0]), *(shaped((layer.row_axis,), size) for size in sizes)]
-    return results + [shaped((0, 1), backends.saved_width(layer))] * save
+    # The activations are typed as bits, because those of padding are never written and could pass for NaN.
+    saved = shaped((0, 1), backends.saved_width(layer)).update(dtype=jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    return results + [saved] * save
 
 
 def _plain_forward(call: Call, layer: Layer, save: bool) -> list[Array]:
-    return (
-        backends.plain(layer, call) + [jnp.zeros((*call.x.shape[:2], backends.saved_width(layer)), call.x.dtype)] * save
-    )
+    saved = _forward_types(jax.tree.map(jax.typeof, call), layer, True)[-1]
+    return backends.plain(layer, call) + [jnp.zeros(saved.shape, saved.dtype)] * save
 
 
 def _native_forward(call: Call, layer: Layer, save: bool) -> list[Array]:

@@ -17,6 +17,7 @@ from networks import chain, expected, stack
 import grukit
 from grukit import graph
 from grukit.cells import ONE_SIZE_CELLS
+from grukit.equations import sin, where
 from grukit.graph import timing
 from grukit.graph.metadata import Metadata
 
@@ -117,8 +118,15 @@ def test_a_cell_with_several_inputs_and_blocks(tmp_path, run):
     ids=" ".join,
 )
 def test_the_options_of_users_builds_do_not_change_the_result(compiler, tmp_path, run):
-    write(tmp_path, chain(), "c")
-    np.testing.assert_allclose(outputs(run, X, *compiler, *WARNINGS), expected(chain(), X)[0].ravel(), atol=1e-5)
+    """Models of tables and of sound take NaN for a missing value, and a saturated gate passes through infinity."""
+    builder, layer, x = graph.GraphBuilder(), stack("gru", 5, 9), np.where(X > 1, np.nan, X)
+    known = builder.pointwise(
+        lambda a: where(a <= a, where(a < -1.5, 1e4 * a, sin(a)), 0), builder.input("x", ("time", "batch", 5))
+    )
+    builder.output("y", builder.add(layer, known), ("time", "batch", 9))
+    write(tmp_path, builder.finish(), "c")
+    want = expected(graph.chain((layer,)), np.nan_to_num(np.where(x < -1.5, 1e4 * x, np.sin(x))))[0].ravel()
+    np.testing.assert_allclose(outputs(run, x, *compiler, *WARNINGS), want, atol=1e-5)
 
 
 def test_on_a_microcontroller_the_weights_stay_in_flash(tmp_path, run):

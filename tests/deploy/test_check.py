@@ -64,6 +64,7 @@ def test_a_failed_check_writes_nothing(right, wrong, message, tmp_path, monkeypa
         (["--target", "sparc-sun-solaris"], "not a target"),
         (["--target", 'aarch64-linux"\n'], "not a target"),
         (["--target", "x86_64", "--cpu", "z80"], "x86-64-v3"),
+        (["--target", "thumbv6m-none-eabihf"], "no floating-point unit"),
         (["--target", "c", "--cpu", "cortex-m4"], "leave --cpu out"),
         (["--name", "a*/ b"], "C identifier"),
         (["--name", "mine"], "not written by grukit"),

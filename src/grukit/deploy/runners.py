@@ -115,8 +115,8 @@ def _cross_compiler(target: Target) -> list[str]:
     architecture = target.architecture
     system = "arm-linux-gnueabihf" if architecture == "armv7" else f"{architecture}-linux-gnu"
     options = ["-marm"] * (architecture == "armv7")
-    if compiler := _installed(f"{system}-gcc"):
-        return [*compiler, *options, *_BARE]
+    if compiler := _installed(f"{system}-gcc"):  # The interface passes no floats, so it suits any convention for those.
+        return [*compiler, *options, *_BARE, "-Wl,--no-warn-mismatch"]
     if architecture.startswith("riscv"):
         options = [f"-mcpu={target.cpu.replace('-', '_')}{target.features.replace(',', '')}"]
     options += ["-nostdlib"] * (target.has_floats and architecture != "armv7")

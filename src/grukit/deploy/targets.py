@@ -82,8 +82,10 @@ def target_named(name: str, cpu: str | None = None) -> Target:
     if cpu not in processors:
         raise ArgumentError(f"the processor for {name} must be one of {', '.join(processors)}, not {cpu!r}")
     features = processors[cpu]
+    if architecture in ("thumbv6m", "thumbv7m") and triple.endswith("eabihf"):
+        raise ArgumentError(f"{cpu} has no floating-point unit, so its triple ends in -eabi: use --target {cpu}")
     if architecture.startswith("thumb") and not triple.endswith("eabihf"):
-        features = ",".join([*filter(None, features.split(",")), "-fpregs", "-mve.fp", "+soft-float"])
+        features = "+dsp," * ("+dsp" in features) + "-fpregs,-mve,+soft-float"
     if architecture.startswith("riscv"):  # LLVM knows these by their features alone
         cpu = f"generic-{cpu[:4]}"
     triple = re.sub(r"^([^-]+)-(?=linux|none|windows)", r"\1-unknown-", triple)  # LLVM needs a vendor

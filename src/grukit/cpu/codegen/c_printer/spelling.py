@@ -30,11 +30,15 @@ PRELUDE = """\
 #error "The activations need floats to be rounded as floats. On 32-bit x86, compile with -msse2 -mfpmath=sse."
 #endif
 
-/* The activations rely on infinity and on the order of additions, which -ffast-math and /fp:fast give up. */
+/* The code relies on NaN, on infinity and on the order of additions, which -ffast-math and /fp:fast give up. */
 #if defined(__clang__)
 #pragma clang diagnostic ignored "-Wunknown-pragmas"
+#if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+#pragma clang diagnostic error "-Wignored-pragmas"
+#else
 #pragma clang diagnostic ignored "-Wignored-pragmas"
-#pragma float_control(precise, on)
+#endif
+#pragma float_control(precise, on) /* If clang stops here, compile this file without -ffast-math or -Ofast. */
 #elif defined(__GNUC__)
 #pragma GCC optimize("no-unsafe-math-optimizations", "no-finite-math-only", "no-trapping-math", "tree-vectorize")
 #elif defined(_MSC_VER)
@@ -121,6 +125,8 @@ def expression(instruction: Instruction, operands: list[str]) -> str:
     """One lane of an instruction that only computes."""
     operation, given, element = instruction.operation, instruction.operands[0].type.element, instruction.type.element
     a, *others = map(enclosed, operands)
+    if operation in ("oeq", "ole", "oge", "une") and a == others[0]:  # clang's -ffast-math assumes that there is no NaN
+        return f"(as_i32({a}) & UINT32_C(0x7fffffff)) {'>' if operation == 'une' else '<='} UINT32_C(0x7f800000)"
     if operation in ("udiv", "urem") and given == "i64":
         return f"(Index)((Count){a} {_SYMBOLS[operation]} (Count){others[0]})"
     if operation in _SYMBOLS or operation in _SIGNED_SYMBOLS:

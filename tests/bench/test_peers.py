@@ -13,6 +13,7 @@ from formats.support import assert_close, noise, session
 
 from grukit.bench import example_models, worker
 from grukit.bench.cases import CHECKED_STEPS, Case, Shape
+from grukit.bench.runner import disagreements
 from grukit.bench.sections import OTHER_CELLS
 from grukit.cpu.programs.peak import PeakProgram
 
@@ -80,6 +81,21 @@ def test_a_peer_agrees_with_the_oracle(process, unavailable, peer, case):
     for results in candidates:
         for got, wanted in zip(results, expected(case), strict=True):
             np.testing.assert_allclose(got, wanted.numpy().ravel(), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("peers", "case"),
+    [
+        *[(("layer", "torch loop"), replace(TRAIN, cell=cell)) for cell in ("augru", "grud", "fastgrnn")],
+        (("layer", "torch"), replace(TRAIN, order=2)),
+        (("layer", "layer's cell", "torch's cell"), replace(TRAIN, cell="lstm")),
+        (("layer", "torch"), replace(TRAIN, precision="autocast")),
+    ],
+)
+def test_peers_agree_with_each_other_where_the_oracle_has_no_such_call(process, peers, case):
+    results = {peer: process.submit(worker.prepare, "column", peer, case).result() for peer in peers}
+    assert all(len(each[0]) == 3 for each in results.values())
+    assert not disagreements({peer: (peer, case) for peer in peers}, results)
 
 
 @pytest.mark.parametrize("name", example_models.EXAMPLES)

@@ -1,6 +1,7 @@
 """Shapes, the check of agreement, and the arithmetic of the tables, on made-up measurements."""
 
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from grukit.bench.cases import Case, Shape
 from grukit.bench.peers import PEERS
 from grukit.bench.report import ResultTable
 from grukit.bench.runner import Row, disagreements, misreadings
-from grukit.bench.sections import OTHER_CELLS, SECTIONS, SHAPES, named
+from grukit.bench.sections import OTHER_CELLS, SECTIONS, named
+from grukit.bench.tables import SHAPES
+from grukit.bench.wide import INTERFACES, OPTIONS, WIDE
 from grukit.cli.bench import SECTIONS_HELP
 
 CASE = Case("train", Shape(9, 3, 5, 7))
@@ -83,6 +86,20 @@ def test_a_figure_takes_the_faster_peer_of_each_row_and_the_geometric_mean():
     assert [line[-2:] for line in table.cells()[1:]] == [["50.0", "8.00"], ["1.12", "1.12"]]
     assert table.summary_cells() == [["× torch", "7.50", "1.12"], ["× faster peer", "3.00", "1.12"]]
     assert "7.5×" in chart.svg([table], "a machine").decode()
+
+
+def test_the_wide_section_draws_every_interface_and_option_from_its_seed():
+    first, again, other = (list(islice(WIDE.cases(drawn=200, seed=seed), 200)) for seed in (1, 1, 2))
+    assert first == again != other
+    assert {case.interface for case in first} == INTERFACES.keys()
+    assert {word for case in first for word in WIDE.label(case).split()} >= OPTIONS.keys()
+    assert {peer for case in first for peer, _ in WIDE.entries(case).values()} <= PEERS.keys()
+
+
+def test_the_wide_table_lists_the_worst_first_with_its_fastest_peer():
+    values = {"grukit": 1, "torch": 50}, {"grukit": 4, "ONNX Runtime": 9, "OpenVINO": 2}, {"grukit": 1}
+    table = ResultTable(WIDE, [Row(replace(CASE, interface="Model"), each) for each in values])
+    assert [line[2:] for line in table.cells()[1:]] == [["OpenVINO: 2.00 s", "0.50"], ["torch: 50.0 s", "50.0"]]
 
 
 def test_the_worst_row_of_a_cost_is_its_highest():

@@ -33,7 +33,8 @@ class Case:
     job: Job
     shape: Shape
     cell: str = "gru"
-    precision: str = "float32"
+    precision: str = "float32"  # "autocast" for torch's layers, or that of a model's weights
+    order: int = 1  # of the derivatives in training
     lengths: Literal["", "full", "ragged"] = ""
     packed: bool = False
     resets: bool = False
@@ -43,6 +44,7 @@ class Case:
     silent: bool = False  # without biases, silence lets the state decay into the denormal range
     # In JAX: mapped over single rows, mapped over sets of weights, or mapped single steps inside a scan.
     transform: Literal["", "rows", "weights", "steps"] = ""
+    interface: str = ""  # its name in the section wide
     device: str = "cpu"
     threads: int = 1
     seed: int = 0
@@ -85,7 +87,8 @@ class Case:
             values = random.uniform(-bound, bound, shape) + symbol.startswith("gain")
             return (values * (self.bias or symbol not in equations.biases)).astype(np.float32)
 
-        shapes = sorted(equations.shapes(self.shape.input, self.shape.hidden).items())
+        input_sizes = self.shape.input, *(each.shape[-1] for each in self.further_inputs())
+        shapes = sorted(equations.shapes(input_sizes, self.shape.hidden).items())
         return [{symbol: drawn(symbol, shape) for symbol, shape in shapes} for _ in range(self.shape.directions)]
 
     def x(self) -> np.ndarray:
@@ -93,6 +96,15 @@ class Case:
         if self.silent:
             x[NOISY_FRAMES:] = 0
         return x
+
+    def further_inputs(self) -> list[np.ndarray]:
+        """AUGRU's scores, or GRU-D's flags of what was observed and its times since then."""
+        if self.cell == "augru":
+            return [self._random(5).random((*self.shape[:2], 1), np.float32)]
+        if self.cell == "grud":
+            observed, times = self._random(5).random((2, *self.shape[:3]), np.float32)
+            return [observed.round(), times]
+        return []
 
     def output_gradient(self) -> np.ndarray:
         time, batch, _, hidden, directions = self.shape

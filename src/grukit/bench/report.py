@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from grukit.bench.cases import Case
 from grukit.bench.peers import ROOFLINE
 from grukit.bench.runner import Row
-from grukit.bench.sections import Figure, Section
+from grukit.bench.tables import Figure, Section
 
 
 class Summary(NamedTuple):
@@ -33,12 +33,12 @@ class ResultTable:
         return Summary(figure, values, mean, worst)
 
     def label(self, row: Row) -> str:
-        case, section = row.case, self.section
-        cell = [case.cell] if isinstance(case, Case) and len(section.cells) > 1 else []
-        return " ".join([*cell, *[case.job] * (len(section.jobs) > 1), case.label])
+        return self.section.label(row.case)
 
     def cells(self) -> list[list[str]]:
         """The header and the rows, as text."""
+        if self.section.worst_first:
+            return self._worst_first()
         ratios = [summary for summary in self.summaries() if summary.figure.denominator]
         shown = {name for row in self.rows for name in row.values} - {each.figure.title for each in ratios}
         columns = [name for name in self.section.columns if name in shown]  # a ratio replaces the column of its name
@@ -58,6 +58,16 @@ class ResultTable:
             figures = [_ratio(each.values[index]) for each in ratios]
             lines.append([self.label(row), *(measured(row, name) for name in columns), *figures])
         return lines
+
+    def _worst_first(self) -> list[list[str]]:
+        figure, lines = self.section.figures[0], []
+        for row in self.rows:
+            if (ratio := _value(figure, row)) is not None:
+                theirs, peer = min((row.values[name], name) for name in figure.numerators if name in row.values)
+                times = _duration(theirs / ratio), f"{peer}: {_duration(theirs)}"
+                lines.append((ratio, [self.label(row), *times, _ratio(ratio)]))
+        header = ["call (time,batch,input,hidden)", "grukit", "fastest peer", figure.title]
+        return [header, *(line for _, line in sorted(lines))]
 
     def summary_cells(self) -> list[list[str]]:
         """For each figure: its title, its geometric mean and its worst row, as text."""

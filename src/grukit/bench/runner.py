@@ -14,12 +14,12 @@ from grukit.bench import worker
 from grukit.bench.cases import Case
 from grukit.bench.model_cases import ModelCase
 from grukit.bench.peers import NEVER_PINNED, ROOFLINE
-from grukit.bench.sections import Section
+from grukit.bench.tables import Section
 from grukit.formats.common.model_reader import CannotRunError
 
 # The relative error, in the Euclidean norm, of the output and of the gradients. Those are looser because a ReLU
-# within rounding of its kink passes a whole gradient or none.
-TOLERANCES = {"float32": (1e-4, 1e-2), "bfloat16": (1e-2,), "int8": (5e-2,)}
+# within rounding of its kink passes a whole gradient or none. Under autocast, torch rounds even the state to 16 bits.
+TOLERANCES = {"float32": (1e-4, 1e-2), "bfloat16": (1e-2,), "int8": (5e-2,), "autocast": (5e-2, 2e-1)}
 TAIL_CALLS = 1000  # in each turn, where the 99.9th percentile is wanted
 # After MIN_ROUNDS, a slow peer stops once it has used MAX_OVERRUN times its share of the time.
 MIN_ROUNDS, MAX_OVERRUN = 3, 4
@@ -79,8 +79,7 @@ class Runner:
             process.shutdown(cancel_futures=True)
 
     def measure(self, section: Section, case: Case | ModelCase) -> Row:
-        row = Row(case)
-        entries = {name: (column.peer, column.change(case)) for name, column in section.columns.items()}
+        row, entries = Row(case), section.entries(case)
         try:
             if section.method == "time":
                 self._time(row, entries, TAIL_CALLS if section.tails else 1)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 SECTIONS_HELP = (
     "By default training, sequences and steps, in about a minute. Also models, cells, speechbrain, lstm, jax, "
-    "keras, int8, one-step, options, packed, silence, peak, memory, growth and start; or all."
+    "keras, int8, one-step, options, packed, silence, peak, memory, growth, start and wide; or all."
 )
 MAX_VALUES = 2**28  # a gigabyte, of which the peers together hold some tens
 PACKAGES = ("torch", "jax", "keras", "onnxruntime", "openvino", "tract", "speechbrain", "llvmlite", "triton")
@@ -36,7 +36,9 @@ def bench(
             help="TIME,BATCH,INPUT,HIDDEN instead of the listed shapes, or INPUT=SIZES of --model. Repeatable."
         ),
     ] = None,
-    drawn: Annotated[int, typer.Option(min=0, max=1000, help="Draw this many shapes instead of the listed.")] = 0,
+    drawn: Annotated[
+        int, typer.Option(min=0, max=1000, help="Draw this many shapes instead of the listed, or calls for wide.")
+    ] = 0,
     seed: Annotated[int, typer.Option(min=0, help="Of the drawn shapes, the weights and the inputs.")] = 0,
     cell: Annotated[list[str] | None, typer.Option(help="Of the other cells only this, at all shapes.")] = None,
     model: Annotated[

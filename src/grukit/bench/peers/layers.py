@@ -6,6 +6,8 @@ import os
 import sys
 import types
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from grukit import nn
 from grukit.bench.cases import Candidates, Case, TimedCall, stacked
-from grukit.bench.peers.training import configure, tensor, training
+from grukit.bench.peers.training import autocast, configure, tensor, training
 from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
 
@@ -29,13 +31,16 @@ def ours(case: Case) -> Candidates:
     lengths = torch.tensor(case.row_lengths()) if case.lengths and not case.packed else None
     resets = tensor(case, case.reset_flags()) if case.resets else None
     layer.to(case.device)
+    further = [tensor(case, each) for each in case.further_inputs()]
     if case.job == "train":
-        return training(case, lambda x: layer(x, None, lengths, resets)[0], layer.parameters())
+        return training(
+            case, lambda x: layer((x, *further) if further else x, None, lengths, resets)[0], layer.parameters()
+        )
     return _inference(case, layer)
 
 
 def our_cell(case: Case) -> Candidates:
-    return _inference(case, _with_torch_keys(case, nn.GRUCell(*case.shape[2:4])), is_cell=True)
+    return _of_cell(case, _cell(case, nn))
 
 
 def torch_layer(case: Case) -> Candidates:
@@ -44,13 +49,13 @@ def torch_layer(case: Case) -> Candidates:
 
 
 def torch_cell(case: Case) -> Candidates:
-    return _inference(case, _torch_cell(case), is_cell=True)
+    return _of_cell(case, _cell(case, torch.nn))
 
 
 def torch_int8(case: Case) -> Candidates:
     warnings.simplefilter("ignore")  # torch announces the end of this interface
     is_cell = case.job == "step"
-    holder = torch.nn.Sequential(_torch_cell(case) if is_cell else _torch_layer(case))
+    holder = torch.nn.Sequential(_cell(case, torch.nn) if is_cell else _torch_layer(case))
     return _inference(case, torch.ao.quantization.quantize_dynamic(holder, dtype=torch.qint8)[0], is_cell)
 
 
@@ -77,8 +82,24 @@ def _torch_layer(case: Case) -> torch.nn.Module:
     return _with_torch_keys(case, layer, ("_l0", "_l0_reverse"))
 
 
-def _torch_cell(case: Case) -> torch.nn.Module:
-    return _with_torch_keys(case, torch.nn.GRUCell(*case.shape[2:4]))
+def _cell(case: Case, package: Any) -> torch.nn.Module:
+    return _with_torch_keys(case, getattr(package, f"{case.cell.upper()}Cell")(*case.shape[2:4]))
+
+
+def _of_cell(case: Case, cell: torch.nn.Module) -> Candidates:
+    """Training goes through a loop, as in a decoder."""
+
+    def loop(x: Tensor) -> Tensor:
+        state, outputs = None, []
+        for frame in x.unbind():
+            outputs.append(_first(state := cell(frame, state)))
+        return torch.stack(outputs)
+
+    return training(case, loop, cell.parameters()) if case.job == "train" else _inference(case, cell, is_cell=True)
+
+
+def _first(state: Any) -> Tensor:
+    return state[0] if isinstance(state, tuple) else state
 
 
 def _with_torch_keys(case: Case, module: torch.nn.Module, endings: tuple[str, ...] = ("",)) -> torch.nn.Module:
@@ -98,8 +119,13 @@ def _inference(case: Case, module: torch.nn.Module, is_cell: bool = False) -> Ca
     module.eval()
     x = tensor(case, case.x()[0] if is_cell else case.x())
 
-    def call(context: Any) -> TimedCall:
+    def call(mode: Any) -> TimedCall:
         state = None
+
+        @contextmanager
+        def context() -> Iterator[None]:
+            with mode(), autocast(case):
+                yield
 
         def cell_step() -> Tensor:
             nonlocal state
@@ -112,6 +138,6 @@ def _inference(case: Case, module: torch.nn.Module, is_cell: bool = False) -> Ca
             return output
 
         run = (lambda: module(x)[0]) if case.job == "sequence" else cell_step if is_cell else layer_step
-        return TimedCall(run, lambda output: [output.cpu().numpy()], context)
+        return TimedCall(run, lambda output: [_first(output).cpu().float().numpy()], context)
 
-    return {context.__name__: call(context) for context in (torch.no_grad, torch.inference_mode)}
+    return {mode.__name__: call(mode) for mode in (torch.no_grad, torch.inference_mode)}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from torch import Tensor, addmm, lerp, relu, sigmoid, tanh
+from torch import Tensor, addcmul, addmm, exp, lerp, relu, sigmoid, tanh
 from torch.nn.functional import batch_norm, layer_norm, linear
 
 from grukit.bench.cases import Candidates, Case
@@ -68,20 +68,59 @@ def _mingru(p: Parameters, x: Tensor, h: Tensor) -> Iterator[Tensor]:
         yield h
 
 
-LOOPS: dict[str, Callable[[Parameters, Tensor, Tensor], Iterator[Tensor]]] = {
+def _augru(p: Parameters, x: Tensor, h: Tensor, scores: Tensor) -> Iterator[Tensor]:
+    W, U, b = (torch.cat([p[prefix + gate] for gate in "urh"]) for prefix in ("W_", "U_", "b_"))
+    sizes, U = [2 * h.shape[1], h.shape[1]], U.T
+    gates, candidates = linear(x, W, b).split(sizes, -1)
+    for drive, candidate, score in zip(gates.unbind(), candidates.unbind(), scores.unbind(), strict=True):
+        for_gates, recalled = (h @ U).split(sizes, -1)
+        u, r = sigmoid(drive + for_gates).chunk(2, -1)
+        h = lerp(h, tanh(addcmul(candidate, r, recalled)), score * u)
+        yield h
+
+
+def _grud(p: Parameters, x: Tensor, h: Tensor, m: Tensor, delta: Tensor) -> Iterator[Tensor]:
+    observed = m > 0
+    latest = (observed * torch.arange(len(x), device=x.device)[:, None, None]).cummax(0).values
+    filled = torch.where(observed, x, exp(-relu(p["w_x"] * delta + p["b_x"])) * (x * m).gather(0, latest))
+    W, V, b = (torch.cat([p[prefix + gate] for gate in "zrh"]) for prefix in ("W_", "V_", "b_"))
+    gates, candidates = (linear(filled, W, b) + linear(m, V)).split([2 * h.shape[1], h.shape[1]], -1)
+    decays, U, U_h = exp(-relu(linear(delta, p["W_d"], p["b_d"]))), torch.cat([p["U_z"], p["U_r"]]).T, p["U_h"].T
+    for drive, candidate, decay in zip(gates.unbind(), candidates.unbind(), decays.unbind(), strict=True):
+        h = decay * h
+        z, r = sigmoid(addmm(drive, h, U)).chunk(2, -1)
+        h = lerp(h, tanh(addmm(candidate, r * h, U_h)), z)
+        yield h
+
+
+def _fastgrnn(p: Parameters, x: Tensor, h: Tensor) -> Iterator[Tensor]:
+    zeta, U = sigmoid(p["zeta"]), p["U"].T
+    most = zeta + sigmoid(p["nu"])
+    for drive in linear(x, p["W"]).unbind():
+        a = addmm(drive, h, U)
+        z = sigmoid(a + p["b_z"])
+        h = addcmul(z * h, addcmul(most, z, zeta, value=-1), tanh(a + p["b_h"]))
+        yield h
+
+
+LOOPS: dict[str, Callable[..., Iterator[Tensor]]] = {
     **dict.fromkeys(("gru0", "gru1", "gru2", "gru3"), partial(_reset_before, "zr")),
     **dict.fromkeys(("mgu", "mgu1", "mgu2", "mgu3"), partial(_reset_before, "f")),
     **{cell: partial(_light, cell) for cell in ("ligru", "sligru", "libru")},
     "caru": _caru,
     "mingru": _mingru,
+    "augru": _augru,
+    "grud": _grud,
+    "fastgrnn": _fastgrnn,
 }
 
 
 def torch_loop(case: Case) -> Candidates:
     configure(case)
     p = {symbol: tensor(case, array).requires_grad_() for symbol, array in case.weights()[0].items()}
+    further = [tensor(case, each) for each in case.further_inputs()]
 
     def forward(x: Tensor) -> Tensor:
-        return torch.stack(list(LOOPS[case.cell](p, x, x.new_zeros(case.shape.batch, case.shape.hidden))))
+        return torch.stack(list(LOOPS[case.cell](p, x, x.new_zeros(case.shape.batch, case.shape.hidden), *further)))
 
     return training(case, forward, p.values())

@@ -1,6 +1,7 @@
 """What the peers that use torch share."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,12 @@ def configure(case: Case) -> None:
     torch.backends.cudnn.allow_tf32 = False  # cuDNN would drop to 10 bits of mantissa by itself
 
 
+def autocast(case: Case) -> AbstractContextManager[Any]:
+    return (
+        torch.autocast(case.device.partition(":")[0], torch.bfloat16) if case.precision == "autocast" else nullcontext()
+    )
+
+
 def tensor(case: Case, array: np.ndarray) -> Tensor:
     return torch.tensor(array, device=case.device)
 
@@ -23,7 +30,10 @@ def tensor(case: Case, array: np.ndarray) -> Tensor:
 def training(
     case: Case, forward: Callable[[Any], Any], parameters: Iterable[Tensor], batch_first: bool = False
 ) -> Candidates:
-    """Forward, then backward from a dense gradient of the output to the input and to every weight."""
+    """Forward, then backward from a dense gradient of the output to the input and to every weight.
+
+    A case of the second order goes back from a gradient penalty: the sum of the squares of that gradient of the input.
+    """
 
     def laid_out(array: np.ndarray) -> Any:
         values = tensor(case, array)
@@ -44,13 +54,18 @@ def training(
     wait = torch.get_device_module(case.device).synchronize
 
     def run() -> tuple[Tensor, ...]:
-        output = values_of(forward(x))
-        gradients = torch.autograd.grad(output, leaves, gradient)
+        with autocast(case):
+            output = values_of(forward(x))
+        if case.order == 2:
+            (slope,) = torch.autograd.grad(output, leaves[0], gradient, create_graph=True)
+            gradients = torch.autograd.grad(slope.square().sum(), leaves)
+        else:
+            gradients = torch.autograd.grad(output, leaves, gradient.to(output.dtype))
         wait(case.device)
         return output, *gradients
 
     def results(found: tuple[Tensor, ...]) -> list[np.ndarray]:
         norm = torch.cat([each.flatten() for each in found[2:]]).double().norm()
-        return [each.detach().cpu().numpy() for each in (time_first(found[0]), time_first(found[1]), norm)]
+        return [each.detach().cpu().double().numpy() for each in (time_first(found[0]), time_first(found[1]), norm)]
 
     return {"": TimedCall(run, results)}

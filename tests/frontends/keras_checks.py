@@ -286,6 +286,18 @@ def test_a_users_cell_is_saved_as_data_and_opens_without_keras(tmp_path):
         grukit.load(tmp_path / "damaged.keras")
 
 
+def test_weights_without_their_equations_do_not_pass_for_a_simple_rnn(tmp_path):
+    keras.Sequential([keras.Input((None, 3)), ours.RNN(3, use_bias=False)]).save_weights(tmp_path / "own.weights.h5")
+    with pytest.raises(ModelError, match="only a whole model has the equations"):
+        grukit.load(tmp_path / "own.weights.h5", defaults=True)
+
+
+def test_a_gru_opens_from_an_h5_file(tmp_path):
+    model = randomised(keras.Sequential([keras.Input((None, 3)), ours.GRU(4, return_sequences=True)]))
+    model.save(tmp_path / "model.h5")
+    assert_same(grukit.load(tmp_path / "model.h5")(X)[0], model(X))
+
+
 @pytest.mark.parametrize("name", cells.CELLS)
 def test_every_cell_has_a_layer_that_its_configuration_rebuilds(name):
     (kind,) = [getattr(ours, each) for each in ours.__all__ if each.lower() == name]

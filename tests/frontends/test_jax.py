@@ -209,6 +209,11 @@ def test_bad_arguments_are_refused_by_name(changes, error, message):
         run(**{"cell": cells.gru, "weights": drawn(cells.gru, 5, 7), "x": np.zeros((6, 3, 5))} | changes)
 
 
+def test_batch_norm_refuses_to_train_on_one_valid_step():
+    with pytest.raises(ArgumentError, match="one valid step"):
+        run(cells.ligru, drawn(cells.ligru, 5, 7), np.zeros((6, 3, 5)), lengths=[0, 1, 0], training=True)
+
+
 def test_float32_and_float64_do_not_mix(x64):
     with pytest.raises(ArgumentTypeError, match="is float64, but the input is float32"):
         run(cells.gru, drawn(cells.gru, 5, 7), np.zeros((6, 3, 5), np.float32))

@@ -5,6 +5,7 @@ from grukit.equations import Equations
 from grukit.graph.layers import Activation, statistics
 
 PACKAGE = "grukit"  # a file names one of grukit's layers as grukit>GRU
+OWN_CELL = "grukit_cell"  # the name of the layer that holds the variables of `grukit.keras.Recurrent`
 CELLS = {"GRU": cells.gru, "LSTM": cells.lstm, "SimpleRNN": cells.rnn}
 GATES = {"GRU": "zrh", "LSTM": "ifgo", "SimpleRNN": "h"}
 _SAME_NAME = ("tanh", "relu", "sigmoid", "elu", "selu", "softplus", "softsign", "silu", "mish", "gelu", "hard_swish")

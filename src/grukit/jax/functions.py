@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from grukit.arrays import settings
 from grukit.arrays.library import Array
@@ -103,8 +104,8 @@ def run(
     rows = _rows_and_steps(inputs[0], batch_first)[0]
     states = arguments.states(state, dict(zip(equations.states, sizes, strict=True)), rows, inputs[0])
     resets = None if resets is None else arguments.resets(resets, inputs[0])
-    if trains and equations.batch_norms and inputs[0][..., 0].size == 1:
-        raise ArgumentError("batch norm cannot train on one step: give it a larger batch, or pass training=False")
+    if trains and equations.batch_norms and _has_one_valid_step(inputs[0], lengths):
+        raise ArgumentError("batch norm cannot train on one valid step: give it a larger batch, or pass training=False")
     arrays = weights, inputs, states, lengths, resets, arguments.key(key) if draws else None
     output, *finals = _run(equations, hidden, rate, trains, reverse, batch_first, *arrays)
     return output, finals[0] if len(finals) == 1 else tuple(finals)
@@ -151,6 +152,13 @@ def _checked(
 def _rows_and_steps(x: Array, batch_first: bool) -> tuple[tuple[int, ...], int]:
     """The shape of the batch, which is () for one sequence, and the number of steps."""
     return (x.shape[:-2], x.shape[-2]) if batch_first else (x.shape[1:-1], x.shape[0])
+
+
+def _has_one_valid_step(x: Array, lengths: Array | None) -> bool:
+    """As far as is known before the call runs."""
+    if lengths is None or isinstance(lengths, jax.core.Tracer):
+        return x.size == x.shape[-1]
+    return np.asarray(lengths).sum() == 1
 
 
 def _statistics(

@@ -13,7 +13,7 @@ from grukit.arrays.options import batch_statistics, prepared
 from grukit.equations import Cell, Equations
 from grukit.equations.sizes import sizes_of
 from grukit.errors import ArgumentError, ArgumentTypeError
-from grukit.graph.keras_keys import PACKAGE
+from grukit.graph.keras_keys import OWN_CELL, PACKAGE
 from grukit.graph.layers import MAX_FEATURES
 from grukit.keras import activations, backends, calls
 from grukit.keras.weights import SETTINGS, CellWeights
@@ -84,7 +84,7 @@ class Recurrent(keras.layers.Layer):
         self.units, self.dropout = settings.size("units", units, MAX_FEATURES), settings.probability("dropout", dropout)
         self.recurrent_dropout = settings.recurrent_dropout(recurrent_dropout, self.equations)
         self.seed, self.seed_generator = seed, keras.random.SeedGenerator(seed)
-        self.cell = CellWeights(name="cell", dtype=self.dtype_policy, trainable=self.trainable)
+        self.cell = CellWeights(name=OWN_CELL, dtype=self.dtype_policy, trainable=self.trainable)
         self.supports_masking = True
         self.supports_jit = keras.backend.backend() != "tensorflow"  # whose XLA cannot differentiate `ops.scan`
         self._input_sizes: tuple[int, ...] = ()

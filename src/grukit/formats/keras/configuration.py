@@ -63,6 +63,8 @@ class SerialisedLayer(msgspec.Struct):
         module, name = self.module or "keras", self.class_name
         if is_from_grukit(name, self.module, self.registered_name):
             return name if name in GATES else OWN
+        if self.module is None and name.removeprefix(f"{PACKAGE}>") in GATES:  # as an .h5 file names them
+            name = name.removeprefix(f"{PACKAGE}>")
         if module.partition(".")[0] not in ("keras", "tf_keras") or self.registered_name not in (None, name):
             return f"{module}.{name}"
         if name in ("TFOpLambda", "SlicingOpLambda"):

@@ -27,6 +27,7 @@ from grukit.formats.keras.translation.recurrent import stacks_of
 from grukit.formats.keras.weight_layouts import KerasLayer
 from grukit.formats.keras.wiring import wiring_of
 from grukit.graph import Graph, Layer, Operation, Pointwise
+from grukit.graph.keras_keys import OWN_CELL
 
 MAX_NAMED_REFUSALS = 20
 MAX_CONFIG_BYTES = 2**26
@@ -167,6 +168,8 @@ class KerasReader(ModelReader):
         if settings and settings.config is None:
             return StoredLayer(settings, [], (3,))
         paths = weight_layouts.weights_by_direction(layer, self._older_layout)
+        if not settings and any(self._file.text(each[0].rpartition("/")[0], "name") == OWN_CELL for each in paths):
+            raise ModelError("only a whole model has the equations of grukit's layers: save it as a .keras file")
         arrays = [[self._file.array(path) for path in each] for each in paths]
         settings = settings or weights_only.inferred_layer(arrays, self._version, self._older_layout, unrecorded)
         if any(getattr(each.config, "stateful", False) for each in settings.directions or [settings]):

@@ -147,6 +147,8 @@ class Graph:
             shape, clock = self.types[port.value]
             if port.shape != shape or ("time" in port.axes) != (clock is not None) or port.integer:
                 raise ModelError(f"the output {port.name!r:.80} has frames of {shape}, which do not suit {port.axes}")
+        if len({port.hop for port in self.inputs if "time" in port.axes}) > 1:
+            raise ModelError("the inputs with a time axis must all have the same hop")
         if self.batched and (bare := [port.name for port in self.outputs if "batch" not in port.axes]):
             raise ModelError(f"the output {bare[0]!r:.80} has no batch axis: the rows of a batch cannot be combined")
         if not self.free_inputs or not self.free_outputs:

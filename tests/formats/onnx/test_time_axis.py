@@ -11,11 +11,12 @@ from formats.onnx.test_torch_modules import Net
 from formats.support import assert_close, command, flat, noise, onnx_model, session, shaken
 from onnx import helper
 from torch import nn
+from torch.nn import functional
 
 import grukit
 from grukit.formats.onnx.onnx_reader import graph_of
 from grukit.formats.onnx.torch_module import graph_of_module
-from grukit.graph import timing
+from grukit.graph import GraphBuilder, timing
 
 pytestmark = [pytest.mark.usefixtures("plain_torch"), pytest.mark.filterwarnings("ignore")]  # the exporters' own
 
@@ -100,6 +101,17 @@ def test_an_encoder_with_its_decoder_goes_everywhere(tmp_path):
     assert_close(interpreter.run(grukit.load(tmp_path / "again.onnx").graph, {"input": x})["output"], expected)
 
 
+@pytest.mark.parametrize(
+    ("first", "second"), [(("time", 4), ("time", 2)), (("time", "batch", 4), ("time", "batch", 4)), ((4,), (4,))]
+)
+def test_hops_that_a_call_could_not_lay_out_are_refused(first, second):
+    b = GraphBuilder()
+    with pytest.raises(ValueError, match="hop"):
+        b.output("y", b.input("x", first, merged=True), first)
+        b.input("other", second, merged=True)
+        b.finish()
+
+
 def test_a_recurrent_layer_at_a_faster_rate_is_refused(tmp_path):
     module = Net(lambda x, up, rnn: along(rnn, up(x)), nn.Upsample(scale_factor=2), nn.GRU(2, 2, batch_first=True))
     torch.onnx.export(
@@ -124,6 +136,12 @@ def test_a_causal_convolution_over_copies_of_the_edge_has_no_delay():
     [
         lambda x: (x[:, :3], x[:, 2:7:2]),
         lambda x: x[:, : x.size(1) // 2 * 2].reshape(x.size(0), x.size(1) // 2, 4),
+        lambda x: (
+            x.unfold(1, 5, 2),
+            x.argmax(1),
+            functional.pixel_shuffle(x.repeat(1, 1, 2).transpose(1, 2)[..., None], 2),
+        ),
+        lambda x: functional.fold(x[..., 0].unfold(1, 5, 2).transpose(1, 2), (x.size(1), 1), (5, 1), stride=(2, 1)),
         lambda x: x[:, ::2].repeat_interleave(2, 1) + x,
         lambda x: torch.cat([torch.arange(2.0).expand(x.size(0), 1, 2), x], 1).cumsum(1),
     ],

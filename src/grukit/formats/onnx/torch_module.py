@@ -327,7 +327,10 @@ def _traced(
             for x, roles in zip(example, free.values(), strict=True):
                 shapes[x] = dict.fromkeys(roles, torch.export.Dim.DYNAMIC)
             options["dynamic_shapes"] = shapes.dynamic_shapes(module, example)
-            model = torch.onnx.export(module, example, verbose=False, **options).model_proto  # type: ignore[union-attr]
+            try:
+                model = torch.onnx.export(module, example, verbose=False, **options).model_proto  # type: ignore[union-attr]
+            except torch.onnx.OnnxExporterError as error:  # It starts with a page of advice.
+                raise error.__cause__ or error from None
         else:
             torch.onnx.export(module, example, content, dynamo=False, dynamic_axes=free, **options)  # type: ignore[arg-type]
             model = onnx.load_from_string(content.getvalue())

@@ -32,15 +32,45 @@ def _istft(
     frames = torch.fft.irfft(bins, n_fft, norm="ortho" if normalized else "backward")
     window = frames.new_ones(win_length or n_fft) if window is None else window
     window = functional.pad(window, ((n_fft - len(window)) // 2, (n_fft - len(window) + 1) // 2))
-    start, taps = n_fft // 2 * center, -(-n_fft // hop)
+    start = n_fft // 2 * center
+    end = (-start or None) if length is None else start + length
+    squares = (window * window).expand(frames.shape[-2], n_fft)
+    return _overlapped(frames * window, hop)[..., start:end] / _overlapped(squares, hop)[..., start:end]
 
-    def overlapped(x: Tensor) -> Tensor:
-        parts = functional.pad(x, (0, taps * hop - n_fft)).split(hop, -1)
-        total: Any = sum(functional.pad(each, (0, 0, tap, taps - 1 - tap)) for tap, each in enumerate(parts))
-        end = (n_fft - start - taps * hop or None) if length is None else start + length
-        return total.flatten(-2)[..., start:end]
 
-    return overlapped(frames * window) / overlapped((window * window).expand(frames.shape[-2], n_fft))
+def _overlapped(frames: Tensor, hop: int) -> Tensor:
+    """The sum of (..., frames, size), each a hop later than the one before it."""
+    size = int(frames.shape[-1])
+    taps = -(-size // hop)
+    parts = functional.pad(frames, (0, taps * hop - size)).split(hop, -1)
+    total: Any = sum(functional.pad(each, (0, 0, tap, taps - 1 - tap)) for tap, each in enumerate(parts))
+    return total.flatten(-2)[..., : size - taps * hop or None]
+
+
+def _fold(
+    input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Any:
+    """The exporters need a fixed size. Only chunks along one axis are spelled out, as a dual-path model joins them."""
+    settings = output_size, kernel_size, dilation, padding, stride
+    sizes, kernel, gaps, pads, hops = (each if isinstance(each, tuple | list) else (each, each) for each in settings)
+    axis = int(kernel[0] == 1)
+    if (sizes[1 - axis], kernel[1 - axis], gaps[axis], pads[1 - axis]) != (1, 1, 1, 0) or input.dim() != 3:
+        return NotImplemented
+    chunks = input.reshape(input.shape[0], int(input.shape[1]) // kernel[axis], kernel[axis], -1).transpose(2, 3)
+    total = functional.pad(_overlapped(chunks, hops[axis]), (0, hops[axis] - 1))
+    return total[..., pads[axis] : pads[axis] + sizes[axis]].unsqueeze(3 - axis)
+
+
+def _unfold(input: Tensor, *given: Any, **options: Any) -> Any:
+    """The tensor's method, for which the exporters need a fixed size. `functional.unfold` has the same name."""
+    named = dict(zip(("dimension", "size", "step"), given, strict=False)) | options
+    if named.keys() != {"dimension", "size", "step"} or len(given) > 3:
+        return NotImplemented
+    axis, size = named["dimension"] % input.dim(), named["size"]
+    starts = torch.arange(0, input.shape[axis] - size + 1, named["step"], device=input.device)
+    places: Any = *[slice(None)] * axis, starts[:, None] + torch.arange(size, device=input.device)
+    windows = input[places]
+    return windows.permute(*range(axis + 1), *range(axis + 2, windows.dim()), axis + 1)
 
 
 def _atan2(input: Tensor, other: Tensor) -> Tensor:
@@ -92,6 +122,8 @@ def _pool(reduce: Callable[..., Tensor], axes: int, input: Tensor, kernel_size: 
 # By name, which a function shares with the tensor's method.
 _SPELLINGS: dict[str, Callable[..., Any]] = {
     "istft": _istft,
+    "fold": _fold,
+    "unfold": _unfold,
     "atan2": _atan2,
     "arctan2": _atan2,
     "angle": _angle,

@@ -95,6 +95,27 @@ def _reduction(name: str, x: Any, axis: Any = None, keepdims: Any = False, initi
     return x.reduced(_REDUCTIONS[name], x.axes(0 if axis is None else axis), bool(keepdims))
 
 
+def _clip(x: Any, x_min: Any, x_max: Any) -> KerasTensor:
+    return _binary(equations.minimum, _binary(equations.maximum, x, x_min), x_max)
+
+
+def _where(condition: Any, x1: Any, x2: Any) -> KerasTensor:
+    parts = (
+        each if isinstance(each, KerasTensor) else tensor(condition).constant(real_array(each)) for each in (x1, x2)
+    )
+    return combine(equations.where, _cast(condition, "bool"), *parts)
+
+
+def _power(x1: Any, x2: Any) -> KerasTensor:
+    if x2 not in (0.5, 1, 2, 3, 4):
+        raise ModelError(f"its exponent {x2!r:.40} is not supported: only 0.5 and whole numbers up to 4 are")
+    return combine(lambda a: equations.sqrt(a) if x2 == 0.5 else a ** int(x2), tensor(x1))
+
+
+def _stack(x: Any, axis: Any = 0) -> KerasTensor:
+    return _concatenate([tensor(each).expanded(axis) for each in (x if isinstance(x, list) else [x])], axis)
+
+
 def _softmax(x: Any, axis: Any = -1) -> KerasTensor:
     return tensor(x).activated(Activation("softmax"), axis)
 
@@ -175,6 +196,10 @@ FUNCTIONS: dict[str, Callable[..., KerasTensor]] = {
     "ones_like": partial(_filled, 1.0),
     "zeros_like": partial(_filled, 0.0),
     "cast": _cast,
+    "clip": _clip,
+    "where": _where,
+    "power": _power,
+    "stack": _stack,
     "softmax": _softmax,
     "expand_dims": lambda x, axis: tensor(x).expanded(axis),
     "squeeze": _squeeze,

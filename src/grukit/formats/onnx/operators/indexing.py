@@ -10,9 +10,10 @@ import numpy as np
 
 from grukit.equations import where
 from grukit.errors import ModelError
+from grukit.formats.onnx.operators.shapes import counted
 from grukit.formats.onnx.symbolic import along_time, time_padding
 from grukit.formats.onnx.symbolic.rules import NodeCall, rule
-from grukit.formats.onnx.symbolic.sizes import BATCH, Free, FreeAxisError, Size, factors, joined, size_of
+from grukit.formats.onnx.symbolic.sizes import BATCH, Free, FreeAxisError, Size, size_of
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
 from grukit.graph import Embedding, GraphValue, Reverse, Window
 from grukit.graph.operations import only_moves
@@ -113,9 +114,7 @@ def sliced(b: TensorBuilder, x: OnnxTensor, axis: int, start: Any, stop: Any, st
     if x.runs_along_time(axis):
         return along_time.sliced(b, x, axis, start, stop, step)
     if isinstance(stop, Size) and x.is_stored and x.kind == "f" and step == 1 and isinstance(start, int) and start >= 0:
-        steps = along_time.Steps.of(stop - start)  # a table of positions, cut to the length
-        index = OnnxTensor.of(start + steps.first, [joined(*factors(stop - start)[1], steps.hop)])
-        return _looked_up(b, x, axis, replace(index, slope=steps.hop))
+        return _looked_up(b, x, axis, counted(b, stop - start, start))  # a table of positions, cut to the length
     if isinstance(start, Size) or isinstance(stop, Size):
         raise FreeAxisError("it takes a part of free size from an axis of fixed size")
     part = (*[slice(None)] * axis, slice(max(start, -x.shape[axis]), stop, step))

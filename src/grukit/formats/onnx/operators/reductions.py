@@ -10,7 +10,7 @@ import numpy as np
 from grukit.equations import Node, where
 from grukit.errors import ModelError
 from grukit.formats.onnx.operators.pointwise import apply
-from grukit.formats.onnx.operators.shapes import reshaped
+from grukit.formats.onnx.operators.shapes import counted, reshaped
 from grukit.formats.onnx.symbolic import along_time
 from grukit.formats.onnx.symbolic.rules import NodeCall, rule
 from grukit.formats.onnx.symbolic.sizes import BATCH, FreeAxisError, free_parts
@@ -81,10 +81,9 @@ def global_pool(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
 @rule("ArgMax", "ArgMin")
 def place_of_extreme(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, axis, last = call[0], call[0].axis(call.get("axis", 0)), call.get("select_last_index")
-    x.require_fixed(axis)
-    places = OnnxTensor.of(np.arange(x.shape[axis]).reshape(-1, *[1] * (x.rank - axis - 1)))
+    places = b.unsqueezed(counted(b, x.shape[axis]), range(1, x.rank - axis))
     hits = apply(b, "Equal", x, reduced(b, x, call.operator[3:].lower(), [axis]))
-    marked = b.combined(where, hits, places, OnnxTensor.of(0 if last else x.shape[axis]), kind="i")
+    marked = b.combined(where, hits, places, OnnxTensor.of(0 if last else 2**24), kind="i")
     result = reduced(b, marked, "max" if last else "min", [axis])
     return result if call.get("keepdims", 1) else b.squeezed(result, [axis])
 

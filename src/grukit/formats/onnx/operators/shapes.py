@@ -96,8 +96,12 @@ def range_(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
         raise FreeAxisError("its start or its delta depends on a free size")
     if not delta:
         raise ModelError("its delta is 0")
-    count, parts = factors(computed(lambda end: np.maximum(-((start - end) // delta), 0).astype(np.int64), limit))
-    dtype = np.float32 if call[0].kind == "f" else np.int64
+    size = computed(lambda end: np.maximum(-((start - end) // delta), 0).astype(np.int64), limit)
+    return counted(b, size, start, delta, np.float32 if call[0].kind == "f" else np.int64)
+
+
+def counted(b: TensorBuilder, size: Any, start: Any = 0, delta: Any = 1, dtype: Any = np.int64) -> OnnxTensor:
+    count, parts = factors(size)
     if not parts:
         b.reserve([count])
         return OnnxTensor.of((start + delta * np.arange(count)).astype(dtype))
@@ -107,6 +111,27 @@ def range_(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     steps = np.arange(count) - int(count * parts[0].lead)
     first = OnnxTensor.of((start + delta * steps).astype(dtype), [joined(*parts, count)])
     return replace(first, row_slope=delta) if parts == (BATCH,) else replace(first, slope=delta * count)
+
+
+@rule("NonZero")
+def non_zero(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
+    """Before opset 11, exporters spell a range as the places of ones."""
+    x = call[0]
+    if x.is_stored:
+        b.reserve([x.rank, x.frame.size])
+        return OnnxTensor.of(np.argwhere(x.frame).T)
+    if x.rank != 1 or not x.number:
+        raise ModelError("the size of its result depends on the values of an input: multiply by a mask instead")
+    return b.unsqueezed(counted(b, x.shape[0]), [0])
+
+
+@rule("DepthToSpace")
+def depth_to_space(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
+    (rows, _, height, width), side = call[0].shape, call.get("blocksize")
+    by_channel = call.get("mode", "DCR") == "CRD"
+    x = reshaped(b, call[0], [rows, *([-1, side, side] if by_channel else [side, side, -1]), height, width])
+    x = b.permuted(x, (0, 1, 4, 2, 5, 3) if by_channel else (0, 3, 4, 1, 5, 2))
+    return reshaped(b, x, [rows, x.shape[1], height * side, width * side])
 
 
 @rule("Transpose")

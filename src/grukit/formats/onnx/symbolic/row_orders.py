@@ -31,7 +31,7 @@ class RowOrders:
         if kind == "TopK" and len(operands) == len(node.output) == 2 and _are_all_rows(*operands):
             if targets[0] is None:
                 self._orders |= dict.fromkeys(node.output, node.output[1])
-            elif settings.get("largest", 1):
+            elif settings.get("largest", 1) or not settings.get("sorted", 1):
                 raise FreeAxisError(_REFUSAL)
             else:  # Sorting the indices of a sort gives its inverse.
                 self._orders[node.output[1]] = targets[0]

@@ -145,7 +145,7 @@ def read_model(
         if carry or shapes:
             raise ArgumentError("carry and shapes describe the whole model, so they have no place beside layer")
         if layer not in layer_names(reader):
-            raise ArgumentError(f"it has no recurrent layer {layer!r}, only {_listed(reader.names)}")
+            raise ArgumentError(f"it has no recurrent layer {layer!r}, only {listed(reader.names)}")
         with errors_in(f"layer {layer!r:.200}"):
             return reader.layer(layer, unrecorded)
     reader.describe(carry, shapes)
@@ -160,12 +160,12 @@ def read_model(
             read_model(reader, reader.names[0], UnrecordedSettings(unrecorded.given, describing=True))
         raise NoChainError(
             f"{error}. load_layers gives its recurrent layers, and layer=NAME (--layer NAME) one of them: "
-            f"{_listed(reader.names)}"
+            f"{listed(reader.names)}"
         ) from error
     return imported._replace(graph=with_carries(imported.graph, carry))
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(f"{name!r:.200}" for name in names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
 
 

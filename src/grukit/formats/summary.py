@@ -17,6 +17,7 @@ from grukit.formats.common.model_reader import ImportedModel
 from grukit.formats.common.unrecorded import UnrecordedSettings, as_arguments
 from grukit.formats.sound.options import doubts
 from grukit.graph import Graph, GraphNode, Port, RecurrentStack, costs, sound, timing
+from grukit.graph.metadata import Metadata
 from grukit.graph.onnx.standard_nodes import direction_name
 from grukit.runtime import Model
 
@@ -88,7 +89,7 @@ def _facts(graph: Graph, precision: str) -> list[str]:
         facts.append(f"It turns samples into samples, through the STFT {stft}.")
     if (rate := graph.metadata.sample_rate) and not graph.metadata.rate_is_assumed:
         facts.append(f"The sample rate is {rate} Hz.")
-    facts += [f"{each}." for each in doubts(graph)]
+    facts += [*_run_facts(graph.metadata), *(f"{each}." for each in doubts(graph))]
     facts.append(f"A frame takes {costs.multiply_adds(graph):,} multiply-adds, in {len(graph.nodes):,} operations.")
     if obstacle := timing.obstacle(graph):
         return [*facts, f"It cannot stream: {obstacle}."]
@@ -96,6 +97,19 @@ def _facts(graph: Graph, precision: str) -> list[str]:
     memory = f"{state:,} bytes of state and {working:,} bytes of working memory"
     delay = f"{sound.lag(graph):,} samples" if stft else f"{timing.delay(graph):,} frames"
     return [*facts, f"A stream has a delay of {delay}, and needs {memory}."]
+
+
+def _run_facts(metadata: Metadata) -> list[str]:
+    named = {
+        "Input columns": metadata.input_columns,
+        "Vocabulary": metadata.vocabulary,
+        "Labels": metadata.labels,
+        "Output columns": metadata.output_columns,
+    }
+    trained = [f"It is a run of {metadata.task!r:.40}. Operations without a name are not listed."]
+    return trained * bool(metadata.task) + [
+        f"{title}: {loading.listed(names)}." for title, names in named.items() if names
+    ]
 
 
 def _add(summary: FileSummary, names: list[str], imported: ImportedModel) -> None:
@@ -114,7 +128,8 @@ def _add(summary: FileSummary, names: list[str], imported: ImportedModel) -> Non
         count = 0 if layer in counted else (imported.parameters or {}).get(layer, _parameters(layer))
         counted.add(layer)
         summary.parameters += count
-        if count or not isinstance(layer, g.Gather | g.Constant):
+        is_feature = graph.metadata.task and not name  # A run's features and smoothing may be hundreds of nodes.
+        if count or not (is_feature or isinstance(layer, g.Gather | g.Constant)):
             given, made = (
                 "x".join(map(str, graph.types[each].shape)) or "1"
                 for each in ((*node.operands, results[0])[0], results[0])

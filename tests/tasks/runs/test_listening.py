@@ -5,6 +5,7 @@ import shutil
 import zipfile
 
 import boards
+import jiwer
 import numpy as np
 import pandas as pd
 import pytest
@@ -24,7 +25,9 @@ def on_cortex_m4(cli, tmp_path, unavailable):
             unavailable(f"{program} is not installed")
 
     def play(run, clips):
-        code, _, err = cli("compile", run, "--precision=int8", "--target=cortex-m4", "--out", tmp_path / "firmware")
+        code, _, err = cli(
+            "compile", run, "--precision=int8", "--target=cortex-m4", "--no-check", "--out", tmp_path / "firmware"
+        )
         assert code == 0, err
         pause = np.zeros((10, HOP))
         hops = [np.vstack([pause, np.pad(clip, (0, -len(clip) % HOP)).reshape(-1, HOP)]) for clip in clips]
@@ -78,6 +81,16 @@ def test_a_stream_of_hops_gives_what_predict_gives(spotter, words, tmp_path):
 def test_it_listens_on_a_cortex_m4(spotter, words, on_cortex_m4):
     clips, labels = words
     assert np.mean(on_cortex_m4(spotter.path, clips)[0] == labels) >= 0.9
+
+
+def test_a_transcriber_writes_word_after_word_through_minutes_of_noise(tones, words):
+    run = tasks.train(
+        "transcribe", tones, streaming=True, hidden=32, layers=1, epochs=100, batch=16, learning_rate=0.02
+    )
+    model, (clips, labels), rng = run.to_model(), words, np.random.default_rng(0)
+    pauses = [0.002 * rng.normal(size=RATE * (120 if number == 5 else 1)) for number in range(len(clips))]
+    samples = np.concatenate([part for pair in zip(clips, pauses, strict=True) for part in pair])
+    assert jiwer.wer(" ".join(labels), model.decode(model.stream().run(model.encode(samples)))) <= 0.2
 
 
 def test_a_classifier_of_arrays_follows_the_latest_sequence():

@@ -83,6 +83,7 @@ print(model.decode(model(model.encode("a dull flat film"))[0]))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stderr
+    assert "Labels: 'good', 'bad'." in done.stdout and '"witty"' in (tmp_path / "c/model.h").read_text("utf-8")
     assert done.stdout.splitlines()[-1] == text_run.predict("a dull flat film")["label"][0]
 
 
@@ -148,7 +149,11 @@ def test_recordings_go_in_as_samples(task, streaming, tones, tmp_path):
     for length in (30, 2399):
         samples = 0.1 + np.sin(np.arange(length) ** 1.2 / 9) * np.random.default_rng(0).uniform(0.01, 0.2, length)
         soundfile.write(tmp_path / "new.wav", samples, 8000, "FLOAT")
-        found = model.stream().run(model.encode(samples)) if streaming else output(model, samples)
+        found = output(model, samples)
+        if streaming:
+            stream = model.stream()
+            streamed = stream.run(model.encode(samples))[model.delay :: 2], stream.finish()
+            np.testing.assert_allclose(np.vstack(streamed), found, atol=1e-5)
         if task == "classify":
             np.testing.assert_allclose(found, probabilities(run.predict(tmp_path / "new.wav"), model)[0], atol=1e-4)
         else:

@@ -16,7 +16,7 @@ from msgspec import structs
 from torch.nn import functional
 
 from grukit.errors import DataError
-from grukit.graph import Activation, Graph, GraphBuilder
+from grukit.graph import Activation, Graph, GraphBuilder, Window
 from grukit.runtime.raw_data.coding import BLANK, transcript
 from grukit.tasks.builtin.inputs import listening
 from grukit.tasks.builtin.inputs.encoded import EncodedInputs, fit_inputs
@@ -32,9 +32,11 @@ from grukit.tasks.data.splits import Splits
 from grukit.tasks.layers import Dropout, recurrent
 from grukit.tasks.settings import PredictOptions, Settings, Source
 from grukit.tasks.task import Scores, Task
+from grukit.tasks.tracing.arrays import TracedArray
 from grukit.tasks.tracing.modules import as_tensor, traced_copy
 
 STRIDE = 2  # 50 steps a second leave room for the fastest speech
+DELAY = 10  # steps that a streaming model listens on before it writes. With none, it guesses at a word's first sound
 STEPS = 2000  # the training steps of a run with default settings
 EPOCHS = (20, 150)  # the fewest and the most epochs of such a run
 
@@ -48,7 +50,8 @@ class Speech(NamedTuple):
 class Transcriber(torch.nn.Module):
     def __init__(self, settings: Settings, characters: int) -> None:
         super().__init__()
-        self.encoder = AudioEncoder(STRIDE, augment=settings.dropout > 0, causal=bool(settings.streaming))
+        causal = bool(settings.streaming)
+        self.encoder = AudioEncoder(STRIDE, settings.dropout > 0, causal, DELAY * causal)
         self.recurrent = recurrent(
             settings.cell,
             self.encoder.size,
@@ -56,15 +59,18 @@ class Transcriber(torch.nn.Module):
             settings.layers,
             settings.dropout,
             batch_first=True,
-            bidirectional=not settings.streaming,
+            bidirectional=not causal,
         )
         self.dropout = Dropout(settings.dropout)
-        self.output = torch.nn.Linear((1 if settings.streaming else 2) * settings.hidden, characters + 1)
+        self.output = torch.nn.Linear((1 if causal else 2) * settings.hidden, characters + 1)
 
     def forward(self, frames: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Logits (batch, steps, blank and characters), and each row's steps."""
         x, lengths = self.encoder(frames, lengths)
-        return self.logits(x, lengths)[0], lengths
+        logits, delay = self.logits(x, lengths)[0], self.encoder.delay
+        if isinstance(logits, TracedArray):
+            return logits[0, 0].through(Window(before=-delay))[None] if delay else logits, lengths
+        return logits[:, delay:], lengths - delay
 
     def logits(self, x: torch.Tensor, lengths: torch.Tensor, state: Any = None) -> tuple[torch.Tensor, Any]:
         states, final = self.recurrent(x, state, lengths)
@@ -86,8 +92,8 @@ class Transcribe(Task[Speech]):
     baseline_name = "the commonest transcript"
 
     def __init__(self, settings: Settings, *arguments: Any, **keywords: Any) -> None:
-        if settings.streaming and settings.cell is None:  # LiGRU's state is unbounded, which a long stream would show
-            settings = replace(settings, cell="gru")
+        if settings.streaming:  # LiGRU's state could grow without bound in a long stream, and GRU learns this slowly.
+            settings = replace(settings, cell=settings.cell or "sligru", learning_rate=settings.learning_rate or 6e-3)
         super().__init__(settings, *arguments, **keywords)
 
     @property
@@ -159,18 +165,17 @@ class Transcribe(Task[Speech]):
         return "", *self.fitted["characters"]
 
     def _listening_loss(self, model: Transcriber, data: Speech, rows: np.ndarray) -> tuple[torch.Tensor, float]:
-        """A recording is written by its end, the pause after it is a space, and an idle row writes nothing."""
+        """A recording and a space are written from DELAY steps after its start on. Earlier steps are blank."""
         state, earlier = self.carried or (None, 0)
         batch, vary = data.inputs.batch(rows[:, 0], self.device), self.settings.dropout > 0
         scene = listening.scene(model.encoder, *batch, earlier, self.fitted["rate"], vary)
         logits, final = model.logits(scene.steps, scene.lengths, scene.carried_on(state))
         self.carried = (final, len(logits)) if rows[0, 1] else None
-        count, spoken = len(rows), scene.ends + 1
-        texts = [data.transcripts[row] if data.learnable[row] else None for row in rows[:, 0]]
-        later = (spoken[:, None] + torch.arange(logits.shape[1])).clamp(max=logits.shape[1] - 1)
-        pauses, idle = logits[torch.arange(count)[:, None], later], logits[count:].log_softmax(dim=2)[..., BLANK]
-        loss, characters = self._ctc(logits[:count], spoken, texts)
-        return loss + self._ctc(pauses, scene.lengths[:count] - spoken, [" "] * count)[0] - idle.sum(), characters
+        count, steps, starts = len(rows), torch.arange(logits.shape[1]), scene.starts + DELAY
+        words = logits[torch.arange(count)[:, None], (starts[:count, None] + steps).clamp(max=len(steps) - 1)]
+        texts = [f"{data.transcripts[row]} " if data.learnable[row] else None for row in rows[:, 0]]
+        loss, characters = self._ctc(words, (scene.lengths - starts)[:count], texts)
+        return loss - logits.log_softmax(dim=2)[..., BLANK][steps < starts[:, None]].sum(), characters
 
     def _ctc(self, logits: torch.Tensor, steps: torch.Tensor, texts: list[Any]) -> tuple[torch.Tensor, int]:
         """The summed loss of the rows that have a text, and the number of their characters."""

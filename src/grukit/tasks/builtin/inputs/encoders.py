@@ -31,29 +31,30 @@ class AudioEncoder(torch.nn.Module):
     """A convolution over time, which keeps every `stride`th step.
 
     A `causal` one ends at the present frame, has silence before the start, and is smaller, to suit a microcontroller.
+    It gives `delay` more steps, which hear silence after the end.
     """
 
-    def __init__(self, stride: int, augment: bool, causal: bool) -> None:
+    def __init__(self, stride: int, augment: bool, causal: bool, delay: int = 0) -> None:
         super().__init__()
         self.stride, self.augment = stride, augment and not causal  # a causal one is trained on scenes that are varied
-        self.size = 64 if causal else 96
-        self.window = Window(5, 1, stride, 4, 0, audio.SILENCE) if causal else Window(7, 1, stride, 3, 3)
+        self.size, self.delay = 64 if causal else 96, delay
+        self.window = Window(5, 1, stride, 4, delay * stride, audio.SILENCE) if causal else Window(7, 1, stride, 3, 3)
         self.convolution = torch.nn.Linear(self.window.taps * audio.BANDS, self.size)  # faster than Conv1d here
         self.norm = torch.nn.LayerNorm(self.size)
 
     def forward(self, frames: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         if self.training and self.augment:
             frames = audio.spec_augment(frames, lengths)
-        steps = self.norm(self.convolution(self._windows(frames))).relu()
-        return steps, lengths if isinstance(lengths, TracedArray) else (lengths - 1) // self.stride + 1
-
-    def _windows(self, frames: Any) -> torch.Tensor:
-        """(batch, steps, taps × bands)"""
-        if isinstance(frames, TracedArray):
-            return frames[0, 0].through(self.window).reshape(1, 1, -1)
         window = self.window
-        padded = functional.pad(frames, (0, 0, window.before, window.after), value=window.fill).flatten(1)
-        return padded.unfold(1, window.taps * audio.BANDS, window.stride * audio.BANDS)
+        if isinstance(frames, TracedArray):
+            windows = frames[0, 0].through(window).reshape(1, 1, -1)
+        else:
+            is_past_end = (torch.arange(frames.shape[1]) >= lengths[:, None]).to(frames.device)
+            frames = frames.masked_fill(is_past_end[..., None], window.fill) if self.delay else frames
+            padded = functional.pad(frames, (0, 0, window.before, window.after), value=window.fill).flatten(1)
+            windows = padded.unfold(1, window.taps * audio.BANDS, window.stride * audio.BANDS)
+            lengths = (lengths - 1) // self.stride + 1 + self.delay
+        return self.norm(self.convolution(windows)).relu(), lengths
 
 
 class ArrayEncoder(torch.nn.Module):

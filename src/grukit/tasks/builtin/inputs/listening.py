@@ -21,7 +21,7 @@ FRESH_SHARE = 0.3  # of the rows, which start as a single example does in `predi
 IDLE_SHARE, IDLE_BATCHES = 0.25, 30  # further rows without an example, and how long one stays so on average
 ABRUPT_SHARE = 0.35  # of the recordings, which have no pause before them; as many have none after them
 CONTEXT = 2  # steps at the start of a scene that only fill the convolution's window
-PAUSE = 24  # frames: a scene has two of these beside its longest recording
+PAUSE = 24  # frames: a scene has two of these beside its longest recording. One must outlast an encoder's delay
 GAIN, TILT, STRETCH = 12, 6, 0.15  # the most by which a recording's level, its spectrum's slope and its pace change
 NOISE = (-105, -15)  # the range of a noise's level, in decibels of full scale
 LEAST_CLEARANCE = 20  # decibels from a recording's loudest point down to the noise under it
@@ -70,10 +70,12 @@ def scene(encoder: Any, x: torch.Tensor, lengths: torch.Tensor, earlier: int, ra
     heard = _noises(words.amax(dim=(1, 2)), inside, idle, rate)
     heard[:count] += words
     heard[is_fresh, :context] = 0
-    steps = encoder(audio.frames_of(heard).to(x.device), lengths)[0][:, CONTEXT:]
+    steps = encoder(audio.frames_of(heard).to(x.device), torch.full_like(sources, total))[0][
+        :, CONTEXT : total // stride
+    ]
     rows = torch.full((count + idle,), steps.shape[1])
     first, last = ((each - context) // stride for each in (starts, starts + lengths - 1))
-    rows[:count] = torch.where(pause_after, rows[:count], last + 2)
+    rows[:count] = torch.where(pause_after, rows[:count], last + 2 + encoder.delay)
     return Scene(steps, rows, torch.cat([first, rows[count:]]), last, sources)
 
 

@@ -2,9 +2,13 @@
 
 import inspect
 import io
+import os
 import re
 import runpy
+import shutil
+import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -16,8 +20,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
+def examples(page, language="python"):
+    text = page.read_text(encoding="utf-8")
+    return "".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
 
 
 def false_claims(source):
@@ -51,6 +56,24 @@ def false_claims(source):
 def test_the_examples_of_a_page_run_and_give_what_their_comments_say(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert false_claims(examples(page)) == []
+
+
+def test_the_commands_of_the_microcontroller_tutorial_print_what_it_shows(tmp_path, monkeypatch, unavailable):
+    if not (shutil.which("sh") and shutil.which("cc")):
+        unavailable("the tutorial needs a shell and a C compiler")
+    page = ROOT / "docs/tutorials/microcontroller.md"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    false_claims(examples(page))
+    Path("main.c").write_text(examples(page, "c"), encoding="utf-8")
+    assert examples(page, "text") in subprocess.check_output(["sh", "-ec", examples(page, "sh")], encoding="utf-8")
+    assert Path("firmware-m4/model.o").is_file()
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    pages = {page.relative_to(ROOT).as_posix() for page in PAGES if page.parent.name in ("docs", "tutorials")}
+    assert pages - set(listed) == {"docs/index.md", "docs/changelog.md"}  # these show the README and the changelog
 
 
 def test_false_claims_are_found(tmp_path, monkeypatch):

@@ -79,12 +79,14 @@ def with_stft(graph: Graph, stft: Stft, convention: Convention) -> Graph:
     builder.output("sound", samples, (*leading, stft.hop))
     for port in graph.outputs:
         if port not in given.ports:
-            builder.output(port.name, values[port.value], port.axes)
+            builder.output(port.name, values[port.value], port.axes, port.merged, port.short)
     for name, value in ((PAST_SAMPLES, past), (OVERLAP, overlap)):
         if value is not None:
             builder.output(f"{name}_out", value, (*leading, *value.shape))
             carries[f"{name}_out"] = name
-    return replace(builder.finish(carries), metadata=msgspec.structs.replace(graph.metadata, stft=stft))
+    whole, longest = builder.finish(carries), taken.ports[0].longest
+    inputs = (replace(whole.inputs[0], longest=longest and longest + stft.taps - 1), *whole.inputs[1:])
+    return replace(whole, inputs=inputs, metadata=msgspec.structs.replace(graph.metadata, stft=stft))
 
 
 def _recent(builder: GraphBuilder, hops: GraphValue, stft: Stft, leading: Axes) -> tuple[GraphValue, GraphValue | None]:
@@ -160,7 +162,7 @@ def _spectra(graph: Graph, stft: Stft, convention: Convention) -> tuple[_Spectru
             "name the output that feeds each with carry (--carry OUTPUT=INPUT)"
         )
     for port in (*taken.ports, *given.ports):
-        if graph.types[port.value].clock != (Clock() if graph.timed else None):
+        if port.merged or graph.types[port.value].clock != (Clock() if graph.timed else None):
             raise ArgumentError(f"{_listed([port])} does not have one frame for each frame of the model's input")
     real = [each for each in (taken, given) if each.places.shape[1] == 1]
     if real and not convention.output:

@@ -41,7 +41,7 @@ class SoundStream:
 
     def process(self, samples: Any) -> np.ndarray:
         """Take (samples,) or (samples, channels), where full scale is 1, and return the next float32 samples."""
-        array = _checked_samples(samples)
+        array = checked_samples(samples)
         if not self._channels:
             self._start(array.shape[1:])
         if array.shape[1:] != self._shape:
@@ -78,7 +78,7 @@ class SoundStream:
         return block.reshape(len(block), *self._shape)
 
 
-def _checked_samples(samples: Any) -> np.ndarray:
+def checked_samples(samples: Any) -> np.ndarray:
     array = as_array(samples, "the samples")
     if array.dtype.kind != "f":
         raise ArgumentTypeError(

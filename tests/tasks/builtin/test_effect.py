@@ -88,10 +88,9 @@ def test_an_effect_with_a_knob_is_learnt_and_deployed():
         assert message in command("predict", "run", "new.wav", *arguments.split())[1]
 
 
-@pytest.mark.parametrize("cell", ["lstm", "mgu"])
+@pytest.mark.parametrize("cell", ["lstm", "mgu", "torch-gru"])
 def test_the_model_file_of_any_cell_gives_what_was_scored(cell):
-    record({"data/input.wav": (x := playing()), "data/target.wav": pedal(x)})
-    task, _ = prepared("data", cell=cell, hidden=4)
+    task, _ = prepared((x := playing(), pedal(x), RATE), cell=cell, hidden=4)
     with torch.no_grad():
         expected = (model := task.build().eval())(torch.tensor(x[:50, None, None]).float())[0][:, 0]
     np.testing.assert_allclose(grukit.Model(task.graph(model)).process(x[:50], RATE), expected, atol=1e-5)

@@ -16,6 +16,7 @@ from grukit.runtime import Model
 FORMATS = {".wav": "WAV", ".flac": "FLAC"}
 FULL_SCALE = 1 + 2**-14  # Clipping a peak below this changes no more than rounding to 16 bits does.
 MAX_HEARD_SECONDS = 600  # A model that labels or transcribes takes its recording at once.
+MAX_FLAC_CHANNELS = 8
 MAX_WAV_BYTES = 2**32 - 2**16  # Past this a file is written as RF64, which is WAV with longer sizes.
 
 
@@ -40,6 +41,8 @@ def process_file(
         rate, channels, frames = file.samplerate, file.channels, file.frames
         deep = file.subtype in ("PCM_24", "PCM_32", "FLOAT", "DOUBLE")
         subtype = "PCM_16" if not deep else file.subtype if kind == "WAV" else "PCM_24"
+    if kind == "FLAC" and channels > MAX_FLAC_CHANNELS:
+        raise ArgumentError(f"FLAC holds {MAX_FLAC_CHANNELS} channels, and {source} has {channels}: end --out in .wav")
     atomic.check_target(target, [source], overwrite)
     stream = model.sound_stream(rate, knobs)
 

@@ -1,12 +1,15 @@
 """Finds the pairs of dry and processed recordings in a folder or a table."""
 
 import re
+from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from grukit.errors import ArgumentError, DataError
+from grukit.graph.metadata import SAMPLE_RATES
+from grukit.runtime.sound import checked_samples
 from grukit.tasks.data.audio import Recording, is_audio
 from grukit.tasks.data.examples.folders import listed_recordings
 from grukit.tasks.data.messages import first_few, tell_user
@@ -24,13 +27,22 @@ ROLES = {
 }
 TEST_SIGNAL = re.compile(r"v\d_\d_\d|proteus_capture")  # the dry files that NAM and GuitarML hand out
 PART_COLUMNS = ("split", "part", "set")
-NOT_KNOBS = ("id", "index", "take", "name", "note", "notes", "comment", "description", *PART_COLUMNS)
+NOT_KNOBS = ("id", "index", "take", "name", "note", "notes", "comment", "remarks", "description", *PART_COLUMNS)
 MAX_KNOBS = 32
 
 
+class SoundInMemory(NamedTuple):
+    path: Path  # only a name
+    samples: np.ndarray  # (samples, channels)
+    rate: int
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
 class Pair(NamedTuple):
-    dry: Recording
-    wet: Recording
+    dry: Recording | SoundInMemory
+    wet: Recording | SoundInMemory
     knobs: dict[str, float]
 
 
@@ -38,6 +50,8 @@ def listed_pairs(source: Source, settings: Settings, options: TableOptions) -> d
     """All are under "train", unless the data brings its own split."""
     if len(settings.input or ()) > 1 or len(settings.label or ()) > 1:
         raise ArgumentError("--input and --label each name one column or file: the dry sound, and the processed one")
+    if isinstance(source, InMemory) and not hasattr(source.content, "columns"):
+        return {"train": [_in_arrays(source)]}
     if isinstance(source, InMemory):
         return _in_table(read_table(source, ROLES, options), settings)
     path = unpack(Path(source))
@@ -55,6 +69,18 @@ def listed_pairs(source: Source, settings: Settings, options: TableOptions) -> d
         tell_user(f"{display_path(path)}: read its table {tables[0].name}.")
         path = tables[0]
     return _in_table(read_table(path, ROLES, options), settings)
+
+
+def _in_arrays(source: InMemory) -> Pair:
+    match source.content:
+        case dry, wet, Integral() as rate if rate in SAMPLE_RATES:
+            first, second = (checked_samples(each).astype(np.float32) for each in (dry, wet))
+            return Pair(
+                SoundInMemory(Path(f"the dry sound of {source}"), np.atleast_2d(first.T).T, int(rate)),
+                SoundInMemory(Path(f"the processed sound of {source}"), np.atleast_2d(second.T).T, int(rate)),
+                {},
+            )
+    raise DataError(f"{source} must be (dry samples, processed samples, sample rate), or a DataFrame that lists files.")
 
 
 def _words(name: str) -> list[str]:

@@ -9,7 +9,7 @@ import soxr
 from grukit.errors import DataError
 from grukit.formats.sound.audio_files import opened
 from grukit.tasks.builtin.effect.latency import aligned
-from grukit.tasks.builtin.effect.pairs import Pair
+from grukit.tasks.builtin.effect.pairs import Pair, SoundInMemory
 from grukit.tasks.data.audio import Recording
 from grukit.tasks.data.messages import tell_user
 
@@ -32,7 +32,9 @@ class Take(NamedTuple):
         return Take(self.dry[first:stop], self.wet[first:stop], self.knobs, start - first)
 
 
-def rate_of(recording: Recording) -> int:
+def rate_of(recording: Recording | SoundInMemory) -> int:
+    if isinstance(recording, SoundInMemory):
+        return recording.rate
     with opened(recording.path, str(recording)) as file:
         return int(file.samplerate)
 
@@ -64,7 +66,9 @@ def read_takes(
         dry, wet = sounds[pair.dry.path][max(-latency, 0) :], sounds[pair.wet.path][max(latency, 0) :]
         audible = len(dry) - int(np.argmax(np.abs(dry[::-1]) > SILENCE * np.abs(dry).max())) if len(dry) else 0
         if (length := min(len(dry), len(wet), audible + rate // 10)) < SHORTEST:
-            raise DataError(f"{pair.wet} shares only {length} samples with {pair.dry.path}. Record some seconds.")
+            raise DataError(
+                f"{pair.wet} shares only {length} samples with {pair.dry.path}. Record more, or check --latency."
+            )
         takes.append(Take(dry[:length], wet[:length], np.array([pair.knobs[name] for name in knobs], np.float32)))
     return takes, latencies
 
@@ -79,10 +83,13 @@ def _latency(pair: Pair, dry: np.ndarray, wet: np.ndarray) -> int:
     return latency
 
 
-def _samples(recording: Recording, rate: int) -> np.ndarray:
-    with opened(recording.path, str(recording)) as file:
-        channels, own_rate = file.samples(MAX_SECONDS).T, file.samplerate
-    levels = channels.std(1)
+def _samples(recording: Recording | SoundInMemory, rate: int) -> np.ndarray:
+    if isinstance(recording, SoundInMemory):
+        channels = recording.samples.T
+    else:
+        with opened(recording.path, str(recording)) as file:
+            channels = file.samples(MAX_SECONDS).T
+    levels, own_rate = channels.std(1) if channels.size else np.zeros(1), rate_of(recording)
     if not levels.max() > 0:
         raise DataError(f"{recording} is silent. Replace it.")
     samples = np.ascontiguousarray(channels[levels.argmax()])

@@ -27,10 +27,10 @@ from grukit.tasks.settings import PredictOptions, Source
 from grukit.tasks.task import Scores, Task
 
 CHUNK = 1024  # the samples that gradients flow back over
-PASSAGE_CHUNKS = 16  # that a row reads before it jumps elsewhere
-WARM_UP = 1024  # samples before a passage, which only bring the state to where it would be
+PASSAGE_CHUNKS = 32  # that a row reads before it jumps elsewhere
+WARM_UP = 2048  # samples before a passage, which only bring the state to where it would be
 # Then the state starts afresh, and a checkpoint can be taken. A model that starts afresh much sooner learns to drift.
-CARRIED_PASSAGES = 16
+CARRIED_PASSAGES = 8
 STEPS = 10_000
 INPUT_LEVEL = 0.5  # the root mean square of the sound that the layer gets
 SCORED_AT_ONCE = 2**16
@@ -72,7 +72,7 @@ class Effect(Task[list[Take]]):
     metric = chosen_by = "esr"
     baseline_name = "the dry sound at its best gain"
     writes_out = writes_sound = True
-    averaging, max_gradient_norm = 0.02, 0.2
+    averaging, max_gradient_norm = 0.02, 0.05
 
     def prepare(self) -> Splits[list[Take]]:
         settings = self.settings
@@ -83,6 +83,8 @@ class Effect(Task[list[Take]]):
         self.referenced_files += [each.path for part in (kept, *given.values()) for pair in part for each in pair[:2]]
         ranges = {name: sorted(each.knobs[name] for each in kept) for name in kept[0].knobs}
         knobs = [[name, values[0], values[-1]] for name, values in ranges.items() if values[0] < values[-1]]
+        if knobs:
+            tell_user(f"{settings.data}: the knobs are {first_few(name for name, _, _ in knobs)}.")
         if fixed := [name for name, values in ranges.items() if values[0] == values[-1]]:
             tell_user(f"{settings.data}: left out the knob(s) {first_few(fixed)}, which never move.")
         self.fitted |= {"sample_rate": rate_of(kept[0].dry), "knobs": knobs}
@@ -194,6 +196,11 @@ class Effect(Task[list[Take]]):
     def graph(self, model: SampleBySample) -> Graph:
         """With the scales inside the weights, a GRU or an LSTM is the two layers that plug-ins expect."""
         model = copy.deepcopy(model).cpu()
+        if self.settings.cell == TORCH_GRU:  # grukit's own layer has the same weights.
+            weights = model.recurrent.state_dict()
+            with torch.random.fork_rng(devices=[]):
+                model.recurrent = nn.GRU(len(model.scales), self.settings.hidden, self.settings.layers)
+            model.recurrent.load_state_dict(weights)
         layers: list[torch.nn.Module] = [model.recurrent, model.output]
         for each in model.output.parameters():
             each.mul_(model.level)

@@ -1,6 +1,7 @@
 """`--target c`: strict compilers, sanitisers and other processors, against the interpreter."""
 
 import os
+import runpy
 from dataclasses import replace
 
 import boards
@@ -252,25 +253,40 @@ int main(void) {
 """
 
 
-def test_gtcrn_as_c_cleans_a_recording(shared, tmp_path, run):
-    folder, transform = shared / "models/gtcrn", (512, 256, 512, torch.hann_window(512).sqrt())
-    noisy, rate = soundfile.read(folder / "mix.wav", 3 * 16000, dtype="float32")
-    soundfile.write(tmp_path / "noisy.wav", noisy, rate, "PCM_16")
-    noisy = soundfile.read(tmp_path / "noisy.wav", dtype="float32")[0]
-    options = "--stft", "512,256,sqrt-hann", "--target", "c", "--no-check"
-    assert command("compile", folder / "gtcrn.onnx", *options, "--out", tmp_path)[0] == 0
-    (tmp_path / "main.c").write_text(DENOISER, "utf-8")
-    run("gcc", *STRICT, "-O2", "main.c", "model.c")
-    (tmp_path / "clean.wav").write_bytes(run("./a.out", data=(tmp_path / "noisy.wav").read_bytes()))
-
-    padded = torch.tensor(np.pad(noisy, (0, 512)))  # A stream hears silence before and after the recording.
-    spectra = torch.view_as_real(torch.stft(padded, *transform, pad_mode="constant", return_complex=True))[None]
+def gtcrn_as_one_step(folder, spectra, _):
+    """The model's file, its output by ONNX Runtime, and the silence that its first frame needs."""
     step, frames = session(folder / "gtcrn.onnx"), []
     caches = {each.name: np.zeros(each.shape, np.float32) for each in step.get_inputs()[1:]}
     for frame in spectra.split(1, 2):
         y, *carried = step.run(None, {"mix": frame.numpy(), **caches})
         caches = dict(zip(caches, carried, strict=True))
-        frames.append(torch.view_as_complex(torch.tensor(y[0])))
-    want = torch.istft(torch.cat(frames, 1), *transform, length=len(noisy)).numpy()
+        frames.append(torch.tensor(y))
+    return folder / "gtcrn.onnx", torch.cat(frames, 2), 0
+
+
+def gtcrn_as_a_module(folder, spectra, path):
+    module = runpy.run_path(str(folder / "gtcrn.py"))["GTCRN"]().eval().requires_grad_(False)
+    module.load_state_dict(torch.load(folder / "model_trained_on_dns3.tar", "cpu")["model"])
+    grukit.save(module, path, example=spectra[:, :, :20], time_axis=2)
+    return path, module(spectra), 256
+
+
+@pytest.mark.filterwarnings("ignore")  # the exporter's own
+@pytest.mark.parametrize("gtcrn", [gtcrn_as_one_step, pytest.param(gtcrn_as_a_module, marks=thorough)])
+def test_gtcrn_as_c_cleans_a_recording(gtcrn, shared, tmp_path, run):
+    folder, transform = shared / "models/gtcrn", (512, 256, 512, torch.hann_window(512).sqrt())
+    samples, rate = soundfile.read(folder / "mix.wav", 3 * 16000, dtype="int16")
+    noisy = samples / np.float32(32768)
+    padded = torch.tensor(np.pad(noisy, (0, 512)))  # A stream hears silence before and after the recording.
+    spectra = torch.view_as_real(torch.stft(padded, *transform, pad_mode="constant", return_complex=True))[None]
+    model, enhanced, silence = gtcrn(folder, spectra, tmp_path / "gtcrn.safetensors")
+    want = torch.istft(torch.view_as_complex(enhanced[0].contiguous()), *transform, length=len(noisy)).numpy()
     assert np.abs(want - noisy).max() > 0.05
-    np.testing.assert_allclose(soundfile.read(tmp_path / "clean.wav")[0], want, atol=1e-4)
+
+    options = "--stft", "512,256,sqrt-hann", "--target", "c", "--no-check"
+    assert command("compile", model, *options, "--out", tmp_path)[0] == 0
+    (tmp_path / "main.c").write_text(DENOISER, "utf-8")
+    run("gcc", *STRICT, "-O2", "main.c", "model.c")
+    soundfile.write(tmp_path / "noisy.wav", np.pad(samples, (silence, 0)), rate, "PCM_16")
+    (tmp_path / "clean.wav").write_bytes(run("./a.out", data=(tmp_path / "noisy.wav").read_bytes()))
+    np.testing.assert_allclose(soundfile.read(tmp_path / "clean.wav")[0][silence:], want, atol=1e-4)

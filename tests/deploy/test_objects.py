@@ -7,8 +7,9 @@ import boards
 import numpy as np
 import pytest
 from deploy.programs import EVERYTHING, STRICT, thorough, write
-from networks import chain, expected
+from networks import chain, expected, stack
 
+from grukit import graph
 from grukit.deploy import runners
 from grukit.deploy.footprint import footprint
 
@@ -67,6 +68,13 @@ def test_an_object_has_its_platforms_conventions_and_calls_only_the_compilers_ar
     assert mark in description and ("Tag_FP_arch" in description) == target.endswith("hf")
     undefined = re.findall(r" UND (\S+)", description)
     assert all(re.match(helpers, each) for each in undefined) if helpers else not undefined
+
+
+@pytest.mark.parametrize(("target", "system"), [("armv7", "arm-linux-gnueabihf"), ("aarch64", "aarch64-linux-gnu")])
+def test_a_linux_object_links_into_a_shared_library(target, system, tmp_path, run):
+    write(tmp_path, graph.chain((stack("gru", 5, 4),)), target)
+    run(f"{system}-gcc", "-shared", "-Wl,-z,text", "model.o", "-o", "model.so")
+    assert b"model_step" in run("readelf", "--dyn-syms", "model.so")
 
 
 @thorough

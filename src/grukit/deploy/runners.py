@@ -46,6 +46,8 @@ def run(build: Build, frames: bytes, count: int) -> tuple[bytes, str]:
             return browser.run(native.name, build.files, frames), "in Node.js"
         except MissingExtraError as error:
             raise CannotRunError(str(error)) from error
+        except subprocess.CalledProcessError as error:
+            raise CrashError("in Node.js") from error
     toolchain, name = toolchain_for(native.target), native.name
     program = resources.files(__package__).joinpath("check.c").read_text("ascii")
     program = re.sub(r"\b(model|MODEL)(?=[_.])", lambda found: name if found[0] == "model" else name.upper(), program)

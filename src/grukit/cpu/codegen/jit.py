@@ -30,7 +30,7 @@ def _machine(target: Target, for_this_process: bool) -> llvm.TargetMachine:
     kind = llvm.Target.from_triple(target.triple)
     if for_this_process:  # its sections may land far apart
         return kind.create_target_machine(target.cpu, target.features, 2, "default", "jitdefault", jit=True)
-    position = "pic" if target.index_bits == 64 else "static"
+    position = "pic" if target.index_bits == 64 or "linux" in target.triple else "static"
     return kind.create_target_machine(target.cpu, target.features, 2, position, "default", abiname=_abi(target))
 
 

@@ -38,6 +38,10 @@ def several(tree):
     return jax.tree.map(lambda each: jnp.stack([each, each[::-1]]), tree)
 
 
+def over_weights(layer):
+    return jax.vmap(layer, (0, None, None, None))
+
+
 def in_steps(layer):
     def stepped(w, x, h, resets):
         return jax.lax.scan(lambda h, frame: layer(w, frame[0], h, frame[1])[::-1], h, (x[:, None], resets[:, None]))
@@ -63,8 +67,11 @@ ON_KERNELS = {
     "vmap over batches": lambda f, w, x, h, r: jax.vmap(f, (None, 0, None, None))(w, several(x), h, r),
     "vmap over states": lambda f, w, x, h, r: jax.vmap(f, (None, None, 0, 0))(w, x, several(h), several(r)),
     "vmap of grad": lambda f, *a: jax.vmap(gradient(f), (None, 1, 0, 1))(*a),
-    "grad of vmap over weights": lambda f, w, *a: gradient(jax.vmap(f, (0, None, None, None)))(several(w), *a),
-    "vmap twice over weights": lambda f, w, *a: jax.vmap(jax.vmap(lambda w: f(w, *a)))(several(several(w))),
+    "grad of vmap over weights": lambda f, w, *a: gradient(over_weights(f))(several(w), *a),
+    "grad of vmap twice over weights": lambda f, w, *a: gradient(over_weights(over_weights(f)))(
+        several(several(w)), *a
+    ),
+    "vmap of grad of vmap": lambda f, w, *a: over_weights(gradient(over_weights(f)))(several(several(w)), *a),
     "grad of steps in a scan": lambda f, *a: gradient(in_steps(f))(*a),
     "checkpoint": lambda f, *a: gradient(jax.checkpoint(f))(*a),
     "jacrev of the state": lambda f, w, x, h, r: jax.jacrev(lambda h: f(w, x, h, r)[1])(h),
@@ -160,6 +167,9 @@ for kind in (AxisType.Auto, AxisType.Explicit) if sys.argv[1] == "again" else ()
         for function in (layer, jax.shard_map(layer, in_specs=specs, out_specs=specs[1])):
             for got, wanted in zip(gradients(function, *placed), expected):
                 np.testing.assert_allclose(got, wanted, atol=1e-5)
+        ensemble = jax.device_put(jax.tree.map(lambda each: np.stack([each] * 2), w), NamedSharding(mesh, P("rows")))
+        found = gradients(jax.vmap(layer, (0, None, None)), ensemble, x, lengths)
+        np.testing.assert_allclose(found[-1], 2 * np.asarray(expected[-1]), atol=1e-5)
 assert "torch" not in sys.modules
 """
 

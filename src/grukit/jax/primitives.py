@@ -51,7 +51,7 @@ def _primitive(name: str, types: Callable[..., Any], plain: Callable[..., Any], 
     primitive = Primitive(f"grukit_{name}")
     primitive.multiple_results = True
     primitive.def_impl(lambda *leaves, **fixed: _compiled(primitive, tuple(fixed.items()), *leaves))
-    primitive.def_abstract_eval(_flat(types))
+    primitive.def_abstract_eval(lambda *leaves, **fixed: _flat(types)(*_on_one_mesh(leaves), **fixed))
     ad.primitive_jvps[primitive] = partial(_plain_jvp, _flat(plain))
     batching.primitive_batchers[primitive] = partial(_one_by_one, primitive)
 
@@ -65,6 +65,12 @@ def _primitive(name: str, types: Callable[..., Any], plain: Callable[..., Any], 
     mlir.register_lowering(primitive, mlir.lower_fun(_flat(plain)))
     mlir.register_lowering(primitive, on_cpu, platform="cpu")
     return primitive
+
+
+def _on_one_mesh(types: Sequence[Any]) -> list[Any]:
+    """An array that was never placed on devices has no mesh, but the results must have that of the others."""
+    mesh = max((each.sharding.mesh for each in types), key=lambda each: not each.empty)
+    return [each.update(sharding=each.sharding.update(mesh=mesh)) for each in types]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -81,6 +87,12 @@ def _compiled(*arguments: Any) -> list[Array]:
 def _given(values: Sequence[Any]) -> list[Any]:
     """None in place of JAX's symbolic zeros."""
     return [None if type(each) is ad.Zero else each for each in values]
+
+
+def _with_zeros(tangents: Sequence[Any], values: Sequence[Array]) -> list[Any]:
+    """The inverse of `_given`."""
+    pairs = zip(tangents, values, strict=True)
+    return [ad.Zero(jax.typeof(value).to_tangent_aval()) if each is None else each for each, value in pairs]
 
 
 def _filled(flags: Sequence[bool], chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
@@ -105,9 +117,10 @@ def _one_by_one(primitive: Primitive, leaves: Any, axes: Any, **fixed: Any) -> A
 
 
 def _examples_types(leaves: Any, inner: Primitive, mapped: Flags, fixed: Any) -> list[Any]:
-    count = next(compress(leaves, mapped)).shape[0]
+    first = next(compress(leaves, mapped))
+    count, devices = first.shape[0], first.sharding.spec[0]
     one = [mapped_aval(count, 0, each) if flag else each for each, flag in zip(leaves, mapped, strict=True)]
-    return [unmapped_aval(count, 0, each) for each in inner.abstract_eval(*one, **dict(fixed))[0]]
+    return [unmapped_aval(count, 0, each, devices) for each in inner.abstract_eval(*one, **dict(fixed))[0]]
 
 
 def _plain_examples(leaves: Any, inner: Primitive, mapped: Flags, fixed: Any) -> list[Array]:
@@ -117,9 +130,35 @@ def _plain_examples(leaves: Any, inner: Primitive, mapped: Flags, fixed: Any) ->
 
 
 def _native_examples(leaves: Any, inner: Primitive, mapped: Flags, fixed: Any) -> list[Array]:
-    native, fixed = _flat(_native_forward if inner is _forward else backends.backward), dict(fixed)
-    fixed["layer"] = fixed["layer"]._replace(examples=next(compress(leaves, mapped)).shape[0])
-    return jax.vmap(partial(native, **fixed), tuple(0 if flag else None for flag in mapped))(*leaves)
+    native: Any = {_forward: _native_forward, _tangent: _plain_tangent, _backward: backends.backward}[inner]
+    layer = dict(fixed)["layer"]._replace(examples=next(compress(leaves, mapped)).shape[0])
+    return jax.vmap(partial(_flat(native), **dict(fixed, layer=layer)), _axes(mapped))(*leaves)
+
+
+def _examples_jvp(leaves: Any, tangents: Any, tree: Any, inner: Primitive, mapped: Flags, fixed: Any) -> Any:
+    def one(own: Any, along: Any) -> Any:
+        results, derivatives = ad.primitive_jvps[inner](own, _with_zeros(along, own), **dict(fixed))
+        return results, _given(derivatives)
+
+    results, derivatives = jax.vmap(one, (_axes(mapped),) * 2)(tuple(leaves), tuple(_given(tangents)))
+    return results, _with_zeros(derivatives, results)
+
+
+def _examples_transposed(seeds: Any, *leaves: Any, tree: Any, inner: Primitive, mapped: Flags, fixed: Any) -> Any:
+    linear = [*map(ad.is_undefined_primal, leaves)]
+
+    def one(own: Any, known: Any) -> Any:
+        """The rules ask only which operands are unknown, and not for their types."""
+        given = _filled(linear, [*compress(leaves, linear)], known)
+        return ad.primitive_transposes[inner](own, *given, **dict(fixed))
+
+    known = tuple(_filled(linear, [None] * len(leaves), leaves))
+    found = jax.vmap(one, (0, _axes(mapped)))([*map(ad.instantiate_zeros, seeds)], known)
+    return [each if each is None or flag else each.sum(0) for each, flag in zip(found, mapped, strict=True)]
+
+
+def _axes(mapped: Flags) -> tuple[int | None, ...]:
+    return tuple(0 if flag else None for flag in mapped)
 
 
 def _of_inputs(layer: Layer, call: Call, moving: Flags) -> tuple[Any, ...]:
@@ -157,7 +196,7 @@ def _forward_jvp(leaves: Any, tangents: Any, tree: Any, layer: Layer, save: bool
     (call,), (along,) = tree.unflatten(leaves), tree.unflatten(_given(tangents))
     *results, saved = _bind(_forward, call, layer=layer, save=True)
     derivatives = _bind(_tangent, call, saved, along.inputs, layer=layer)
-    return results + [saved] * save, derivatives + [ad.Zero(jax.typeof(saved).to_tangent_aval())] * save
+    return results + [saved] * save, derivatives + _with_zeros([None], [saved]) * save
 
 
 def _forward_batched(leaves: Any, axes: Any, tree: Any, layer: Layer, save: bool) -> Any:
@@ -195,11 +234,6 @@ def _plain_tangent(call: Call, saved: Array, tangents: Sequence[Array | None], l
     return jax.linearize(*_of_inputs(layer, call, moving))[1](*compress(tangents, moving))
 
 
-def _tangent_batched(leaves: Any, axes: Any, **fixed: Any) -> Any:
-    results = jax.vmap(partial(_flat(_plain_tangent), **fixed), tuple(axes))(*leaves)
-    return results, [0] * len(results)
-
-
 def _tangent_transposed(seeds: Any, *leaves: Any, tree: Any, layer: Layer) -> list[Any]:
     call, saved, tangents = tree.unflatten(leaves)
     wanted = tuple(map(ad.is_undefined_primal, tangents))
@@ -231,7 +265,6 @@ _tangent = _primitive(
     "tangent", lambda call, saved, tangents, layer: _forward_types(call, layer, False), _plain_tangent
 )
 ad.primitive_transposes[_tangent] = _tangent_transposed
-batching.primitive_batchers[_tangent] = _tangent_batched
 
 _backward = _primitive(
     "backward",
@@ -242,3 +275,5 @@ _backward = _primitive(
 ad.primitive_transposes[_backward] = _backward_transposed
 
 _examples = _primitive("examples", _examples_types, _plain_examples, _native_examples)
+ad.primitive_jvps[_examples] = _examples_jvp
+ad.primitive_transposes[_examples] = _examples_transposed

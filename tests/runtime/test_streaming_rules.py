@@ -262,6 +262,16 @@ def test_long_sequences_through_dilated_convolutions_equal_their_steps(channels,
     np.testing.assert_array_equal(np.concatenate(parts), whole[:, 0])
 
 
+@pytest.mark.parametrize(("taps", "dilation", "stride"), [(67, 1, 1), (9, 3, 1), (20, 1, 7)])
+def test_a_filter_with_one_result(taps, dilation, stride):
+    def function(builder, x):
+        window = builder.add(g.Window(taps, dilation, stride, before=taps), x)
+        return builder.add(g.Activation("tanh"), builder.convolve(window, drawn(rng, 1, taps, 6), drawn(rng, 1)))
+
+    graph, x = built(function), rng.normal(size=(200, 2, 6))
+    np.testing.assert_allclose(Model(graph)(x)[0], interpreter.run(graph, {"x": x})["y"], atol=1e-5)
+
+
 def remembering():
     """A graph with each kind of thing that a stream remembers, and 20 frames for it."""
     own = np.random.default_rng(5)

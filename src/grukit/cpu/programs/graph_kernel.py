@@ -38,7 +38,7 @@ from grukit.graph.costs import multiply_adds
 from grukit.graph.model_graph import MAX_WORKING_VALUES
 from grukit.graph.passes import memory, spans
 from grukit.graph.passes.lowering import Lowering, used_inputs
-from grukit.graph.passes.merging import merge_matrices
+from grukit.graph.passes.merging import merge_matrices, vectorise_single_sums
 from grukit.graph.passes.steps import Buffer, Dense, Frames, RecurrentStage, Stage
 from grukit.graph.timing import PLAIN, obstacle
 
@@ -76,6 +76,7 @@ class GraphKernel:
         most_ticks, batched = (1, False) if target.compact else (most_ticks, batched)
         if precision == "float32" and most_ticks > 1:  # the stages have faster products for the other precisions
             merge_matrices(program)
+            vectorise_single_sums(program)
         memory.prune(program)
         if most_ticks > 1:
             spans.divide(program, most_ticks)

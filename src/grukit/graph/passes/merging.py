@@ -1,6 +1,6 @@
-"""Turns the modest matrices of a convolutional model back into nests, which read windows where they lie.
+"""Gives float32 products other forms, for processors with vectors.
 
-The lowering first gives them stages of their own, because that decides the layouts which a stream's state shows.
+The lowering must not do so itself: its choices decide the layouts, which a stream's state shows.
 """
 
 import numpy as np
@@ -9,13 +9,14 @@ from grukit.equations.nodes import state
 from grukit.graph.activations import UNIT_BY_UNIT
 from grukit.graph.layers import Activation
 from grukit.graph.passes.memory import steps_of
-from grukit.graph.passes.nests import substituted
+from grukit.graph.passes.nests import COLUMNS, substituted
 from grukit.graph.passes.steps import OFFSET_BITS, Buffer, Delay, Dense, Frames, Nest, Program, Stage, Step
 
 MOST_WEIGHTS = 65_536  # Larger matrices gain more from sharing their weights among rows, and their work among threads.
 
 
 def merge_matrices(program: Program) -> None:
+    """The modest matrices of a convolutional model become nests, which read windows where they lie."""
     for phase in program.phases:
         if not any(isinstance(step, Delay) for stage in phase for step in steps_of(stage)):
             continue
@@ -30,6 +31,25 @@ def merge_matrices(program: Program) -> None:
             else:
                 stages.append(stage)
         phase[:] = stages
+
+
+def vectorise_single_sums(program: Program) -> None:
+    """A long product with one result, such as a filter, would use one lane. It becomes products and then their sum."""
+    for stage in (stage for phase in program.phases for stage in phase if isinstance(stage, Frames)):
+        stage.steps = [each for step in stage.steps for each in (*_taken_products(step, program.buffers), step)]
+
+
+def _taken_products(step: Step, buffers: list[Buffer]) -> list[Nest]:
+    if not isinstance(step, Nest) or step.shape != (1, 1) or step.weights is None or step.terms is None:
+        return []
+    if (depth := step.weights.size) < 2 * COLUMNS or np.mean(np.diff(step.terms) == 1) < 0.75 or not step.weights.all():
+        return []
+    buffers.append(factors := Buffer(len(buffers), depth, "constant", array=step.weights.reshape(-1)))
+    buffers.append(products := Buffer(len(buffers), depth, timing=step.timing))
+    nest = Nest((1, depth), operands=[step.terms[0], factors.view[None]], timing=step.timing, writes=[products])
+    nest.results, nest.reads = [(state(1) * state(2), products.view[None])], [buffers[step.terms.max() >> OFFSET_BITS]]
+    step.terms, step.weights, step.reads = products.view[None, None], None, [*step.reads, products]
+    return [nest]
 
 
 def _is_modest(stage: Dense) -> bool:

@@ -1,5 +1,6 @@
 """What a stream derives from the operations along time, and what a graph refuses."""
 
+import ctypes
 import pickle
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,8 @@ from guarded import guarded
 from networks import drawn, stack
 
 from grukit import graph as g
+from grukit.cpu.programs import inference
+from grukit.cpu.threads.cost_model import Split
 from grukit.equations import exp, where
 from grukit.errors import ArgumentError, ModelError
 from grukit.graph.quantization import quantized
@@ -57,6 +60,9 @@ def test_finishing_gives_the_frames_that_look_past_the_end():
     np.testing.assert_array_equal(rest[:, 0], model(x[:, 0])[0][-2:])
     np.testing.assert_array_equal(rest[:, 1], [model(x[-1:, 1])[0][0], np.zeros(9)])
     assert not rest[:, 2].any() and not stream.state.any()
+    for frames in (x, {"x": x}):
+        with pytest.raises((TypeError, ValueError), match="finish takes no frames"):
+            stream.finish(frames)
     assert Model(g.chain([stack("gru", 6, 4)])).stream().finish().shape == (0, 4)
 
 
@@ -191,6 +197,25 @@ def test_threads_and_copies_of_a_graph_give_the_same_bits():
     want, _ = Model(drawn.graph, threads=1)(inputs, lengths=lengths)
     got, _ = pickle.loads(pickle.dumps(Model(drawn.graph, threads=3)))(inputs, lengths=lengths)
     assert all(np.array_equal(got[name], want[name]) for name in want)
+
+
+@pytest.mark.parametrize("before", [1, 3])
+def test_a_thread_that_comes_late_to_a_step_does_no_harm(before, monkeypatch):
+    """Here each member of the group starts only after the one before it has done all the work."""
+
+    def function(builder, x):
+        taps = builder.add(g.Window(3, before=before, after=2 - before), x)
+        return builder.add(stack("gru", 18, 40), builder.reshape(taps, [18]))
+
+    body = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+    parallel_for = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3, body, ctypes.c_void_p)
+    in_turn = parallel_for(lambda first, last, _, run, job: run(first, last, job) or 0)
+    model, x = Model(built(function), threads=2), rng.normal(size=(9, 2, 6))
+    want = model.stream(2).run(x)
+    monkeypatch.setattr(inference.pool, "parallel_for", lambda: ctypes.cast(in_turn, ctypes.c_void_p).value)
+    monkeypatch.setattr(inference, "split", lambda *_: Split(1, 2, 1, 2, 1, 0, True))
+    stream = model.stream(2)
+    np.testing.assert_array_equal([stream.step(frame) for frame in x], want)
 
 
 def test_run_takes_lengths_and_states_by_their_names():

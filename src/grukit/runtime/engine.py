@@ -10,6 +10,7 @@ import numpy as np
 
 from grukit.cpu.programs.inference import InferenceProgram
 from grukit.cpu.programs.job import HeldArea
+from grukit.errors import ArgumentError
 from grukit.graph import Clock, Graph, Port
 from grukit.graph.lengths import hop_of, joined_hops, refuse_long_rows
 from grukit.graph.passes.memory import padded
@@ -160,6 +161,10 @@ class Engine:
             for port in self.inputs
             if "time" in (axes := form.source_axes(port, self.graph))
         }
+        if timed := empty.keys() & given.keys():
+            raise ArgumentError(
+                f"finish takes no frames, but {min(timed)!r:.80} has a time axis: give them to run first"
+            )
         _, arrays = self.prepared(empty | dict(given), threads, state.ndim > 1)
         due = self.program.kernel.due_frames(rows)
         return PreparedCall(self, [each.shape for each in arrays], threads, [form], False, due), arrays

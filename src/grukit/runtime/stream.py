@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from grukit.errors import ArgumentError
+from grukit.errors import ArgumentError, ArgumentTypeError
 from grukit.runtime.arrays import FLOAT, TOKEN, by_name, numbers, tokens, zeros
 from grukit.runtime.engine import Engine
 from grukit.runtime.layouts import Shape, without_ones
@@ -108,6 +108,10 @@ class Stream:
         Args:
             inputs: those without a time axis, by name, if the model has any beside one with a time axis.
         """
+        if not isinstance(inputs, Mapping | None):
+            raise ArgumentTypeError(
+                "finish takes no frames, only a dict of the inputs without a time axis: call run first"
+            )
         state = zeros(self._state.shape)
         state[...] = self._state
         call, arrays = self._engine.finishing(state, inputs or {}, self._threads)

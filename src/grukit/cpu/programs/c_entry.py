@@ -115,6 +115,7 @@ class NativeModel:
             weights, ports = Pointer("float", "@weights"), views(kernel.inputs, x) + views(kernel.outputs, y)
             scope = Scope(ThreadGroup(), RowBlock(1, frames), weights, state, kernel.state_size, work, self._chunks)
             kernel.emit(scope, ports, self._chunks.steps if kernel.causal else kernel.ticks(frames), not kernel.causal)
+            kernel.emit_count(state, frames, not kernel.causal)
 
         def run(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer | None = None) -> Value:
             failed = Variable(self.most_frames is not None and frames > self.most_frames)

@@ -192,7 +192,7 @@ class GraphKernel:
     ) -> None:
         """`whole` says that the rows start and end with this call, and `ends` that they end, as a stream's may.
 
-        Unless the graph is causal, `window` must cover all ticks.
+        Unless the graph is causal, `window` must cover all ticks. `emit_count` must follow for each row.
         """
         call, block = (
             _Call(scope, ports, window, as_value(whole), as_value(whole if ends is None else ends)),
@@ -213,11 +213,21 @@ class GraphKernel:
                     for stage in stages:
                         emit = self._emit_frames if isinstance(stage, Frames) else self._emit_layer
                         emit(replace(call, start=start), stage)
+
+    def emit_count(self, state: Pointer, length: Index, whole: Truth) -> None:
+        """Count the ticks that a row with this state has just taken.
+
+        It must wait until all threads have left `emit`. They find their loops by the counts, however late they come.
+        """
         if self._counter is not None:
-            with scope.group.each(block.count) as slot:
-                count = self._tick(call, slot).earlier + block.length(slot)
-                count = select(count > self._horizon, self._horizon + (count - self._horizon) % self._period, count)
-                scope.state[block.row(slot) * self.state_size + self._counter] = count.to("float")
+            count = self._earlier(state, whole) + length
+            count = select(count > self._horizon, self._horizon + (count - self._horizon) % self._period, count)
+            state[self._counter] = count.to("float")
+
+    def _earlier(self, state: Pointer, whole: Truth) -> Index:
+        if self._counter is None:
+            return as_value(0)
+        return select(as_value(whole), 0, clamped(state[self._counter], self._horizon + self._period))
 
     def _emit_frames(self, call: _Call, stage: Stage) -> None:
         """The weights are shared among the ticks of a span or, where that fails, among rows."""
@@ -295,10 +305,8 @@ class GraphKernel:
         return length + select(call.ends, earlier, 0) > 0
 
     def _tick(self, call: _Call, slot: Index) -> Tick:
-        scope, earlier = call.scope, as_value(0)
-        if self._counter is not None:
-            count = scope.state[scope.block.row(slot) * self.state_size + self._counter]
-            earlier = select(call.whole, 0, clamped(count, self._horizon + self._period))
+        scope = call.scope
+        earlier = self._earlier(scope.state + scope.block.row(slot) * self.state_size, call.whole)
         pointer, length = partial(self._pointer, call, slot), as_value(scope.block.length(slot))
 
         def stride(buffer: Buffer) -> Index:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from grukit.cpu.codegen.ir import Pointer, Value, ceiling, define, when
+from grukit.cpu.codegen.ir import Pointer, Value, ceiling, define, loop, when
 from grukit.cpu.codegen.jit import Library
 from grukit.cpu.codegen.target import host
 from grukit.cpu.kernels.row_block import looked_up
@@ -125,6 +125,9 @@ class InferenceProgram:
             job = Job(self._fields, pointer, "float")
             job.clear_flags(job.groups)
             launch(job.address("parallel_for"), job.groups * job.members, self._task, pointer)
+            with loop(0, job.batch) as row:
+                length = looked_up(job.address("lengths", element="i64"), row, job.steps)
+                self.kernel.emit_count(job.address("state") + row * self.kernel.state_size, length, job.whole != 0)
 
         define("entry", ["i8"], entry)
 

@@ -108,7 +108,7 @@ def norms(keras, k, x, tokens, state):
         k.GroupNormalization(1, scale=False)(state),
         k.RMSNormalization()(x),
         keras.ops.stack([keras.ops.clip(x, -0.2, 0.4), keras.ops.where(x > 0, x**2, 0.1)], axis=2),
-        k.UnitNormalization()(keras.ops.sin(x)),
+        k.UnitNormalization()(keras.ops.sin(keras.ops.flip(x, axis=1))),
         k.PReLU(shared_axes=[1])(x),
         k.Softmax(axis=1)(x),
     ]

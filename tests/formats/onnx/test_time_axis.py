@@ -1,5 +1,6 @@
 """What happens at the ends of a free time axis, and between its rates."""
 
+import os
 import random
 
 import interpreter
@@ -67,7 +68,7 @@ def random_layers(seed):
     return shaken(nn.Sequential(local(), *down, *(each for stride in ups for each in (up(stride), local()))))
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(60 if os.environ.get("GRUKIT_TEST_ALL") else 12))
 def test_random_strides_and_paddings(seed, tmp_path):
     module, free = random_layers(seed), {"x": {0: "batch", 2: "time"}}
     torch.onnx.export(
@@ -124,6 +125,13 @@ def test_a_recurrent_layer_at_a_faster_rate_is_refused(tmp_path):
     )
     with pytest.raises(ValueError, match=r"needs the shapes.*GRU.*only at the slowest rate"):
         graph_of(onnx.load(tmp_path / "m.onnx"))
+
+
+def test_a_stream_knows_the_last_window_of_an_average_after_a_crop():
+    module = nn.Sequential(nn.Conv1d(2, 2, 3), nn.AvgPool1d(3, 1, 1, count_include_pad=False))
+    model, x = grukit.Model(graph_of_module(module, torch.randn(1, 2, 9), 2)), noise(1, 2, 7)
+    stream = model.stream(1)
+    assert_close(np.concatenate([stream.run(x), stream.finish()], 2)[..., model.delay :], module(torch.tensor(x)))
 
 
 def test_a_causal_convolution_over_copies_of_the_edge_has_no_delay():

@@ -203,6 +203,7 @@ FUNCTIONS: dict[str, Callable[..., KerasTensor]] = {
     "softmax": _softmax,
     "expand_dims": lambda x, axis: tensor(x).expanded(axis),
     "squeeze": _squeeze,
+    "flip": lambda x, axis: tensor(x).reversed(x.axis(axis)),
     "concatenate": _concatenate,
     "transpose": _transpose,
     "broadcast_to": _broadcast_to,

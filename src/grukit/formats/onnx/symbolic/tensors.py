@@ -122,7 +122,8 @@ class TensorBuilder(GraphBuilder):
             assert self.sequence
             ticks = self.move(lambda _: -1, self.sequence)
             if clock != Clock():
-                window = Window(stride=clock.rate, after=clock.extra - clock.rate + 1)
+                gained = clock.extra - clock.rate + 1  # Only frames cut from the start let a stream know the last one.
+                window = Window(stride=clock.rate, before=min(gained, 0), after=max(gained, 0))
                 ticks = self.reshape(self.add(window, ticks), ())
             count = self.add(Accumulate("sum"), self.pointwise(lambda _: 1, ticks))
             self._steps[clock] = self.pointwise(Node.__sub__, count, 1)

@@ -41,7 +41,7 @@ def plot_curves(path: Path, curves: pd.DataFrame, best_epoch: float) -> None:
         axes = figure.add_subplot(1, 2, number, xlabel="epoch", title=title)
         axes.plot(curves["epoch"], curves[name], marker=".")
     axes.axvline(best_epoch, color="grey", linestyle="--", label="the weights that were saved")
-    axes.legend(frameon=False)
+    axes.legend(loc="best", frameon=False)  # If it is left out, a busy machine gets a warning that this is slow.
     save(figure, path)
 
 

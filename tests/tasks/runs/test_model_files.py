@@ -66,6 +66,15 @@ def test_texts_are_classified_with_their_ngrams(text_run):
     assert {"witty", "!"} < {*model.graph.metadata.vocabulary} and model.graph.metadata.ngram_buckets
 
 
+def test_a_number_is_predicted_from_a_text_of_characters(tmp_path):
+    rng = np.random.default_rng(0)
+    genes = ["".join(rng.choice([*"ACGT"], rng.integers(9, 30))) for _ in range(60)]
+    run = blended(tasks.train("regress", (genes, [1.5 * gene.count("G") for gene in genes]), **SMALL))
+    model, new = deployed(run, tmp_path), ["g", "GATTACA  Nx", genes[0]]
+    assert model.metadata.token_unit == "character"
+    np.testing.assert_allclose([output(model, gene)[0] for gene in new], run.predict(new)["prediction"], atol=1e-3)
+
+
 def test_a_run_is_loaded_inspected_converted_and_compiled_without_torch(text_run, tmp_path):
     script = f"""
 import sys

@@ -168,7 +168,7 @@ class Transcribe(Task[Speech]):
         """A recording and a space are written from DELAY steps after its start on. Earlier steps are blank."""
         state, earlier = self.carried or (None, 0)
         batch, vary = data.inputs.batch(rows[:, 0], self.device), self.settings.dropout > 0
-        scene = listening.scene(model.encoder, *batch, earlier, self.fitted["rate"], vary)
+        scene = listening.scene(model.encoder, batch, earlier, self.fitted["rate"], vary)
         logits, final = model.logits(scene.steps, scene.lengths, scene.carried_on(state))
         self.carried = (final, len(logits)) if rows[0, 1] else None
         count, steps, starts = len(rows), torch.arange(logits.shape[1]), scene.starts + DELAY

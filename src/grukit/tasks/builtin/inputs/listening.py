@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from grukit.tasks.builtin.inputs.encoders import AudioEncoder
 from grukit.tasks.data import audio
 from grukit.tasks.layers import map_state
 
@@ -50,12 +49,13 @@ def chained(batches: list[np.ndarray]) -> list[np.ndarray]:
     ]
 
 
-def scene(encoder: Any, x: torch.Tensor, lengths: torch.Tensor, earlier: int, rate: int | None, vary: bool) -> Scene:
-    """Stage the examples `x`, after a batch of `earlier` rows. `rate` is that of recordings, which `vary` changes."""
+def scene(encoder: Any, batch: tuple[torch.Tensor, torch.Tensor], earlier: int, rate: int | None, vary: bool) -> Scene:
+    """Stage examples and their lengths, after `earlier` rows. `rate` is that of recordings, which `vary` changes."""
+    x, lengths = batch
     count, idle = len(x), math.ceil(IDLE_SHARE * len(x)) if rate else 0
     sources = torch.randint(earlier, (count + idle,)) if earlier else torch.full((count + idle,), -1)
     sources[:count][torch.rand(count) < FRESH_SHARE] = -1
-    if not isinstance(encoder, AudioEncoder) or not rate:
+    if not rate:
         return Scene(encoder(x, lengths)[0], lengths, torch.zeros_like(lengths), lengths - 1, sources)
     same = (torch.arange(-idle, 0) + earlier).clamp(min=-1)
     sources[count:] = torch.where(torch.rand(idle) < 1 / IDLE_BATCHES, sources[count:], same)
@@ -70,9 +70,8 @@ def scene(encoder: Any, x: torch.Tensor, lengths: torch.Tensor, earlier: int, ra
     heard = _noises(words.amax(dim=(1, 2)), inside, idle, rate)
     heard[:count] += words
     heard[is_fresh, :context] = 0
-    steps = encoder(audio.frames_of(heard).to(x.device), torch.full_like(sources, total))[0][
-        :, CONTEXT : total // stride
-    ]
+    steps, _ = encoder(audio.frames_of(heard).to(x.device), torch.full_like(sources, total))
+    steps = steps[:, CONTEXT : total // stride]
     rows = torch.full((count + idle,), steps.shape[1])
     first, last = ((each - context) // stride for each in (starts, starts + lengths - 1))
     rows[:count] = torch.where(pause_after, rows[:count], last + 2 + encoder.delay)

@@ -119,10 +119,8 @@ class Labelling(Task[LabelledInputs]):
     @property
     def listens(self) -> bool:
         """Whether the answer is that of the latest example in a stream. Other streams sum up all since their start."""
-        kind = self.fitted["kind"]
-        return bool(
-            self.settings.streaming and not self.by_step and kind != "text" and (self.classes or kind == "audio")
-        )
+        follows = self.fitted["kind"] == "audio" or (self.fitted["kind"] == "array" and self.classes)
+        return bool(self.settings.streaming and not self.by_step and follows)
 
     @property
     def strong_baseline_name(self) -> str:  # type: ignore[override]
@@ -164,9 +162,8 @@ class Labelling(Task[LabelledInputs]):
         return listening.chained(batches) if self.listens else batches
 
     def default_epochs(self, batches: int) -> int:
-        steps = max(
-            STEPS[self.fitted["kind"]], LISTENING_STEPS * self.listens, STEPS_PER_CLASS * min(self.classes or 0, 100)
-        )
+        usual = max(STEPS[self.fitted["kind"]], LISTENING_STEPS * self.listens)
+        steps = max(usual, STEPS_PER_CLASS * min(self.classes or 0, 100))
         return int(np.clip(math.ceil(steps / batches), *EPOCHS))
 
     def loss(self, model: Labeller, data: LabelledInputs, rows: np.ndarray) -> tuple[torch.Tensor, float]:
@@ -236,9 +233,8 @@ class Labelling(Task[LabelledInputs]):
 
     def _listening_loss(self, model: Labeller, data: LabelledInputs, rows: np.ndarray) -> tuple[torch.Tensor, float]:
         carried, batch = self.carried or Carried(), data.inputs.batch(rows[:, 0], self.device)
-        scene = listening.scene(
-            model.encoder, *batch, len(carried.targets), self.fitted.get("rate"), self.settings.dropout > 0
-        )
+        rate, vary = self.fitted.get("rate"), self.settings.dropout > 0
+        scene = listening.scene(model.encoder, batch, len(carried.targets), rate, vary)
         targets = torch.from_numpy(np.concatenate([data.targets[row] for row in rows[:, 0]])).float()
         loss, count, carried = following_loss(model, scene, targets, carried, self.summed_loss)
         self.carried = carried if rows[0, 1] else None
@@ -297,9 +293,8 @@ class Labelling(Task[LabelledInputs]):
         if self.listens:
             suited |= {"dropout": 0.1, "learning_rate": 5e-3}
         batches = math.ceil(len(train.inputs) / (suited | self._given()).get("batch", self.settings.batch))
-        suited["patience"] = max(
-            self.settings.patience, PATIENT_STEPS // batches, LISTENING_STEPS * self.listens // 2 // batches
-        )
+        patient_steps = LISTENING_STEPS // 2 if self.listens else PATIENT_STEPS  # noise slows the gains
+        suited["patience"] = max(self.settings.patience, patient_steps // batches)
         if self.run_format > 1:
             self.settings = replace(self.settings, **(suited | self._given()))
 

@@ -11,6 +11,7 @@ from networks import chain, stack
 from grukit import graph
 from grukit.deploy import build, runners
 from grukit.deploy.check import checked
+from grukit.equations import log
 
 SMALL = graph.chain((stack("gru", 5, 4),))
 
@@ -91,6 +92,14 @@ def test_a_model_without_weights(target, tmp_path, run):
     builder = graph.GraphBuilder()
     builder.output("y", builder.pointwise(lambda a: a * a, builder.input("x", ("time", 3))), ("time", 3))
     assert checked(write(tmp_path, builder.finish(), target)).startswith("Checked")
+
+
+def test_a_model_that_takes_only_positive_numbers_is_checked_on_those(tmp_path, run):
+    run("cc", "--version")
+    builder = graph.GraphBuilder()
+    logarithms = builder.pointwise(log, builder.input("x", ("time", 40)))
+    builder.output("y", builder.add(stack("gru", 40, 3), logarithms), ("time", 3))
+    assert checked(write(tmp_path, builder.finish(), "c")).startswith("Checked")
 
 
 def test_a_run_refuses_more_frames_than_the_model_has_positions(tmp_path, run):

@@ -1,6 +1,6 @@
 """Compares what a build computes with what its model does."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -15,6 +15,8 @@ FRAMES = 24  # after the first that the model answers
 ROUNDING = {"float32": 1e-6, "int8": 1e-4, "bfloat16": 4e-3}
 TOLERANCE = {"float32": 1e-3, "int8": 5e-3, "bfloat16": 3e-2}  # as a share of an output's largest value
 MAGNIFIED = 30  # times the change that one such rounding of the input makes: some models magnify it a lot
+# The input is narrowed until the model answers: some take only positive numbers, or an index among their floats.
+DOMAINS: tuple[Callable[[np.ndarray], np.ndarray], ...] = (np.asarray, np.abs, lambda x: (x > 0).astype(x.dtype))
 
 Frames = Mapping[str, np.ndarray]  # (frames, size) for each port
 
@@ -22,7 +24,14 @@ Frames = Mapping[str, np.ndarray]  # (frames, size) for each port
 def checked(build: Build) -> str:
     """A sentence that says how the build was checked, or why it was not. A wrong build raises an error."""
     count, random = _frame_count(build.native), np.random.default_rng(0)
-    inputs = {port.name: _drawn(port, build.native.graph, count, random) for port in build.native.inputs}
+    drawn = {port.name: _drawn(port, build.native.graph, count, random) for port in build.native.inputs}
+    for narrowed in DOMAINS:
+        inputs = {name: each if each.dtype.kind == "i" else narrowed(each) for name, each in drawn.items()}
+        expected = _outputs(build, inputs)
+        if all(np.isfinite(each[-1:]).all() for each in expected.values()):
+            break
+    if not any(np.isfinite(each).any() for each in expected.values()):
+        return "Not checked: the model gives no finite output for random input."
     words = np.concatenate([each.view("<i4") for each in inputs.values()], 1)
     try:
         output, place = runners.run(build, words.tobytes(), count)
@@ -31,21 +40,15 @@ def checked(build: Build) -> str:
     except runners.CrashError as error:
         raise _failure(f"it stopped with a fault {error}") from error
     results = np.frombuffer(output, "<f4").reshape(-1, build.native.output_size)
-    nudged = {
-        name: each
-        if each.dtype.kind == "i"
-        else each * (1 + ROUNDING[build.model.precision] * random.choice([-1, 1], each.shape))
-        for name, each in inputs.items()
-    }
-    expected, nearby = _outputs(build, inputs), _outputs(build, nudged)
-    if not any(np.isfinite(each).any() for each in expected.values()):
-        return "Not checked: the model gives no finite output for random input."
+    nearby = _outputs(build, {name: _nudged(each, build.model.precision, random) for name, each in inputs.items()})
     worst = largest = 0.0
     for port, start in zip(build.native.outputs, starts_of(build.native.outputs), strict=False):
         wanted = expected[port.name]
         reach = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
         difference = _distance(results[: len(wanted), start : start + port.type.size], wanted)
-        allowed = TOLERANCE[build.model.precision] * reach + MAGNIFIED * _distance(nearby[port.name], wanted) + 1e-6
+        both = np.isfinite(wanted) & np.isfinite(nearby[port.name])  # A nudge may leave the model's domain.
+        change = _distance(nearby[port.name][both], wanted[both])
+        allowed = TOLERANCE[build.model.precision] * reach + MAGNIFIED * change + 1e-6
         if difference > allowed:
             raise _failure(f"{place}, its output {port.name!r:.80} is off by {difference:.2g}, and reaches {reach:.3g}")
         worst, largest = max(worst, difference), max(largest, reach)
@@ -76,6 +79,12 @@ def _drawn(port: Port, graph: Graph, count: int, random: np.random.Generator) ->
     if port.integer:
         return random.integers(graph.tokens.get(port.name, 2), size=shape).astype("<i4")
     return random.normal(0, 0.3 if graph.metadata.sample_rate else 1, shape).astype("<f4")
+
+
+def _nudged(frames: np.ndarray, precision: str, random: np.random.Generator) -> np.ndarray:
+    if frames.dtype.kind == "i":
+        return frames
+    return frames * (1 + ROUNDING[precision] * random.choice([-1, 1], frames.shape))
 
 
 def _outputs(build: Build, inputs: Frames) -> Frames:

@@ -127,7 +127,7 @@ def _ports(native: NativeModel) -> Iterator[str]:
     for kind, ports in (("INPUT", native.inputs), ("OUTPUT", native.outputs)):
         for index, (port, start) in enumerate(zip(ports, starts_of(ports), strict=False) if len(ports) > 1 else ()):
             comment = re.sub(r"[^\w.:-]", "_", port.name[:80], flags=re.ASCII)
-            yield f"{kind}_{index}_OFFSET {start} /* {comment}: {port.type.size} {'whole ' * port.integer}numbers */"
+            yield f"{kind}_{index}_OFFSET {start} /* {comment}, of size {port.type.size}{': whole' * port.integer} */"
             if port.integer and port.name in native.graph.tokens:
                 yield f"{kind}_{index}_TOKENS {native.graph.tokens[port.name]}"
 

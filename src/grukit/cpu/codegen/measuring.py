@@ -40,11 +40,9 @@ def deepest_stack(source: str, frames: Mapping[str, int]) -> int:
     return max(depths.values())
 
 
-def flash_bytes(code: bytes) -> int:
-    """Those of an object's instructions and constants."""
-    with llvm.ObjectFileRef.from_data(code) as file:
-        return sum(
-            each.size()
-            for each in file.sections()
-            if each.is_text() or re.match(rb"\.s?ro?data|__(const|literal)|DATA", each.name() or b"")
-        )
+def flash_bytes(object_file: bytes) -> tuple[int, int]:
+    """Those of an object's instructions, and of its constants."""
+    with llvm.ObjectFileRef.from_data(object_file) as file:
+        sections = [(each.is_text(), each.name() or b"", each.size()) for each in file.sections()]
+    code = sum(size for is_text, _, size in sections if is_text)
+    return code, sum(size for _, name, size in sections if re.match(rb"\.s?ro?data|__(const|literal)|DATA", name))

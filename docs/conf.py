@@ -1,6 +1,7 @@
 """Sphinx's settings for the manual, which `make docs` builds."""
 
 import inspect
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from docutils.writers import html5_polyglot
 
 import grukit
 from grukit.nn.recurrent import MANUAL
+
+os.environ["KERAS_BACKEND"] = "torch"  # Keras does not import without one
 
 project = "grukit"
 release = grukit.__version__

@@ -172,10 +172,7 @@ def sligru(
 def libru(
     p: Parameters, x: Node, h: Node, *, gate_activation: Activation = sigmoid, activation: Activation = sigmoid
 ) -> Node:
-    """Light Bayesian recurrent unit (Bittar and Garner, 2021, doi:10.1109/ICASSP39728.2021.9414259).
-
-    Its state is a probability.
-    """
+    """Light Bayesian recurrent unit (Bittar and Garner, 2021, doi:10.1109/ICASSP39728.2021.9414259)."""
     h = at_start(0.5, h)
     l = log(h + 1e-11)
     z = gate_activation(batch_norm(p.W_z @ x, p.gain_z, p.shift_z) + p.U_z @ l)
@@ -233,10 +230,7 @@ def fastgrnn(
     activation: Activation = tanh,
     rank: int | None = None,
 ) -> Node:
-    """FastGRNN (Kusupati et al., 2018, arXiv:1901.02358): the gate and the candidate share their matrices.
-
-    With `rank`, each matrix is a product of two of that rank.
-    """
+    """FastGRNN (Kusupati et al., 2018, arXiv:1901.02358), with shared matrices, of a low `rank` if one is given."""
     a = p.W @ x + p.U @ h if rank is None else p.W1 @ sized(p.W2 @ x, rank) + p.U1 @ sized(p.U2 @ h, rank)
     z = gate_activation(a + p.b_z)
     c = activation(a + p.b_h)

@@ -150,7 +150,9 @@ class CpuKernels(Kernels):
             *[buffer(name, 8 * count, optional=True) for name, count in counts.items()],
         ]
         run = program.bind(sizes.steps, sizes.batch, threads, known, arguments) if sizes.batch else lambda *_: None
-        allocators = [memory.allocator(dtype, *shape) for shape in results]
+        # In a loop of steps, autograd adds up each step's gradients of the weights and drops them at once.
+        allocator = memory.recycler if backward and sizes.steps == 1 else memory.allocator
+        allocators = [allocator(dtype, *shape) for shape in results]
         return NativeCall(run, allocators, memory.recycler(saved_dtype, frames, self.saved_width))
 
 

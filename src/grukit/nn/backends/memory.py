@@ -41,7 +41,7 @@ def allocator(dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
 
 
 def recycler(dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
-    """For saved activations: once autograd lets go of them, their memory serves a later call."""
+    """For what autograd holds only for a while: once it lets go, the memory serves a later call."""
     size = math.prod(shape) * dtype.itemsize
 
     def recycled() -> Tensor:

@@ -163,7 +163,7 @@ class UnpackedTranspose:
                 depth, adds = smaller(BAND, self.depth.size - row), as_value(index > 0) | (row > 0)
                 factors = start + segment + row, stride, 1, matrix + row * size, size
                 _product(
-                    self.target, Dot(self.result.element), self.result, *factors, *result, rows, depth, adds, *share
+                    self.target, Dot(self.result.element), self.result, *factors, *result, rows, depth, adds, *share, True
                 )
 
 
@@ -182,7 +182,7 @@ def write_outer(
     (first, last), steps, pieces = share, ceiling(frames, dot.group), ceiling(width.vectors, VECTORS)
     factors = gradient[0] + first, 1, gradient[1] * dot.group, operand[0], operand[1] * dot.group
     result = matrix + first * width.size, width.size
-    _product(target, dot, width, *factors, *result, last - first, steps, as_value(adds), 0, pieces)
+    _product(target, dot, width, *factors, *result, last - first, steps, as_value(adds), 0, pieces, False)
 
 
 @subroutine
@@ -202,6 +202,7 @@ def _product(
     adds: Truth,
     first: Index,
     last: Index,
+    in_bands: bool,  # whether `right` is a band of a matrix, and the next one follows
 ) -> None:
     """(rows, depth) times (depth, width), for the tiles of columns from `first` to `last`. Nothing is padded."""
     lanes, step = width.lanes, VECTORS * width.lanes
@@ -210,6 +211,11 @@ def _product(
         operands = [left + row * left_stride + index * left_stride for index in range(height)]
         offsets, final = range(0, count, lanes), (count - 1) % lanes + 1
         columns = [(right + column + offset).to(dot.stored) for offset in offsets]
+        # What comes from memory is prefetched: this tile's share of the next band, or else the next tile's results.
+        start, stop = (row * BAND // rows, (row + height) * BAND // rows) if in_bands else (row, row + height)
+        with loop(start, stop) as each:
+            ahead = right + (BAND + each) * right_stride if in_bands else result + (height + each) * result_stride
+            width.sized(count).prefetch(ahead + column, to_write=not in_bands)
         sums = tile(
             dot, lanes, operands, left_step, columns, right_stride * dot.group, depth, reorder=True, final=final
         )

@@ -98,12 +98,12 @@ class BackwardScan(ScanKernel):
             self.fitting(self.sizes.shapes[symbol][1]),
             self.sizes.blocks[symbol],
         )
-        dot = self.dot if blocks == 1 and not in_place else Dot(self.dot.element)
+        dot = self.dot if blocks == 1 else Dot(self.dot.element)
         if room := dot.prepared_size(rows):
             self._rounded |= {each: self.frame.add(("rounded", each), room) for each in node.args}
             segments = tuple(dot.group * self._rounded[each] for each in node.args)
         matrices = (
-            UnpackedTranspose(self.target, rows, columns, segments)
+            UnpackedTranspose(dot, rows, columns, segments)
             if in_place
             else Panels(self.target, dot, rows, columns, segments=segments, reorder=True)
         )
@@ -300,22 +300,17 @@ class BackwardScan(ScanKernel):
             for product, gradient in self.back.product_gradients.items():
                 symbol = product.value
                 rows, columns = self.block_rows(symbol).size, self.sizes.shapes[symbol][1]
-                share = first * pieces[symbol] // most, last * pieces[symbol] // most
+                start, stop = first * pieces[symbol] // most, last * pieces[symbol] // most
                 with loop(0, self.sizes.blocks[symbol]) as index:
-                    operand = frames + (self.in_frame(product.args[0]) + index * columns), stride
-                    factors = (
-                        operand,
-                        (frames + (self.frame["gradient", gradient] + index * rows), stride),
-                        count,
-                        share,
-                    )
+                    operand = frames + (self.in_frame(product.args[0]) + index * columns)
+                    own = frames + (self.frame["gradient", gradient] + index * rows)
                     if outer := self.gradient_sums.get(symbol):
-                        outer.add(chunk.work + (self.sums[symbol] + index * outer.panels.size), *factors)
+                        total = chunk.work + (self.sums[symbol] + index * outer.panels.size)
+                        outer.add(total, (operand, stride), (own, stride), count, (start, stop))
                     else:
-                        matrix = chunk.gradients.weights[symbol] + index * (rows * columns)
-                        write_outer(
-                            self.target, self.dot, self.fitting(columns), matrix, *factors, adds=symbol in written
-                        )
+                        matrix = chunk.gradients.weights[symbol] + (index * rows + start) * columns
+                        factors = operand, own + start, stride, count, stop - start
+                        write_outer(self.dot, self.fitting(columns), matrix, *factors, symbol in written)
                 written.add(symbol)
 
     def write_matrices(

@@ -50,7 +50,7 @@ class LayerProgram(ABC):
         self, recurrence: Recurrence, scan: ScanKernel, in_place: bool, bfloat16: bool, *own_fields: str
     ) -> None:
         """With `in_place`, the products read the weights unpacked. With `bfloat16`, the saved activations have that
-        type, and products round their factors to it, but for those of blocks and of unpacked transposes."""
+        type, and products round their factors to it, but for some of block-diagonal matrices."""
         self.recurrence, self.scan, self._variant = recurrence, scan, f"{in_place=} {bfloat16=}"
         self._saved_element = "i16" if bfloat16 else scan.width.element
         self.element, self.target = scan.width.element, scan.target

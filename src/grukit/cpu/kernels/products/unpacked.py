@@ -8,8 +8,8 @@ from grukit.cpu.codegen.ir import (
     Index,
     Pointer,
     Truth,
+    Value,
     Variable,
-    as_value,
     ceiling,
     fused,
     loop,
@@ -18,14 +18,19 @@ from grukit.cpu.codegen.ir import (
     subroutine,
     when,
 )
-from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, lane_sums
 from grukit.cpu.kernels.products.arithmetic import Dot
-from grukit.cpu.kernels.products.packed import Rows, Share, clipped_rows, prefetch_following, steps_of_columns
+from grukit.cpu.kernels.products.packed import (
+    Rows,
+    Share,
+    clipped_rows,
+    prefetch_following,
+    step_of_rows,
+    steps_of_columns,
+)
 from grukit.cpu.kernels.products.tiles import tile, tile_rows
 
 VECTORS = 3  # the width of a tile
-BAND = 32  # rows of a matrix that are read side by side: few enough to stay cached, and for prefetchers to follow
 
 
 @dataclass(frozen=True)
@@ -111,35 +116,45 @@ def _multiply_in_order(
     first: Index,
     last: Index,
 ) -> None:
-    """Each square of the matrix is packed into registers, and all rows of the operand pass by it."""
-    dot, width, depth, lanes = shape.dot, shape.result, shape.result.sized(shape.depth.size), shape.result.lanes
+    """Each square of the matrix is transposed in registers, and all rows of the operand pass by it."""
+    dot, width, depth = shape.dot, shape.result, shape.result.sized(shape.depth.size)
 
     def add(column: Index, count: int) -> None:
-        steps = [each.bits_as(dot.stored) for each in steps_of_columns(dot, depth, weights, column, count)]
+        steps = steps_of_columns(dot, depth, weights, column, count)
+        _add_square(dot, steps, (operand, operand_stride), column, (result + block, result_stride), rows)
 
-        def emit(row: Index, height: int) -> None:
-            places = [result + ((row + each) * result_stride + block) for each in range(height)]
-            entries = [(operand + (row + each) * operand_stride).to(dot.prepared) + column for each in range(height)]
-            totals = [place.load(lanes) for place in places]
-            for (index, step), each in product(enumerate(steps), range(height)):
-                totals[each] = dot.added(totals[each], step, dot.operand(entries[each] + index * dot.group, lanes, 0))
-            for place, total in zip(places, totals, strict=True):
-                place.store(total)
-
-        in_tiles(rows, 8, emit)
-
-    with loop(first * lanes, last * lanes, lanes) as block:
+    with loop(first * width.lanes, last * width.lanes, width.lanes) as block:
         weights = clipped_rows(matrix, block, width, depth.size)
         with loop(0, rows) as row:
             (result + (row * result_stride + block)).store(width.zero())
         depth.cover(add, dot.group)
 
 
+def _add_square(dot: Dot, steps: Sequence[Value], operand: Rows, entry: Index, result: Rows, rows: Index) -> None:
+    """Add to one vector of each row's results its product, from `entry` on, with weights that stay in registers."""
+    lanes, weights = steps[0].type.lanes, [each.bits_as(dot.stored) for each in steps]
+
+    def emit(row: Index, height: int) -> None:
+        places = [result[0] + (row + each) * result[1] for each in range(height)]
+        entries = [(operand[0] + (row + each) * operand[1]).to(dot.prepared) + entry for each in range(height)]
+        totals = [place.load(lanes) for place in places]
+        for (index, step), each in product(enumerate(weights), range(height)):
+            totals[each] = dot.added(totals[each], step, dot.operand(entries[each] + index * dot.group, lanes, 0))
+        for place, total in zip(places, totals, strict=True):
+            place.store(total)
+
+    height = module().target.registers // 4
+    with loop(0, rows // height * height, height) as row:
+        emit(row, height)
+    with loop(rows // height * height, rows) as row:
+        emit(row, 1)
+
+
 @dataclass(frozen=True)
 class UnpackedTranspose:
     """A backward product with the interface of `Panels`, which reads the matrices where they lie."""
 
-    target: Target
+    dot: Dot
     depth: Width
     result: Width
     segments: tuple[int, ...]
@@ -148,7 +163,7 @@ class UnpackedTranspose:
 
     @property
     def pieces(self) -> int:
-        return ceiling(self.result.vectors, VECTORS)
+        return self.result.vectors
 
     @property
     def columns(self) -> int:
@@ -157,87 +172,79 @@ class UnpackedTranspose:
     def multiply(
         self, weights: Sequence[Pointer], operand: Rows, result: Rows, rows: Index, share: Share, flip: Truth
     ) -> None:
-        (start, stride), size = operand, self.result.size
-        for index, (matrix, segment) in enumerate(zip(weights, self.segments, strict=True)):
-            with loop(0, self.depth.size, BAND) as row:
-                depth, adds = smaller(BAND, self.depth.size - row), as_value(index > 0) | (row > 0)
-                factors = start + segment + row, stride, 1, matrix + row * size, size
-                _product(
-                    self.target, Dot(self.result.element), self.result, *factors, *result, rows, depth, adds, *share, True
-                )
-
-
-def write_outer(
-    target: Target,
-    dot: Dot,
-    width: Width,
-    matrix: Pointer,
-    operand: Rows,
-    gradient: Rows,
-    frames: Index,
-    share: Share,
-    adds: bool,
-) -> None:
-    """Write the rows in `share` of a matrix's gradient, as `GradientSum` would. `width` is that of the operand."""
-    (first, last), steps, pieces = share, ceiling(frames, dot.group), ceiling(width.vectors, VECTORS)
-    factors = gradient[0] + first, 1, gradient[1] * dot.group, operand[0], operand[1] * dot.group
-    result = matrix + first * width.size, width.size
-    _product(target, dot, width, *factors, *result, last - first, steps, as_value(adds), 0, pieces, False)
+        with loop(0, rows) as row, loop(*share) as vector:
+            (result[0] + (row * result[1] + vector * self.result.lanes)).store(self.result.zero())
+        for matrix, segment in zip(weights, self.segments, strict=True):
+            own = operand[0] + segment // self.dot.group, operand[1]
+            _add_transpose(self.dot, self.depth.size, self.result, matrix, *own, *result, rows, *share)
 
 
 @subroutine
-def _product(
-    target: Target,
+def _add_transpose(
     dot: Dot,
+    depth: int,
     width: Width,
-    left: Pointer,
-    left_stride: int,
-    left_step: int,
-    right: Pointer,
-    right_stride: int,
+    matrix: Pointer,
+    operand: Pointer,
+    operand_stride: int,
     result: Pointer,
     result_stride: int,
     rows: Index,
-    depth: Index,
-    adds: Truth,
     first: Index,
     last: Index,
-    in_bands: bool,  # whether `right` is a band of a matrix, and the next one follows
 ) -> None:
-    """(rows, depth) times (depth, width), for the tiles of columns from `first` to `last`. Nothing is padded."""
-    lanes, step = width.lanes, VECTORS * width.lanes
-
-    def emit(row: Index, height: int, column: Index, count: int) -> None:
-        operands = [left + row * left_stride + index * left_stride for index in range(height)]
-        offsets, final = range(0, count, lanes), (count - 1) % lanes + 1
-        columns = [(right + column + offset).to(dot.stored) for offset in offsets]
-        # What comes from memory is prefetched: this tile's share of the next band, or else the next tile's results.
-        start, stop = (row * BAND // rows, (row + height) * BAND // rows) if in_bands else (row, row + height)
-        with loop(start, stop) as each:
-            ahead = right + (BAND + each) * right_stride if in_bands else result + (height + each) * result_stride
-            width.sized(count).prefetch(ahead + column, to_write=not in_bands)
-        sums = tile(
-            dot, lanes, operands, left_step, columns, right_stride * dot.group, depth, reorder=True, final=final
-        )
-        corner = result + (row * result_stride + column)
-        cells = [
-            (corner + (index * result_stride + offset), Variable(total.resized(min(lanes, count - offset))))
-            for index, totals in enumerate(sums)
-            for offset, total in zip(offsets, totals, strict=True)
-        ]
-        with when(adds):
-            for cell, total in cells:
-                total.value += cell.load(total.value.type.lanes)
-        for cell, total in cells:
-            cell.store(total.value)
+    """The matrix is read in bands of as many rows as fill half of the registers."""
+    band, lanes = module().target.registers // 2 * dot.group, width.lanes
 
     def across(row: Index, height: int) -> None:
-        whole, rest = divmod(width.size, step)
-        if whole:
-            with loop(first, smaller(last, whole)) as piece:
-                emit(row, height, piece * step, step)
-        if rest:
-            with when(last > whole):
-                emit(row, height, whole * step, rest)
+        def emit(column: Index, count: int) -> None:
+            corner = matrix + (row * width.size + column)
+            for each in range(height):
+                width.sized(lanes).prefetch(corner + (band + each) * width.size, to_write=False)
+            starts = range(0, height, dot.group)
+            steps = [
+                step_of_rows(dot, width, corner + at * width.size, width.size, height - at, count) for at in starts
+            ]
+            _add_square(dot, steps, (operand, operand_stride), row, (result + column, result_stride), rows)
 
-    in_tiles(rows, min(4, tile_rows(target, dot, VECTORS)), across)
+        whole, rest = divmod(width.size, lanes)
+        with loop(first, smaller(last, whole)) as vector:
+            emit(vector * lanes, lanes)
+        if rest:
+            with when((first <= whole) & (last > whole)):
+                emit(whole * lanes, rest)
+
+    in_tiles(depth, band, across)
+
+
+@subroutine
+def write_outer(
+    dot: Dot,
+    width: Width,
+    matrix: Pointer,
+    operand: Pointer,
+    gradient: Pointer,
+    stride: int,
+    frames: Index,
+    rows: Index,
+    adds: bool,
+) -> None:
+    """Write `rows` rows of a matrix's gradient, as `GradientSum` would. `width` is that of the operand."""
+    lanes, steps, step = width.lanes, ceiling(frames, dot.group), stride * dot.group
+
+    def across(row: Index, height: int) -> None:
+        def emit(column: Index, count: int) -> None:
+            corner, offsets = matrix + (row * width.size + column), range(0, count, lanes)
+            for index in range(height):
+                width.sized(count).prefetch(corner + (height + index) * width.size, to_write=True)
+            operands = [gradient + row + index for index in range(height)]
+            columns, final = [(operand + column + each).to(dot.stored) for each in offsets], (count - 1) % lanes + 1
+            sums = tile(dot, lanes, operands, step, columns, step * dot.group, steps, reorder=True, final=final)
+            for index, totals in enumerate(sums):
+                for offset, total in zip(offsets, totals, strict=True):
+                    place, own = corner + (index * width.size + offset), total.resized(min(lanes, count - offset))
+                    place.store(own + place.load(own.type.lanes) if adds else own)
+
+        width.cover(emit, VECTORS)
+
+    in_tiles(rows, min(4, tile_rows(module().target, dot, VECTORS)), across)

@@ -46,6 +46,7 @@ class Chunk:
     work: Pointer
     frames: Pointer  # their records
     span: Share  # of steps
+    adds: Value  # whether an earlier chunk has started the sums of the matrices' gradients
 
 
 class BackwardScan(ScanKernel):
@@ -124,9 +125,7 @@ class BackwardScan(ScanKernel):
     def _checkpoint_size(self) -> int:
         return sum(self.width_of(each).padded for each in self.plan.states)  # the states come first in a row's record
 
-    def clear_sums(self, group: ThreadGroup, work: Pointer, rows: Index, of_weights: Truth) -> None:
-        with when(of_weights), group.each(self.sums.used // self.width.lanes) as vector:
-            (work + vector * self.width.lanes).store(self.width.zero())
+    def clear_totals(self, group: ThreadGroup, work: Pointer, rows: Index) -> None:
         with group.each(rows) as slot:
             for total in self.back.totals:
                 self.clear(self._record(work, slot), total)
@@ -144,6 +143,7 @@ class BackwardScan(ScanKernel):
         work: Pointer,
         most_rows: Index,
         chunks: Chunks,
+        adds: Value,  # whether this group has had an earlier block
     ) -> None:
         block, back, stride = given.block, self.back, self.frame.stride
         buffers, buffer_size = self._record(work, most_rows), most_rows * chunks.steps * stride
@@ -170,7 +170,7 @@ class BackwardScan(ScanKernel):
         with group.pipeline(count, chunks.lag) as stage:
             index, frames = count - 1 - stage.chunk, buffers + stage.buffer * buffer_size
             span = index * chunks.steps, smaller((index + 1) * chunks.steps, longest)
-            chunk = Chunk(stage.group, given, weights, x, gradients, work, frames, span)
+            chunk = Chunk(stage.group, given, weights, x, gradients, work, frames, span, adds | (stage.chunk > 0))
             with when(stage.is_first):
                 with stage.group.share(block.count) as share:
                     if back.replays:
@@ -306,7 +306,14 @@ class BackwardScan(ScanKernel):
                     own = frames + (self.frame["gradient", gradient] + index * rows)
                     if outer := self.gradient_sums.get(symbol):
                         total = chunk.work + (self.sums[symbol] + index * outer.panels.size)
-                        outer.add(total, (operand, stride), (own, stride), count, (start, stop))
+                        outer.add(
+                            total,
+                            (operand, stride),
+                            (own, stride),
+                            count,
+                            (start, stop),
+                            chunk.adds | (symbol in written),
+                        )
                     else:
                         matrix = chunk.gradients.weights[symbol] + (index * rows + start) * columns
                         factors = operand, own + start, stride, count, stop - start

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Value, define, select, subroutine, when
+from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Value, Variable, define, select, subroutine, when
 from grukit.cpu.codegen.jit import Library, generated
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Record, whole_lines
@@ -290,10 +290,12 @@ class BackwardProgram(LayerProgram):
             of_weights=job.address("weight_gradients").is_given(),
             weights=self._by_symbol(job, "weight_gradients", direction),
         )
-        self.scan.clear_sums(group, area, job.rows, gradients.of_weights)
+        self.scan.clear_totals(group, area, job.rows)
+        adds = Variable(False)
         with job.each_block(group, number) as block:
             given = self._scan_inputs(job, block, direction, area)
-            self.scan.emit(group, given, weights, job.sequence("x"), gradients, area, job.rows, job.chunks)
+            self.scan.emit(group, given, weights, job.sequence("x"), gradients, area, job.rows, job.chunks, adds.value)
+            adds.value = True
 
     def _sum(self, pointer: Pointer, task: Value) -> None:
         job = self._job(pointer)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from grukit.cpu.codegen.ir import Index, Pointer, Variable, ceiling, loop, subroutine
+from grukit.cpu.codegen.ir import Index, Pointer, Truth, Variable, as_value, ceiling, loop, select, subroutine
 from grukit.cpu.codegen.target import Target
 from grukit.cpu.codegen.vectors import Width, in_tiles, transposed
 from grukit.cpu.kernels.products.arithmetic import Dot
@@ -30,9 +30,12 @@ class GradientSum:
     def panels(self) -> Panels:
         return Panels(self.target, Dot(self.width.element), self.width.sized(self.depth), self.width)
 
-    def add(self, total: Pointer, operand: Rows, gradient: Rows, frames: Index, share: Share) -> None:
-        """`gradient` must have room for whole panels. A dot that takes pairs needs `join_frames` first."""
-        _add_outer(self.panels, self.dot, total, *operand, *gradient, frames, *share)
+    def add(self, total: Pointer, operand: Rows, gradient: Rows, frames: Index, share: Share, adds: Truth) -> None:
+        """Start the sum, or with `adds` go on with it.
+
+        `gradient` must have room for whole panels. A dot that takes pairs needs `join_frames` first.
+        """
+        _add_outer(self.panels, self.dot, total, *operand, *gradient, frames, *share, as_value(adds))
 
     def write(self, totals: Pointer, stride: Index, count: Index, matrix: Pointer, block: Index) -> None:
         """Write one vector's worth of the rows of `matrix`, summed over `count` totals."""
@@ -51,6 +54,7 @@ def _add_outer(
     frames: Index,
     first: Index,
     last: Index,
+    adds: Truth,
 ) -> None:
     lanes, steps = panels.result.lanes, ceiling(frames, dot.group)
     operand_step, column_step = operand_stride * dot.group, gradient_stride * dot.group**2  # the second as stored
@@ -65,7 +69,7 @@ def _add_outer(
             operands = [operand + row + index for index in range(height)]
             sums = tile(dot, lanes, operands, operand_step, columns, column_step, steps, reorder=True)
             for index, each in enumerate(each for totals in sums for each in totals):
-                (corner + index * lanes).store((corner + index * lanes).load(lanes) + each)
+                (corner + index * lanes).store(select(adds, (corner + index * lanes).load(lanes), 0) + each)
 
         in_tiles(panels.depth.size, tile_rows(panels.target, dot, panels.vectors), emit)
 

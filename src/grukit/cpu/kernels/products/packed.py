@@ -13,6 +13,7 @@ from grukit.cpu.codegen.ir import (
     Truth,
     Value,
     Variable,
+    as_value,
     ceiling,
     loop,
     repeat_while,
@@ -237,7 +238,8 @@ def step_of_rows(dot: Dot, width: Width, first: Pointer, stride: int, rows: Inde
     lanes = width.sized(count).padded
     values = first.load(count).resized(lanes)
     if dot.group == 2:
-        second = select(rows > 1, (first + select(rows > 1, stride, 0)).load(count).resized(lanes), 0)
+        has_two = as_value(rows > 1)
+        second = select(has_two, (first + select(has_two, stride, 0)).load(count).resized(lanes), 0)
         values = values.shuffled([lane + lanes * row for lane in range(lanes) for row in (0, 1)], second)
     return dot.words(values)
 

@@ -35,3 +35,15 @@ def test_a_storage_that_was_cut_short_is_refused(which, steps):
     storage.resize_(storage.nbytes() - 4)
     with torch.no_grad(), pytest.raises((ValueError, RuntimeError), match=r"cut short|storage"):
         layer(x, state)
+
+
+def test_the_gradients_of_a_step_outlast_later_steps_that_reuse_memory():
+    ours, theirs, x = nn.GRUCell(8, 256), torch.nn.GRUCell(8, 256), torch.randn(3, 2, 8)
+    theirs.load_state_dict(ours.state_dict())
+    found = []
+    for cell in (ours, theirs):
+        cell(x[0], cell(x[1]).detach()).sum().backward()
+        later = [torch.autograd.grad(cell(each, cell(each)).sum(), cell.weight_hh)[0] for each in x]
+        found.append([cell.weight_hh.grad.clone(), *later])
+        cell.zero_grad(set_to_none=False)
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)

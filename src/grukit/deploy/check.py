@@ -1,6 +1,7 @@
 """Compares what a build computes with what its model does."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from grukit.deploy import runners
 from grukit.deploy.build import Build
 from grukit.errors import ModelError
 from grukit.graph import Graph, Port, timing
+from grukit.runtime import Model
 
 FRAMES = 24  # after the first that the model answers
 # Processors round differently, and in the smaller precisions some of them round the operands of a product too.
@@ -41,14 +43,16 @@ def checked(build: Build) -> str:
         raise _failure(f"it stopped with a fault {error}") from error
     results = np.frombuffer(output, "<f4").reshape(-1, build.native.output_size)
     nearby = _outputs(build, {name: _nudged(each, build.model.precision, random) for name, each in inputs.items()})
+    floats = expected
+    if build.model.precision == "int8":  # The model may round operands to 8 bits, where compiled code keeps 16.
+        floats = _outputs(replace(build, model=Model(build.model.graph)), inputs)
     worst = largest = 0.0
     for port, start in zip(build.native.outputs, starts_of(build.native.outputs), strict=False):
         wanted = expected[port.name]
         reach = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
         difference = _distance(results[: len(wanted), start : start + port.type.size], wanted)
-        both = np.isfinite(wanted) & np.isfinite(nearby[port.name])  # A nudge may leave the model's domain.
-        change = _distance(nearby[port.name][both], wanted[both])
-        allowed = TOLERANCE[build.model.precision] * reach + MAGNIFIED * change + 1e-6
+        changes = MAGNIFIED * _change(nearby[port.name], wanted) + 2 * _change(floats[port.name], wanted)
+        allowed = TOLERANCE[build.model.precision] * reach + changes + 1e-6
         if difference > allowed:
             raise _failure(f"{place}, its output {port.name!r:.80} is off by {difference:.2g}, and reaches {reach:.3g}")
         worst, largest = max(worst, difference), max(largest, reach)
@@ -114,6 +118,12 @@ def _as_frames(port: Port, array: np.ndarray) -> np.ndarray:
         array = array.take(range(array.shape[time] // port.hop * port.hop), time)
         array = array.reshape(*array.shape[:time], -1, port.hop, *array.shape[time + 1 :])
     return array.transpose(port.time_first).reshape(-1, port.type.size)
+
+
+def _change(a: np.ndarray, b: np.ndarray) -> float:
+    """The largest difference where both have a number: a nudge may leave the model's domain."""
+    both = np.isfinite(a) & np.isfinite(b)
+    return _distance(a[both], b[both])
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:

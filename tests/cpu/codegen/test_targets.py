@@ -11,7 +11,7 @@ from grukit import graph
 from grukit.cells import gru
 from grukit.cpu.codegen import jit as compiler
 from grukit.cpu.codegen.target import host
-from grukit.cpu.kernels.products import precisions
+from grukit.cpu.kernels.products import byte_dots, precisions
 from grukit.cpu.programs import inference
 from grukit.cpu.programs.c_entry import NativeModel
 from grukit.cpu.programs.training import BackwardProgram, ForwardProgram
@@ -52,7 +52,8 @@ def test_dot_product_instructions_are_used(target, precision, instruction):
 
 
 @pytest.mark.parametrize("depth", [5, 1030])
-def test_int8_gives_the_same_sums_without_vnni(depth, monkeypatch):
+def test_int8_operands_of_16_bits_give_the_same_sums_without_vnni(depth, monkeypatch):
+    monkeypatch.setattr(byte_dots, "NOISE_SHARE", 0)
     rng = np.random.default_rng(0)
     weight, x = rng.normal(size=(37, depth)), rng.normal(size=(3, 7, depth))
     weight[:2], x[0, :2], x[1, 0, 3], x[1, 1, 3] = [[1], [-1]], [[1], [-1]], 1e4, -np.inf  # the largest sums; outliers

@@ -50,9 +50,10 @@ class FusedProducts:
     def emit(self, group: ThreadGroup, weights: Sequence[Pointer], records: Pointer, rows: Index, flip: Truth) -> None:
         matrices, stride = self.matrices, self.record.stride
         if self.prepared is not None:
+            statistics = matrices.statistics(weights[0]) if isinstance(matrices, Panels) else None
             with group.each(rows) as row:
                 record = records + row * stride
-                matrices.dot.prepare(matrices.depth, record + self.operand, record + self.prepared)
+                matrices.dot.prepare(matrices.depth, record + self.operand, record + self.prepared, statistics)
         operand = records + (self.operand if self.prepared is None else self.prepared)
         with group.share(matrices.pieces) as share:
             matrices.multiply(weights, (operand, stride), (records + self.results, stride), rows, share, flip)

@@ -1,5 +1,6 @@
 """The arithmetic of a product's inner loop, for weights that are floats."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from grukit.cpu.codegen.ir import (
     Index,
     Pointer,
+    Truth,
     Type,
     Value,
     Variable,
@@ -52,6 +54,10 @@ class Dot:
         """The stored weights, and a scale for each output if they need one."""
         return matrix.astype(np.float32, copy=False), None
 
+    def statistics(self, matrices: Sequence[np.ndarray]) -> list[float]:
+        """What `prepare` may want to know of the encoded matrices that share an operand."""
+        return []
+
     def interleaved(self, panels: np.ndarray) -> np.ndarray:
         """Encoded weights of (panels, steps, columns, group), as they are stored."""
         return panels
@@ -64,8 +70,12 @@ class Dot:
         """Elements that `prepare` writes; 0 if the operand is used as it is."""
         return 0
 
-    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer, statistics: Pointer | None = None) -> None:
         raise NotImplementedError
+
+    def cases(self, depth: Width, rows: Sequence[Pointer]) -> list[tuple["Dot", Truth]]:
+        """Ways to multiply these prepared rows, of which one applies. They give the same results."""
+        return [(self, True)]
 
     def operand_scale(self, depth: Width, prepared: Pointer) -> Value | None:
         return None
@@ -101,7 +111,7 @@ class Bfloat16(Dot):
     def prepared_size(self, depth: Width) -> int:
         return depth.size + 1 if depth.size % 2 else 0  # the last pair must end in a zero
 
-    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer, statistics: Pointer | None = None) -> None:
         depth.copy(operand, prepared)
         prepared[depth.size] = 0
 
@@ -143,7 +153,7 @@ class NativeBfloat16(ShortOperand):
     def words(self, weights: Value) -> Value:
         return bfloat16_of(weights).bits_as("float")
 
-    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer) -> None:
+    def prepare(self, depth: Width, operand: Pointer, prepared: Pointer, statistics: Pointer | None = None) -> None:
         def emit(column: Index, count: int) -> None:
             (prepared.to("i16") + column).store(self.words((operand + column).load(count).resized(depth.lanes)))
 

@@ -91,9 +91,14 @@ class Panels:
         return np.concatenate([words, scales]) if len(scales) else words
 
     def encoded(self, matrices: Sequence[np.ndarray]) -> tuple[Sequence[np.ndarray], np.ndarray]:
-        """The matrices in the stored type, and a scale for each column if they need any."""
+        """The matrices in the stored type, and, if they need any, a scale for each column and their statistics."""
         values, scales = zip(*map(self.dot.encoded, matrices), strict=True)
-        return values, np.zeros(0, np.float32) if scales[0] is None else self._joined(scales).reshape(-1)
+        if scales[0] is None:
+            return values, np.zeros(0, np.float32)
+        return values, np.append(self._joined(scales), np.array(self.dot.statistics(values), np.float32))
+
+    def statistics(self, packed: Pointer) -> Pointer | None:
+        return packed + (self.size + self.columns * self.dot.scale_words)
 
     def grouped(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
         """(panels, steps, columns of a panel, group)"""
@@ -145,10 +150,15 @@ def _multiply(
     dot, lanes = panels.dot, panels.result.lanes
 
     def emit(row: Index, height: int, offset: Index, count: int) -> None:
+        operands = [operand + row * operand_stride + index * operand_stride for index in range(height)]
+        for case, applies in dot.cases(panels.depth, operands):
+            with when(applies):
+                emit_tile(case, row, operands, offset, count)
+
+    def emit_tile(dot: Dot, row: Index, operands: Sequence[Pointer], offset: Index, count: int) -> None:
         panel = select(flip, last - offset - count, first + offset)
         start = weights.to(dot.stored) + panel * panels.panel_size
         columns = [panels.vector_at(start, vector) for vector in range(count * panels.vectors)]
-        operands = [operand + row * operand_stride + index * operand_stride for index in range(height)]
         sums = tile(
             dot,
             lanes,

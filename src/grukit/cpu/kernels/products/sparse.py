@@ -61,6 +61,9 @@ class SparsePanels(Panels):
         words[self.tables :][: len(tables)] = tables
         return np.concatenate([words.view(np.float32), scales])
 
+    def statistics(self, packed: Pointer) -> None:
+        """Its loop has one case, which would gain nothing from operands of one byte."""
+
     def multiply(
         self, weights: Sequence[Pointer], operand: Rows, result: Rows, rows: Index, share: Share, flip: Truth
     ) -> None:

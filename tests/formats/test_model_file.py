@@ -161,6 +161,23 @@ def test_smaller_precisions(precision, share, error, tmp_path):
     assert_close(list(parts(paths[2])[1].values()), list(parts(paths[1])[1].values()), 1e-9)
 
 
+def test_a_small_convolution_keeps_its_weights_in_int8_and_opens_with_scales_too(tmp_path):
+    path, builder, weight, x = tmp_path / "m.safetensors", GraphBuilder(), noise(16, 8), noise(5, 1, 8)
+    builder.output(
+        "y", builder.add(Convolution(weight), builder.input("x", ("time", "batch", 8))), ("time", "batch", 16)
+    )
+    model = grukit.Model(builder.finish(), "int8")
+    grukit.save(model, path)
+    for each in (model, grukit.load(path)):
+        np.testing.assert_allclose(each(x)[0], x @ weight.T, atol=1e-5)
+    values = np.rint(20 * weight).astype(np.int8)
+    rewrite(path, parts(path)[0], {"0.weight": values, "0.weight.scale": np.full(16, 0.05, np.float32)})
+    np.testing.assert_allclose(grukit.load(path)(x)[0], x @ values.T * 0.05, atol=1e-5)
+    rewrite(path, parts(path)[0], {"0.weight": values})
+    with pytest.raises(ModelError, match="convolution's weight"):
+        grukit.load(path)
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "m.safetensors"
     grukit.save(nn.GRU(2, 2), path)

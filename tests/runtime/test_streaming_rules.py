@@ -178,8 +178,8 @@ def test_axes_of_size_one_may_be_left_out():
 
 @pytest.mark.parametrize("precision", ["int8", "bfloat16"])
 def test_a_precision_within_a_frame_is_the_same_as_rounding_the_weights(precision):
-    weight, x = drawn(rng, 40, 3, 3), rng.normal(size=(4, 1, 11, 6))
-    values, scales = quantized(weight.reshape(40, -1))
+    weight, x = drawn(rng, 120, 3, 3), rng.normal(size=(4, 1, 11, 6))
+    values, scales = quantized(weight.reshape(120, -1))
     halves = ((weight.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
     rounded = (values * scales[:, None]).reshape(weight.shape) if precision == "int8" else halves
     graph, want = (

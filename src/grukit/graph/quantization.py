@@ -3,8 +3,20 @@
 import numpy as np
 
 from grukit.errors import ModelError
+from grukit.graph.operations import Convolution
 
 PRECISIONS = ("float32", "bfloat16", "int8")
+SMALL_CONVOLUTION = 1024  # weights
+
+
+def is_exact(operation: object, precision: str) -> bool:
+    """Whether it is a convolution whose weights are not rounded.
+
+    int8 would save a small one little. Its few weights meet every position, and their errors do not average out.
+    """
+    if not isinstance(operation, Convolution):
+        return False
+    return operation.fixed or (precision == "int8" and operation.weight.size <= SMALL_CONVOLUTION)
 
 
 def quantized(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

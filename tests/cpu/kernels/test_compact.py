@@ -77,6 +77,18 @@ def test_the_largest_sums_do_not_overflow(board, depth, on_board):
     np.testing.assert_allclose(outputs, x @ weight.T, rtol=1e-5)
 
 
+def test_a_small_convolution_is_exact_and_in_integers_without_an_fpu(on_board):
+    rng, builder = np.random.default_rng(0), GraphBuilder()
+    weight, bias, x = drawn(rng, 16, 3, 16), drawn(rng, 16), rng.normal(size=(2, 8, 16)).astype(np.float32)
+    builder.output(
+        "y", builder.convolve(builder.input("x", ("time", "batch", 8, 16)), weight, bias), ("time", "batch", 6, 16)
+    )
+    measured = on_board(Model(builder.finish(), "int8"), "cortex-m3", x.reshape(2, -1), counted=True)
+    want = np.einsum("tpck,okc->tpo", np.lib.stride_tricks.sliding_window_view(x, 3, 1), weight) + bias
+    np.testing.assert_allclose(measured.outputs, want.reshape(2, -1), atol=2e-4)
+    assert measured.instructions < 40 * 6 * weight.size  # floats take about 85 for each product
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_graphs(seed, compact):
     compact((4, 4, 16)[seed % 3])

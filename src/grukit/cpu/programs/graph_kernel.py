@@ -67,7 +67,7 @@ class GraphKernel:
 
         If it is `batched`, such a stage may take several rows at once instead.
         """
-        lowering, dot = Lowering(graph, precision), dot_for(precision, target, batched)
+        lowering, dot = Lowering(graph, precision, target.has_floats), dot_for(precision, target, batched)
         program, self.store = lowering.program, WeightStore()
         self.inputs, self.outputs = used_inputs(graph), graph.free_outputs
         self.places, self.carried, self.carried_on = lowering.places, lowering.carried, lowering.carried_on

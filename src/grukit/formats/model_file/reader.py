@@ -99,7 +99,8 @@ class ModelFileReader(ModelReader):
             case d.PointwiseEntry():
                 return Pointwise(_expression(entry))
             case d.ConvolutionEntry(bias, groups, strides, dilations, pads, spreads, fixed):
-                weight = (self._take if fixed else self._weights)(prefix + "weight")
+                exact = fixed or (self.precision == "int8" and f"{prefix}weight.scale" not in self._tensors)
+                weight = (self._take if exact else self._weights)(prefix + "weight")
                 return Convolution(weight, optional("bias", bias), groups, strides, dilations, pads, spreads, fixed)
             case d.ReduceEntry(kind, axes):
                 return Reduce(kind, axes)

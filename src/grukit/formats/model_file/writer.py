@@ -37,7 +37,7 @@ from grukit.graph import (
 )
 from grukit.graph.metadata import Metadata
 from grukit.graph.onnx.standard_nodes import direction_name
-from grukit.graph.quantization import bfloat16_bits, quantized
+from grukit.graph.quantization import bfloat16_bits, is_exact, quantized
 
 Numbers = dict[Operation | RecurrentStack, int]  # the place of each among the file's operations
 
@@ -56,7 +56,7 @@ def encode(graph: Graph, precision: Any) -> bytes:
     for operation, number in numbers.items():
         entry, arrays = _described(operation, numbers)
         entries.append(entry)
-        fixed = isinstance(operation, Constant) or (isinstance(operation, Convolution) and operation.fixed)
+        fixed = isinstance(operation, Constant) or is_exact(operation, precision)
         for name, array in arrays.items():
             exact = array.ndim < 2 or fixed or name.startswith("initial.")
             stored = _stored(array, "float32" if exact else precision)

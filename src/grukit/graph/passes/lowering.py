@@ -18,6 +18,7 @@ from grukit.graph.passes import scans
 from grukit.graph.passes.memory import padded
 from grukit.graph.passes.phases import Lowered, PhaseBuilder
 from grukit.graph.passes.steps import Buffer, Deliver, Dense, Lookup, Program, View
+from grukit.graph.quantization import is_exact, quantized
 from grukit.graph.timing import PLAIN, Timing, delay, obstacle
 
 BLOCK_WEIGHTS = 2048  # from here on, taking many frames through a matrix at once repays a stage of its own
@@ -33,7 +34,8 @@ def used_inputs(graph: Graph) -> tuple[Port, ...]:
 class Lowering:
     """A graph without a time axis becomes one whose every call is a tick."""
 
-    def __init__(self, graph: Graph, precision: str) -> None:
+    def __init__(self, graph: Graph, precision: str, has_floats: bool = True) -> None:
+        self._has_floats = has_floats
         self._graph, self._precision, self._is_chain = graph, precision, layers_of(graph) is not None
         self.places = scans.state_places(graph)
         self._builder = builder = PhaseBuilder(precision, self.places[-1].stop if self.places else 0)
@@ -217,12 +219,20 @@ class Lowering:
         self._terms += rows * groups * matrix.shape[1]
         if self._terms > MAX_WORKING_VALUES:
             raise ModelError(f"at {node}, the products of one frame read more than {MAX_WORKING_VALUES:,} values")
-        fixed = isinstance(operation, op.Convolution) and operation.fixed
-        as_stage = rows == groups == 1 and builder.timing is not None and self._in_blocks(matrix.size) and not fixed
+        exact = is_exact(operation, self._precision)
+        as_stage = rows == groups == 1 and builder.timing is not None and self._in_blocks(matrix.size) and not exact
         view = views[0] if as_stage else builder.in_one_buffer(views[0])
         terms = _patches(operation, view, shape) if isinstance(operation, op.Convolution) else view
+        if exact and not (self._has_floats or getattr(operation, "fixed", False)) and len(matrix) > groups:
+            # Two products in int8, the second of what the first rounds off, are far faster than floats in software.
+            (values, scales), terms = quantized(matrix), terms.reshape(rows, groups, -1)
+            parts = (
+                builder.product(terms, matrix, operation.bias),
+                builder.product(terms, matrix - values * scales[:, None]),
+            )
+            return builder.pointwise(state(0) + state(1), *parts).reshape(shape)
         if not as_stage:
-            return builder.product(terms.reshape(rows, groups, -1), matrix, operation.bias, fixed).reshape(shape)
+            return builder.product(terms.reshape(rows, groups, -1), matrix, operation.bias, exact).reshape(shape)
         source, target = builder.contiguous(terms), builder.buffer(len(matrix))
         self._dense[result] = Dense(Linear(matrix, operation.bias), reads=[source], writes=[target])
         builder.add_stage(self._dense[result])

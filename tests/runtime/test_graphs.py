@@ -9,7 +9,6 @@ from graphs import RandomGraph
 from guarded import guarded, guarded_work_area
 
 from grukit.cpu.programs import frame_stage, inference, job
-from grukit.graph import timing
 from grukit.graph.passes import lowering, spans
 from grukit.runtime import Model
 
@@ -65,8 +64,6 @@ def test_a_stream_is_the_whole_sequence_after_its_delay(seed):
     drawn = RandomGraph(seed + 1000, "streams")
     graph, model, steps = drawn.graph, Model(drawn.graph), 45
     check_whole(drawn, model)
-    if "cut off" in (timing.obstacle(graph) or ""):
-        return
     inputs, stream, stepped = drawn.inputs(steps + 30, 2), model.stream(batch=2), []
     want = interpreter.run(graph, inputs)
     rows = {port.name: by_row_and_step(inputs[port.name], port) for port in graph.inputs}
@@ -86,10 +83,7 @@ def test_a_stream_is_the_whole_sequence_after_its_delay(seed):
         interpreter.run(graph, inputs | {"x": np.concatenate(pieces, graph.inputs[0].axes.index("time"))}),
     )
     assert not stream.state.any()
-    crops = any(clock and clock.extra < 0 for _, clock in graph.types) and any(
-        getattr(node.operation, "after", 0) < 0 for node in graph.nodes
-    )
-    for port in graph.outputs * (not crops):  # A stream cannot take back the frames that a crop at the end drops.
+    for port in graph.outputs:
         got, whole = by_row_and_step(rest[port.name], port), by_row_and_step(ended[port.name], port)
         if clock := graph.types[port.value].clock:
             whole = whole[:, -(-max(steps - model.delay, 0) // clock.rate) :]
@@ -116,8 +110,6 @@ def test_rows_that_share_their_weights_give_what_each_gives_alone(seed, monkeypa
     )
     drawn = RandomGraph(seed + 4000, "streams" if seed % 4 else "step", size=6)
     graph, model = drawn.graph, Model(drawn.graph, threads=1)
-    if timing.obstacle(graph):
-        return
     inputs = drawn.inputs(3, 31)
     if graph.timed:
         for lengths in (None, [3] * 30 + [1]):

@@ -66,6 +66,36 @@ def test_finishing_gives_the_frames_that_look_past_the_end():
     assert Model(g.chain([stack("gru", 6, 4)])).stream().finish().shape == (0, 4)
 
 
+@pytest.mark.parametrize(
+    ("then", "frames"),
+    [
+        (g.Window(), [1, 2, 3]),
+        (g.Window(3, before=1, after=1), [[0, 1, 2], [1, 2, 3], [2, 3, 0]]),
+        (g.Window(after=2), [1, 2, 3, 0, 0]),
+        (g.Last(), [3]),
+    ],
+)
+def test_a_stream_never_uses_the_frames_that_a_crop_drops(then, frames):
+    graph = built(lambda builder, x: builder.add(then, builder.add(g.Window(after=-2), x)), ("time", "batch"))
+    model = Model(graph)
+    stream = model.stream()
+    stepped = np.array([stream.step(each) for each in range(1, 6)])[model.delay :]
+    rest = stream.finish()
+    np.testing.assert_array_equal(rest.ravel() if then == g.Last() else np.append(stepped, rest), np.ravel(frames))
+
+
+@pytest.mark.parametrize(
+    "windows",
+    [(g.Window(3, 2, before=4, after=4), g.Window(after=-4)), (g.Window(after=-1), g.Window(before=1))],
+    ids=["chomp", "shift"],
+)
+def test_a_crop_that_padding_makes_up_for_adds_no_delay(windows):
+    graph = built(lambda builder, x: builder.add(windows[1], builder.add(windows[0], x)), ("time", "batch"))
+    model, x = Model(graph), np.arange(1.0, 9)[:, None]
+    assert model.delay == 0
+    np.testing.assert_array_equal(model.stream(batch=1).run(x), interpreter.run(graph, {"x": x})["y"])
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_stream_has_no_answer_before_it_has_the_steps_that_are_selected(stride):
     builder = g.GraphBuilder()
@@ -134,13 +164,6 @@ def test_other_uses_of_a_softmax_along_time_need_the_whole_sequence(options):
         (lambda builder, x: builder.add(g.Attend(causal=True), x, x, x), "Attend"),
         (lambda builder, x: builder.add(stack("gru", 6, 3, reverse=(True,)), x), "Scan"),
         (lambda builder, x: builder.pointwise(lambda a, b: a - b, x, builder.over_time(x, "max")), "Last"),
-        (lambda builder, x: builder.add(g.Last(), builder.add(g.Window(before=1, after=-1), x)), "Last"),
-        (
-            lambda builder, x: builder.results(
-                g.Scan(stack("gru", 6, 3)), builder.reshape(builder.add(g.Window(after=-2), x), [6])
-            )[1],
-            "Scan",
-        ),
     ],
 )
 def test_a_model_that_cannot_stream_names_the_operation(function, name):

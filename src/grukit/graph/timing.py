@@ -18,13 +18,14 @@ class Timing(NamedTuple):
 
     @property
     def overhang(self) -> int:
-        """How many ticks past the input's end it may still have a frame; negative if it ends before."""
+        """How many ticks past the input's end it may still have a frame."""
         return self.extra + self.latency + 1 - self.rate
 
     def through(self, window: Window) -> "Timing":
-        """The earliest timing of a window over this value."""
+        """The earliest timing of a window over this value. A crop of the end waits until a frame is sure to stay."""
         ahead, gained = window.span - 1 - window.before, window.before + window.after - window.span + window.stride
-        return Timing(self.rate * window.stride, self.latency + self.rate * ahead, self.extra + self.rate * gained)
+        rate, extra = self.rate * window.stride, self.extra + self.rate * gained
+        return Timing(rate, max(self.latency + self.rate * ahead, rate - 1 - extra), extra)
 
 
 PLAIN = Timing()  # of the inputs
@@ -57,7 +58,6 @@ def delay(graph: Graph) -> int:
 def obstacle(graph: Graph) -> str | None:
     """Why the graph cannot stream, or None if it can."""
     summaries: dict[int, str] = {}  # the values that are known only at the end, with the node that makes them so
-    used = {each for node in graph.nodes for each in node.operands} | {port.value for port in graph.outputs}
     pooling = pooling_roles(graph)
     for node, results, timing in _timed(graph):
         operation = node.operation
@@ -71,8 +71,6 @@ def obstacle(graph: Graph) -> str | None:
         source = next((summaries[each] for each in node.operands if each in summaries), None)
         if source and timing:
             return f"{node} needs at each frame what {source} knows only at the end of the sequence"
-        if timing and timing.overhang < 0 and used.intersection(timeless):
-            return f"{node} sums up a sequence whose last frames are cut off, which needs to know where it ends"
         if source or timing:
             summaries |= dict.fromkeys(timeless, source or str(node))
     return None

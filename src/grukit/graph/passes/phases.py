@@ -79,12 +79,11 @@ class PhaseBuilder(NestBuilder):
     def windowed(self, value: Lowered, window: Window, timing: Timing | None = None) -> Lowered:
         """`timing` may be later than the window needs."""
         assert value.timing
-        earliest = value.timing.through(window)
-        timing = timing or earliest
+        timing = timing or value.timing.through(window)
         (view,) = self.joined([value])
         view = self.packed(view)
-        source, frames = self.buffers_of(view), window.span + (timing.latency - earliest.latency) // value.timing.rate
-        ring = None if frames == 1 and timing == earliest else self.remembered(frames * view.size + 1)
+        source, wait = self.buffers_of(view), timing.latency - value.timing.latency + window.before * value.timing.rate
+        ring = self.remembered((wait // value.timing.rate + 1) * view.size + 1) if wait else None
         self.enter(timing, value.phase)
         result = self.buffer(window.taps * view.size)
         self.add(Delay(window, value.timing, timing, ring, reads=source, writes=[result]))

@@ -107,6 +107,13 @@ def test_bfloat16_instructions_round_the_factors_of_products_and_nothing_else(
     assert all((a - b).norm() < 0.02 * b.norm() for a, b in zip(got, want, strict=True))
 
 
+def test_a_compiled_layer_rounds_under_autocast_as_an_eager_one_does(with_bfloat16_instructions):
+    layer, x = nn.GRU(21, 37), torch.randn(30, 5, 21, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = [run(x) for run in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager"))]
+    equal(*(with_gradients(each, x, list(layer.parameters())) for each in results))
+
+
 def test_saved_activations_of_sixteen_bits_keep_the_slope_of_a_nearly_closed_gate(with_bfloat16_instructions):
     layer, x, saved = nn.GRU(21, 37), torch.randn(30, 5, 21), []
     with torch.no_grad():

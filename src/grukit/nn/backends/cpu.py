@@ -66,13 +66,13 @@ class CpuKernels(Kernels):
         if dtype not in _ELEMENTS:
             raise ArgumentError(f"the CPU kernels take float32 or float64, not {dtype}")
         target = host()
-        self._dtype, self._bfloat16 = dtype, bfloat16 and precisions.has_bfloat16(target)
+        self._dtype, self.bfloat16 = dtype, bfloat16 and precisions.has_bfloat16(target)
         self._weight_shapes = recurrence.shapes * len(recurrence.reverse)
         self._no_states = (None,) * len(recurrence.equations.states)
         # Each program comes in two forms, by whether it reads the weights unpacked. They compile at their first use.
         specialised = recurrence, _ELEMENTS[dtype], target
-        self._forward = [ForwardProgram(*specialised, each, self._bfloat16) for each in (False, True)]
-        self._backward = [BackwardProgram(*specialised, each, self._bfloat16) for each in (False, True)]
+        self._forward = [ForwardProgram(*specialised, each, self.bfloat16) for each in (False, True)]
+        self._backward = [BackwardProgram(*specialised, each, self.bfloat16) for each in (False, True)]
         self.saved_width = len(recurrence.reverse) * self._forward[False].saved_width
         self._native = lru_cache(maxsize=512)(self._bind)
 
@@ -120,7 +120,7 @@ class CpuKernels(Kernels):
         sizes, recurrence, dtype = CallSizes(*fields), self.recurrence, self._dtype
         leading, directions, features = tuple(sizes.x[:-1]), len(recurrence.reverse), recurrence.frame_size
         frames, states = math.prod(leading), state_shapes(recurrence, sizes.batch, sizes.is_cell)
-        output, saved_dtype = (*leading, recurrence.output_size), torch.bfloat16 if self._bfloat16 else dtype
+        output, saved_dtype = (*leading, recurrence.output_size), torch.bfloat16 if self.bfloat16 else dtype
         known = {"parallel_for": _parallel_for(threads), "frames": frames}
 
         def tensors(field: str, shapes: Sequence[tuple[int, ...]], optional: bool = True) -> list[Argument]:

@@ -71,6 +71,7 @@ class Kernels(Backend):
     """A back end that autograd cannot see into, and which has a backward pass of its own."""
 
     saved_width: int  # of the activations that one frame saves for the backward pass; known without compiling
+    bfloat16 = False  # whether they have that type, and not the one that the state is carried in
 
     def run(self, call: Call) -> Results:
         return self.forward(call, False)[0]

@@ -25,13 +25,13 @@ _CALL = (
     "Tensor? lengths, Tensor? batch_sizes, Tensor? resets, Tensor? mask"
 )
 _library = torch.library.Library("grukit", "DEF")
-_library.define(f"recurrence({_CALL}) -> Tensor[]")  # the output and the final states
-_library.define(f"forward({_CALL}, bool save) -> Tensor[]")  # those, and the saved activations
+_library.define(f"recurrence({_CALL}, *, bool bfloat16=False) -> Tensor[]")  # the output and the final states
+_library.define(f"forward({_CALL}, bool save, *, bool bfloat16=False) -> Tensor[]")  # those, and the saved activations
 _library.define(f"backward(Tensor saved, Tensor?[] seeds, bool needs_x, bool needs_weights, {_CALL}) -> Tensor[]")
 
 
 def run(key: str, call: Call) -> Results:
-    return torch.ops.grukit.recurrence(*_flat(key, call))
+    return torch.ops.grukit.recurrence(*_flat(key, call), bfloat16=call.bfloat16)
 
 
 def run_plainly(recurrence: Recurrence, call: Call) -> Results:
@@ -62,7 +62,7 @@ class OperatorKernels(Kernels):
         self.name, self.saved_width = kernels.name, kernels.saved_width
 
     def forward(self, call: Call, save: bool) -> tuple[Results, Tensor | None]:
-        *results, saved = torch.ops.grukit.forward(*_flat(self.recurrence.key, call), save)
+        *results, saved = torch.ops.grukit.forward(*_flat(self.recurrence.key, call), save, bfloat16=call.bfloat16)
         return results, saved
 
     def backward(self, call: Call, saved: Tensor, seeds: Gradients, needs_x: bool, needs_weights: bool) -> Gradients:
@@ -112,8 +112,8 @@ def _kernels(key: str, x: Tensor, bfloat16: bool = False) -> Kernels:
     return backend
 
 
-def _recurrence(key: str, *arguments: Any) -> list[Tensor]:
-    recurrence, call = Recurrence.from_key(key), _gathered(*arguments)
+def _recurrence(key: str, *arguments: Any, bfloat16: bool = False) -> list[Tensor]:
+    recurrence, call = Recurrence.from_key(key), _gathered(*arguments)._replace(bfloat16=bfloat16)
     if torch.onnx.is_in_onnx_export():
         return list(run_for_onnx(recurrence, call))
     if private.transformed():
@@ -124,22 +124,25 @@ def _recurrence(key: str, *arguments: Any) -> list[Tensor]:
     return list(OperatorKernels(backend).forward(call, autograd.needs_gradients(call.inputs))[0])
 
 
-def _forward(key: str, *arguments: Any) -> list[Tensor]:
+def _forward(key: str, *arguments: Any, bfloat16: bool = False) -> list[Tensor]:
     call, save = _checked(*arguments[:-1]), arguments[-1]
-    results, saved = _kernels(key, call.x).forward(call, save)
+    results, saved = _kernels(key, call.x, bfloat16).forward(call, save)
     return [*results, call.x.new_empty(0, dtype=precision.accumulator(call.x.dtype)) if saved is None else saved]
 
 
-def _forward_shapes(key: str, *arguments: Any) -> list[Tensor]:
+def _forward_shapes(key: str, *arguments: Any, bfloat16: bool = False) -> list[Tensor]:
     recurrence, call, save = Recurrence.from_key(key), _gathered(*arguments[:-1]), arguments[-1]
     x, carried, batch = call.x, precision.accumulator(call.x.dtype), call.timeline.batch
     if call.timeline.batch_sizes is not None:
         batch = call.states[0].shape[1] if call.states else torch.library.get_ctx().new_dynamic_size()  # type: ignore[assignment]
     shapes = state_shapes(recurrence, batch, call.is_cell)
-    saved = (call.timeline.steps * call.timeline.batch, _kernels(key, x).saved_width) if save else (0,)
+    saved = x.new_empty(0, dtype=carried)
+    if save:
+        kernels, frames = _kernels(key, x, bfloat16), call.timeline.steps * call.timeline.batch
+        saved = x.new_empty(frames, kernels.saved_width, dtype=torch.bfloat16 if kernels.bfloat16 else carried)
     finals = [x.new_empty(shape, dtype=carried) for shape in shapes]
     output = [] if call.is_cell else [x.new_empty(*x.shape[:-1], recurrence.output_size)]
-    return [*output, *finals, x.new_empty(saved, dtype=carried)]
+    return [*output, *finals, saved]
 
 
 def _backward(saved: Tensor, seeds: Any, needs_x: bool, needs_weights: bool, key: str, *arguments: Any) -> list[Tensor]:
@@ -154,8 +157,8 @@ def _backward_shapes(saved: Tensor, seeds: Any, needs_x: bool, needs_weights: bo
     return [each.new_empty(each.shape) for each, needed in zip(call.inputs, needs, strict=True) if needed]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.key, x, weights, states, *rows, mask, _ = inputs
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor], **_: Any) -> None:
+    ctx.key, x, weights, states, *rows, mask, _save = inputs
     ctx.weights = len(weights)
     ctx.mark_non_differentiable(output[-1])
     ctx.set_materialize_grads(False)

@@ -276,6 +276,11 @@ class Pointer(Value):
         """The pointer that is stored here."""
         return Pointer(element, self.to("ptr").load().name)
 
+    def aligned(self, size: int) -> "Pointer":
+        """The first address from here on that is a multiple of `size` bytes, a power of two."""
+        address = instruction(index_type(), f"ptrtoint {self} to {index_type()}")
+        return (self.to("i8") + (-address & (size - 1))).to(self.element)
+
     def is_given(self) -> Value:
         return instruction(Type("i1"), f"icmp ne {self}, null")
 

@@ -55,6 +55,7 @@ class NativeModel:
             raise ArgumentError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or _")
         self.graph, self.name, self.target, self.precision = graph, name, target, precision
         self._chunks = Chunks(1 if target.compact else CHUNK)
+        self._alignment = 4 if target.compact else target.vector_bytes  # a vector across two cache lines is slow
         self._kernel = kernel = GraphKernel(graph, precision, target, self._chunks.steps)
         self._words = np.empty(kernel.store.size, "<f4")
         kernel.store.move_to(self._words)
@@ -67,7 +68,8 @@ class NativeModel:
     def work_size(self, frames: int) -> int:
         """The floats of scratch space for a run. If the model streams, they follow its state, and never grow."""
         window = self._chunks.steps if self.streams else self._kernel.ticks(frames)
-        return self._kernel.buffer_size(1, window) + self._kernel.scratch_size(1, self._chunks)
+        needed = self._kernel.buffer_size(1, window) + self._kernel.scratch_size(1, self._chunks)
+        return needed + self._alignment // 4 - 1
 
     def output_frames(self, frames: int) -> int:
         """The most that a run of this many frames writes."""
@@ -130,6 +132,7 @@ class NativeModel:
             piece = as_value(1) if untimed and kernel.causal else frames
             with when(failed.value == 0), flushing_denormals(), loop(0, frames, piece) as first:
                 work = state + kernel.state_size if work is None else work
+                work = work if self.target.compact else work.aligned(self._alignment)
                 scan(state, x + first * features, y + first * outputs, piece, work)
             return constant(Type("i32"), 0) - failed.value.to("i32")
 

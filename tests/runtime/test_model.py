@@ -48,6 +48,14 @@ def test_every_cell_with_lengths_and_a_carried_state(cell):
     agree(model(x, state, lengths), expected(network, x, state, lengths))
 
 
+@pytest.mark.parametrize(("cell", "hidden"), [("gru", 19), ("lstm", 1), ("mingru", 5), ("caru", 8), ("ligru", 6)])
+def test_one_input_feature_and_one_output(cell, hidden):
+    output = graph.Linear(np.linspace(-1, 2, 2 * hidden, dtype=np.float32)[None], np.float32([0.5]))
+    network = graph.chain((stack(cell, 1, hidden, reverse=(False, True)), output, Activation("sigmoid")))
+    x, lengths = rng.normal(size=(9, 4, 1)), [3, 0, 9, 1]
+    agree(Model(network)(x, lengths=lengths), expected(network, x, lengths=lengths))
+
+
 @pytest.mark.parametrize(
     "options",
     [

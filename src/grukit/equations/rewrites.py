@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from grukit.equations.functions import at_start, layer_norm, sized, where
 from grukit.equations.nodes import FRESH, MASK, ZERO, Node, input_node, ordered, parameter, rebuilt, state
-from grukit.equations.traced_cell import Equations
+from grukit.equations.traced_cell import MAX_NODES, Equations
 from grukit.errors import CellError
 
 
@@ -29,6 +29,20 @@ def with_layer_norm(equations: Equations) -> Equations:
         if each.op == "product" and each.value in matrices:
             return layer_norm(new) * parameter(f"gain_{each.value}")
         return new
+
+    return equations.rewritten(rule)
+
+
+def with_columns_as_vectors(equations: Equations, hidden_size: int) -> Equations:
+    """For an input of size 1, whose matrices have one column. A cell of several sizes is left as it is."""
+    columns = equations.input_matrices
+    if not equations.has_one_size or len(equations.nodes) + 2 * len(columns) > MAX_NODES:
+        return equations
+
+    def rule(each: Node, args: list[Node]) -> Node:
+        if each.op == "product" and each.value in columns:
+            return sized(parameter(each.value), hidden_size) * args[0]
+        return rebuilt(each, args)
 
     return equations.rewritten(rule)
 

@@ -238,7 +238,7 @@ def flushing_denormals() -> Iterator[None]:
 
 FUNCTIONS = {each.__name__: each for each in (sigmoid, tanh, exp, expm1, log, log1p, sin, cos)}  # the long ones
 OPERATIONS: dict[str, Callable[..., Value]] = {
-    "add": operator.add,
+    "add": lambda a, b: b + a,  # LLVM fuses the first of two products, and a cell's second is usually ready later
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,

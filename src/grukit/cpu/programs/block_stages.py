@@ -20,6 +20,7 @@ from grukit.cpu.threads.group import ThreadGroup
 from grukit.equations import Node, layer_norm
 from grukit.equations.nodes import evaluate, parameter, state
 from grukit.equations.plan import plan_of
+from grukit.equations.rewrites import with_columns_as_vectors
 from grukit.equations.schedule import schedule
 from grukit.equations.tracing import on_floats
 from grukit.graph import LayerNorm, Weights
@@ -138,7 +139,10 @@ class RecurrentLayer:
         self._stack, self._layer, self._place = stack, layer, place
         sizes = stack.sizes(layer).inputs, stack.hidden_size
         own = stack.weights[layer * stack.directions :][: 1 if stack.shares_directions else stack.directions]
-        self.scan = ForwardScan(plan_of(stack.equations, *sizes), *sizes, dot, target, save=False, known=own)
+        equations = stack.equations
+        if sizes[0] == (1,) and dot.stored == "float":  # as in sound: a multiply-add then replaces adding the bias
+            equations = with_columns_as_vectors(equations, stack.hidden_size)
+        self.scan = ForwardScan(plan_of(equations, *sizes), *sizes, dot, target, save=False, known=own)
         self.products = list(self.scan.products.values())
         offsets = [self._stored(weights, store) for weights in own]
         self._offsets, self._direction_stride = offsets[0], offsets[-1][0] - offsets[0][0]
@@ -146,7 +150,7 @@ class RecurrentLayer:
     def _stored(self, weights: Weights, store: WeightStore) -> list[int]:
         """The offsets of the hoisted values and of the panels of each set of fused products."""
         scan, hoisted = self.scan, self.scan.plan.hoisted
-        known = {parameter(each): weights[each].astype(np.float64) for each in self._stack.equations.vectors}
+        known = {parameter(each): weights[each].astype(np.float64).ravel() for each in scan.plan.equations.vectors}
         constants = np.zeros(scan.constants.stride)
         with np.errstate(all="ignore"):
             for node, values in zip(hoisted, evaluate(hoisted, known, _on_arrays), strict=True):

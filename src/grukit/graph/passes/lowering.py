@@ -221,6 +221,7 @@ class Lowering:
             raise ModelError(f"at {node}, the products of one frame read more than {MAX_WORKING_VALUES:,} values")
         exact = is_exact(operation, self._precision)
         as_stage = rows == groups == 1 and builder.timing is not None and self._in_blocks(matrix.size) and not exact
+        as_stage &= len(matrix) > 1 or matrix.size >= BLOCK_WEIGHTS  # A stage's vectors run along the outputs.
         view = views[0] if as_stage else builder.in_one_buffer(views[0])
         terms = _patches(operation, view, shape) if isinstance(operation, op.Convolution) else view
         if exact and not (self._has_floats or getattr(operation, "fixed", False)) and len(matrix) > groups:

@@ -40,11 +40,13 @@ def tile_rows(target: Target, dot: Dot, vectors: int) -> int:
 def panels_at_once(target: Target, dot: Dot, rows: int, vectors: int, panels: int) -> int:
     """One or two rows keep the processor busy only with several panels side by side.
 
-    Unless all fit, more than that would undo the gain of reading them in reverse at every other step.
+    Unless there are too few to divide, more than that would undo the gain of reading them in reverse every other step.
     """
     sums = rows * vectors * dot.sums
     room = min(most_sums(target), target.registers - rows * dot.parts - 1 - dot.scratch_registers) // sums
-    return panels if panels <= room else ceiling(panels, ceiling(panels, max(1, min(room, ceiling(BUSY_SUMS, sums)))))
+    if panels <= room and panels * sums < 2 * BUSY_SUMS:
+        return panels
+    return ceiling(panels, ceiling(panels, max(1, min(room, ceiling(BUSY_SUMS, sums)))))
 
 
 def rolled_sums(target: Target, dot: Dot) -> int:

@@ -104,6 +104,19 @@ def test_windows_under_wine(tmp_path, run):
     np.testing.assert_allclose(np.frombuffer(got, np.float32), want, atol=1e-5)
 
 
+@pytest.mark.parametrize(("target", "precision"), [("c", "float32"), ("cortex-m4", "int8"), ("cortex-m55", "bfloat16")])
+def test_a_pruned_matrix_takes_less_flash(target, precision, tmp_path, run):
+    for program in boards.PROGRAMS:
+        run(program, "--version")
+    rng = np.random.default_rng(0)
+    weight = rng.choice(np.float32([-1, 1]), (48, 200)) * (rng.random((3, 200)) < 0.04).repeat(16, 0)  # exact in all
+    x = rng.normal(size=(3, 200)).astype(np.float32)
+    native = write(tmp_path, graph.chain((graph.Linear(weight),)), target, precision).native
+    outputs = boards.run(tmp_path, "cortex-m4" if target == "c" else target, x).outputs
+    np.testing.assert_allclose(outputs, x @ weight.T, atol=1e-3 if precision == "int8" else 1e-5)
+    assert native.weight_bytes < 0.5 * weight.size * {"float32": 4, "bfloat16": 2, "int8": 1}[precision]
+
+
 def test_the_printed_sizes_are_those_on_a_board(tmp_path, run):
     for program in boards.PROGRAMS:
         run(program, "--version")

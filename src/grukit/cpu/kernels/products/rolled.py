@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from itertools import product
 
 from grukit.cpu.codegen.ir import (
@@ -40,6 +41,8 @@ def multiply_row(
     """Write the results of `panels` whole panels. Without `scales`, the caller applies those of the weights."""
     steps = ceiling(depth.size, dot.group)
     unrolled = math.gcd(steps, rolled_steps(module().target, dot, panel.vectors))
+    if module().target.architecture == "c" and dot.stored == "i8":
+        panel = replace(panel, lanes=panel.size)  # A compiler sizes its vectors by the bytes that one loop loads.
     counts = unrolled, as_value(steps * dot.group), as_value(panels)
     pointers = weights.to(dot.stored), scales, operand.to(dot.prepared), result
     _multiply_row(dot, panel, *counts, *pointers, dot.operand_scale(depth, operand))

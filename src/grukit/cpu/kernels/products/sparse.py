@@ -10,6 +10,7 @@ import numpy as np
 from grukit.cpu.codegen.ir import BYTES, Index, Pointer, Truth, index_type, loop, select, subroutine
 from grukit.cpu.codegen.vectors import in_tiles
 from grukit.cpu.kernels.products.arithmetic import zero_sum
+from grukit.cpu.kernels.products.int8 import DspInt8, PlainInt8
 from grukit.cpu.kernels.products.packed import Panels, Rows, Share
 from grukit.cpu.kernels.products.tiles import SPARSE_SHARE, SPARSE_SUMS, most_sums
 
@@ -73,11 +74,14 @@ class SparsePanels(Panels):
 def sparse_if_faster(dense: Panels, directions: Sequence[Sequence[np.ndarray]]) -> Panels:
     """The product for these matrices. Each direction has its own, and they share the code."""
     shares = [np.count_nonzero(matrix) / matrix.size for matrices in directions for matrix in matrices]
-    if dense.target.compact or not shares or np.mean(shares) > SPARSE_SHARE:
+    if not shares or np.mean(shares) > SPARSE_SHARE:
         return dense
-    sparse = SparsePanels(dense.target, dense.dot, dense.depth, dense.result, dense.matrices)
+    dot = PlainInt8(dense.dot.element) if isinstance(dense.dot, DspInt8) else dense.dot  # That pairs up columns.
+    sparse = SparsePanels(dense.target, dot, dense.depth, dense.result, dense.matrices)
     sparse = replace(sparse, blocks=max(sum(map(len, sparse.kept(matrices))) for matrices in directions))
-    return sparse if sparse.density <= SPARSE_SHARE else dense
+    # A compact target's blocks may be single weights, so reading their places counts as much as reading them.
+    share = sparse.size / dense.size if dense.target.compact else sparse.density
+    return sparse if share <= SPARSE_SHARE else dense
 
 
 @subroutine
@@ -117,4 +121,5 @@ def _multiply_sparse(
                 whole = sum((other.value for other in others), total.value)
                 (corner + each * result_stride).store(dot.finished(whole, scales, dot.operand_scale(panels.depth, own)))
 
-    in_tiles(rows, max(1, min(4, most_sums(panels.target) // SPARSE_SUMS - dot.scratch_registers // 2)), emit)
+    most_rows = min(4, most_sums(panels.target) // SPARSE_SUMS - dot.scratch_registers // 2)
+    in_tiles(rows, 1 if panels.target.compact else max(1, most_rows), emit)

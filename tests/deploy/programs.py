@@ -16,7 +16,8 @@ WARNINGS = ("-Wall", "-Wextra", "-Werror", "-pedantic")
 STRICT = ("-std=c99", *WARNINGS)
 SANITISED = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 
-# Reads 40 frames, and writes the outputs of `run` and then, after a reset, of `step`. It uses only what 0.1.0 had.
+# Reads 40 frames, and writes the outputs of `run`, and then of `step` after a reset or else of a second `run`.
+# It uses only what 0.1.0 had.
 PROGRAM = """
 #include <stdio.h>
 #include "model.h"
@@ -34,7 +35,7 @@ int main(void) {
     if (fread(x, sizeof x, 1, stdin) != 1) return 1;
 #ifdef MODEL_WORK_SIZE
     static float work[MODEL_WORK_SIZE(40)];
-    for (int i = 0; i < 2; i++, model_reset(&state)) {
+    for (int i = 0; i < 2; i++) {
         model_run(&state, x, y, 40, work);
         fwrite(y, sizeof y, 1, stdout);
     }

@@ -24,9 +24,10 @@ from selenium.webdriver.support.wait import WebDriverWait
 import grukit
 from grukit import graph
 from grukit.cli import main
-from grukit.deploy import browser, output_folder
+from grukit.deploy import output_folder, tools
 from grukit.deploy.build import build
 from grukit.deploy.targets import target_named
+from grukit.formats.sound.options import with_sound
 from grukit.graph.metadata import Metadata
 
 RATE = 16_000
@@ -34,7 +35,7 @@ PAGE = Path(__file__).parents[2] / "examples/denoise.html"
 
 
 def compiled(network, folder, name="model", cpu=None, **metadata):
-    model = grukit.Model(replace(network, metadata=Metadata(**metadata)))
+    model = grukit.Model(replace(network, metadata=Metadata(**metadata)) if metadata else network)
     output_folder.write(folder, name, build(model, target_named("wasm32", cpu), name).files)
 
 
@@ -92,7 +93,7 @@ def test_a_whole_sequence_gives_each_output_in_its_place(seed, tmp_path, node):
         return (np.moveaxis(array, port.axes.index("time"), 0) if timed else array).reshape(-1, port.type.size)
 
     x = np.hstack([np.resize(frames(port, inputs[port.name]), (11, port.type.size)) for port in network.free_inputs])
-    info, first, second = node("return [info, model.run(x), (model.reset(), model.run(x))];", x)
+    info, first, second = node("return [info, model.run(x), model.run(x)];", x)
     assert first == second
     results, got = interpreter.run(network, inputs), np.reshape(first, (-1, info["outputSize"]))
     assert not info["streams"]
@@ -147,8 +148,31 @@ def test_a_recording_goes_through_an_effect_with_its_knobs(tmp_path, node):
     assert "16000 Hz, not 44100" in rate and "needs a value" in missing and "from 0 to 1, not 2" in outside
 
 
+def with_a_second_output(kind):
+    """It doubles its sound, and gives a level beside it."""
+    builder, axes = graph.GraphBuilder(), ("time",) * (kind != "one step")
+    x = builder.input("x", (*axes, 17, 2))
+    if kind == "offline":
+        x = builder.add(graph.Reverse(), builder.add(graph.Reverse(), x))
+    builder.output("y", builder.pointwise(lambda a: 2 * a, x), (*axes, 17, 2))
+    builder.output("level", builder.reduce(x, "max", [0]), (*axes, 2))
+    return with_sound(builder.finish(), "32,8,hann", RATE)
+
+
+@pytest.mark.parametrize("kind", ["one step", "causal", "offline"])
+def test_a_recording_comes_back_whole_and_without_the_other_outputs(kind, tmp_path, node):
+    compiled(with_a_second_output(kind), tmp_path)
+    y, message = node(
+        """const process = (samples) => model.process(Float32Array.from(samples), 16000);
+        return [process(x), await refusal(() => process([0, NaN]))];""",
+        x := noise(96),
+    )
+    np.testing.assert_allclose(y, 2 * x, atol=1e-5)
+    assert "NaN" in message
+
+
 def test_the_systems_linker_serves_too_and_without_any_the_object_is_still_written(tmp_path, node, monkeypatch, caplog):
-    monkeypatch.setattr(browser.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(tools.util, "find_spec", lambda name: None)
     if shutil.which("wasm-ld"):
         compiled(chain(), tmp_path)
         x = noise(4, 1, 5)
@@ -222,12 +246,21 @@ def test_the_worklet_gives_the_models_samples_after_the_stated_latency(hop, knob
     )
 
 
-def test_the_worklet_of_a_classifier_posts_each_answer(site, chromium):
-    compiled(network := sound_model(80, 3), site[0], "spotter", sample_rate=RATE, labels=("a", "b", "c"))
-    y, _, messages = rendered(chromium, site[1], "spotter", x := noise(2, 640))
+def test_the_worklet_plays_only_the_first_output(site, chromium):
+    compiled(with_a_second_output("one step"), site[0], "doubler")
+    y, latency, _ = rendered(chromium, site[1], "doubler", x := noise(2, 512))
+    assert latency == pytest.approx(24)
+    np.testing.assert_allclose(np.array(y)[:, 24:], 2 * x[:, :-24], atol=1e-5)
+
+
+@pytest.mark.parametrize("labels", [("a", "b", "c"), ()], ids=["keywords", "one probability"])
+def test_the_worklet_of_a_classifier_posts_each_answer(labels, site, chromium):
+    name, size = f"spotter{len(labels)}", len(labels) or 1
+    compiled(network := sound_model(80, size), site[0], name, sample_rate=RATE, labels=labels)
+    y, _, messages = rendered(chromium, site[1], name, x := noise(2, 640))
     assert not np.any(y) and [channel for channel, _ in messages] == [0, 1] * 8
     want = expected(network, x.reshape(2, 8, 80).swapaxes(0, 1))[0]
-    np.testing.assert_allclose([output for _, output in messages], want.reshape(16, 3), atol=1e-5)
+    np.testing.assert_allclose([output for _, output in messages], want.reshape(16, size), atol=1e-5)
 
 
 def test_the_page_cleans_a_recording_and_the_microphone(shared, site, chromium):

@@ -9,7 +9,7 @@ from graphs import RandomGraph
 from networks import chain, stack
 
 from grukit import graph
-from grukit.deploy import build, runners
+from grukit.deploy import build, tools
 from grukit.deploy.check import checked
 from grukit.equations import log
 
@@ -41,7 +41,7 @@ def test_graphs_of_several_inputs_and_outputs_pass(seed, kind, tmp_path, run):
 def test_without_the_tools_it_says_what_it_lacks(target, reason, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setattr(runners, "_zig", list)
+    monkeypatch.setattr(tools.util, "find_spec", lambda name: None)
     code, text = compile_command(tmp_path, SMALL, "--target", target)
     assert code == 0 and f"Not checked: that {reason}" in text and "model.h" in listing(tmp_path)
 
@@ -116,3 +116,26 @@ def test_a_run_refuses_more_frames_than_the_model_has_positions(tmp_path, run):
     run("cc", *STRICT, "main.c", "model.c")
     run("./a.out")
     assert "on 8 random frames" in checked(built)
+
+
+def test_a_run_refuses_fewer_frames_than_the_model_selects(tmp_path, run):
+    builder = graph.GraphBuilder()
+    backwards = builder.add(graph.Reverse(), builder.input("x", ("time", 1)))
+    builder.output("y", builder.add(graph.Last(fewest=3), backwards), (1,))
+    program = """
+    #include "model.h"
+    model_state state;
+    float x[] = {7, 8, 9}, y[1], work[MODEL_WORK_SIZE(3)];
+    int main(void) {
+        if (model_run(&state, x, y, 2, work) != -1) return 1;
+        return model_run(&state, x, y, MODEL_FEWEST_FRAMES, work) || y[0] != 7;
+    }
+    """
+    write(tmp_path, builder.finish(), "c", program=program)
+    run("cc", *STRICT, "main.c", "model.c")
+    run("./a.out")
+
+
+def test_an_assumed_sample_rate_is_named(tmp_path):
+    gains = graph.chain((stack("gru", 9, 9),))
+    assert "assumed to be 16000 Hz" in compile_command(tmp_path, gains, "--stft", "16,8,hann,mask", "--no-check")[1]

@@ -10,7 +10,7 @@ from deploy.programs import EVERYTHING, STRICT, thorough, write
 from networks import chain, expected, stack
 
 from grukit import graph
-from grukit.deploy import runners
+from grukit.deploy import runners, tools
 from grukit.deploy.footprint import footprint
 
 NETWORKS = {"floats": chain(), "tokens": chain(tokens=True), "both directions": chain(reverse=(False, True))}
@@ -43,7 +43,7 @@ def test_under_emulation(target, precision, tmp_path, unavailable):
     built, (x, want) = write(tmp_path, chain(), target, precision), frames(chain())
     try:
         got = np.frombuffer(runners.run(built, x.tobytes(), 40)[0], np.float32)
-    except runners.CannotRunError as reason:
+    except tools.CannotRunError as reason:
         unavailable(str(reason))
     np.testing.assert_allclose(got, want, atol=1e-5 if precision == "float32" else 3e-3)
 

@@ -1,6 +1,9 @@
 """`grukit compile` and `grukit info`."""
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata, util
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +11,7 @@ from typing import Annotated
 import typer
 
 import grukit
+from grukit import tasks
 from grukit.cli import files
 
 
@@ -35,11 +39,13 @@ def compile(
     from grukit.deploy.check import checked
     from grukit.deploy.footprint import footprint
     from grukit.deploy.targets import target_named
+    from grukit.formats.sound.options import doubts
 
     chosen = target_named(target, cpu)
     options = files.unrecorded(settings)
     options |= {"carry": files.carried(carry), "shapes": files.shaped(shape), "stft": stft, "sample_rate": sample_rate}
-    loaded = grukit.load(model, precision, layer=layer, defaults=defaults, **options)
+    with _model_file(model) as path:
+        loaded = grukit.load(path, precision, layer=layer, defaults=defaults, **options)
     built = build(loaded, chosen, name)
     verdict = checked(built) if check else "Not checked, because of --no-check."
     written, removed = output_folder.write(out, name, built.files)
@@ -49,7 +55,22 @@ def compile(
         print(f"{path}: removed, because it belonged to the earlier header")
     for label, text in footprint(built).items():
         print(f"{label:<7}{text}")
+    for doubt in doubts(loaded.graph):
+        print(f"{doubt}.")
     print(verdict)
+
+
+@contextmanager
+def _model_file(model: Path) -> Iterator[Path]:
+    """A finished run may lack its model file, as most of release 0.1.0 do. It is then made anew, which needs torch."""
+    from grukit.formats.detection import RUN_MODEL
+
+    if (model / RUN_MODEL).exists() or not (model / "metrics.json").exists():
+        yield model
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        grukit.save(tasks.Run(model).to_model(), Path(folder, RUN_MODEL))
+        yield Path(folder)
 
 
 def info() -> None:

@@ -20,5 +20,5 @@ def build(model: Model, target: Target, name: str = "model") -> Build:
     native = NativeModel(model.graph, name, target, model.precision)
     files = {f"{name}.c": source(native).encode("ascii")} if native.is_source else {f"{name}.o": native.object_file()}
     if target.architecture == "wasm32":
-        files |= browser.files(native, files[f"{name}.o"])
+        files |= browser.files(native)
     return Build(model, native, files | {f"{name}.h": header(native).encode("ascii")})

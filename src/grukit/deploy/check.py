@@ -8,11 +8,13 @@ import numpy as np
 from grukit.cpu.programs.c_entry import NativeModel, starts_of
 from grukit.deploy import runners
 from grukit.deploy.build import Build
+from grukit.deploy.tools import CannotRunError
 from grukit.errors import ModelError
 from grukit.graph import Graph, Port, timing
 from grukit.runtime import Model
 
 FRAMES = 24  # after the first that the model answers
+SLOW_FRAMES = 4  # of each value that has a lower rate than the input
 # Processors round differently, and in the smaller precisions some of them round the operands of a product too.
 ROUNDING = {"float32": 1e-6, "int8": 1e-4, "bfloat16": 4e-3}
 TOLERANCE = {"float32": 1e-3, "int8": 5e-3, "bfloat16": 3e-2}  # as a share of an output's largest value
@@ -37,7 +39,7 @@ def checked(build: Build) -> str:
     words = np.concatenate([each.view("<i4") for each in inputs.values()], 1)
     try:
         output, place = runners.run(build, words.tobytes(), count)
-    except runners.CannotRunError as reason:
+    except CannotRunError as reason:
         return f"Not checked: {reason}."
     except runners.CrashError as error:
         raise _failure(f"it stopped with a fault {error}") from error
@@ -72,9 +74,8 @@ def _failure(finding: str) -> ModelError:
 def _frame_count(native: NativeModel) -> int:
     """Enough for every value to have some frames, and for every selection to find its own."""
     graph = native.graph
-    fewest = max([4, *(getattr(node.operation, "fewest", 0) for node in graph.selections)])
-    filled = max([0, *(fewest * each.clock.rate - each.clock.extra for each in graph.types if each.clock)])
-    count = FRAMES + max(filled, timing.delay(graph) if native.streams else 0)
+    filled = max([0, *(SLOW_FRAMES * each.clock.rate - each.clock.extra for each in graph.types if each.clock)])
+    count = FRAMES + max(filled, timing.delay(graph) if native.streams else native.fewest_frames)
     return min(count, native.most_frames or count)
 
 

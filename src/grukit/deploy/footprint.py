@@ -2,7 +2,8 @@
 
 from grukit.cpu.codegen.measuring import flash_bytes
 from grukit.deploy.build import Build
-from grukit.deploy.runners import CannotRunError, compiled_source
+from grukit.deploy.runners import compiled_source
+from grukit.deploy.tools import CannotRunError
 
 
 def footprint(build: Build) -> dict[str, str]:

@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from grukit.cpu.programs.c_entry import NativeModel, starts_of
-from grukit.errors import ArgumentError
 from grukit.graph import Clock, sound
 from grukit.graph.timing import delay
 
@@ -14,23 +12,26 @@ def header(native: NativeModel) -> str:
     name, upper, prototypes = native.name, native.name.upper(), _prototypes(native)
     faults = ["a token is out of range"] * bool(native.graph.tokens)
     faults += [f"there are more than {upper}_MOST_FRAMES frames"] * (native.most_frames is not None)
+    faults += [f"there are fewer than {upper}_FEWEST_FRAMES frames"] * bool(native.fewest_frames)
     outcome = f"0, or -1 without any change if {' or '.join(faults)}" if faults else "0"
     if native.streams:
         work = f"\n    float work[{max(native.work_size(1), 1)}]; /* scratch: need not be saved */"
-        functions = f"""/* One frame. Returns {outcome}. */
+        functions = f"""/* One frame. Input and output must not overlap. Returns {outcome}. */
 {prototypes["step"]};
 
-/* As `frames` steps. Input and output hold one frame after another, and must not overlap. */
+/* As `frames` steps. Input and output hold one frame after another. */
 {prototypes["run"]};"""
     else:
         work, fixed, each = "", native.work_size(0), native.work_size(1) - native.work_size(0)
+        start = "Each run starts afresh" if native.restarts else "Each run takes the state that the last one left"
         functions = f"""#define {upper}_WORK_SIZE(frames) ({fixed} + {each} * (size_t)(frames))
 
 /* A whole sequence, one frame after another: this model cannot take it step by step.
-   `work` has room for {upper}_WORK_SIZE(frames) floats. Returns {outcome}. */
+   {start}. `work` has room for {upper}_WORK_SIZE(frames) floats. Returns {outcome}. */
 {prototypes["run"]};"""
-    macros = "\n".join(f"#define {upper}_{each}" for each in (*_sizes(native), *_ports(native), *_texts(native)))
-    if input_type(native) == f"{name}_number":
+    definitions = *_sizes(native), *_sound(native), *_ports(native), *_texts(native)
+    macros = "\n".join(f"#define {upper}_{each}" for each in definitions)
+    if _input_type(native) == f"{name}_number":
         macros += f"""
 
 /* One number of an input frame: some inputs are whole numbers, and others are real. */
@@ -78,7 +79,7 @@ def source(native: NativeModel) -> str:
     return "\n".join([_first_line(native), f'#include "{native.name}.h"\n', native.c_functions(), *functions])
 
 
-def input_type(native: NativeModel) -> str:
+def _input_type(native: NativeModel) -> str:
     kinds = {port.integer for port in native.inputs}
     return f"{native.name}_number" if len(kinds) > 1 else "int32_t" if True in kinds else "float"
 
@@ -90,7 +91,7 @@ def _first_line(native: NativeModel) -> str:
 
 def _prototypes(native: NativeModel) -> dict[str, str]:
     name = native.name
-    common = f"{name}_state *state, const {input_type(native)} *input, float *output"
+    common = f"{name}_state *state, const {_input_type(native)} *input, float *output"
     prototypes = {"reset": f"void {name}_reset({name}_state *state)"}
     if not native.streams:
         return prototypes | {"run": f"int {name}_run({common}, size_t frames, float *work)"}
@@ -106,20 +107,29 @@ def _sizes(native: NativeModel) -> Iterator[str]:
         yield f"TOKENS {min(graph.tokens.values())}"
     if native.most_frames is not None:
         yield f"MOST_FRAMES {native.most_frames} /* its table of positions ends there */"
-    if graph.metadata.sample_rate:
-        yield f"SAMPLE_RATE {graph.metadata.sample_rate} /* of the sound that it takes, whose full scale is 1 */"
-        with suppress(ArgumentError):  # unless it gives samples too
-            knobs = sound.knobs(graph)
-            yield from [f"LATENCY {sound.lag(graph)} /* samples by which the output lags */"] * native.streams
-            if knobs:
-                yield f"KNOB_COUNT {len(knobs)} /* their values follow the sample in each frame */"
-                yield _initialiser("KNOB_NAMES", [string_literal(name) for name, _, _ in knobs])
-                yield _initialiser("KNOB_RANGES", [f"{{{float(low)!r}f, {float(high)!r}f}}" for _, low, high in knobs])
+    if native.fewest_frames:
+        yield f"FEWEST_FRAMES {native.fewest_frames} /* it selects steps that a shorter sequence lacks */"
     if native.streams:
         yield f"DELAY {delay(graph)} /* steps by which the output lags */"
     elif {graph.types[port.value].clock for port in native.outputs} != {Clock()}:
         growth, fixed = native.output_frames(1) - native.output_frames(0), native.output_frames(0)
         yield f"OUTPUT_FRAMES(frames) ({'(size_t)(frames) + ' * growth}{fixed}) /* the most that a run writes */"
+
+
+def _sound(native: NativeModel) -> Iterator[str]:
+    graph, rate = native.graph, native.graph.metadata.sample_rate
+    if rate:
+        yield f"SAMPLE_RATE {rate} /* of the sound that it takes, whose full scale is 1 */"
+    if marks := graph.metadata.end_marks:
+        yield f"END_MARKS {marks} /* end a recording with at least this many NaN, up to a whole frame */"
+    if not (rate and sound.gives_samples(graph)):
+        return
+    if native.streams:
+        yield f"LATENCY {sound.lag(graph)} /* samples by which the output lags */"
+    if knobs := sound.knobs(graph):
+        yield f"KNOB_COUNT {len(knobs)} /* their values follow the sample in each frame */"
+        yield _initialiser("KNOB_NAMES", [_string_literal(name) for name, _, _ in knobs])
+        yield _initialiser("KNOB_RANGES", [f"{{{float(low)!r}f, {float(high)!r}f}}" for _, low, high in knobs])
 
 
 def _ports(native: NativeModel) -> Iterator[str]:
@@ -142,7 +152,7 @@ def _texts(native: NativeModel) -> Iterator[str]:
         ("OUTPUT_COLUMNS", "OUTPUT_COLUMN_COUNT"): metadata.output_columns,
         ("IDS", "ID_COUNT"): metadata.forecast.ids if metadata.forecast else (),
     }
-    lists = {names: list(map(string_literal, each)) for names, each in texts.items()}
+    lists = {names: list(map(_string_literal, each)) for names, each in texts.items()}
     lists["NGRAM_BUCKETS", "NGRAM_BUCKET_COUNT"] = list(map(str, metadata.ngram_buckets))
     for (name, count), entries in lists.items():
         if entries:
@@ -155,7 +165,7 @@ def _initialiser(name: str, entries: Sequence[str]) -> str:
     return f"{name} {{ \\\n" + "".join(f"    {line}, \\\n" for line in lines) + "}"
 
 
-def string_literal(text: str) -> str:
+def _string_literal(text: str) -> str:
     """In UTF-8. An octal escape has three digits, so no digit after it can join it. `?` could start a trigraph."""
     plain = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % ord(found[0]), text.encode("utf-8", "replace"))
     return f'"{plain.decode("ascii")}"'

@@ -3,29 +3,19 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import lru_cache
-from importlib import resources, util
+from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
 from grukit.cpu.codegen.target import Target, host
-from grukit.deploy import browser
 from grukit.deploy.build import Build
-from grukit.errors import MissingExtraError
+from grukit.deploy.tools import CannotRunError, execute, folder_with, installed, zig
 
-MOST_SECONDS = 300  # for one command
 _BARE = ["-ffreestanding", "-nostartfiles", "-static"]
 _ZIG = "Zig, which comes with grukit's 'browser' extra"
-
-
-class CannotRunError(Exception):
-    """This machine has no way to run the build. The message completes "Not checked: "."""
 
 
 class CrashError(Exception):
@@ -40,37 +30,44 @@ class Toolchain(NamedTuple):
 
 def run(build: Build, frames: bytes, count: int) -> tuple[bytes, str]:
     """The output of `count` frames from a fresh state, and where they ran."""
-    native = build.native
+    native, name = build.native, build.native.name
     if native.target.architecture == "wasm32":
-        try:
-            return browser.run(native.name, build.files, frames), "in Node.js"
-        except MissingExtraError as error:
-            raise CannotRunError(str(error)) from error
-        except subprocess.CalledProcessError as error:
-            raise CrashError("in Node.js") from error
-    toolchain, name = toolchain_for(native.target), native.name
-    program = resources.files(__package__).joinpath("check.c").read_text("ascii")
-    program = re.sub(r"\b(model|MODEL)(?=[_.])", lambda found: name if found[0] == "model" else name.upper(), program)
-    code = compiled_source(build)[0] if native.is_source else build.files[f"{name}.o"]
-    contents = {f"{name}.h": build.files[f"{name}.h"], f"{name}.o": code, "the-check.c": program.encode("ascii")}
-    with _folder(contents | {"input": frames}) as folder:
+        if not (f"{name}.mjs" in build.files and (node := installed("node"))):
+            raise CannotRunError("that needs a linker and Node.js")
+        with folder_with(build.files | {"the-check.mjs": _program("check.mjs", name), "input": frames}) as folder:
+            return _output([*node, "the-check.mjs"], folder, "in Node.js")
+    toolchain = toolchain_for(native.target)
+    code = {f"{name}.o": compiled_source(build)[0]} if native.is_source else {}
+    with folder_with(build.files | code | {"the-check.c": _program("check.c", name), "input": frames}) as folder:
         sizes = f"-DFRAMES={count}", f"-DRESULTS={native.output_frames(count)}"
-        _tool([*toolchain.linker, "-O1", *sizes, "the-check.c", f"{name}.o", "-o", "the-check.exe"], folder)
-        try:
-            _tool([*toolchain.emulator, str(folder / "the-check.exe")], folder)
-        except CannotRunError as error:
-            if (folder / "output").exists() and not isinstance(error.__cause__, subprocess.TimeoutExpired):
-                raise CrashError(toolchain.place) from error
-            raise
-        return (folder / "output").read_bytes(), toolchain.place
+        execute([*toolchain.linker, "-O1", *sizes, "the-check.c", f"{name}.o", "-o", "the-check.exe"], folder)
+        return _output([*toolchain.emulator, str(folder / "the-check.exe")], folder, toolchain.place)
+
+
+def _program(file: str, name: str) -> bytes:
+    """A program of this package, for the model of this name."""
+    text = resources.files(__package__).joinpath(file).read_text("ascii")
+    text = re.sub(r"\b(model|MODEL)(?=_|\.\w)", lambda found: name if found[0] == "model" else name.upper(), text)
+    return text.encode("ascii")
+
+
+def _output(command: Sequence[str], folder: Path, place: str) -> tuple[bytes, str]:
+    """The program opens its output before it calls the model, so a failure without that file is not the model's."""
+    try:
+        execute(command, folder)
+    except CannotRunError as error:
+        if (folder / "output").exists() and not isinstance(error.__cause__, subprocess.TimeoutExpired):
+            raise CrashError(place) from error
+        raise
+    return (folder / "output").read_bytes(), place
 
 
 @lru_cache(maxsize=1)
 def compiled_source(build: Build) -> tuple[bytes, dict[str, int]]:
     """The object that this machine's compiler makes of the C source, and the bytes of its functions' stack frames."""
     name = build.native.name
-    with _folder(build.files) as folder:
-        _tool([*_own_compiler(), "-O2", "-fstack-usage", "-c", f"{name}.c", "-o", f"{name}.o"], folder)
+    with folder_with(build.files) as folder:
+        execute([*_own_compiler(), "-O2", "-fstack-usage", "-c", f"{name}.c", "-o", f"{name}.o"], folder)
         usage = "".join(each.read_text("utf-8", "replace") for each in folder.glob("*.su"))
         frames = re.findall(r":(\w+)[\w.]*\t(\d+)\t", usage)
         return (folder / f"{name}.o").read_bytes(), {function: int(size) for function, size in frames}
@@ -90,12 +87,12 @@ def toolchain_for(target: Target) -> Toolchain:
         options = [f"-mcpu={target.cpu}", f"-mfloat-abi={'hard' if target.has_floats else 'soft'}", *_BARE]
         options += ["-Wl,--section-start=.vectors=0,-Ttext=0x60000000,-z,noexecstack"]
         board = ["-M", "mps3-an547", "-display", "none", "-monitor", "none", "-serial", "none", "-semihosting"]
-        linker, emulator = _installed("arm-none-eabi-gcc"), _installed("qemu-system-arm")
+        linker, emulator = installed("arm-none-eabi-gcc"), installed("qemu-system-arm")
         if not (linker and emulator):
             raise CannotRunError("that needs arm-none-eabi-gcc and qemu-system-arm")
         return Toolchain([*linker, *options], [*emulator, *board, "-kernel"], "under QEMU")
     qemu = f"qemu-{architecture.replace('armv7', 'arm')}"
-    linker, emulator = _cross_compiler(target), _installed(qemu)
+    linker, emulator = _cross_compiler(target), installed(qemu)
     if not (linker and emulator):
         raise CannotRunError(f"that needs {qemu} and {_ZIG}")
     return Toolchain(linker, emulator, "under QEMU")
@@ -107,7 +104,7 @@ def _system(target: Target) -> str:
 
 def _own_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CC", ""), posix=os.name != "nt")
-    if compiler := chosen or _installed("cc") or _installed("gcc") or _installed("clang") or _zig():
+    if compiler := chosen or installed("cc") or installed("gcc") or installed("clang") or zig("cc"):
         return compiler
     raise CannotRunError(f"that needs a C compiler: gcc, clang, or {_ZIG}")
 
@@ -117,38 +114,10 @@ def _cross_compiler(target: Target) -> list[str]:
     architecture = target.architecture
     system = "arm-linux-gnueabihf" if architecture == "armv7" else f"{architecture}-linux-gnu"
     options = ["-marm"] * (architecture == "armv7")
-    if compiler := _installed(f"{system}-gcc"):  # The interface passes no floats, so it suits any convention for those.
+    if compiler := installed(f"{system}-gcc"):  # The interface passes no floats, so it suits any convention for those.
         return [*compiler, *options, *_BARE, "-Wl,--no-warn-mismatch"]
     if architecture.startswith("riscv"):
         options = [f"-mcpu={target.cpu.replace('-', '_')}{target.features.replace(',', '')}"]
     options += ["-nostdlib"] * (target.has_floats and architecture != "armv7")
     system = "arm-freestanding-eabihf" if architecture == "armv7" else f"{architecture}-freestanding"
-    return _zig() and [*_zig(), "-target", system, "-ffreestanding", "-fno-sanitize=all", *options]
-
-
-def _zig() -> list[str]:
-    return [sys.executable, "-m", "ziglang", "cc"] if util.find_spec("ziglang") else []
-
-
-def _installed(program: str) -> list[str]:
-    return [path] if (path := shutil.which(program)) else []
-
-
-@contextmanager
-def _folder(contents: Mapping[str, bytes]) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, content in contents.items():
-            Path(folder, name).write_bytes(content)
-        yield Path(folder)
-
-
-def _tool(command: Sequence[str], folder: Path) -> None:
-    program = Path(command[0]).name
-    try:
-        subprocess.run(command, cwd=folder, input=b"", capture_output=True, check=True, timeout=MOST_SECONDS)
-    except subprocess.CalledProcessError as error:
-        raise CannotRunError(f"{program} failed: {error.stderr.decode('utf-8', 'replace').strip():.500}") from error
-    except subprocess.TimeoutExpired as error:
-        raise CannotRunError(f"{program} took more than {MOST_SECONDS} s") from error
-    except OSError as error:
-        raise CannotRunError(f"{program} did not start: {error.strerror}") from error
+    return zig("cc") and [*zig("cc"), "-target", system, "-ffreestanding", "-fno-sanitize=all", *options]

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from grukit.graph import Clock, Port, sound, timing
-from grukit.graph.spectral_models import OVERLAP, PAST_SAMPLES, SMALLEST_ENVELOPE
+from grukit.graph import Port, sound, timing
+from grukit.graph.sound.spectral_models import OVERLAP, PAST_SAMPLES, SMALLEST_ENVELOPE
 from grukit.runtime.arrays import FLOAT
 from grukit.runtime.layouts import Form
 
@@ -77,10 +77,8 @@ class _HopRunner:
         samples, self._held = np.concatenate(self._held), []
         if self._past:
             (self._state[PAST_SAMPLES], samples), self._past = np.split(samples, [self._past]), 0
-        if last:  # Convolutions without padding give fewer samples than they take.
-            missing = max(0, -(self._model.graph.types[self._output.value].clock or Clock()).extra)
-            missing += self._output.short > 0
-            samples = np.pad(samples, (0, missing * self._model.output_size))
+        if last:
+            samples = np.pad(samples, (0, sound.missing_hops(self._model.graph) * self._model.output_size))
         parts = [self._results(samples) if len(samples) else NOTHING]
         if last and self._stream:
             parts.append(self._samples_of(self._stream.finish()))

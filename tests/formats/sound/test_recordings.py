@@ -1,5 +1,7 @@
 """`grukit predict` on a model file and the audio files that people have."""
 
+import os
+import sys
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +12,7 @@ import soundfile
 from formats.support import command
 
 import grukit
+from grukit.formats.sound.recordings import process_file
 from grukit.graph import GraphBuilder, sound
 from grukit.graph.metadata import Metadata
 
@@ -67,6 +70,23 @@ def test_nothing_is_clipped():
     assert "quieter" in command("predict", "m.safetensors", "a.wav", "--out", "b.flac")[1]
     np.testing.assert_allclose(soundfile.read("b.wav")[0], 2 * x, atol=1e-5)
     np.testing.assert_allclose(soundfile.read("b.flac")[0], x / np.abs(x).max(), atol=1e-4)
+
+
+@pytest.mark.parametrize("source", ["a.wav", "a.aiff", "a.ogg"])
+def test_a_file_that_is_cut_short_is_used_with_a_note(source):
+    soundfile.write(source, np.random.default_rng(0).uniform(-0.3, 0.3, 60_000), 16000)
+    assert "cut short" not in command("predict", "m.safetensors", source, "--out", "whole.wav")[1]
+    Path(source).write_bytes(Path(source).read_bytes()[:-5000])
+    code, text = command("predict", "m.safetensors", source, "--out", "b.wav")
+    assert code == 0 and "cut short" in text and 0 < soundfile.info("b.wav").frames < 60_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow only Unicode names")
+def test_a_name_need_not_be_utf_8():
+    x, folder = tones("a.wav"), Path(os.fsdecode(b"caf\xe9"))
+    folder.mkdir()
+    process_file(grukit.load("m.safetensors"), Path("a.wav").rename(folder / "a.wav"), folder / "b.wav")
+    np.testing.assert_allclose(soundfile.read((folder / "b.wav").rename("b.wav"))[0], 2 * x, atol=1e-4)
 
 
 def test_memory_does_not_grow_with_the_length():

@@ -47,12 +47,20 @@ def starts_of(ports: Sequence[Port]) -> list[int]:
     return [0, *accumulate(port.type.size for port in ports)]
 
 
+def _fewest_frames(graph: Graph) -> int:
+    """Those of the shortest input that has every step which the graph selects."""
+    needs = [(node.operation.fewest, graph.types[node.operands[0]].clock) for node in graph.selections]  # type: ignore[union-attr]
+    return max([0, *(steps * clock.rate - clock.extra for steps, clock in needs if clock)])
+
+
 class NativeModel:
     """`name` starts each symbol. A frame of the C functions holds those of all inputs, or outputs, in turn."""
 
     def __init__(self, graph: Graph, name: str, target: Target, precision: str = "float32") -> None:
         if not re.fullmatch(r"[A-Za-z]\w{0,39}", name, re.ASCII):
-            raise ArgumentError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or _")
+            raise ArgumentError(
+                f"the name {name!r} must be a C identifier: a letter, then up to 39 letters, digits or _"
+            )
         self.graph, self.name, self.target, self.precision = graph, name, target, precision
         self._chunks = Chunks(1 if target.compact else CHUNK)
         self._alignment = 4 if target.compact else target.vector_bytes  # a vector across two cache lines is slow
@@ -63,6 +71,9 @@ class NativeModel:
         self.input_size, self.output_size = starts_of(self.inputs)[-1], starts_of(self.outputs)[-1]
         self.state_size, self.streams = kernel.state_size, kernel.causal
         self.most_frames = min((port.longest for port in graph.inputs if port.longest is not None), default=None)
+        self.fewest_frames = 0 if self.streams else _fewest_frames(graph)
+        # What a whole sequence leaves in the state would spoil the next one, unless the model's author meant it to.
+        self.restarts = not (self.streams or graph.carries)
         self.weight_bytes, self.is_source = self._words.nbytes, target.architecture == "c"
 
     def work_size(self, frames: int) -> int:
@@ -102,10 +113,10 @@ class NativeModel:
         return code_and_frames(self._source, self.target)
 
     def _emit(self) -> None:
-        kernel, graph, features, outputs = self._kernel, self.graph, self.input_size, self.output_size
-        data = self._words.tobytes()
+        kernel, graph, data = self._kernel, self.graph, self._words.tobytes()
         escaped = "\\" * bool(data) + data.hex("\\")
         module().definitions.append(f'@weights = private constant [{len(data)} x i8] c"{escaped}", align 64')
+        reset = Width.fitting(self.state_size, "float", self.target).clear
 
         def views(ports: Sequence[Port], pointer: Pointer) -> list[SequenceView]:
             *starts, size = starts_of(ports)
@@ -114,33 +125,42 @@ class NativeModel:
 
         @subroutine
         def scan(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer) -> None:
-            weights, ports = Pointer("float", "@weights"), views(kernel.inputs, x) + views(kernel.outputs, y)
-            scope = Scope(ThreadGroup(), RowBlock(1, frames), weights, state, kernel.state_size, work, self._chunks)
-            kernel.emit(scope, ports, self._chunks.steps if kernel.causal else kernel.ticks(frames), not kernel.causal)
-            kernel.emit_count(state, frames, not kernel.causal)
+            weights, ports = Pointer("float", "@weights"), views(self.inputs, x) + views(self.outputs, y)
+            scope = Scope(ThreadGroup(), RowBlock(1, frames), weights, state, self.state_size, work, self._chunks)
+            kernel.emit(scope, ports, self._chunks.steps if self.streams else kernel.ticks(frames), not self.streams)
+            kernel.emit_count(state, frames, not self.streams)
 
         def run(state: Pointer, x: Pointer, y: Pointer, frames: Value, work: Pointer | None = None) -> Value:
-            failed = Variable(self.most_frames is not None and frames > self.most_frames)
-            for port, start in zip(kernel.inputs, starts_of(kernel.inputs), strict=False):
-                if known := graph.tokens.get(port.name):
-                    given = frames if kernel.causal or "time" in port.axes else 1
-                    with loop(0, given) as frame, loop(start, start + port.type.size) as index:
-                        token = x.to("i32")[frame * features + index]
-                        failed.value |= (token < 0) | (token >= known)
+            refused = self._refused(x, frames)
             # An input or output without a time axis has its place in each frame only if those are taken one by one.
-            untimed = graph.timed and any("time" not in port.axes for port in (*kernel.inputs, *kernel.outputs))
-            piece = as_value(1) if untimed and kernel.causal else frames
-            with when(failed.value == 0), flushing_denormals(), loop(0, frames, piece) as first:
-                work = state + kernel.state_size if work is None else work
+            untimed = graph.timed and any("time" not in port.axes for port in (*self.inputs, *self.outputs))
+            piece = as_value(1) if untimed and self.streams else frames
+            with when(refused == 0), flushing_denormals(), loop(0, frames, piece) as first:
+                if self.restarts:
+                    reset(state)
+                work = state + self.state_size if work is None else work
                 work = work if self.target.compact else work.aligned(self._alignment)
-                scan(state, x + first * features, y + first * outputs, piece, work)
-            return constant(Type("i32"), 0) - failed.value.to("i32")
+                scan(state, x + first * self.input_size, y + first * self.output_size, piece, work)
+            return constant(Type("i32"), 0) - refused.to("i32")
 
         def step(*pointers: Pointer) -> Value:
             return call(f"@{self.name}_run", Type("i32"), *pointers, as_value(1))
 
         arguments: list[Any] = ["float"] * 3
-        define(f"{self.name}_reset", ["float"], Width.fitting(kernel.state_size, "float", self.target).clear)
-        define(f"{self.name}_run", [*arguments, index_type(), *["float"] * (not kernel.causal)], run)
-        if kernel.causal:
+        define(f"{self.name}_reset", ["float"], reset)
+        define(f"{self.name}_run", [*arguments, index_type(), *["float"] * (not self.streams)], run)
+        if self.streams:
             define(f"{self.name}_step", arguments, step)
+
+    def _refused(self, x: Pointer, frames: Value) -> Value:
+        """Whether the number of frames or a token is out of range."""
+        refused = Variable(self.most_frames is not None and frames > self.most_frames)
+        if self.fewest_frames:
+            refused.value |= frames < self.fewest_frames
+        for port, start in zip(self.inputs, starts_of(self.inputs), strict=False):
+            if known := self.graph.tokens.get(port.name):
+                given = frames if self.streams or "time" in port.axes else 1
+                with loop(0, given) as frame, loop(start, start + port.type.size) as index:
+                    token = x.to("i32")[frame * self.input_size + index]
+                    refused.value |= (token < 0) | (token >= known)
+        return refused.value

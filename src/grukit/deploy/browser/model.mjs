@@ -5,6 +5,8 @@ export const info = DESCRIPTION;
 
 const QUANTUM = 128; // the samples that Web Audio hands over at a time
 const PAGE = 65536; // WebAssembly's memory grows by these many bytes
+const BLOCK = 65536; // the samples of a recording that go through the model at once, so that its memory stays small
+const HOP = info.knobs ? info.outputs[0].size : info.inputSize; // the samples in a frame of a model of sound
 const aligned = (words) => Math.ceil(words / 16) * 16;
 let ownModule;
 
@@ -83,7 +85,7 @@ export class Model {
     return this.run(frame, output);
   }
 
-  /** Many frames, one after another in a flat array. A model that cannot stream starts afresh at each call. */
+  /** Many frames, one after another in a flat array. A model that cannot stream takes them as a whole sequence. */
   run(input, output) {
     checkNumbers(input, "the input");
     const frames = input.length / info.inputSize;
@@ -101,9 +103,8 @@ export class Model {
     this.#floats.set(input, x);
     this.#floats.fill(0, y, y + length);
     this.#writeIntegers(input, x);
-    if (!info.streams) this.reset();
     if (this.#run(4 * this.#state, 4 * x, 4 * y, frames, 4 * work) !== 0) {
-      throw new RangeError("the model refused the input: it is too short, or has a token that the model does not know");
+      throw new RangeError("the input has a token that the model does not know, or too many or too few frames");
     }
     for (let i = 0; i < length; i++) output[i] = this.#floats[y + i];
     return output;
@@ -116,20 +117,21 @@ export class Model {
     if (!(samples instanceof Float32Array || samples instanceof Float64Array)) {
       throw new TypeError("the samples must be a Float32Array, in which full scale is 1");
     }
+    if (!samples.every(Number.isFinite)) throw new RangeError("some samples are NaN or infinite: replace them");
     const settings = knobSettings(knobs);
-    const hop = info.outputSize;
-    const result = new Float32Array(Math.ceil((samples.length + info.lag) / hop) * hop);
-    result.set(samples);
-    const block = info.streams ? hop * Math.ceil(PAGE / hop) : result.length; // so that the memory stays small
+    const { before, after } = info.silence;
+    const sound = new Float32Array(Math.ceil((before + samples.length + after) / HOP) * HOP);
+    sound.set(samples, before);
+    const block = info.streams ? HOP * Math.ceil(BLOCK / HOP) : sound.length;
     this.reset();
-    for (let start = 0; start < result.length; start += block) {
-      const part = result.subarray(start, start + block);
-      const frames = new Float32Array((part.length / hop) * info.inputSize);
+    for (let start = 0; start < sound.length; start += block) {
+      const part = sound.subarray(start, start + block);
+      const frames = new Float32Array((part.length / HOP) * info.inputSize);
       interleave(part, settings, frames, 0);
-      part.set(this.run(frames).subarray(0, part.length));
+      copySound(this.run(frames), 0, part);
     }
     this.reset();
-    return result.slice(info.lag, info.lag + samples.length);
+    return sound.slice(before + info.lag, before + info.lag + samples.length);
   }
 
   #writeIntegers(input, start) {
@@ -174,6 +176,13 @@ function interleave(samples, settings, frames, start) {
   }
 }
 
+/** Fills `samples` from output frames, starting with sample `first`. Any other outputs follow the sound in a frame. */
+function copySound(frames, first, samples) {
+  for (let i = 0, time = first; i < samples.length; i++, time++) {
+    samples[i] = frames[Math.floor(time / HOP) * info.outputSize + (time % HOP)] ?? 0;
+  }
+}
+
 /**
  * An AudioWorkletNode that runs the model on live sound, each of its `channels` by itself.
  *
@@ -182,6 +191,7 @@ function interleave(samples, settings, frames, start) {
  */
 export async function audioNode(context, { channels = 1, source } = {}) {
   if (!info.streams) throw new Error("this model cannot go step by step, so it cannot take live sound");
+  if (info.inputs.length > 1) throw new Error("live sound fills one input: compile the model with --carry for its states");
   checkSampleRate(context.sampleRate);
   const module = await moduleFrom(source);
   new Model(module); // An error inside the worklet would not reach the caller.
@@ -198,13 +208,12 @@ export async function audioNode(context, { channels = 1, source } = {}) {
 
 /** The model takes `block` samples at a time. They are gathered in pieces that divide both a block and a quantum. */
 function buffering() {
-  const hop = info.knobs ? info.outputSize : info.inputSize;
-  const block = info.knobs && QUANTUM % hop === 0 ? QUANTUM : hop;
-  return { hop, block, piece: Math.min(block & -block, QUANTUM) };
+  const block = info.knobs && QUANTUM % HOP === 0 ? QUANTUM : HOP;
+  return { block, piece: Math.min(block & -block, QUANTUM) };
 }
 
 if (typeof AudioWorkletProcessor === "function") {
-  const { hop, block, piece } = buffering();
+  const { block, piece } = buffering();
   const knobs = info.knobs ?? [];
   const silence = new Float32Array(QUANTUM);
 
@@ -219,8 +228,8 @@ if (typeof AudioWorkletProcessor === "function") {
       this.settings = new Float32Array(knobs.length);
       this.channels = Array.from({ length: channels }, () => ({
         model: new Model(module),
-        frames: new Float32Array((block / hop) * info.inputSize),
-        result: new Float32Array((block / hop) * info.outputSize),
+        frames: new Float32Array((block / HOP) * info.inputSize),
+        result: new Float32Array((block / HOP) * info.outputSize),
       }));
     }
 
@@ -232,7 +241,7 @@ if (typeof AudioWorkletProcessor === "function") {
           const samples = (input[channel] ?? silence).subarray(start, start + piece);
           interleave(samples, this.settings, frames, this.filled * (1 + knobs.length));
           if (next === 0) model.run(frames, result);
-          if (info.knobs) output[channel].set(result.subarray(next, next + piece), start);
+          if (info.knobs) copySound(result, next, output[channel].subarray(start, start + piece));
           else if (next === 0) this.port.postMessage({ channel, output: result });
         });
         this.filled = next;

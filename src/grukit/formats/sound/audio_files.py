@@ -1,6 +1,7 @@
 """Reading audio files block by block, so that their length does not matter."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,13 @@ with needs("sound", "Reading audio files"):
     import soundfile
 
 BLOCK_VALUES = 2**18
+# What libsndfile logs for WAV, AIFF and Ogg. A size of ten digits only marks a file that was written to a pipe.
+_CUT_SHORT = re.compile(r"^ ?(data|SSND) : \d{1,9} \(should be|lacks an end-of-stream bit", re.MULTILINE)
+
+
+def system_name(path: Path) -> str | bytes:
+    """soundfile cannot encode a name that is not UTF-8, and on Windows it takes bytes for the local code page."""
+    return str(path) if os.name == "nt" else os.fsencode(path)
 
 
 class AudioFile(soundfile.SoundFile):
@@ -36,7 +44,7 @@ class AudioFile(soundfile.SoundFile):
             yield block
         if not count:
             raise DataError(f"{self.called} holds no samples. Replace or remove it.")
-        if re.search(r"^data : \d{1,9} \(should be", self.extra_info, re.MULTILINE):
+        if _CUT_SHORT.search(self.extra_info):
             logging.getLogger("grukit").warning(f"{self.called} is cut short: used what there is of it.")
 
     def samples(self, most_seconds: int) -> np.ndarray:
@@ -60,7 +68,7 @@ def opened(path: Path, called: str = "") -> Iterator[AudioFile]:
     if path.suffix.lower() == ".raw":
         raise DataError(f"{called} has no header that gives its sample rate. Convert it to WAV or FLAC.")
     try:
-        with AudioFile(path) as file:
+        with AudioFile(system_name(path)) as file:
             file.called = called
             if file.samplerate not in SAMPLE_RATES:
                 raise DataError(
@@ -69,6 +77,8 @@ def opened(path: Path, called: str = "") -> Iterator[AudioFile]:
                 )
             yield file
     except soundfile.LibsndfileError as error:
-        raise DataError(
-            f"{called} cannot be read as audio ({error.error_string.rstrip('.')}). Convert it to WAV or FLAC."
-        ) from error
+        raise DataError(f"{called} cannot be read as audio ({reason_of(error)}). Convert it to WAV or FLAC.") from error
+
+
+def reason_of(error: soundfile.LibsndfileError) -> str:
+    return str(error.error_string).removeprefix("Error : ").rstrip(".")

@@ -12,7 +12,8 @@ from grukit.errors import ArgumentError
 from grukit.graph import Graph
 from grukit.graph.metadata import Stft
 from grukit.graph.sound import WINDOWS
-from grukit.graph.spectral_models import Convention, with_stft
+from grukit.graph.sound.spectral_models import with_stft
+from grukit.graph.sound.spectrum_ports import Convention
 
 # Speech models with windows up to this size nearly all work at this rate. Larger ones are found at many rates.
 USUAL_RATE, LARGEST_USUAL_SIZE = 16_000, 512
@@ -41,12 +42,10 @@ def doubts(graph: Graph) -> list[str]:
     """What a user should know about the sample rate."""
     known = graph.metadata
     if known.rate_is_assumed:
-        return [
-            f"The sample rate is assumed to be {known.sample_rate} Hz, and sound at any other is refused. With "
-            "--sample-rate it is recorded, and such sound is resampled"
-        ]
-    unknown = known.stft and known.sample_rate is None
-    return ["The sample rate is not recorded, so --sample-rate is needed before the model takes a file"] * bool(unknown)
+        return [f"The sample rate is assumed to be {known.sample_rate} Hz: give the model's own with --sample-rate"]
+    if known.stft and known.sample_rate is None:
+        return ["The sample rate is not recorded, so --sample-rate is needed before the model takes a recording"]
+    return []
 
 
 def _at_rate(graph: Graph, rate: int, assumed: bool) -> Graph:

@@ -10,8 +10,10 @@ import numpy as np
 from grukit.errors import ArgumentError, ModelError
 from grukit.extras import needs
 from grukit.formats import atomic
-from grukit.formats.sound.audio_files import opened, soundfile
+from grukit.formats.sound.audio_files import opened, reason_of, soundfile, system_name
+from grukit.formats.sound.options import doubts
 from grukit.runtime import Model
+from grukit.runtime.sound import MAX_CHANNELS
 
 FORMATS = {".wav": "WAV", ".flac": "FLAC"}
 FULL_SCALE = 1 + 2**-14  # Clipping a peak below this changes no more than rounding to 16 bits does.
@@ -41,10 +43,14 @@ def process_file(
         rate, channels, frames = file.samplerate, file.channels, file.frames
         deep = file.subtype in ("PCM_24", "PCM_32", "FLOAT", "DOUBLE")
         subtype = "PCM_16" if not deep else file.subtype if kind == "WAV" else "PCM_24"
+    if channels > MAX_CHANNELS:
+        raise ArgumentError(f"{source} has {channels} channels, and the limit is {MAX_CHANNELS}: split it up")
     if kind == "FLAC" and channels > MAX_FLAC_CHANNELS:
         raise ArgumentError(f"FLAC holds {MAX_FLAC_CHANNELS} channels, and {source} has {channels}: end --out in .wav")
     atomic.check_target(target, [source], overwrite)
     stream = model.sound_stream(rate, knobs)
+    for doubt in doubts(model.graph):
+        logging.getLogger("grukit").warning(f"{doubt}.")
 
     def results() -> Iterator[np.ndarray]:
         with opened(source) as file:
@@ -57,7 +63,7 @@ def process_file(
         container = "RF64" if kind == "WAV" and MAX_WAV_BYTES < frames * channels * sample_bytes < 2**60 else kind
         length, peak = 0, 0.0
         try:
-            with soundfile.SoundFile(path, "w", rate, channels, subtype, format=container) as file:
+            with soundfile.SoundFile(system_name(path), "w", rate, channels, subtype, format=container) as file:
                 for block in results():
                     if not np.isfinite(block).all():
                         raise ModelError(
@@ -66,7 +72,7 @@ def process_file(
                     length, peak = length + len(block), max(peak, float(np.abs(block).max(initial=0)))
                     file.write(block * np.float32(gain))
         except soundfile.LibsndfileError as error:
-            raise OSError(0, f"{error.error_string.rstrip('.')} ({channels} channels at {rate} Hz)") from error
+            raise OSError(0, f"{reason_of(error)} ({channels} channels at {rate} Hz)") from error
         return length, peak
 
     with atomic.replacing(target) as partial:

@@ -13,11 +13,9 @@ from functools import cache
 import numpy as np
 
 from grukit.equations import log
-from grukit.errors import ArgumentError, ModelError
-from grukit.graph import timing
+from grukit.errors import ModelError
 from grukit.graph.builder import GraphBuilder, GraphValue
 from grukit.graph.metadata import Stft, WindowName
-from grukit.graph.model_graph import Graph
 from grukit.graph.operations import Convolution, Window
 
 MAX_FACTOR = 512  # of a transform's size. The products grow with its square
@@ -31,35 +29,6 @@ WINDOWS: dict[WindowName, Callable[[np.ndarray], np.ndarray]] = {
     "vorbis": lambda phase: np.sin(np.pi / 2 * np.sin(phase + np.pi / 2 / len(phase)) ** 2),
     "rectangular": np.ones_like,
 }
-
-
-def lag(graph: Graph) -> int:
-    """The samples by which the stream of a model from samples to samples lags behind its input."""
-    stft = graph.metadata.stft
-    return (stft.taps - 1 if stft and not graph.timed else timing.delay(graph)) * graph.free_outputs[0].type.size
-
-
-def knobs(graph: Graph) -> tuple[tuple[str, float, float], ...]:
-    """The name and range of each knob of a model from samples to samples. Any other model is refused.
-
-    Such a model takes and gives a hop of samples in each frame. If that is one sample, the knobs follow it.
-    """
-    (port, *others), result = graph.free_inputs, graph.free_outputs[0]
-    taken, given, clock = port.type.size, result.type.size, graph.types[result.value].clock
-    paced = ("time" in port.axes and clock is not None and clock.rate == 1) or not graph.timed
-    flat = all(max(each.shape, default=1) == each.type.size for each in (port, result))
-    # Two numbers may be a pair of channels, and an odd count is rather a spectrum than a hop.
-    fits = given == 1 or (taken == given and (graph.metadata.stft or (given > 2 and given % 2 == 0)))
-    if others or port.integer or graph.metadata.labels or not (paced and flat and fits):
-        axes = " and ".join(str(each.axes) for each in graph.free_inputs)
-        raise ArgumentError(
-            f"the model does not turn samples into samples: it takes {axes:.200} and gives {result.axes}. If those are "
-            "spectra, give its STFT, such as --stft 512,256,sqrt-hann"
-        )
-    recorded = graph.metadata.knobs
-    if recorded and len({name for name, _, _ in recorded}) != taken - given:
-        raise ModelError(f"the model records {len(recorded)} knob(s), which do not suit its input of {taken} numbers")
-    return recorded or tuple((str(number), 0, 1) for number in range(1, 1 + taken - given))
 
 
 def window_of(stft: Stft) -> np.ndarray:

@@ -150,7 +150,8 @@ def _apply(operation, operands, frames, shape):
             query, key, value, *bias = operands
             scores = np.einsum("q...d,k...d->...qk", query, key) + (bias[0] if bias else 0)
             scores = np.where(np.tri(len(query), len(key), dtype=bool) | (not causal), scores, -np.inf)
-            return np.einsum("...qk,k...d->q...d", np.exp(log_softmax(scores)), value)
+            blind = np.isneginf(scores).all(-1, keepdims=True)
+            return np.einsum("...qk,k...d->q...d", np.exp(log_softmax(np.where(blind, 0, scores))) * ~blind, value)
 
 
 def _spread(value, frames):

@@ -82,6 +82,25 @@ def test_random_strides_and_paddings(seed, tmp_path):
         assert_close(found[row], np.pad(expected[0], [(0, 0), (0, (found.shape[2] - expected.shape[2]) * row)]), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("padding", "pads", "settings"),
+    [
+        (nn.ReflectionPad1d, (10, 10), (20, 3)),
+        (nn.ReflectionPad1d, (0, 8), (5, 4, 0, 2)),
+        (nn.ReplicationPad1d, (1, 3), (4, 2)),
+    ],
+)
+def test_a_strided_window_mirrors_the_end_at_its_own_rate(padding, pads, settings, tmp_path):
+    module = shaken(nn.Sequential(padding(pads), nn.Conv1d(2, 2, *settings)))
+    graph = graph_of_module(module, torch.randn(1, 2, 24), 2)
+    assert max(each.size for each in graph.types if each.clock and each.clock.rate == 1) == 2
+    grukit.save(grukit.Model(graph), tmp_path / "m.onnx")
+    graphs, exported = (graph, graph_of(onnx.load(tmp_path / "m.onnx"))), session(tmp_path / "m.onnx")
+    for x in (noise(1, 2, steps) for steps in range(11, 17)):
+        found = [interpreter.run(each, {"input": x})["output"] for each in graphs] + exported.run(None, {"input": x})
+        assert_close(found, [module(torch.tensor(x))] * 3)
+
+
 def test_an_encoder_with_its_decoder_goes_everywhere(tmp_path):
     module, x, path = encoder_and_decoder(), noise(2, 1, 96), tmp_path / "m.safetensors"
     grukit.save(module, path, example=torch.randn(1, 1, 61), time_axis=2)

@@ -60,6 +60,27 @@ def masked(x, lengths, rnn):
     return (y * valid).sum(1) / lengths[:, None], last, attend(y, lambda s: s.masked_fill(~valid.transpose(1, 2), -1e9))
 
 
+def causal_and_masked(x, lengths):
+    hidden = future(x)[None] | padding(x, lengths)[:, None]
+    added = future(x) * -1e9 + padding(x, lengths)[:, None] * -1e9
+    return attend(x, lambda scores: scores.masked_fill(hidden, -torch.inf)), attend(x, lambda scores: scores + added)
+
+
+def stored_mask(x, mask=torch.ones(1, 20, 20).tril()):  # noqa: B008
+    return attend(x, lambda scores: scores.masked_fill(mask[:, : x.shape[1], : x.shape[1]] == 0, -torch.inf))
+
+
+def merged_heads(x):
+    (batch, steps, _), y = x.shape, x.transpose(1, 2).reshape(-1, 2, x.shape[1]).transpose(1, 2)
+    scores = (y @ y.transpose(1, 2)).view(batch, 2, steps, steps).masked_fill(x[:, None, None, :, 0] < -0.5, -1e9)
+    return (scores.view(-1, steps, steps).softmax(-1) @ y).reshape(batch, 2, steps, 2)
+
+
+def residual(x, convolution):
+    y = convolution(x := x.transpose(1, 2))
+    return y + x[..., -y.shape[2] :]
+
+
 def heads(x):
     y = x.unflatten(-1, (2, 2)).transpose(1, 2)
     return functional.scaled_dot_product_attention(y, y.tanh(), y, is_causal=True).transpose(1, 2).flatten(2)
@@ -85,6 +106,10 @@ MODULES = {
         lambda x, f: torch.cat([f(x)[1][0][-2], f(x)[1][1][-1]], 1), nn.LSTM(4, 3, 2, True, True, 0, True)
     ),
     "causal attention": lambda: Net(lambda x: attend(x, lambda scores: scores.masked_fill(future(x), -torch.inf))),
+    "causal and masked": lambda: Net(causal_and_masked),
+    "stored mask": lambda: Net(stored_mask),
+    "merged heads": lambda: Net(merged_heads),
+    "cropped to fit": lambda: Net(residual, nn.Conv1d(4, 4, 3, dilation=2)),
     "last steps": lambda: Net(lambda x: (x[:, -3:], x[:, -2], x[:, -5:-1:2], x.transpose(1, 2)[..., -2:])),
     "heads": lambda: Net(heads),
     "multihead": lambda: Net(lambda x, f: f(x, x, x)[0], nn.MultiheadAttention(4, 2, batch_first=True)),
@@ -101,7 +126,7 @@ FROZEN = ("multihead", "transformer", "assigned")  # by the TorchScript exporter
 
 def arguments(name, batch, steps):
     x, lengths = torch.tensor(noise(batch, steps, 4)), torch.arange(batch) * 2 + steps - 2 * batch
-    return (x, lengths) if name in ("masked", "indexed by lengths") else (x,)
+    return (x, lengths) if name in ("masked", "causal and masked", "indexed by lengths") else (x,)
 
 
 @pytest.mark.parametrize(
@@ -148,6 +173,28 @@ def test_a_saved_module_comes_back_from_onnx(name, tmp_path):
     assert_close(
         list(interpreter.run(graph_of(onnx.load(tmp_path / "m.onnx")), {"input": x.numpy()}).values()), module(x)
     )
+
+
+@pytest.mark.parametrize("name", ["pooled", "causal attention"])
+def test_an_export_with_lengths_comes_back_with_them(name, tmp_path):
+    module, (x,), lengths = shaken(MODULES[name]()), arguments(name, 3, 14), np.array([9, 14, 5])
+    graph, x = graph_of_module(module, x[:1, :9], 1), x.numpy()
+    x[0, 9:] = x[2, 5:] = np.nan
+    grukit.save(grukit.Model(graph), tmp_path / "m.onnx", lengths=True)
+    found = grukit.load(tmp_path / "m.onnx").run({"input": x, "lengths": lengths})
+    assert_close(list(found.values()), list(interpreter.run(graph, {"input": x}, lengths).values()), 1e-4)
+
+
+def test_a_transformer_with_both_masks_and_padding_in_front(tmp_path):
+    def forward(x, encoder):
+        return encoder(x, future(x), x[..., 0] == 0)
+
+    module, x = shaken(Net(forward, nn.TransformerEncoder(MODULES["transformer"]().layers[0], 1))), noise(3, 9, 4)
+    x[0, :2] = x[1, 6:] = 0
+    model, expected = grukit.Model(graph_of_module(module, torch.tensor(x[:2, :5]), 1)), module(torch.tensor(x))
+    grukit.save(model, tmp_path / "m.onnx")
+    exported = session(tmp_path / "m.onnx").run(None, {"input": x})[0]
+    assert_close([model(x)[0], model.to_torch()(x)[0], exported], [expected] * 3, 1e-4)
 
 
 def test_an_empty_carry_keeps_the_outputs_that_layers_in_a_row_would_hold_as_their_state(tmp_path):
@@ -207,7 +254,11 @@ def test_a_file_may_sort_its_rows_only_if_it_puts_them_back(back, tmp_path):
 
 
 def test_functions_that_the_exporter_freezes_or_gets_wrong(capfd):
-    module = Net(lambda x: (functional.max_pool1d(x, x.size(2)), torch.atan2(x[:, 0], x[:, 1])))
+    def function(x):
+        pooled = functional.max_pool1d(x, x.size(2)), functional.adaptive_avg_pool2d(x[:, None], (1, None))
+        return *pooled, functional.adaptive_max_pool2d(x[:, None], (None, 1)), torch.atan2(x[:, 0], x[:, 1])
+
+    module = Net(function)
     graph, x = graph_of_module(module, torch.randn(1, 2, 5), 2), noise(2, 2, 8, scale=3)
     x[0, 0, :4] = x[0, 1, 3:] = 0
     assert_close(list(interpreter.run(graph, {"input": x}).values()), module(torch.tensor(x)))

@@ -14,6 +14,7 @@ from grukit.formats.onnx.onnx_file import OnnxFile, declared_shape, operator
 from grukit.formats.onnx.operators import recurrent_nodes
 from grukit.formats.onnx.symbolic.sizes import BATCH, TIME
 from grukit.formats.onnx.translation import Reading, kind_of_input, needed
+from grukit.graph.onnx.whole_graph import LENGTHS_NOTE
 
 _TIME_NAMES = re.compile(r"time|seq|frame|step|len|sample|^[tsl]$", re.IGNORECASE)
 
@@ -32,6 +33,7 @@ def declared_axes(file: OnnxFile) -> dict[str, tuple[int | str, ...]]:
 def free_readings(file: OnnxFile) -> Iterator[Reading]:
     """With each free size as time or batch. Where both would do, the size's name decides."""
     shapes, seen = declared_axes(file), []
+    lengths = next((name for name, value in file.inputs.items() if value.doc_string == LENGTHS_NOTE), None)
     free = {name: [each for each in shape if isinstance(each, str)] for name, shape in shapes.items()}
     if max(map(len, free.values()), default=0) > 2:
         return
@@ -51,7 +53,9 @@ def free_readings(file: OnnxFile) -> Iterator[Reading]:
             axes[name] = tuple(roles.pop(0) if isinstance(each, str) else each for each in shapes[name])
         if axes not in seen:
             seen.append(axes)
-            yield Reading({name: axes[name] for name in shapes})
+            yield (reading := Reading({name: axes[name] for name in shapes}))
+            if lengths:  # Only as the rows' own lengths can they say where a reversal starts.
+                yield reading._replace(lengths=lengths)
 
 
 def sized_readings(file: OnnxFile, given: Mapping[str, Sequence[int]]) -> Iterator[Reading]:
@@ -68,7 +72,7 @@ def sized_readings(file: OnnxFile, given: Mapping[str, Sequence[int]]) -> Iterat
     }
     if unknown := [name for name, shape in axes.items() if any(isinstance(each, str) for each in shape)]:
         raise ArgumentError(f"the shape of {unknown[0]!r:.80} is not known: give that input, or its shape in `shapes`")
-    for free in free_readings(file):
+    for free in (each for each in free_readings(file) if not each.lengths):
         pairs: dict[str, Any] = {name: list(zip(free.axes[name], sizes, strict=True)) for name, sizes in axes.items()}
         yield Reading({name: tuple(a if a == "batch" else n for a, n in each) for name, each in pairs.items()})
     yield Reading(axes)

@@ -5,7 +5,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import replace
 from functools import partial
 from itertools import islice, product
@@ -219,11 +219,14 @@ def _array(x: Tensor) -> np.ndarray:
 
 @contextmanager
 def _evaluating(module: torch.nn.Module) -> Iterator[None]:
-    modes = {each: each.training for each in module.modules()}
+    """The fast path of torch's transformers is off, because it alone gives zeros for the padding."""
+    modes, fast = {each: each.training for each in module.modules()}, torch.backends.mha.get_fastpath_enabled()
     module.eval()
+    torch.backends.mha.set_fastpath_enabled(False)
     try:
         yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
         for each, training in modes.items():
             each.training = training
 
@@ -303,9 +306,10 @@ def _traced(
     with ExitStack() as undo, warnings.catch_warnings(action="ignore"), library_errors("torch cannot trace it: {}"):
         undo.enter_context(respelled(module))
         undo.enter_context(private.without_printed_traces())
-        log = logging.getLogger("torch.onnx")  # It warns of every package whose operators it could have exported.
-        undo.callback(log.setLevel, log.level)
-        log.setLevel(logging.ERROR)
+        undo.enter_context(redirect_stderr(io.StringIO()))  # Dynamo prints the whole of a trace that it fails on.
+        for log in map(logging.getLogger, ("torch.onnx", "torch.fx")):
+            undo.callback(log.setLevel, log.level)
+            log.setLevel(logging.ERROR)
         for each in module.modules():
             # Dynamo would freeze the length of torch's layers, and only grukit's take the lengths of packed rows.
             if (dynamo or each in packed) and type(each) in (torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN):

@@ -1,8 +1,9 @@
 """Functions of torch that its exporters refuse, freeze or get wrong, spelled with others while a module is traced."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -119,6 +120,13 @@ def _pool(reduce: Callable[..., Tensor], axes: int, input: Tensor, kernel_size: 
     return reduce(input, whole, True) if whole and plain and fits else NotImplemented
 
 
+def _adaptive_pool(reduce: Callable[..., Tensor], input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    """A size of None keeps an axis, which the exporters allow only if its size is fixed."""
+    if return_indices or not isinstance(output_size, tuple | list) or set(output_size) != {None, 1}:
+        return NotImplemented
+    return reduce(input, output_size.index(1) - 2, True)
+
+
 # By name, which a function shares with the tensor's method.
 _SPELLINGS: dict[str, Callable[..., Any]] = {
     "istft": _istft,
@@ -133,6 +141,8 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "max_pool2d": partial(_pool, torch.amax, 2),
     "avg_pool1d": partial(_pool, torch.mean, 1),
     "avg_pool2d": partial(_pool, torch.mean, 2),
+    "adaptive_max_pool2d": partial(_adaptive_pool, torch.amax),
+    "adaptive_avg_pool2d": partial(_adaptive_pool, torch.mean),
 }
 
 
@@ -141,6 +151,13 @@ class _Respelling(TorchFunctionMode):
         spelling = _SPELLINGS.get(getattr(function, "__name__", ""))
         result = spelling(*args, **kwargs or {}) if spelling else NotImplemented
         return function(*args, **kwargs or {}) if result is NotImplemented else result
+
+
+def _without_detecting_masks(layer: torch.nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Without a hint, a transformer looks at its mask's values to choose a kernel, which cannot be traced."""
+    given = inspect.signature(layer.forward).bind(*args, **options).arguments
+    hint = "is_causal" if isinstance(layer, torch.nn.TransformerEncoder) else "tgt_is_causal"
+    return (), given | {hint: bool(given.get(hint))}
 
 
 @contextmanager
@@ -154,5 +171,10 @@ def respelled(module: torch.nn.Module) -> Iterator[None]:
     def leave(*_: Any) -> None:
         mode.__exit__(None, None, None)
 
-    with module.register_forward_pre_hook(enter), module.register_forward_hook(leave, always_call=True):
+    with ExitStack() as hooks:
+        hooks.enter_context(module.register_forward_pre_hook(enter))
+        hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        for each in module.modules():
+            if type(each) in (torch.nn.TransformerEncoder, torch.nn.TransformerDecoder):
+                hooks.enter_context(each.register_forward_pre_hook(_without_detecting_masks, with_kwargs=True))
         yield

@@ -149,7 +149,7 @@ class Translation:
 
     def _input(self, name: str, axes: Axes) -> OnnxTensor:
         if name == self.reading.lengths:
-            return OnnxTensor.of(np.array([TIME.size]), [(BATCH,)])
+            return OnnxTensor.of(np.array([TIME.size * self.reading.hop]), [(BATCH,)])
         b, kind = self.builder, kind_of_input(self.file, name)
         hop = self.reading.hop if "time" in axes else 1
         free: dict[Any, Any] = {"batch": (BATCH,), "time": joined(TIME, hop)}

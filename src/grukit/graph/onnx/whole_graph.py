@@ -20,7 +20,8 @@ from grukit.graph.onnx.within_frames import ExportedTensor, WithinFrames, reshap
 from grukit.graph.operations import Accumulate, Attend, Clock, Gather, Last, Reverse, Scan, Shape, Window
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
-LOWEST = float(np.finfo(np.float32).min)
+MOST_SLICES = 16  # A window of more taps is one Gather.
+LENGTHS_NOTE = "The valid steps of each row."  # By this description of the input, an import recognises it.
 
 
 def lowered(graph: Graph, lengths: bool) -> GraphProto:
@@ -52,6 +53,7 @@ class _GraphLowering:
         self.finals: list[ExportedTensor] = []  # of the scans along time
         if lengths:
             g.input(lengths, INT64, ["batch" if graph.batched else 1])
+            g.inputs[-1].doc_string = LENGTHS_NOTE
         for index, (node, results) in enumerate(graph):
             self.values += self._results(index, node, results)
         if self.states:
@@ -179,6 +181,13 @@ class _GraphLowering:
         x = x._replace(name=self._filled(x, given, window.fill))
         padded = self._after_its_past(f"state_past_{index}", x, before, window.fill)
         padded = g.padded(padded, 2 + len(x.shape), 0, 0, after, window.fill)
+        if window.taps > MOST_SLICES:
+            frames = self._frames(self.time, clock)
+            starts = g.Mul(g.Unsqueeze(g.Range(0, g.Squeeze(frames), 1), [1]), window.stride)
+            places = g.Add(
+                starts, list(range(before - window.before, before - window.before + window.span, window.dilation))
+            )
+            return g.transposed(g.Gather(padded, places), [0, 2, 1, *range(3, 3 + len(x.shape))])
         taps = []
         for offset in range(0, window.span, window.dilation):
             start, short = offset + before - window.before, window.span - 1 - offset + after - window.after
@@ -258,13 +267,16 @@ class _GraphLowering:
         query = query if timed else ExportedTensor(g.Unsqueeze(self._for_each_row(query).name, [0]), 2, query.shape)
         scores = g.MatMul(by_head(query, [1, 2, 0, 3]), by_head(key, [1, 2, 3, 0]))  # (batch, heads, queries, keys)
         scores = g.Add(scores, by_key(bias[0].name)) if bias else scores
-        if self.lengths:  # A row without keys gets even weights for its values, which are all zero.
-            scores = g.Where(by_key(g.valid_steps(key.name, self.length(clock), 2)), scores, LOWEST)
+        if self.lengths:
+            scores = g.Where(by_key(g.valid_steps(key.name, self.length(clock), 2)), scores, -math.inf)
         if causal:
             queries, keys = (g.Range(0, g.Squeeze(g.sizes(each.name, 0, 1)), 1) for each in (query, key))
-            scores = g.Where(g.Less(g.Unsqueeze(queries, [1]), keys), LOWEST, scores)
+            scores = g.Where(g.Less(g.Unsqueeze(queries, [1]), keys), -math.inf, scores)
         values = by_head(value._replace(name=self._filled(value, clock, 0.0)), [1, 2, 0, 3])
-        result = g.Reshape(g.transposed(g.MatMul(g.Softmax(scores), values), [2, 0, 1, 3]), [0, 0, *value.shape])
+        weights = g.Softmax(scores)
+        if bias or self.lengths:  # A query that sees no key gives zeros.
+            weights = g.Where(g.IsNaN(weights), 0.0, weights)
+        result = g.Reshape(g.transposed(g.MatMul(weights, values), [2, 0, 1, 3]), [0, 0, *value.shape])
         return result if timed else g.Squeeze(result, [0])
 
     def _scan(

@@ -53,11 +53,12 @@ def attention(causal: bool, operands: Sequence[Tensor], lengths: Tensor | None) 
     query, key, value, *bias = operands
     scores = torch.einsum("qb...d,kb...d->kbq...", query, key)
     scores = scores + bias[0][(..., *[None] * (scores.dim() - 2))] if bias else scores
-    lowest = torch.finfo(scores.dtype).min
     if causal:
         later = torch.ones(len(key), len(query), dtype=torch.bool, device=key.device).tril(-1)
-        scores = scores.masked_fill(later[:, None][(..., *[None] * (scores.dim() - 3))], lowest)
-    return torch.einsum("kbq...,kb...d->qb...d", filled(scores, lengths, lowest).softmax(0), value)
+        scores = scores.masked_fill(later[:, None][(..., *[None] * (scores.dim() - 3))], -math.inf)
+    scores = filled(scores, lengths, -math.inf)
+    blind = scores.isneginf().all(0)  # A query that sees no key gives zeros.
+    return torch.einsum("kbq...,kb...d->qb...d", scores.masked_fill(blind, 0).softmax(0) * ~blind, value)
 
 
 class Values(torch.nn.Module):

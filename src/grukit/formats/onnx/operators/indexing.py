@@ -166,9 +166,7 @@ def _looked_up(b: TensorBuilder, table: OnnxTensor, axis: int, index: OnnxTensor
         found = b.add(embedding, b.pointwise(lambda i, ok: where(ok, where(i < 0, i + count, i), 0), tokens, inside))
         found = b.pointwise(where, b.reshape(inside, (*inside.shape, 1)), found, np.nan)
     if index.slope > 0 and index.clock and index.frame.dtype != object:
-        frames = (count - 1 - int(index.frame.max())) // index.slope + 1
-        longest = max(0, (frames + 1) * index.clock.rate - 1 - index.clock.extra)
-        b.longest = longest if b.longest is None else min(longest, b.longest)
+        b.limit_frames(index.clock, (count - 1 - int(index.frame.max())) // index.slope + 1)
     places, spread = range(index.rank), (*index.frame.shape, *rows.shape[1:])
     frame = b.move(lambda i: np.moveaxis(i.reshape(spread), places, [axis + each for each in places]), found)
     return OnnxTensor(frame, (*table.axes[:axis], *index.axes, *table.axes[axis + 1 :]))
@@ -249,6 +247,8 @@ def _coordinates(call: NodeCall) -> tuple[np.ndarray, ...]:
 def gather_nd(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, index = call[0], call[1]
     if call.get("batch_dims") == 1 and index.rank == 2 and index.shape == (x.shape[0], 1) and x.is_time(1):
+        if index.is_known:
+            return b.squeezed(along_time.frames_from(b, x, 1, along_time.position(x, 1, index.frame.item()), 1), [1])
         steps = _from_start(b, index, OnnxTensor.of(np.array(x.shape[1], object)))  # one step of each row
         return b.squeezed(along_time.frames_at(b, x, 1, b.unsqueezed(steps, range(2, x.rank))), [1])
     if call.get("batch_dims"):

@@ -135,7 +135,7 @@ def apply(b: TensorBuilder, name: str, *operands: OnnxTensor) -> OnnxTensor:
         (_on_range(b, name, *operands), _as_layer(b, name, *operands)) if len(operands) == 2 else ()
     )
     if name == "Where" and (choice := operands[0].number) is not None:
-        shortcuts = (_broadcast(b, operands[1 if choice else 2], *operands),)
+        shortcuts = (broadcast(b, operands[1 if choice else 2], *operands),)
     return next(filter(None, shortcuts), None) or b.combined(as_equations, *operands, kind=kind)
 
 
@@ -158,7 +158,8 @@ def _check_decidable(name: str, *operands: OnnxTensor) -> None:
             raise FreeAxisError(f"it compares a free size with {numbers[0]}")
 
 
-def _broadcast(b: TensorBuilder, x: OnnxTensor, *others: OnnxTensor) -> OnnxTensor:
+def broadcast(b: TensorBuilder, x: OnnxTensor, *others: OnnxTensor) -> OnnxTensor:
+    """`x` in the shape that it would have if it were combined with the others."""
     ranked, axes = b.aligned([x, *others])
     shape = np.broadcast_shapes(*(each.frame.shape for each in ranked))
     b.reserve(shape)
@@ -177,9 +178,9 @@ def _on_range(b: TensorBuilder, name: str, x: OnnxTensor, y: OnnxTensor) -> Onnx
         return replace(apply(b, name, start, y), slope=x.slope * factor, row_slope=x.row_slope * factor)
     within = name == "Less" and x.slope == 1 and start.number == 0 and alone
     if within and any(axis and size == y.frame.item() for axis, size in zip(x.axes, x.shape, strict=True)):
-        return _broadcast(b, OnnxTensor.of(True), start, y)
+        return broadcast(b, OnnxTensor.of(True), start, y)
     if name == "Mul" and x.kind == "i" and (zero := next((each for each in (x, y) if each.number == 0), None)):
-        return _broadcast(b, zero, x, y)  # Exporters do this to keep an input that nothing needs.
+        return broadcast(b, zero, x, y)  # Exporters do this to keep an input that nothing needs.
     return None
 
 

@@ -124,10 +124,11 @@ def with_lead_filled(b: TensorBuilder, x: OnnxTensor, axis: int, fill: float) ->
 def position(x: OnnxTensor, axis: int, index: Any) -> int:
     """An index as a number, which is negative if it counts from the end."""
     if isinstance(index, Size):
-        index = index - x.shape[axis]
+        from_end = index.values[0] < 0  # as in `x[..., -y.shape[-1]:]`, which is a fixed distance from the start
+        index = index + x.shape[axis] if from_end else index - x.shape[axis]
         if isinstance(index, Size):
             raise FreeAxisError("its place along time is no fixed distance from either end")
-        return BEYOND if index >= 0 else index
+        return max(index, 0) if from_end else BEYOND if index >= 0 else index
     return index
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -92,6 +92,17 @@ class OnnxTensor:
         return replace(self, axes=(*self.axes[:index], axis, *self.axes[index + 1 :]))
 
 
+class Mirroring(NamedTuple):
+    """How a sequence was padded with its own steps."""
+
+    source: OnnxTensor
+    with_end: OnnxTensor  # the source, padded only after its end
+    axis: int
+    before: int
+    after: int
+    reflects: bool  # or else it repeats its first and last step
+
+
 class TensorBuilder(GraphBuilder):
     """Operations on known tensors are computed at once, and the others become nodes."""
 
@@ -100,8 +111,7 @@ class TensorBuilder(GraphBuilder):
         self.declared = declared or {}  # the sizes that the file gives to axes which are read as free
         self.sequence: GraphValue | None = None  # an input with a time axis
         self.longest: int | None = None  # the most frames of the input that its tables of positions hold
-        # For each sequence with a mirrored start: its source, the axis, the added steps, and whether they reflect.
-        self.mirrors: dict[GraphValue, tuple[OnnxTensor, int, int, bool]] = {}
+        self.mirrors: dict[GraphValue, Mirroring] = {}  # by the frame of each padded sequence
         self.producers: dict[int, tuple[Operation, tuple[GraphValue, ...]]] = {}
         self._stored_bytes, self._computed_bytes = stored_bytes, 0
         self._steps: dict[Clock, GraphValue] = {}
@@ -115,6 +125,11 @@ class TensorBuilder(GraphBuilder):
         """Call this before making an array that can be larger than the operands."""
         self._computed_bytes += 8 * math.prod(abs(int(size)) for size in shape)
         check_growth("its result", self._computed_bytes, self._stored_bytes())
+
+    def limit_frames(self, clock: Clock, frames: int) -> None:
+        """Note that a stored table has only this many entries for a sequence with this clock."""
+        longest = max(0, (frames + 1) * clock.rate - 1 - clock.extra)
+        self.longest = longest if self.longest is None else min(longest, self.longest)
 
     def steps(self, clock: Clock) -> GraphValue:
         """0, 1, 2... for the frames of a sequence."""

@@ -11,7 +11,7 @@ import numpy as np
 from grukit.equations import Node, where
 from grukit.formats.onnx.symbolic import along_time
 from grukit.formats.onnx.symbolic.along_time import Steps, exist, taken
-from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
+from grukit.formats.onnx.symbolic.tensors import Mirroring, OnnxTensor, TensorBuilder
 from grukit.graph import GraphValue, Window
 
 
@@ -30,31 +30,68 @@ def joined(b: TensorBuilder, x: OnnxTensor, axis: int, part: OnnxTensor, at_star
 
 
 def mirrored(b: TensorBuilder, x: OnnxTensor, axis: int, before: int, after: int, reflects: bool) -> OnnxTensor:
+    with_end = x
     if after:
-        result = along_time.windowed(b, Window(after=after), x, axis)
-        places, due = _last_frames(b, x, result, axis, after)
+        padded = along_time.windowed(b, Window(after=after), x, axis)
+        places, due = _last_frames(b, x, padded, axis, after)
         back = (places.clip(0) + 1) * (1 + reflects)
-        x = _patched(b, result, axis, due, taken(b, x, axis, result.shape[axis], lambda own: own - back), places >= 0)
-    if not before:
-        return x
-    result = _from_mirrored_start(b, Window(before=before), x, axis, reflects)
-    b.mirrors[result.frame] = x, axis, before, reflects
+        earlier = taken(b, x, axis, padded.shape[axis], lambda own: own - back)
+        with_end = _patched(b, padded, axis, due, earlier, places >= 0)
+    result = _from_mirrored_start(b, Window(before=before), with_end, axis, reflects) if before else with_end
+    if before or after:
+        b.mirrors[result.frame] = Mirroring(x, with_end, axis, before, after, reflects)
     return result
 
 
 def windowed(b: TensorBuilder, window: Window, x: OnnxTensor, axis: int) -> OnnxTensor:
-    """As `along_time.windowed`. The first step of a mirrored sequence is known late, but its first window is not.
+    """As `along_time.windowed`, but a window over a mirrored sequence does the mirroring by itself.
 
-    A window over one therefore mirrors the start by itself, which spares a stream that delay.
+    The first step of such a sequence is known later than its first window, so that spares a stream a delay. With a
+    stride, as in a short-time Fourier transform, the end then takes work for each window, and not for each step.
     """
     mirror = isinstance(x.frame, GraphValue) and b.mirrors.get(b.before_reshaping(x.frame))
-    if mirror and window.before == 0 >= window.after:
-        source, own_axis, before, reflects = mirror
-        alike = math.prod(source.frame.shape[:own_axis]) == math.prod(x.frame.shape[:axis])
-        if alike and source.shape[own_axis] + before == x.shape[axis]:
-            x = replace(x, frame=b.reshape(b.sequence_of(source), x.frame.shape)).with_axis(axis, source.axes[own_axis])
-            return _from_mirrored_start(b, replace(window, before=before, fill=0.0), x, axis, reflects)
-    return along_time.windowed(b, window, x, axis)
+    if not mirror or window.before or window.after > 0:
+        return along_time.windowed(b, window, x, axis)
+    source, with_end, own_axis, before, after, reflects = mirror
+    alike = math.prod(with_end.frame.shape[:own_axis]) == math.prod(x.frame.shape[:axis])
+    if not alike or with_end.shape[own_axis] + before != x.shape[axis]:
+        return along_time.windowed(b, window, x, axis)
+    window = replace(window, before=before, fill=0.0)
+    strided = window.stride > x.frame.shape[axis] == 1 and not window.after and window.span >= before + after
+    if after and strided:
+        with_end, window = source, replace(window, after=after)
+    x = replace(x, frame=b.reshape(b.sequence_of(with_end), x.frame.shape)).with_axis(axis, with_end.axes[own_axis])
+    result = _from_mirrored_start(b, window, x, axis, reflects) if before else along_time.windowed(b, window, x, axis)
+    return _with_mirrored_end(b, window, x, result, axis, reflects) if window.after > 0 else result
+
+
+def _with_mirrored_end(
+    b: TensorBuilder, window: Window, x: OnnxTensor, windows: OnnxTensor, axis: int, reflects: bool
+) -> OnnxTensor:
+    """Fill the taps that lie past the end of `x`, whose frames are single steps.
+
+    Count steps back from a window's last one. If n steps are missing, step i is step 2n - i, or else step n. A graph
+    has no computed indices, so the steps are shifted by one bit of n after the other.
+    """
+    assert windows.clock
+    after, last, pace = window.after, window.span - 1 - window.before, 1 + reflects
+    present = exist(b, b.sequence_of(x), windows.clock, last - np.arange(after))
+    missing = rest = b.pointwise(lambda count: after - count, b.reduce(present, "sum", [0]))
+    back, spare = np.arange(pace * after + 1), (after - 1) * reflects
+    steps = taken(b, x, axis, windows.shape[axis], lambda own: own * window.stride + last - back).frame
+
+    def at(value: GraphValue, places: np.ndarray) -> GraphValue:
+        return b.move(lambda index: index.take(places, axis, mode="clip"), value)
+
+    steps = at(steps, np.arange(-spare, len(back)))
+    for bit in 2 ** np.arange(after.bit_length())[::-1]:
+        kept, is_set = np.arange(spare + 1 + pace * (bit - 1)), b.pointwise(Node.__ge__, rest, bit)
+        steps = b.pointwise(where, is_set, at(steps, kept + pace * bit), at(steps, kept))
+        rest = b.pointwise(lambda count, flag, size: count - flag * size, rest, is_set, bit)
+    taps = window.dilation * np.arange(window.taps)[::-1]
+    distances = b.constant(taps.reshape(-1, *[1] * (x.rank - axis - 1)))
+    operands = distances, missing, at(steps, spare - taps * reflects), b.sequence_of(windows)
+    return replace(windows, frame=b.pointwise(lambda tap, n, mirror, own: where(tap < n, mirror, own), *operands))
 
 
 def _from_mirrored_start(b: TensorBuilder, window: Window, x: OnnxTensor, axis: int, reflects: bool) -> OnnxTensor:

@@ -114,23 +114,30 @@ def predict(
     device: Device = None,
     stft: files.StftOption = None,
     sample_rate: files.SampleRate = None,
+    carry: files.CarryOptions = None,
+    shape: files.ShapeOptions = None,
     **options: Any,
 ) -> None:
     """Use a trained run: continue music or text, classify, tag, regress, transcribe, translate or forecast.
 
     An effect, or any model file that turns sound into sound, takes a recording and writes the result to --out.
     """
-    options, loading = _given(options), _given({"stft": stft, "sample_rate": sample_rate})
+    options = _given(options)
     if run.is_dir() or not (run.exists() or run.suffix):
-        if loading:
-            raise ArgumentError(f"{flag(min(loading))} is for a model file, but {run} is a run: leave it out")
+        if for_files := _given({"stft": stft, "sample_rate": sample_rate, "carry": carry, "shape": shape}):
+            raise ArgumentError(f"{flag(min(for_files))} is for a model file, but {run} is a run: leave it out")
         reports.print_pieces(tasks.Run(run, device).stream(input, overwrite=overwrite, **options))
     elif unused := _given({"device": device, **options}).keys() - {"out", "knob"}:
         raise ArgumentError(f"{flag(min(unused))} is for the folder of a run, but {run} is a file")
     else:
-        files.process_recording(
-            run, input, options.get("out"), knob_values(options.get("knob", ())), overwrite, **loading
-        )
+        knobs = knob_values(options.get("knob", ()))
+        loading = {
+            "stft": stft,
+            "sample_rate": sample_rate,
+            "carry": files.carried(carry),
+            "shapes": files.shaped(shape),
+        }
+        files.process_recording(run, input, options.get("out"), knobs, overwrite, **loading)
 
 
 @_with_options((Settings, reading_options()))

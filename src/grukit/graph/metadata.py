@@ -53,6 +53,7 @@ class TableLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_
     ids: tuple[str, ...] = ()  # the columns that tell sequences apart
     times: tuple[str, ...] = ()  # the columns that give a row's time
     wait: float | None = None  # The usual time from one row to the next, if that time is a last feature.
+    missing_codes: tuple[float, ...] = ()  # numbers that stand for no value, such as -999
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -67,7 +68,8 @@ class ForecastLayout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, om
     targets: int
     known: int = 0
     ids: tuple[str, ...] = ()  # those that have effects of their own, if any may
-    longest_wait: float | None = None  # between two rows, in seconds if they have dates
+    shortest_wait: float | None = None  # between two rows, in seconds if they have dates
+    longest_wait: float | None = None
     weekdays: str | None = None  # With a yearly cycle, the day is a last feature. These have rows, from Monday on.
 
     def suits(self, table: TableLayout) -> bool:

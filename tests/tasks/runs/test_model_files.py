@@ -115,7 +115,7 @@ def test_each_step_of_a_table_with_gaps_is_predicted_and_streams(cell, streaming
     assert model.graph.metadata.input_columns == ("heat", "mode=Full", "mode=idle", "wait")
     expected, stream = run.predict(rows)["prediction"], model.stream()
     np.testing.assert_allclose(model.decode(output(model, rows))["prediction"], expected, rtol=1e-4, atol=0.05)
-    plain = {name.upper(): [str(each) if name == "when" else each for each in rows[name]] for name in rows}
+    plain = {name.upper(): [f"{each}+02:00" if name == "when" else each for each in rows[name]] for name in rows}
     np.testing.assert_allclose([stream.step(row)[0] for row in model.encode(plain)], expected, rtol=1e-4, atol=0.05)
     for bad, message in [
         (engines, "several values of 'engine'"),
@@ -127,6 +127,17 @@ def test_each_step_of_a_table_with_gaps_is_predicted_and_streams(cell, streaming
     ]:
         with pytest.raises(DataError, match=message):
             model.encode(bad)
+
+
+def test_a_table_is_encoded_as_training_reads_it(engines):
+    """Codes for no value, a category that pandas holds as floats, one that is called None, and times in the index."""
+    table = engines.assign(heat=engines["heat"].fillna(-999), mode=np.resize(["1", "None", "idle", "off", "up"], 600))
+    model = tasks.train("regress", table, id="engine", label="wear", missing=-999, **SMALL).to_model()
+    assert model.metadata.input_columns[:3] == ("heat", "mode=1", "mode=None")
+    rows = table[:3].assign(heat=[510, -999, 490], mode=[1, np.nan, 1])
+    expected = [[510, 1, 0], [np.nan, 0, 0], [490, 1, 0]]
+    for same in (rows, rows.set_index(["engine", "when"]), rows.assign(mode=np.array(["1", None, " 1"], object))):
+        np.testing.assert_array_equal(model.encode(same)[:, :3], expected)
 
 
 @pytest.mark.parametrize("cell", ["lstm", "torch-gru"])
@@ -186,14 +197,16 @@ def test_a_forecast_is_the_mean_of_the_network_and_smoothing(tmp_path):
     table["sales"] = (900 + 4 * steps) * (1 + 0.2 * np.sin(steps * np.pi / 6) + 0.03 * rng.normal(size=230))
     table["change"], table["heat"] = rng.normal(size=(2, 230)).cumsum(axis=1)
     options = {"label": ["sales", "change"], "input": "heat", "horizon": 15, "quantiles": [0.05, 0.25, 0.9]}
-    run = tasks.train("forecast", table, split=(0.8, 0.1, 0.1), **options, **SMALL)
+    run = tasks.train("forecast", table, split=(0.8, 0.1, 0.1), missing=-999, **options, **SMALL)
     run.model.share.fill_(0.4)
     model, gappy = deployed(run, tmp_path), table.copy()
     gappy.loc[[0, 1, 20, 225, 229], "sales"] = gappy.loc[[0, 100, 228], "heat"] = np.nan
-    for rows in (table, gappy, gappy[:30], table[:7], table[:2]):
+    for rows in (table, gappy.fillna(-999), gappy[:30].set_index("month"), table[:7], table[:2]):
         assert_forecasts_agree(run, model, rows)
     with pytest.raises(DataError, match="skip some steps"):
         model.encode(table.drop(index=50))
+    with pytest.raises(DataError, match="closer in time than the model's steps"):
+        model.encode(table.assign(month=pd.date_range("2001-01-01", periods=230, freq="W")))
 
 
 def test_a_forecast_holds_the_effects_of_known_columns_and_of_the_year_for_each_id(tmp_path):

@@ -72,9 +72,8 @@ def _text_inputs(graph: Graph, text: Any) -> Any:
     elif not isinstance(text, str):
         raise ArgumentTypeError(f"the model takes one text{', or its words' * by_step}, not a {type(text).__name__}")
     if metadata.token_unit is None:  # The first character stands for all that are unknown.
-        return (np.array([places.get(each, 0) for each in "".join(text)])[:, None] == np.arange(len(places))).astype(
-            FLOAT
-        )
+        characters = np.array([places.get(each, 0) for each in "".join(text)])
+        return (characters[:, None] == np.arange(len(places))).astype(FLOAT)
     text = tokens.words_to_tag(text) if by_step else text
     found = tokens.tokens_of(text, metadata.token_unit) or [""]
     numbered = np.array([places.get(token) or tokens.UNKNOWN for token in found], TOKEN)

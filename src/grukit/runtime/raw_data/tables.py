@@ -1,5 +1,6 @@
 """One sequence from a DataFrame, a dict of columns or an array, as the inputs of a run's model."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ from grukit.runtime.arrays import FLOAT, as_array
 
 EPOCH = np.datetime64("2000-01-01", "us")  # A forecast's days count from here, so that float32 holds them.
 DAY = 86_400  # seconds
-JITTER = 1.2  # how much longer than usual the wait for a row may be before a step counts as missing
+JITTER = 1.25  # the factor by which the wait for a row may differ from a step: loggers are rarely punctual
+NO_VALUE = ("nan", "None", "<NA>", "NaT")  # how Python, NumPy and pandas print theirs
 
 
 def steps(graph: Graph, data: Any, times: Any) -> np.ndarray:
     layout = graph.metadata.table or TableLayout()
+    data = _plain(data) if layout.names else data  # Without names, a frame is only an array.
     values = _features(layout, data, graph.free_inputs[0].type.size - bool(layout.wait))
-    times = _times(layout, data, times, len(values), needed=bool(layout.wait and _is_table(data)))
+    times = _times(layout, data, times, len(values), needed=bool(layout.wait and isinstance(data, dict)))
     if layout.wait:
         waits = np.full(len(values), layout.wait) if times is None else np.diff(times, prepend=times[0])
         values = np.column_stack([values, waits])
@@ -28,10 +31,11 @@ def forecast_inputs(graph: Graph, data: Any, times: Any) -> Any:
     """A batch with a row for each target."""
     layout, forecast = graph.metadata.table, graph.metadata.forecast
     assert layout is not None and forecast is not None
+    data = _plain(data)
     values, targets = _features(layout, data, len(layout.names), fold_case=True), forecast.targets
     times = _times(layout, data, times, len(values), needed=bool(forecast.weekdays))
-    if times is not None and forecast.longest_wait and (np.diff(times) > JITTER * forecast.longest_wait).any():
-        raise DataError("the rows skip some steps: give a row for each step, with NaN where its values are missing")
+    if times is not None:
+        _check_waits(np.diff(times), forecast)
     if not (past := np.flatnonzero(~np.isnan(values[:, :targets]).all(axis=1)).max(initial=-1) + 1):
         raise DataError(f"there are no past values of {', '.join(layout.numbers[:targets])} to forecast from")
     future = np.full((forecast.horizon, forecast.known), np.nan)
@@ -64,17 +68,33 @@ def forecast_columns(graph: Graph, output: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _is_table(data: Any) -> bool:
-    return hasattr(data, "columns") or isinstance(data, dict)
+def _check_waits(waits: np.ndarray, forecast: ForecastLayout) -> None:
+    if forecast.shortest_wait and (JITTER * waits < forecast.shortest_wait).any():
+        raise DataError(
+            "some rows are closer in time than the model's steps: give one row for each step, and average the rows "
+            "within a step if the run was trained with --every"
+        )
+    if forecast.longest_wait and (waits > JITTER * forecast.longest_wait).any():
+        raise DataError("the rows skip some steps: give a row for each step, with NaN where its values are missing")
+
+
+def _plain(data: Any) -> Any:
+    """A frame or a dict as a dict of columns, and anything else as it is. An index counts, as it does in training."""
+    if not (isinstance(data, dict) or hasattr(data, "columns")):
+        return data
+    columns = {str(key): data[key] for key in getattr(data, "columns", data)}
+    for number, name in enumerate(data.index.names if hasattr(data, "index") else ()):
+        level = data.index.get_level_values(number)
+        if name := name or {"M": "date", "m": "time"}.get(level.dtype.kind):
+            columns.setdefault(str(name), level)
+    return columns
 
 
 def _column(data: Any, name: str) -> Any:
-    """In any letter case, as training finds it; or None."""
-    keys = [*data.keys()] if _is_table(data) else []
-    found = [key for key in keys if str(key) == name] or [
-        k for k in keys if str(k).strip().casefold() == name.casefold()
-    ]
-    return data[found[0]] if found else None
+    """The column that has this name, in any letter case; or None."""
+    columns = data if isinstance(data, dict) else {}
+    alike = (column for key, column in columns.items() if key.strip().casefold() == name.casefold())
+    return columns[name] if name in columns else next(alike, None)
 
 
 def _required(data: Any, name: str) -> Any:
@@ -84,7 +104,14 @@ def _required(data: Any, name: str) -> Any:
 
 
 def _texts(column: Any) -> np.ndarray:
-    return np.array([str(each).strip() for each in column], object)
+    """Categories or ids, spelt as training spells them. pandas holds whole numbers as floats once one is missing."""
+
+    def spelt(cell: Any) -> str:
+        if isinstance(cell, str):
+            return cell.strip()
+        return "" if str(cell) in NO_VALUE else str(cell).removesuffix(".0")
+
+    return np.array([*map(spelt, column)], object)
 
 
 def _floats(values: Any, name: str) -> np.ndarray:
@@ -98,17 +125,20 @@ def _features(layout: TableLayout, data: Any, count: int, fold_case: bool = Fals
     for name in layout.ids:
         if (column := _column(data, name)) is not None and len({*_texts(column)}) > 1:
             raise DataError(f"the table has several values of {name!r:.80}: encode the rows of one at a time")
-    if _is_table(data) and layout.names:
+    if isinstance(data, dict) and layout.names:
         columns = [_floats(_required(data, name), f"the column {name!r:.80}") for name in layout.numbers]
         for name, known in layout.categories:
-            texts = _texts(str(each).casefold() if fold_case else each for each in _required(data, name))
+            texts = _texts(_required(data, name))
+            texts = _texts(map(str.casefold, texts)) if fold_case else texts
             columns += [texts == value for value in known]
         data = as_array(columns, "the columns").T
     values = _floats(data, "the data")
     values = values[:, None] if values.ndim == 1 and count == 1 else values
     if values.shape[1:] != (count,) or not len(values):
         raise DataError(f"the model takes one sequence of (steps, {count}), not {values.shape}")
-    return values
+    is_code = np.isin(values, layout.missing_codes)
+    is_code[:, len(layout.numbers) or count :] = False  # the flags of the categories
+    return np.where(is_code, np.nan, values)
 
 
 def _times(layout: TableLayout, data: Any, given: Any, rows: int, needed: bool) -> np.ndarray | None:
@@ -133,7 +163,8 @@ def _seconds(column: Any) -> np.ndarray | None:
     if times.dtype.kind in "fium":
         return times / np.timedelta64(1, "s") if times.dtype.kind == "m" else times.astype(float)
     try:
-        return (times.astype(EPOCH.dtype) - EPOCH) / np.timedelta64(1, "s")
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that NumPy takes offsets to UTC
+            return (times.astype(EPOCH.dtype) - EPOCH) / np.timedelta64(1, "s")
     except (ValueError, TypeError):
         return None
 
@@ -147,7 +178,7 @@ def _days_after(day: float, forecast: ForecastLayout) -> np.ndarray:
 def _id_number(layout: TableLayout, forecast: ForecastLayout, data: Any) -> int:
     if not (forecast.ids and layout.ids):
         return 0
-    key = ", ".join(_texts(_required(data, name))[0] for name in layout.ids)
+    key = ", ".join(_texts(_required(data, name))[0].removesuffix(".0") for name in layout.ids)
     if key not in forecast.ids:
         raise DataError(
             f"the model holds the effects of known columns and of the year only for the ids that it was trained on, "

@@ -111,7 +111,7 @@ def test_newest_first_repeats_and_gaps_are_mended_and_told(tmp_path, caplog):
         "repeat another row (line 4)",
         "1 step(s) of 1 day",
         "'date' (line 8)",
-        "value: 1",
+        "1 value(s) of 'value'",
     ):
         assert words in caplog.text
 
@@ -204,4 +204,4 @@ def test_future_rows_are_not_counted_as_missing(tmp_path, caplog):
     rows = ["a,1,5,2", "a,2,,2", "a,3,6,2", "a,4,,3", "b,1,7,2", "b,2,8,2", "b,3,,2", "b,4,,2"]
     (tmp_path / "shops.csv").write_text("\n".join(["shop,step,sales,price", *rows]))
     read_series(tmp_path / "shops.csv", ["sales"], known=["price"], id=["shop"], date=["step"])
-    assert "values are missing ('sales: 1')" in caplog.text
+    assert "1 value(s) of 'sales' are missing" in caplog.text

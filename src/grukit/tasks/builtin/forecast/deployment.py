@@ -83,20 +83,35 @@ def _network_window(fitted: dict[str, Any], values: Any, inputs: list[Any]) -> A
     return np.where(exists, window, start[np.arange(len(window)) % period])
 
 
+def _waits(spacing: Spacing) -> tuple[float, float | None]:
+    """The shortest and the longest time from one step to the next, in seconds if the steps have dates."""
+    if spacing.unit == "opening time":
+        return float(min(np.diff(spacing.openings))) / 1e6, None
+    days_off = max(map(len, (2 * spacing.weekdays).split("1")))
+    shortest, longest = {
+        "": (1, 1),
+        "microsecond": (1e-6, 1e-6),
+        "month": (28 * DAY, 31 * DAY),
+        "working day": (DAY, (1 + days_off) * DAY),
+    }[spacing.unit]
+    return float(spacing.step * shortest), float(spacing.step * longest)
+
+
 def _metadata(model: Forecaster, fitted: dict[str, Any]) -> Metadata:
     categories = tuple((name, tuple(words)) for name, words in fitted.get("words", {}).items())
     numbers = fitted["columns"][: len(fitted["columns"]) - sum(len(words) for _, words in categories)]
-    table = TableLayout(tuple(numbers), categories, tuple(fitted.get("id_columns", ())), tuple(fitted["date_columns"]))
-    spacing = Spacing(*fitted["spacing"]) if "spacing" in fitted else Spacing("opening time", 1)
-    weekdays = spacing.weekdays if spacing.unit == "working day" else "1111111"
-    days_off = max(map(len, (2 * weekdays).split("1")))
-    waits = {"": 1, "microsecond": 1e-6, "month": 31 * DAY, "working day": (1 + days_off) * DAY}
+    ids, times, codes = (tuple(fitted.get(name, ())) for name in ("id_columns", "date_columns", "missing_codes"))
+    table = TableLayout(tuple(numbers), categories, ids, times, missing_codes=codes)
+    spacing = Spacing(*fitted["spacing"]) if "spacing" in fitted else None
+    weekdays = spacing.weekdays if spacing and spacing.unit == "working day" else "1111111"
+    shortest, longest = _waits(spacing) if spacing else (None, None)
     layout = ForecastLayout(
         horizon=model.horizon,
         targets=fitted["targets"],
         known=fitted.get("known", 0),
         ids=tuple(model.ids) if table.ids and count_regressors(fitted) else (),
-        longest_wait=float(spacing.step * waits[spacing.unit]) if spacing.unit in waits else None,
+        shortest_wait=shortest,
+        longest_wait=longest,
         weekdays=weekdays if fitted.get("yearly") else None,
     )
     own = table.names[0] if layout.targets == 1 else "target"

@@ -31,8 +31,8 @@ class Part(NamedTuple):
 
 
 def key(series: Series) -> str:
-    """A series' id as text, so that a frame's 7 matches a file's "7"."""
-    return ", ".join(map(str, series.id.values()))
+    """A series' id as text, so that a frame's 7 or 7.0 matches a file's "7"."""
+    return ", ".join(str(each).strip().removesuffix(".0") for each in series.id.values())
 
 
 def tail(series: Series, steps: int) -> np.ndarray:

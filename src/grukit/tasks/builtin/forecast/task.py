@@ -23,6 +23,7 @@ from grukit.tasks.builtin.forecast.shape import fit_shape
 from grukit.tasks.builtin.forecast.windows import Windows, fit_coefficients
 from grukit.tasks.data.messages import tell_user
 from grukit.tasks.data.splits import Splits
+from grukit.tasks.data.tables.numeric import missing_codes
 from grukit.tasks.data.tables.series import Series
 from grukit.tasks.settings import PredictOptions, Source
 from grukit.tasks.task import Scores, Task
@@ -72,6 +73,7 @@ class Forecast(Task[Windows]):
             learnt = [Span(series, 0, series.observed) for series in latest] if self.refits else train.spans
             last_rows = {key(series): _row_mark(series, end - 1) for series, _, end in learnt if end}
             fitted.update(id_columns=list(data[0].id), ids=list(map(key, latest)), last_rows=last_rows)
+            fitted["missing_codes"] = missing_codes(self.table_options)
         effects = {key(span.series): fit_coefficients(fitted, span) for span in train.spans}
         training = self._training_windows(train, effects)
         fitted["windows"] = len(training.examples)

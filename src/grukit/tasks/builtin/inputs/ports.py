@@ -24,12 +24,14 @@ def traced_steps(builder: GraphBuilder, fitted: dict[str, Any]) -> tuple[TracedA
 
 
 def _layout(fitted: dict[str, Any]) -> TableLayout:
+    codes = tuple(fitted.get("missing_codes", ()))
     if not (found := fitted.get("sequences")):
-        return TableLayout(tuple(map(str, fitted.get("frame_columns", ()))))
+        return TableLayout(tuple(map(str, fitted.get("frame_columns", ()))), missing_codes=codes)
     return TableLayout(
         numbers=tuple(name for name in fitted["input"] if name not in found["categories"]),
         categories=tuple((name, tuple(values)) for name, values in found["categories"].items()),
         ids=tuple(found["id"]),
         times=tuple(found["time"]),
         wait=fitted.get("gap") if fitted.get("gaps") or "duration" in fitted else None,
+        missing_codes=codes,
     )

@@ -18,7 +18,7 @@ from grukit.tasks.data.messages import first_few, tell_user
 from grukit.tasks.data.sources import read_text
 from grukit.tasks.data.tables.delimited import is_fasttext
 from grukit.tasks.data.tables.header import find_table
-from grukit.tasks.data.tables.numeric import numeric_columns, read_numbers
+from grukit.tasks.data.tables.numeric import missing_codes, numeric_columns, read_numbers
 from grukit.tasks.data.tables.reading import JSON, is_table, read_rows, read_table
 from grukit.tasks.data.tables.series import group_numbers, with_filled_ids
 from grukit.tasks.data.tables.table import SourceTable, TableOptions
@@ -122,9 +122,12 @@ class ColumnReader:
             self.fitted["wide"] = True
             tell_user(f"{table.path}: read each row as one series, with a step in each of {len(inputs)} column(s).")
         self.fitted.update(input=inputs, label=label)
+        if codes := missing_codes(self.options):
+            self.fitted["missing_codes"] = codes
         evident = len(table.names) == len(inputs) + 1 and table.named(LABELS + INPUTS)
         if not (evident or (given and settings.label)):
-            tell_user(f"{table.path}: the input is column {first_few(inputs)}, and the label is column {label!r}.")
+            subject = "the input is column" if len(inputs) == 1 else "the inputs are the columns"
+            tell_user(f"{table.path}: {subject} {first_few(inputs)}, and the label is column {label!r}.")
 
     def _texts(self, table: SourceTable, label: str) -> np.ndarray:
         """The labels, with "" for none. Among codes such as EU and APAC, NA is one too."""

@@ -9,7 +9,7 @@ import pandas as pd
 
 from grukit.errors import DataError
 from grukit.tasks.data.messages import tell_user
-from grukit.tasks.data.tables.table import SourceTable, as_text
+from grukit.tasks.data.tables.table import SourceTable, TableOptions, as_text
 
 NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?")
 MISSING = re.compile(r"|[-–—?.:*]+|n/?a|n\.a\.|<na>|na[nt]|null|none|missing|\\N|#[a-z/0]+[!?]?", re.IGNORECASE)
@@ -115,11 +115,16 @@ def _parse(cells: pd.Series, decimal_mark: str) -> np.ndarray:
     return values
 
 
+def missing_codes(options: TableOptions) -> list[float]:
+    """The numbers among the values of --missing."""
+    codes = _parse(pd.Series(options.missing or (), dtype=object), options.decimal or ".")
+    return codes[np.isfinite(codes)].tolist()
+
+
 def _without_codes(table: SourceTable, name: str, values: np.ndarray) -> np.ndarray:
     """Blank the numbers that --missing names, and ask about any other code such as -999 far from all other values."""
     if named := table.options.missing or ():
-        codes = _parse(pd.Series(named, dtype=object), table.options.decimal or ".")
-        values = np.where(np.isin(values, codes), np.nan, values)
+        values = np.where(np.isin(values, missing_codes(table.options)), np.nan, values)
     if table.options.run_format > 1 and "none" not in map(str.casefold, named):
         for code in _far_codes(values[~np.isnan(values)]):
             text = repr(float(code)).removesuffix(".0")

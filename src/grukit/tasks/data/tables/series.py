@@ -117,10 +117,9 @@ def read_series(
     ends = pd.Series(times).mask(np.isnan(values[:, :count]).all(axis=1)).groupby(groups).transform("max")
     absent = np.isnan(values[times <= ends.to_numpy()])  # later rows are the future, where nothing is missing
     if missing := {name: gaps for name, gaps in zip(names, absent.sum(0), strict=True) if 0 < gaps < len(absent)}:
-        counts = first_few(f"{name}: {gaps}" for name, gaps in missing.items())
         tell_user(
-            f"{table.path}: values are missing ({counts}). The model sees the value before each, and is not scored on "
-            "it."
+            f"{table.path}: {sum(missing.values()):,} value(s) of {first_few(missing)} are missing. The model sees the "
+            "value before each, and is not scored on it."
         )
     times, asked = step_starts(times, every) if every else (times, None)
     if every and asked and asked.in_days and clock and local is not None:  # days start at the zone's midnight

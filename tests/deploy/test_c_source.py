@@ -226,6 +226,36 @@ def test_a_frame_may_hold_tokens_beside_floats(target, tmp_path, run):
     np.testing.assert_array_equal(np.frombuffer(run("./a.out"), "f4"), -0.5 * table[3])
 
 
+@pytest.mark.parametrize("window", [graph.Window(3, stride=2, before=1, after=1), graph.Window(6)], ids=["2", "1"])
+@pytest.mark.parametrize("summed", [False, True])
+def test_the_header_says_how_many_frames_a_run_writes(window, summed, tmp_path, run):
+    builder = graph.GraphBuilder()
+    backwards = builder.add(graph.Reverse(), builder.input("x", ("time", 1)))
+    builder.output("y", builder.reduce(builder.add(window, backwards), "sum", [0]), ("time", 1))
+    if summed:
+        builder.output("total", builder.over_time(backwards, "sum"), (1,))
+    room = "< (stated ? stated : 1)" if summed else "!= stated"
+    program = f"""
+    #include <stdio.h>
+    #include "model.h"
+    model_state state;
+    float x[9], y[20][MODEL_OUTPUT_SIZE], work[MODEL_WORK_SIZE(9)];
+    int main(void) {{
+        for (size_t frames = 1; frames <= 9; frames++) {{
+            size_t written = 0, stated = MODEL_OUTPUT{"_0" * summed}_FRAMES(frames);
+            for (int t = 0; t < 20; t++) y[t][0] = 1;
+            model_run(&state, x, y[0], frames, work);
+            for (int t = 0; t < 20; t++) written += y[t][0] == 0;
+            if (written != stated || MODEL_OUTPUT_FRAMES(frames) {room}) return 1;
+            putchar((int)written);
+        }}
+        return 0;
+    }}"""
+    write(tmp_path, builder.finish(), "c", program=program)
+    run("gcc", *STRICT, "main.c", "model.c")
+    assert list(run("./a.out")) == ([1, 1, 2, 2, 3, 3, 4, 4, 5] if window.stride == 2 else [0] * 5 + [1, 2, 3, 4])
+
+
 # Copies a 16-bit mono WAV file through the model, and takes the model's latency out.
 DENOISER = """
 #include <stdio.h>

@@ -111,9 +111,17 @@ def _sizes(native: NativeModel) -> Iterator[str]:
         yield f"FEWEST_FRAMES {native.fewest_frames} /* it selects steps that a shorter sequence lacks */"
     if native.streams:
         yield f"DELAY {delay(graph)} /* steps by which the output lags */"
-    elif {graph.types[port.value].clock for port in native.outputs} != {Clock()}:
-        growth, fixed = native.output_frames(1) - native.output_frames(0), native.output_frames(0)
-        yield f"OUTPUT_FRAMES(frames) ({'(size_t)(frames) + ' * growth}{fixed}) /* the most that a run writes */"
+    else:
+        yield f"OUTPUT_FRAMES(frames) {_length(native.output_clock)} /* that a run writes */"
+
+
+def _length(clock: Clock | None) -> str:
+    """`clock.length(frames)` in C, where `frames` is unsigned. A value without a clock has one frame."""
+    if clock is None:
+        return "1"
+    steps = f"((size_t)(frames) {'-' if clock.extra < 0 else '+'} {abs(clock.extra)})" if clock.extra else "(frames)"
+    length = f"({steps} / {clock.rate})" if clock.rate > 1 else steps
+    return f"((frames) > {-clock.extra} ? {length} : 0)" if clock.extra < 0 else length
 
 
 def _sound(native: NativeModel) -> Iterator[str]:
@@ -140,6 +148,8 @@ def _ports(native: NativeModel) -> Iterator[str]:
             yield f"{kind}_{index}_OFFSET {start} /* {comment}, of size {port.type.size}{': whole' * port.integer} */"
             if port.integer and port.name in native.graph.tokens:
                 yield f"{kind}_{index}_TOKENS {native.graph.tokens[port.name]}"
+            if kind == "OUTPUT" and not native.streams:
+                yield f"OUTPUT_{index}_FRAMES(frames) {_length(native.graph.types[port.value].clock)}"
 
 
 def _texts(native: NativeModel) -> Iterator[str]:

@@ -36,7 +36,7 @@ from grukit.cpu.programs.graph_kernel import GraphKernel
 from grukit.cpu.threads.cost_model import Chunks
 from grukit.cpu.threads.group import ThreadGroup
 from grukit.errors import ArgumentError
-from grukit.graph import Graph, Port
+from grukit.graph import Clock, Graph, Port
 
 CHUNK = 16  # frames whose input products run together; a microcontroller has no memory to spare for that
 _ENTRIES = ("reset", "run", "step")
@@ -82,10 +82,18 @@ class NativeModel:
         needed = self._kernel.buffer_size(1, window) + self._kernel.scratch_size(1, self._chunks)
         return needed + self._alignment // 4 - 1
 
+    @property
+    def output_clock(self) -> Clock | None:
+        """It gives room for every output of a whole sequence, and is exact for a single one. None means one frame."""
+        clocks = [self.graph.types[port.value].clock for port in self.outputs]
+        if not (timed := [each for each in clocks if each]):
+            return None
+        rate, extra = min(each.rate for each in timed), max(each.extra for each in timed)
+        return Clock(rate, max(extra, rate - 1) if None in clocks else extra)
+
     def output_frames(self, frames: int) -> int:
         """The most that a run of this many frames writes."""
-        clocks = [clock for port in self.outputs if (clock := self.graph.types[port.value].clock)]
-        return frames if self.streams else frames + max(0, *(each.extra for each in clocks)) if clocks else 1
+        return frames if self.streams else self.output_clock.length(frames) if self.output_clock else 1
 
     def c_functions(self) -> str:
         """The static functions `reset`, `run` and `step`, with all that they need."""

@@ -102,7 +102,7 @@ def run(folder, board, frames, counted=False):
     (folder / "input").write_bytes(np.asarray(frames, "<i4" if frames.dtype.kind == "i" else "<f4").tobytes())
     if (folder / "model.c").exists():
         output(*compiler, "-c", "model.c")
-    linking = "-nostartfiles", "-Wl,-z,noexecstack", "-T", "firmware.ld", "-o", "firmware"
+    linking = "-nostartfiles", "-Wl,--fatal-warnings", "-T", "firmware.ld", "-o", "firmware"
     output(*compiler, "firmware.c", "model.o", *linking)
     one_by_one = ["-accel", "tcg,one-insn-per-tb=on"]
     if counted and "-singlestep" in output("qemu-system-arm", "-help"):  # its name before QEMU 8.1

@@ -25,7 +25,8 @@ def test_it_gives_the_sizes_and_runs_the_result(target, tmp_path, unavailable):
     code, text = compile_command(tmp_path, SMALL, "--target", target)
     if "Not checked: that needs" in text:
         unavailable(text)
-    assert code == 0 and re.search(r"flash [\d,]+ bytes.* RAM [\d,]+ bytes.* stack [\d,]+ bytes.* Checked ", text)
+    assert code == 0 and re.search(r"flash [\d,]+ bytes.* RAM [\d,]+ bytes.* Checked ", text)
+    assert bool(re.search(r"stack [1-9][\d,]* bytes", text)) == (target != "wasm32")
 
 
 @pytest.mark.parametrize(("seed", "kind"), [(1, "streams"), (4, "streams"), (2, "whole"), (6, "whole"), (0, "step")])

@@ -13,6 +13,7 @@ import typer
 import grukit
 from grukit import tasks
 from grukit.cli import files
+from grukit.errors import ArgumentError
 
 
 def compile(
@@ -42,6 +43,8 @@ def compile(
     from grukit.formats.sound.options import doubts
 
     chosen = target_named(target, cpu)
+    if out.exists() and not out.is_dir():
+        raise ArgumentError(f"--out is the folder for the files, but {out} is a file: choose another name")
     options = files.unrecorded(settings)
     options |= {"carry": files.carried(carry), "shapes": files.shaped(shape), "stft": stft, "sample_rate": sample_rate}
     with _model_file(model) as path:

@@ -15,12 +15,14 @@ def footprint(build: Build) -> dict[str, str]:
     if native.is_source:
         return {"target": "any C99 compiler", "flash": "", "RAM": ram} | _of_source(build)
     note = "" if target.has_floats else ", without the compiler's library of arithmetic"
-    return {
+    lines = {
         "target": f"{target}, {'with' if target.has_floats else 'without'} a floating-point unit",
         "flash": _flash(native.object_file()) + note,
         "RAM": ram,
-        "stack": f"{native.stack_bytes():,} bytes{note}",
     }
+    if target.architecture != "wasm32":  # LLVM reports no stack frames for WebAssembly.
+        lines["stack"] = f"{native.stack_bytes():,} bytes{note}"
+    return lines
 
 
 def _of_source(build: Build) -> dict[str, str]:

@@ -82,10 +82,10 @@ def toolchain_for(target: Target) -> Toolchain:
         return Toolchain(_own_compiler(), [], "on this machine")
     if _system(target) != "other" or architecture == "x86_64":
         system = _system(target).replace("other", "Linux")
-        raise CannotRunError(f"it runs only under {system} on an {architecture} processor")
+        raise CannotRunError(f"it runs only under {system} on {architecture}")
     if architecture.startswith("thumb"):  # One board runs the code of every Cortex-M, and has room for any model.
         options = [f"-mcpu={target.cpu}", f"-mfloat-abi={'hard' if target.has_floats else 'soft'}", *_BARE]
-        options += ["-Wl,--section-start=.vectors=0,-Ttext=0x60000000,-z,noexecstack"]
+        options += ["-Wl,--section-start=.vectors=0,-Ttext=0x60000000"]
         board = ["-M", "mps3-an547", "-display", "none", "-monitor", "none", "-serial", "none", "-semihosting"]
         linker, emulator = installed("arm-none-eabi-gcc"), installed("qemu-system-arm")
         if not (linker and emulator):

@@ -50,6 +50,8 @@ TARGETS: dict[str, tuple[str, str | None]] = {
 OTHER_SPELLINGS = {
     "native": "host",
     "esp32": "c",
+    "esp32-s2": "c",
+    "esp32-s3": "c",
     "arduino": "c",
     "x86-64": "x86_64",
     "arm64": "aarch64",
@@ -58,12 +60,13 @@ OTHER_SPELLINGS = {
     "cortex-m4f": "cortex-m4",
     "riscv32": "rv32imc",
     "esp32-c3": "rv32imc",
+    "esp32-c6": "rv32imc",
     "wasm": "wasm32",
 }
 
 
 def target_named(name: str, cpu: str | None = None) -> Target:
-    """`name` is `host`, a key of `TARGETS`, or a triple of one of their architectures."""
+    """`name` is `c`, `host`, a key of `TARGETS`, or a triple of one of their architectures."""
     key = OTHER_SPELLINGS.get(name.lower(), name.lower())
     if key == "c":
         if cpu is not None:
@@ -75,7 +78,8 @@ def target_named(name: str, cpu: str | None = None) -> Target:
     architecture = triple.partition("-")[0].replace("arm64", "aarch64")
     if architecture not in PROCESSORS or not re.fullmatch(r"[\w.]+(-[\w.]+){1,3}", triple, re.ASCII):
         raise ArgumentError(
-            f"{name!r} is not a target: use host, c, {', '.join(TARGETS)}, or a triple such as aarch64-linux-android"
+            f"{name!r} is not a target. c gives source for any processor; object files are for host, "
+            f"{', '.join(TARGETS)}, or a triple such as aarch64-linux-android"
         )
     processors = PROCESSORS[architecture]
     cpu = (cpu or usual_cpu or next(iter(processors))).lower()

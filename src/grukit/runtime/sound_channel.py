@@ -79,14 +79,16 @@ class _HopRunner:
             (self._state[PAST_SAMPLES], samples), self._past = np.split(samples, [self._past]), 0
         if last:
             samples = np.pad(samples, (0, sound.missing_hops(self._model.graph) * self._model.output_size))
-        parts = [self._results(samples) if len(samples) else NOTHING]
-        if last and self._stream:
-            parts.append(self._samples_of(self._stream.finish()))
-        elif last and self._model.graph.metadata.stft and OVERLAP in self._state:
-            parts.append(self._state[OVERLAP].reshape(-1))
-        result = np.concatenate(parts)
+        result = self._results(samples) if len(samples) else NOTHING
         result, self._early = result[self._early :], max(self._early - len(result), 0)
-        return result
+        return np.concatenate([result, self._rest()]) if last else result
+
+    def _rest(self) -> np.ndarray:
+        """What the model still holds when the sound has ended."""
+        if self._stream:
+            return self._samples_of(self._stream.finish())
+        overlaps = self._model.graph.metadata.stft and OVERLAP in self._state
+        return self._state[OVERLAP].reshape(-1) if overlaps else NOTHING
 
     def _results(self, samples: np.ndarray) -> np.ndarray:
         hops = samples.reshape(-1, self._model.output_size)

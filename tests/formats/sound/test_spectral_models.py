@@ -93,6 +93,14 @@ def test_sound_of_any_length_whole_or_in_chunks_equals_torch(kind, stft):
         assert y.shape == (count,) and np.isfinite(y).all()
 
 
+def test_a_sound_may_end_before_the_first_result_is_due():
+    builder = GraphBuilder()
+    ahead = builder.add(Window(9, before=0, after=8), builder.input("x", ("time", 1)))
+    builder.output("y", builder.reduce(ahead, "sum", [0]), ("time", 1))
+    model = grukit.Model(with_sound(builder.finish(), None, 8000))
+    assert_close(model.process(np.float32([1, 2, 4]), 8000), [7, 6, 4])
+
+
 def unchanged(*shapes, names=("x",), timed=True):
     builder, leading = GraphBuilder(), ("time",) * timed
     for name, shape in zip(names, shapes, strict=True):

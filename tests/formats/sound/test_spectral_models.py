@@ -98,7 +98,7 @@ def test_a_sound_may_end_before_the_first_result_is_due():
     ahead = builder.add(Window(9, before=0, after=8), builder.input("x", ("time", 1)))
     builder.output("y", builder.reduce(ahead, "sum", [0]), ("time", 1))
     model = grukit.Model(with_sound(builder.finish(), None, 8000))
-    assert_close(model.process(np.float32([1, 2, 4]), 8000), [7, 6, 4])
+    assert_close(model.process(np.float32([1, 2, 4]), 8000), np.float32([7, 6, 4]))
 
 
 def unchanged(*shapes, names=("x",), timed=True):

@@ -196,7 +196,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     ("model", "name", "options", "message"),
     [
         (nn.Sequential(nn.GRU(2, 2), torch.nn.Conv1d(2, 2, 1)), "m.safetensors", {}, "Conv1d"),
-        (nn.GRU(2, 2), "m.pt", {}, r"must end in \.safetensors or \.onnx"),
+        (nn.GRU(2, 2), "m.pt", {}, r"must end in \.safetensors, \.onnx or \.json"),
         (nn.GRU(2, 2), "m.onnx", {"precision": "int8"}, "written in float32"),
         (nn.GRU(2, 2), "m.safetensors", {"precision": "int4"}, "int4"),
         (nn.GRU(2, 2), "missing/m.safetensors", {}, "No such file or directory"),

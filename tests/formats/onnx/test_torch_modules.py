@@ -70,6 +70,11 @@ def stored_mask(x, mask=torch.ones(1, 20, 20).tril()):  # noqa: B008
     return attend(x, lambda scores: scores.masked_fill(mask[:, : x.shape[1], : x.shape[1]] == 0, -torch.inf))
 
 
+def transposed_mask(x):
+    seen = (torch.ones(x.shape[1], x.shape[1]).triu() == 1).transpose(0, 1)
+    return attend(x, lambda scores: scores + seen.float().masked_fill(~seen, -torch.inf).masked_fill(seen, 0))
+
+
 def merged_heads(x):
     (batch, steps, _), y = x.shape, x.transpose(1, 2).reshape(-1, 2, x.shape[1]).transpose(1, 2)
     scores = (y @ y.transpose(1, 2)).view(batch, 2, steps, steps).masked_fill(x[:, None, None, :, 0] < -0.5, -1e9)
@@ -108,6 +113,7 @@ MODULES = {
     "causal attention": lambda: Net(lambda x: attend(x, lambda scores: scores.masked_fill(future(x), -torch.inf))),
     "causal and masked": lambda: Net(causal_and_masked),
     "stored mask": lambda: Net(stored_mask),
+    "transposed mask": lambda: Net(transposed_mask),
     "merged heads": lambda: Net(merged_heads),
     "cropped to fit": lambda: Net(residual, nn.Conv1d(4, 4, 3, dilation=2)),
     "last steps": lambda: Net(lambda x: (x[:, -3:], x[:, -2], x[:, -5:-1:2], x.transpose(1, 2)[..., -2:])),
@@ -122,6 +128,7 @@ MODULES = {
     "indexed by lengths": lambda: Net(lambda x, lengths: x[torch.arange(x.shape[0]), lengths - 1]),
 }
 FROZEN = ("multihead", "transformer", "assigned")  # by the TorchScript exporter
+FROM_DYNAMO = ("heads", "assigned", "indexed by lengths")
 
 
 def arguments(name, batch, steps):
@@ -131,7 +138,7 @@ def arguments(name, batch, steps):
 
 @pytest.mark.parametrize(
     ("name", "dynamo"),
-    [*((name, False) for name in MODULES if name not in FROZEN), ("heads", True), ("assigned", True)],
+    [*((name, False) for name in MODULES if name not in FROZEN), *((name, True) for name in FROM_DYNAMO)],
 )
 def test_what_the_exporters_write(name, dynamo, tmp_path):
     module, example = shaken(MODULES[name]()), arguments(name, 2, 9)
@@ -160,7 +167,7 @@ def test_grukits_layers_and_cells_stay_scans():
 
 def test_the_other_exporter_steps_in():
     layers = grukit.nn.MGU(4, 4, batch_first=True), gru(), MODULES["transformer"]()
-    module = shaken(Net(lambda x, ours, theirs, f: f(theirs(ours(x.mT)[0])[0]), *layers))
+    module = shaken(Net(lambda x, ours, theirs, f: f(theirs(ours(x.mT.clamp(-0.5, 1))[0])[0]), *layers))
     graph, x = graph_of_module(module, torch.randn(1, 4, 5), 2), noise(2, 4, 7)
     assert_close(interpreter.run(graph, {"input": x})["output"], module(torch.tensor(x)), 1e-4)
     assert type(layers[1]) is nn.GRU
@@ -263,6 +270,17 @@ def test_functions_that_the_exporter_freezes_or_gets_wrong(capfd):
     x[0, 0, :4] = x[0, 1, 3:] = 0
     assert_close(list(interpreter.run(graph, {"input": x}).values()), module(torch.tensor(x)))
     assert not capfd.readouterr().out
+
+
+def test_assignments_along_time_and_other_axes():
+    def function(x):
+        y, shifted = x.clone(), torch.zeros_like(x)
+        y[:, 1:] -= 0.5 * x[:, :-1]
+        y[:, -1], y[..., 1:3], shifted[:, 2:] = 7, x[..., :1], x[:, :-2]
+        return y, shifted, functional.adaptive_avg_pool2d(y[:, None], (1, 2))
+
+    graph, x = graph_of_module(Net(function), torch.randn(1, 5, 4), 1), noise(2, 8, 4)
+    assert_close(list(interpreter.run(graph, {"input": x}).values()), function(torch.tensor(x)))
 
 
 def exported(module, path):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -120,11 +121,46 @@ def _pool(reduce: Callable[..., Tensor], axes: int, input: Tensor, kernel_size: 
     return reduce(input, whole, True) if whole and plain and fits else NotImplemented
 
 
-def _adaptive_pool(reduce: Callable[..., Tensor], input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    """A size of None keeps an axis, which the exporters allow only if its size is fixed."""
-    if return_indices or not isinstance(output_size, tuple | list) or set(output_size) != {None, 1}:
+def _adaptive_pool(
+    reduce: Callable[..., Tensor], axes: int, input: Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
+    """The exporters need all sizes fixed. Here an axis may be kept, or be divided into parts of one size."""
+    sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * axes
+    pooled = {input.dim() + axis: size for axis, size in enumerate(sizes, -axes) if size is not None}
+    if return_indices or any(size != 1 and input.shape[axis] % size for axis, size in pooled.items()):
         return NotImplemented
-    return reduce(input, output_size.index(1) - 2, True)
+    for axis, size in pooled.items():
+        parts = input.reshape(*input.shape[:axis], size, -1, *input.shape[axis + 1 :]) if size != 1 else None
+        input = reduce(input, axis, True) if parts is None else reduce(parts, axis + 1)
+    return input
+
+
+def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Any:
+    """The dynamo exporter fails on bounds such as `(1e-7, 1)`, of which only one is a float."""
+    return input.clamp(float(min), float(max)) if {type(min), type(max)} == {int, float} else NotImplemented
+
+
+def _assign(target: Tensor, index: Any, value: Any) -> Any:
+    """`x[:, 1:] = y`, for a slice or an index of one axis. The exporters scatter by indices, which freezes sizes."""
+    index = index if isinstance(index, tuple) else (index,)
+    bounds = [each for part in index if type(part) is slice for each in (part.start, part.stop) if each is not None]
+    if not all(type(each) in (int, slice, EllipsisType) for each in (*index, *bounds)):
+        return NotImplemented
+    chosen = [place for place, part in enumerate(index) if part is not ... and part != slice(None)]
+    if len(chosen) != 1 or getattr(part := index[chosen[0]], "step", None):
+        return NotImplemented
+    axis = chosen[0] + (target.dim() - len(index) if ... in index[: chosen[0]] else 0)
+    start, stop = (part.start, part.stop) if isinstance(part, slice) else (part, part + 1 or None)
+    if isinstance(value, Tensor):
+        value = value.to(target.dtype).expand_as(target[index])
+    else:
+        value = torch.full_like(target[index], value)
+    kept = [slice(None)] * axis
+    pieces = [target[(*kept, slice(start))]] if start else []
+    pieces += [value if isinstance(part, slice) else value.unsqueeze(axis)]
+    pieces += [] if stop is None else [target[(*kept, slice(stop, None))]]
+    target.copy_(torch.cat(pieces, axis))
+    return None
 
 
 # By name, which a function shares with the tensor's method.
@@ -141,8 +177,11 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "max_pool2d": partial(_pool, torch.amax, 2),
     "avg_pool1d": partial(_pool, torch.mean, 1),
     "avg_pool2d": partial(_pool, torch.mean, 2),
-    "adaptive_max_pool2d": partial(_adaptive_pool, torch.amax),
-    "adaptive_avg_pool2d": partial(_adaptive_pool, torch.mean),
+    "adaptive_max_pool2d": partial(_adaptive_pool, torch.amax, 2),
+    "adaptive_avg_pool2d": partial(_adaptive_pool, torch.mean, 2),
+    "clamp": _clamp,
+    "clip": _clamp,
+    "__setitem__": _assign,
 }
 
 

@@ -12,7 +12,7 @@ from onnx import GraphProto, NodeProto, TensorProto
 from grukit.errors import CellError, ModelError
 from grukit.formats.onnx.cell_loops import CellLoops
 from grukit.formats.onnx.onnx_file import OnnxFile, operator, subgraphs, titled
-from grukit.formats.onnx.operators import attention
+from grukit.formats.onnx.operators import attention, indexing
 from grukit.formats.onnx.symbolic import along_time
 from grukit.formats.onnx.symbolic.row_orders import RowOrders
 from grukit.formats.onnx.symbolic.rules import RULES, NodeCall
@@ -78,7 +78,7 @@ def results_of(
     call = NodeCall(operator(node), operands, file.attributes(node), file.opset, outputs)
     try:
         with np.errstate(all="ignore"):
-            results = attention.over_pairs(b, call) or RULES[call.operator](b, call)
+            results = indexing.by_rows(b, call) or attention.over_pairs(b, call) or RULES[call.operator](b, call)
     except ModelError:
         raise
     except (ValueError, IndexError, OverflowError, CellError) as error:  # NumPy checks the shapes and indices.
@@ -161,7 +161,7 @@ class Translation:
     def _output(self, name: str, x: Any) -> None:
         b, hop, short = self.builder, 1, 0
         if not isinstance(x, OnnxTensor):
-            raise FreeAxisError("it has two time axes")
+            raise FreeAxisError("it has two time axes, or holds the numbers of rows")
         if (BATCH,) not in x.axes and any("batch" in axes for axes in self.reading.axes.values()):
             raise FreeAxisError("it has no batch axis, or one that is merged with another")
         for axis in (axis for axis, parts in enumerate(x.axes) if len(parts) > 1 and x.runs_along_time(axis)):

@@ -33,6 +33,7 @@ class Pairs:
     query: OnnxTensor | None = None  # (..., queries, size)
     key: OnnxTensor | None = None  # (..., keys, size)
     normalised: bool = False  # whether the softmax has been taken
+    transposed: bool = False  # whether the tensor is the transpose of this mask, which is then the same for all keys
 
     @property
     def parts(self) -> list[OnnxTensor]:
@@ -70,12 +71,7 @@ def over_pairs(b: TensorBuilder, call: NodeCall) -> Any:
             if _is_time(query.axes[-2]) and _is_time(key.axes[-2]):
                 return _scores(b, query, key)
     elif call.operator == "Trilu" and call[0].rank > 1 and all(map(_is_time, call[0].axes[-2:])):
-        upper = call.get("upper", 1)
-        if call.integers(1, "k", [0]) != [int(bool(upper))]:
-            raise FreeAxisError(_REFUSAL)
-        kept = _mask(call[0])
-        zeros = pointwise.broadcast(b, _zero(kept), kept)
-        return Pairs(*((zeros, kept) if upper else (kept, zeros)), call[0].axes[-2])
+        return _triangle_over_time(b, call)
     elif call.operator == "Slice" and call[0].is_stored and call[0].rank > 1:
         return _cut_triangle(b, call)
     elif call.operator in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual") and call[0].slope and call[1].slope:
@@ -99,6 +95,18 @@ def _scores(b: TensorBuilder, query: OnnxTensor, key: OnnxTensor) -> Pairs:
     rank = max(query.rank, key.rank)
     mask = OnnxTensor.of(np.zeros([1] * rank, np.float32)).with_axis(rank - 1, key.axes[-2])
     return Pairs(mask, mask, query.axes[-2], query, key)
+
+
+def _triangle_over_time(b: TensorBuilder, call: NodeCall) -> Pairs:
+    """A causal mask. If the diagonal is on its other side, it is a mask that has yet to be transposed."""
+    (offset,), upper, (queries, keys) = call.integers(1, "k", [0]), bool(call.get("upper", 1)), call[0].axes[-2:]
+    transposed = offset == upper - 1 and call[0].number is not None and queries == keys
+    if offset != upper and not transposed:
+        raise FreeAxisError(_REFUSAL)
+    kept = _mask(call[0])
+    zeros = pointwise.broadcast(b, _zero(kept), kept)
+    mask, later = (kept, zeros) if upper == transposed else (zeros, kept)
+    return Pairs(mask, later, queries, transposed=transposed)
 
 
 def _cuts(call: NodeCall, rank: int) -> dict[int, Any]:
@@ -199,6 +207,9 @@ def _continued(b: TensorBuilder, call: NodeCall) -> Any:
         return _pointwise(b, call, pairs)
     elif name in ("Reshape", "Expand", "Unsqueeze") and pairs is call[0]:
         return _rearranged(b, call, pairs)
+    elif name == "Transpose" and pairs.transposed:
+        if call.get("perm", [*range(rank)][::-1]) == [*range(rank - 2), rank - 1, rank - 2]:
+            return replace(pairs, transposed=False)
     elif name == "Slice" and pairs is call[0] and not pairs.query and list(cuts := _cuts(call, rank)) == [-1]:
         return _with_cut_keys(b, pairs, cuts[-1])
     raise FreeAxisError(_REFUSAL)
@@ -257,6 +268,9 @@ def _pointwise(b: TensorBuilder, call: NodeCall, pairs: Pairs) -> Pairs:
     """It acts on the mask. Scores may be scaled, have a mask added, or be replaced by a number that hides them."""
     name, others = call.operator, [each for each in call.inputs if each is not pairs]
     if any(isinstance(each, Pairs) and (each.query or each.queries != pairs.queries) for each in others):
+        raise FreeAxisError(_REFUSAL)
+    transposed = [each.transposed for each in call.inputs if isinstance(each, Pairs)]
+    if any(transposed) and not (all(transposed) and all(isinstance(x, Pairs) or x.number is not None for x in others)):
         raise FreeAxisError(_REFUSAL)
     mask = later = _on_one_side(b, call, [_mask(each) for each in call.inputs])
     if any(isinstance(each, Pairs) and each.later is not each.mask for each in call.inputs):

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -247,15 +247,44 @@ def _coordinates(call: NodeCall) -> tuple[np.ndarray, ...]:
 def gather_nd(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     x, index = call[0], call[1]
     if call.get("batch_dims") == 1 and index.rank == 2 and index.shape == (x.shape[0], 1) and x.is_time(1):
-        if index.is_known:
-            return b.squeezed(along_time.frames_from(b, x, 1, along_time.position(x, 1, index.frame.item()), 1), [1])
-        steps = _from_start(b, index, OnnxTensor.of(np.array(x.shape[1], object)))  # one step of each row
-        return b.squeezed(along_time.frames_at(b, x, 1, b.unsqueezed(steps, range(2, x.rank))), [1])
+        return _step_of_each_row(b, x, index)
     if call.get("batch_dims"):
         raise ModelError("its batch_dims is supported only to take one step of each row")
     places = _coordinates(call)
     b.reserve([places[0].size, *x.frame.shape[len(places) :]])
     return b.moved(lambda frame: frame[places], (*call[1].axes[:-1], *x.axes[len(places) :]), x)
+
+
+def _step_of_each_row(b: TensorBuilder, x: OnnxTensor, index: OnnxTensor) -> OnnxTensor:
+    """(batch, time, ...) and (batch, 1) give (batch, ...)."""
+    if index.is_known:
+        return b.squeezed(along_time.frames_from(b, x, 1, along_time.position(x, 1, index.frame.item()), 1), [1])
+    steps = _from_start(b, index, OnnxTensor.of(np.array(x.shape[1], object)))
+    return b.squeezed(along_time.frames_at(b, x, 1, b.unsqueezed(steps, range(2, x.rank))), [1])
+
+
+class RowsWithSteps(NamedTuple):
+    """The indices (batch, 2) that torch's dynamo exporter writes for `x[arange(batch), steps]`."""
+
+    steps: OnnxTensor  # (batch, 1)
+    rows_first: bool
+
+
+def by_rows(b: TensorBuilder, call: NodeCall) -> Any:
+    """The result of a node that makes or takes such indices, and None for any other."""
+    if any(isinstance(each, RowsWithSteps) for each in call.inputs):
+        x, index = call.inputs[0], call.inputs[-1]
+        if call.operator == "GatherND" and not call.get("batch_dims") and isinstance(x, OnnxTensor) and x.rank > 1:
+            x = x if index.rows_first else b.permuted(x, [1, 0, *range(2, x.rank)])
+            if x.axes[0] == (BATCH,) and x.is_time(1):
+                return _step_of_each_row(b, x, index.steps)
+        raise FreeAxisError("it mixes the rows of a batch")
+    if call.operator == "Concat" and call.get("axis") in (1, -1) and len(call.inputs) == 2:
+        for rows, steps in (call.inputs, call.inputs[::-1]):
+            columns = all(isinstance(each, OnnxTensor) and each.shape == (BATCH.size, 1) for each in call.inputs)
+            if columns and rows.counts_rows and not steps.row_slope:
+                return RowsWithSteps(steps, rows is call[0])
+    return None
 
 
 @rule("ScatterND")

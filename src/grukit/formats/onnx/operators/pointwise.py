@@ -201,6 +201,13 @@ def _as_layer(b: TensorBuilder, name: str, *operands: OnnxTensor) -> OnnxTensor 
     return None
 
 
+@rule("IsInf")
+def is_infinite(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
+    largest, below, above = np.finfo(np.float32).max, call.get("detect_negative", 1), call.get("detect_positive", 1)
+    low, high = number(-largest if below else -np.inf), number(largest if above else np.inf)
+    return apply(b, "Or", apply(b, "Less", call[0], low), apply(b, "Greater", call[0], high))
+
+
 @rule("Sum", "Mean")
 def total(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
     result = reduce(partial(apply, b, "Add"), call.inputs)

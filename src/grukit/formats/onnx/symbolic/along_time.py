@@ -134,6 +134,9 @@ def position(x: OnnxTensor, axis: int, index: Any) -> int:
 
 def frames_from(b: TensorBuilder, x: OnnxTensor, axis: int, start: int, count: int) -> OnnxTensor:
     """A fixed number of frames."""
+    if x.number is not None:
+        b.reserve([count, *x.frame.shape])
+        return OnnxTensor.of(x.frame.take([0] * count, axis), x.axes, x.kind).with_axis(axis, ())
     if start < 0:
         steps = Steps.of(x.shape[axis])
         recent = taken(b, x, axis, x.shape[axis], lambda own: own[-1] + 1 + start + np.arange(count))

@@ -37,16 +37,12 @@ class RowOrders:
                 self._orders[node.output[1]] = targets[0]
             self._targets[node.output[1]] = orders[0]
             return [operands[0] if targets[0] is None else _ROW_NUMBERS, _ROW_NUMBERS]
-        if (
-            kind in ("ScatterElements", "Scatter")
-            and targets[1:]
-            and targets[1] is not None
-            and _counts_rows(operands[-1])
-        ):
+        by_sorted_rows = len(targets) > 1 and targets[1] is not None
+        if kind in ("ScatterElements", "Scatter") and by_sorted_rows and getattr(operands[-1], "counts_rows", False):
             if targets[-1] is None and "reduction" not in settings:
-                self._orders[node.output[0]], self._targets[node.output[0]] = targets[1], orders[1]
+                self._orders[node.output[0]], self._targets[node.output[0]] = targets[1] or GIVEN, orders[1]
                 return [_ROW_NUMBERS]
-        elif kind == "Gather" and targets[1:] and targets[1] is not None and targets[0] is None:
+        elif kind == "Gather" and by_sorted_rows and targets[0] is None:
             x = operands[0]
             of_rows = isinstance(x, OnnxTensor) and x.axes[x.axis(settings.get("axis", 0))] == (BATCH,)
             if of_rows and not x.row_slope and (x.is_known or orders[0] == targets[1]):
@@ -74,12 +70,6 @@ class RowOrders:
 def _are_all_rows(x: Any, count: Any) -> bool:
     tensors = isinstance(x, OnnxTensor) and isinstance(count, OnnxTensor)
     return tensors and x.axes == ((BATCH,),) and count.is_known and count.frame.ravel().tolist() == [BATCH.size]
-
-
-def _counts_rows(x: Any) -> bool:
-    return (
-        isinstance(x, OnnxTensor) and x.row_slope == 1 and isinstance(x.frame, np.ndarray) and x.frame.tolist() == [0]
-    )
 
 
 def _differs_by_row(x: Any) -> bool:

@@ -59,6 +59,11 @@ class OnnxTensor:
         return float(self.frame.flat[0]) if (self.frame == self.frame.flat[0]).all() else None
 
     @property
+    def counts_rows(self) -> bool:
+        """Whether it is 0, 1, 2... along the batch."""
+        return self.row_slope == 1 and isinstance(self.frame, np.ndarray) and self.frame.ravel().tolist() == [0]
+
+    @property
     def clock(self) -> Clock | None:
         return next((part.clock for part in free_parts(*self.axes) if part.clock), None)
 

@@ -74,7 +74,7 @@ def _graph_of(model: Any, example: Any, time_axis: int | None) -> Graph:
         if _suits(graph := to_graph(model), example, time_axis):
             return graph
     with needs("onnx", "Saving a module from an example"):
-        from grukit.formats.onnx.torch_module import graph_of_module
+        from grukit.formats.onnx.from_torch.torch_module import graph_of_module
     return graph_of_module(model, example, time_axis)
 
 

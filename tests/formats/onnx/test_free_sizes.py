@@ -54,6 +54,7 @@ def test_a_stream_is_saved_restored_and_copied(shapes, path, expected):
         assert_close([each.step(frame) for frame in FRAMES[3:]], expected[3:])
     stream.state = fresh
     assert_close(stream.step(FRAMES[0]), expected[0])
+    assert not stream.finish().size and not stream.state.any()
 
 
 def test_a_reset_before_the_first_frame_never_drops_other_rows(path):

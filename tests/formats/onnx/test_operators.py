@@ -14,7 +14,7 @@ from onnx.helper import make_node
 from grukit.errors import ModelError
 from grukit.formats.onnx.onnx_file import OnnxFile
 from grukit.formats.onnx.onnx_reader import graph_of
-from grukit.formats.onnx.translation import RULES, Reading, Translation
+from grukit.formats.onnx.translation.whole_model import RULES, Reading, Translation
 
 # What the cases hold and grukit refuses, by a word of the message.
 LIMITS = (

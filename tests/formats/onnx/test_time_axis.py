@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional
 
 import grukit
+from grukit.formats.onnx.from_torch.torch_module import graph_of_module
 from grukit.formats.onnx.onnx_reader import graph_of
-from grukit.formats.onnx.torch_module import graph_of_module
 from grukit.graph import GraphBuilder, timing
 
 pytestmark = [pytest.mark.usefixtures("plain_torch"), pytest.mark.filterwarnings("ignore")]  # the exporters' own

@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional
 
 import grukit
+from grukit.formats.onnx.from_torch.torch_module import graph_of_module
 from grukit.formats.onnx.onnx_reader import graph_of
-from grukit.formats.onnx.torch_module import graph_of_module
 
 pytestmark = [pytest.mark.usefixtures("plain_torch"), pytest.mark.filterwarnings("ignore")]  # the exporters' own
 
@@ -275,7 +275,7 @@ def test_functions_that_the_exporter_freezes_or_gets_wrong(capfd):
 def test_assignments_along_time_and_other_axes():
     def function(x):
         y, shifted = x.clone(), torch.zeros_like(x)
-        y[:, 1:] -= 0.5 * x[:, :-1]
+        y[:, 1:] = x[:, 1:] - 0.5 * x[:, :-1]
         y[:, -1], y[..., 1:3], shifted[:, 2:] = 7, x[..., :1], x[:, :-2]
         return y, shifted, functional.adaptive_avg_pool2d(y[:, None], (1, 2))
 

@@ -61,9 +61,10 @@ class SizedOnCall(Model):
         return f"Model(of free sizes, with the inputs {dict(self._source.inputs)})"
 
     def sized_for(self, x: Any, framed: Callable[[str, tuple[int, ...]], tuple[int, ...]] = lambda _, s: s) -> Model:
-        """`x` is the arrays by name, or the first input's. `framed` gives the shape for one call."""
-        first = next((name for name in self._source.inputs if name not in self._source.carries.values()), "")
-        arrays = x if isinstance(x, Mapping) else {first: x}
+        """`x` is the arrays by name, a tuple of them, or the first input's. `framed` gives the shape for one call."""
+        names = [name for name in self._source.inputs if name not in self._source.carries.values()]
+        given = x if isinstance(x, tuple) and len(x) == len(names) > 1 else [x]
+        arrays = x if isinstance(x, Mapping) else dict(zip(names, given, strict=False))
         self._last = self._model(tuple((name, framed(name, np.shape(each))) for name, each in arrays.items()))
         return self._last
 
@@ -115,6 +116,11 @@ class _SizedOnStep:
 
     def run(self, frames: Any) -> Any:
         return self._started(frames, 1).run(frames)
+
+    def finish(self, inputs: Mapping[str, Any] | None = None) -> Any:
+        if self._stream is None:
+            raise ArgumentError(f"the stream cannot finish {_NO_SIZE_YET}")
+        return self._stream.finish(inputs)
 
     def reset(self, rows: Any = None) -> None:
         if self._stream is not None:

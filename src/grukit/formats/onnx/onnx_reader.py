@@ -17,15 +17,16 @@ from grukit.formats.common.file_errors import NoChainError
 from grukit.formats.common.free_sizes import FreeSizeError
 from grukit.formats.common.model_reader import Arrays, ImportedModel, ModelReader, Reference, unique
 from grukit.formats.common.unrecorded import UnrecordedSettings
-from grukit.formats.onnx import onnx_reference, readings
+from grukit.formats.onnx import onnx_reference
 from grukit.formats.onnx.onnx_file import OnnxFile, declared_shape, operator, subgraphs
 from grukit.formats.onnx.operators import recurrent_nodes
 from grukit.formats.onnx.operators.shapes import reshaped
 from grukit.formats.onnx.single_layers import OnnxGraph, layer_of
-from grukit.formats.onnx.stacking import as_chain
 from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, FreeAxisError
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor
-from grukit.formats.onnx.translation import Reading, RefusalError, Translation, translated
+from grukit.formats.onnx.translation import readings
+from grukit.formats.onnx.translation.stacking import as_chain
+from grukit.formats.onnx.translation.whole_model import Reading, RefusalError, Translation, translated
 from grukit.graph import Graph, StateOutput, Window, chain, timing
 from grukit.graph.builder import OperationLimitError
 from grukit.graph.lengths import hop_of

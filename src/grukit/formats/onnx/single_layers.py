@@ -14,7 +14,7 @@ from grukit.formats.common.foreign_weights import float_weights
 from grukit.formats.onnx.onnx_file import OnnxFile, operator, subgraphs, titled
 from grukit.formats.onnx.operators import recurrent_nodes
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
-from grukit.formats.onnx.translation import RULES, results_of
+from grukit.formats.onnx.translation.whole_model import RULES, results_of
 from grukit.graph import RecurrentStack
 
 # These rearrange the values of their first input.

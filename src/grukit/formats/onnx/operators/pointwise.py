@@ -203,7 +203,8 @@ def _as_layer(b: TensorBuilder, name: str, *operands: OnnxTensor) -> OnnxTensor 
 
 @rule("IsInf")
 def is_infinite(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
-    largest, below, above = np.finfo(np.float32).max, call.get("detect_negative", 1), call.get("detect_positive", 1)
+    largest = float(np.finfo(np.float32).max)
+    below, above = call.get("detect_negative", 1), call.get("detect_positive", 1)
     low, high = number(-largest if below else -np.inf), number(largest if above else np.inf)
     return apply(b, "Or", apply(b, "Less", call[0], low), apply(b, "Greater", call[0], high))
 

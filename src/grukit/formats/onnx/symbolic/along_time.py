@@ -134,7 +134,7 @@ def position(x: OnnxTensor, axis: int, index: Any) -> int:
 
 def frames_from(b: TensorBuilder, x: OnnxTensor, axis: int, start: int, count: int) -> OnnxTensor:
     """A fixed number of frames."""
-    if x.number is not None:
+    if start >= 0 and x.number is not None:  # Such steps are known from the start, so a stream can use them.
         b.reserve([count, *x.frame.shape])
         return OnnxTensor.of(x.frame.take([0] * count, axis), x.axes, x.kind).with_axis(axis, ())
     if start < 0:

@@ -10,7 +10,6 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto
 
 from grukit.errors import CellError, ModelError
-from grukit.formats.onnx.cell_loops import CellLoops
 from grukit.formats.onnx.onnx_file import OnnxFile, operator, subgraphs, titled
 from grukit.formats.onnx.operators import attention, indexing
 from grukit.formats.onnx.symbolic import along_time
@@ -18,6 +17,7 @@ from grukit.formats.onnx.symbolic.row_orders import RowOrders
 from grukit.formats.onnx.symbolic.rules import RULES, NodeCall
 from grukit.formats.onnx.symbolic.sizes import BATCH, TIME, Free, FreeAxisError, Size, joined, period_of
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
+from grukit.formats.onnx.translation.cell_loops import CellLoops
 from grukit.graph import Axes, Graph, Window
 from grukit.graph.builder import OperationLimitError
 

@@ -13,7 +13,7 @@ from grukit.errors import ArgumentError, ModelError
 from grukit.formats.onnx.onnx_file import OnnxFile, declared_shape, operator
 from grukit.formats.onnx.operators import recurrent_nodes
 from grukit.formats.onnx.symbolic.sizes import BATCH, TIME
-from grukit.formats.onnx.translation import Reading, kind_of_input, needed
+from grukit.formats.onnx.translation.whole_model import Reading, kind_of_input, needed
 from grukit.graph.onnx.whole_graph import LENGTHS_NOTE
 
 _TIME_NAMES = re.compile(r"time|seq|frame|step|len|sample|^[tsl]$", re.IGNORECASE)

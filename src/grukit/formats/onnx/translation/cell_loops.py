@@ -28,12 +28,12 @@ from grukit.equations.nodes import (
 from grukit.equations.traced_cell import ARITIES, MAX_NODES
 from grukit.errors import CellError, ModelError
 from grukit.formats.common.foreign_weights import float_weights
-from grukit.formats.onnx.cell_sizes import stack_of
 from grukit.formats.onnx.onnx_file import OnnxFile
 from grukit.formats.onnx.operators.indexing import concatenated
 from grukit.formats.onnx.operators.recurrent import scanned
 from grukit.formats.onnx.symbolic.along_time import applied, sliced
 from grukit.formats.onnx.symbolic.tensors import OnnxTensor, TensorBuilder
+from grukit.formats.onnx.translation.cell_sizes import stack_of
 from grukit.graph import Accumulate, Last, RecurrentStack, Weights
 from grukit.graph.onnx.loops import VALID
 

@@ -68,18 +68,18 @@ def node(tmp_path, unavailable):
 
 @pytest.mark.parametrize("cpu", ["generic", "mvp"])
 def test_steps_runs_resets_and_restored_states_agree_with_the_reference(cpu, tmp_path, node):
-    compiled(chain(), tmp_path, cpu=cpu)
-    x = noise(2500, 1, 5)  # enough to make the memory grow between calls
+    compiled(network := sound_model(50, 3), tmp_path, cpu=cpu)
+    x = noise(400, 1, 50)  # enough to make the memory grow between calls
     results = node(
-        """const steps = [0, 1, 2].map((t) => model.step(x.slice(5 * t, 5 * t + 5)));
+        """const steps = [0, 1, 2].map((t) => model.step(x.slice(50 * t, 50 * t + 50)));
         const other = await load();
         other.state = model.state;
-        const carriedOn = other.run(x.slice(15));
+        const carriedOn = other.run(x.slice(150));
         model.reset();
         return [[...steps.flatMap((y) => [...y]), ...carriedOn], model.run(Float32Array.from(x))];""",
         x,
     )
-    np.testing.assert_allclose(results, [expected(chain(), x)[0].ravel()] * 2, atol=1e-5)
+    np.testing.assert_allclose(results, [expected(network, x)[0].ravel()] * 2, atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -267,7 +267,7 @@ def test_the_page_cleans_a_recording_and_the_microphone(shared, site, chromium):
     folder, source, recording = site[0] / "page", shared / "models/gtcrn/gtcrn.onnx", shared / "models/gtcrn/mix.wav"
     grukit.save(model := grukit.load(source, stft="512,256,sqrt-hann"), saved := site[0] / "denoiser.safetensors")
     with pytest.raises(SystemExit, match="0"):
-        main(["compile", str(saved), "--target", "wasm32", "--out", str(folder)])
+        main(["compile", str(saved), "--target", "wasm32", "--out", str(folder), "--no-check"])
     shutil.copy(PAGE, folder / "index.html")
     chromium.get(f"{site[1]}/page/")
     element, until = partial(chromium.find_element, "id"), WebDriverWait(chromium, 60, 0.05).until

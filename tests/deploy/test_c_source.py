@@ -68,7 +68,7 @@ def test_random_graphs(seed, kind, tmp_path, run):
         inputs["other"][1:] = inputs["other"][0]
     native = write(tmp_path, drawn.graph, "c").native
     x = np.concatenate([inputs[port.name][:40].reshape(40, -1) for port in native.inputs], 1)
-    compiler = [("gcc", "-O1", *SANITISED), ("gcc", "-O2"), ("clang", "-O2")][(seed + len(kind)) % 3]
+    compiler = [("gcc", "-O0", *SANITISED), ("gcc", "-O2"), ("clang", "-O2")][(seed + len(kind)) % 3]
     got = outputs(run, x, *compiler, *STRICT).reshape(-1, native.output_size)
     ends = np.cumsum([port.type.size for port in native.outputs])
     for own, (want, first) in zip(np.split(got, ends[:-1], 1), frames_by_the_interpreter(drawn, inputs), strict=True):

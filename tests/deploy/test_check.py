@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from deploy.programs import STRICT, compile_command, write
 from graphs import RandomGraph
-from networks import chain, stack
+from networks import stack
 
 from grukit import graph
 from grukit.deploy import build, tools
@@ -104,7 +104,7 @@ def test_a_model_that_takes_only_positive_numbers_is_checked_on_those(tmp_path, 
 
 
 def test_a_run_refuses_more_frames_than_the_model_has_positions(tmp_path, run):
-    network = chain(reverse=(False, True))
+    network = graph.chain((stack("gru", 5, 4, reverse=(False, True)),))
     program = """
     #include "model.h"
     model_state state;

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import grukit
-from grukit.cli import bench, deploy, files, reports, training
+from grukit.cli import bench, deploy, files, info, reports, training
 from grukit.errors import GrukitError
 
 app = typer.Typer(
@@ -30,7 +30,7 @@ for command in (
     files.convert,
     deploy.compile,
     bench.bench,
-    deploy.info,
+    info.info,
 ):
     app.command()(command)
 

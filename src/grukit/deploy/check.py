@@ -13,7 +13,7 @@ from grukit.errors import ModelError
 from grukit.graph import Graph, Port, timing
 from grukit.runtime import Model
 
-FRAMES = 24  # after the first that the model answers
+FRAMES = 24  # in a check, besides those that the model needs before it answers
 SLOW_FRAMES = 4  # of each value that has a lower rate than the input
 # Processors round differently, and in the smaller precisions some of them round the operands of a product too.
 ROUNDING = {"float32": 1e-6, "int8": 1e-4, "bfloat16": 4e-3}
@@ -27,13 +27,8 @@ Frames = Mapping[str, np.ndarray]  # (frames, size) for each port
 
 def checked(build: Build) -> str:
     """A sentence that says how the build was checked, or why it was not. A wrong build raises an error."""
-    count, random = _frame_count(build.native), np.random.default_rng(0)
-    drawn = {port.name: _drawn(port, build.native.graph, count, random) for port in build.native.inputs}
-    for narrowed in DOMAINS:
-        inputs = {name: each if each.dtype.kind == "i" else narrowed(each) for name, each in drawn.items()}
-        expected = _outputs(build, inputs)
-        if all(np.isfinite(each[-1:]).all() for each in expected.values()):
-            break
+    native, count, random = build.native, _frame_count(build.native), np.random.default_rng(0)
+    inputs, expected = _example(build, count, random)
     if not any(np.isfinite(each).any() for each in expected.values()):
         return "Not checked: the model gives no finite output for random input."
     words = np.concatenate([each.view("<i4") for each in inputs.values()], 1)
@@ -43,25 +38,47 @@ def checked(build: Build) -> str:
         return f"Not checked: {reason}."
     except runners.CrashError as error:
         raise _failure(f"it stopped with a fault {error}") from error
-    results = np.frombuffer(output, "<f4").reshape(-1, build.native.output_size)
-    nearby = _outputs(build, {name: _nudged(each, build.model.precision, random) for name, each in inputs.items()})
-    floats = expected
-    if build.model.precision == "int8":  # The model may round operands to 8 bits, where compiled code keeps 16.
-        floats = _outputs(replace(build, model=Model(build.model.graph)), inputs)
-    worst = largest = 0.0
-    for port, start in zip(build.native.outputs, starts_of(build.native.outputs), strict=False):
+    results = np.frombuffer(output, "<f4").reshape(-1, native.output_size)
+    allowed, worst = _tolerances(build, inputs, expected, random), 0.0
+    for port, start in zip(native.outputs, starts_of(native.outputs), strict=False):
         wanted = expected[port.name]
-        reach = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
         difference = _distance(results[: len(wanted), start : start + port.type.size], wanted)
-        changes = MAGNIFIED * _change(nearby[port.name], wanted) + 2 * _change(floats[port.name], wanted)
-        allowed = TOLERANCE[build.model.precision] * reach + changes + 1e-6
-        if difference > allowed:
-            raise _failure(f"{place}, its output {port.name!r:.80} is off by {difference:.2g}, and reaches {reach:.3g}")
-        worst, largest = max(worst, difference), max(largest, reach)
+        if difference > allowed[port.name]:
+            raise _failure(
+                f"{place}, its output {port.name!r:.80} is off by {difference:.2g}, and reaches {_peak(wanted):.3g}"
+            )
+        worst = max(worst, difference)
     return (
         f"Checked {place}: on {count:,} random frames it differs from the model by at most {worst:.1e}. "
-        f"Outputs reach {largest:.3g}."
+        f"Outputs reach {max(map(_peak, expected.values())):.3g}."
     )
+
+
+def _example(build: Build, count: int, random: np.random.Generator) -> tuple[Frames, Frames]:
+    """Random input of `count` frames, and the model's output for it."""
+    drawn = {port.name: _drawn(port, build.native.graph, count, random) for port in build.native.inputs}
+    for narrowed in DOMAINS:
+        inputs = {name: each if each.dtype.kind == "i" else narrowed(each) for name, each in drawn.items()}
+        outputs = _outputs(build, inputs)
+        if all(np.isfinite(each[-1:]).all() for each in outputs.values()):
+            break
+    return inputs, outputs
+
+
+def _tolerances(build: Build, inputs: Frames, expected: Frames, random: np.random.Generator) -> dict[str, float]:
+    """How far each output of a right build may be from the model's."""
+    precision = build.model.precision
+    nearby = _outputs(build, {name: _nudged(each, precision, random) for name, each in inputs.items()})
+    floats = expected
+    if precision == "int8":  # The model may round operands to 8 bits, where compiled code keeps 16.
+        floats = _outputs(replace(build, model=Model(build.model.graph)), inputs)
+    return {
+        name: TOLERANCE[precision] * _peak(wanted)
+        + MAGNIFIED * _change(nearby[name], wanted)
+        + 2 * _change(floats[name], wanted)
+        + 1e-6
+        for name, wanted in expected.items()
+    }
 
 
 def _failure(finding: str) -> ModelError:
@@ -72,7 +89,7 @@ def _failure(finding: str) -> ModelError:
 
 
 def _frame_count(native: NativeModel) -> int:
-    """Enough for every value to have some frames, and for every selection to find its own."""
+    """Enough for every value to have some frames, and for the model to answer."""
     graph = native.graph
     filled = max([0, *(SLOW_FRAMES * each.clock.rate - each.clock.extra for each in graph.types if each.clock)])
     count = FRAMES + max(filled, timing.delay(graph) if native.streams else native.fewest_frames)
@@ -113,12 +130,16 @@ def _in_source_shape(port: Port, frames: np.ndarray) -> np.ndarray:
 
 
 def _as_frames(port: Port, array: np.ndarray) -> np.ndarray:
-    """Without a last hop that is cut short."""
+    """An output in the source's shape as (frames, size). A last hop that is cut short is left out."""
     if port.merged:
         time = port.axes.index("time")
         array = array.take(range(array.shape[time] // port.hop * port.hop), time)
         array = array.reshape(*array.shape[:time], -1, port.hop, *array.shape[time + 1 :])
     return array.transpose(port.time_first).reshape(-1, port.type.size)
+
+
+def _peak(frames: np.ndarray) -> float:
+    return float(np.abs(frames[np.isfinite(frames)]).max(initial=0))
 
 
 def _change(a: np.ndarray, b: np.ndarray) -> float:

@@ -7,13 +7,15 @@ from grukit.deploy.tools import CannotRunError
 
 
 def footprint(build: Build) -> dict[str, str]:
+    """The lines that `grukit compile` prints, by their labels."""
     native, target = build.native, build.native.target
     state, work = 4 * native.state_size, 4 * native.work_size(0)
     ram = f"{state + work:,} bytes for each stream: {state:,} of state, and {work:,} of scratch space"
     if not native.streams:
         ram = f"{state + work:,} bytes, and {4 * native.work_size(1) - work:,} more for each frame of a run"
     if native.is_source:
-        return {"target": "any C99 compiler", "flash": "", "RAM": ram} | _of_source(build)
+        flash, stack = _flash_and_stack_of_source(build)
+        return {"target": "any C99 compiler", "flash": flash, "RAM": ram, "stack": stack}
     note = "" if target.has_floats else ", without the compiler's library of arithmetic"
     lines = {
         "target": f"{target}, {'with' if target.has_floats else 'without'} a floating-point unit",
@@ -25,14 +27,14 @@ def footprint(build: Build) -> dict[str, str]:
     return lines
 
 
-def _of_source(build: Build) -> dict[str, str]:
+def _flash_and_stack_of_source(build: Build) -> tuple[str, str]:
     unknown, note = "depends on the compiler", ", as this machine's compiler builds it at -O2"
     try:
         code, frames = compiled_source(build)
     except CannotRunError:
-        return {"flash": f"{build.native.weight_bytes:,} bytes of weights; the code {unknown}", "stack": unknown}
+        return f"{build.native.weight_bytes:,} bytes of weights; the code {unknown}", unknown
     stack = f"{build.native.stack_bytes(frames):,} bytes{note}" if frames else unknown
-    return {"flash": _flash(code) + note, "stack": stack}
+    return _flash(code) + note, stack
 
 
 def _flash(object_file: bytes) -> str:

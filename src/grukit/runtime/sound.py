@@ -37,7 +37,7 @@ class SoundStream:
         self._channels: list[SoundChannel] = []
         self._resamplers: list[Any] = []  # to the model's rate, and back
         self._shape: tuple[int, ...] = ()  # of one sample
-        self._owed = 0
+        self._owed = 0  # samples that were taken, and whose results are still to come
 
     def process(self, samples: Any) -> np.ndarray:
         """Take (samples,) or (samples, channels), where full scale is 1, and return the next float32 samples."""
@@ -95,7 +95,7 @@ def checked_samples(samples: Any) -> np.ndarray:
 
 
 def _checked_rates(graph: Graph, given: Any) -> tuple[int, int]:
-    """That of the sound, and that of the model."""
+    """The sample rate of the sound, and that of the model."""
     if not isinstance(given, Real) or given not in SAMPLE_RATES:
         raise ArgumentError(f"the sound's sample rate must be a whole number, such as 48000, not {given!r:.40}")
     own, remedy = graph.metadata.sample_rate, "give the rate at which it was trained as --sample-rate, or to `load`"

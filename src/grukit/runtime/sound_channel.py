@@ -22,10 +22,14 @@ class SoundChannel:
         self._stft, self._hop, self._hops = model.graph.metadata.stft, model.output_size, _HopRunner(model, settings)
         self._margin = self._stft.size // 2 if self._stft else 0  # reflected at each end
         self._squares = sound.squared_window(self._stft) if self._stft else np.ones((1, self._hop))
-        self._waiting = self._recent = NOTHING  # what the model has not had yet; and what the end would reflect
-        self._length = self._fed = self._position = 0  # samples of the sound; hops given to the model; samples from it
+        self._waiting = NOTHING  # the samples that the model has not had yet
+        self._recent = NOTHING  # the last samples, which are reflected if the sound ends now
+        self._length = 0  # of the sound so far
+        self._fed = 0  # hops that the model has taken
+        self._position = 0  # samples that the model has given
 
     def process(self, samples: np.ndarray, last: bool) -> np.ndarray:
+        """Return the results that these samples complete or, if they are the `last`, all that remain."""
         margin, hop, taps = self._margin, self._hop, len(self._squares)
         started, self._length = self._length > margin, self._length + len(samples)
         self._recent = np.concatenate([self._recent, samples])[-margin - 1 :]

@@ -154,7 +154,7 @@ export class Model {
   }
 }
 
-/** Those of the longest output. An output without a time axis has one. */
+/** The frames of the longest output. An output without a time axis has one. */
 function framesOfSequence(frames) {
   return Math.max(0, ...info.outputs.map(({ clock }) => (clock ? Math.floor((frames + clock.extra) / clock.rate) : 1)));
 }

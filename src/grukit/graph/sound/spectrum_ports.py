@@ -27,7 +27,7 @@ class SpectrumPorts(NamedTuple):
 
 
 def spectrum_ports(graph: Graph, stft: Stft, convention: Convention) -> tuple[SpectrumPorts, SpectrumPorts]:
-    """The one that the model takes, and the one that it gives."""
+    """The spectrum that the model takes, and the one that it gives."""
     used = {each for node in graph.nodes for each in node.operands} | {port.value for port in graph.outputs}
     inputs = [port for port in graph.free_inputs if port.value in used]
     taken, given = _found(inputs, "input", stft, convention), _found(graph.free_outputs, "output", stft, convention)

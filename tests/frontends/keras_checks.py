@@ -90,6 +90,7 @@ STANDARD = {
 if EVERYTHING:
     STANDARD |= {
         "plain": ("GRU", {"go_backwards": True, "return_sequences": True} | DROPPING, 0, None),
+        "all dropped": ("SimpleRNN", {"dropout": 1.0}, 1, None),
         "last output": ("GRU", {}, 1, MASK),
         "last output or zeros": ("GRU", {"zero_output_for_mask": True}, 1, MASK),
         "unrolled": ("GRU", SEQUENCES | {"unroll": True, "zero_output_for_mask": True}, 1, MASK),
@@ -123,11 +124,14 @@ def test_values_and_gradients_are_those_of_keras_own_layer(name):
 def test_fit_saving_and_loading_give_what_keras_own_layers_give(tmp_path):
     tokens, y, found = np.where(MASK, np.arange(1, 7), 0), noise(5, 6, 8), []
     for module in (layers, ours):
-        settings = {"kernel_regularizer": "l2", "recurrent_constraint": keras.constraints.MaxNorm(0.5)}
-        both = layers.Bidirectional(module.GRU(4, return_sequences=True, **settings))
-        model = randomised(
-            keras.Sequential([keras.Input((None,), dtype="int32"), layers.Embedding(7, 3, mask_zero=True), both])
-        )
+        keras.utils.set_random_seed(0)
+        settings = {"kernel_regularizer": "l2", "recurrent_constraint": keras.constraints.MaxNorm(0.5), "dropout": 0.3}
+        stack = [
+            layers.Embedding(7, 3, mask_zero=True),
+            layers.Bidirectional(module.GRU(4, return_sequences=True, **settings)),
+            module.GRU(8, return_sequences=True),
+        ]
+        model = randomised(keras.Sequential([keras.Input((None,), dtype="int32"), *stack]))
         model.compile(keras.optimizers.SGD(0.1), "mse")
         found.append(
             [np.array(model.fit(tokens, y, epochs=2, shuffle=False, verbose=0).history["loss"]), model.get_weights()]
@@ -147,6 +151,45 @@ def test_a_stateful_lstm_carries_its_state_as_keras_own_does():
         (layer := module.LSTM(4, stateful=True)).build(X.shape)
         found.append([randomised(layer)(X), layer(X), layer.reset_state() or layer(X)])
     assert_same(*found)
+
+
+def test_a_stateful_gru_carries_on_through_fit_and_predict():
+    layer, whole = ours.GRU(4, return_sequences=True, stateful=True), layers.GRU(4, return_sequences=True)
+    model = randomised(keras.Sequential([keras.Input(batch_shape=(5, 2, 3)), layer]))
+    whole.build(X.shape)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    model.fit(np.concatenate([X[:, :2], X[:, 2:4]]), noise(10, 2, 4), 5, shuffle=False, verbose=0)
+    assert_same(model.predict(X[:, 4:], 5, verbose=0), randomised(whole)(X)[:, 4:])
+
+
+def test_masks_travel_through_an_encoder_and_a_decoder_as_with_keras_own_layers(tmp_path):
+    given, found = X * MASK[..., None], []
+    for module in (layers, ours):
+        masked = layers.Masking()(x := keras.Input((None, 3)))
+        state = module.GRU(4)(module.SimpleRNN(4, return_sequences=True)(masked))
+        model = randomised(keras.Model(x, module.GRU(4, return_sequences=True)(masked, initial_state=state)))
+        found.append(model(given))
+    model.save(tmp_path / "model.keras")
+    assert_same([found[1], grukit.load(tmp_path / "model.keras")(given)[0]], [found[0]] * 2)
+
+
+def test_single_steps_agree_with_a_whole_sequence():
+    """Keras's own loop runs the steps, and the kernels the sequence."""
+    (layer := ours.GRU(32, return_sequences=True)).build(X.shape)
+    whole = randomised(layer)(X)
+    assert_same(layer(X[:, 5:], initial_state=whole[:, 4]), whole[:, 5:])
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="the other back ends export through TensorFlow")
+def test_a_masked_model_exports_to_onnx_with_a_free_batch(tmp_path):
+    import onnxruntime
+
+    stack = [layers.Masking(), ours.MGU(4, return_sequences=True), ours.GRU(4, go_backwards=True)]
+    model, x = randomised(keras.Sequential([keras.Input((6, 3)), *stack])), X * MASK[..., None]
+    expected = model(x)
+    model.export(tmp_path / "model.onnx", format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_same(session.run(None, {session.get_inputs()[0].name: x}), [expected])
 
 
 @pytest.mark.skipif(BACKEND == "tensorflow", reason="every layer is Keras operations there")

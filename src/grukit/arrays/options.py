@@ -37,7 +37,8 @@ def prepared(
     reverse: bool,
 ) -> Prepared:
     """`weights` has batch norm's statistics too. Only training has a `uniform`, and draws a mask for its `rows`."""
-    input_sizes, draws = tuple(each.shape[-1] for each in inputs), uniform is not None
+    input_sizes = tuple(int(each.shape[-1]) for each in inputs)  # while torch traces a call, sizes are tensors
+    draws = uniform is not None
     masks = draws and recurrent_dropout > 0
     recurrence, mask = _recurrence(equations, input_sizes, hidden, draws, masks, reverse), None
     if uniform and (drawn := recurrence.frame_size - sum(input_sizes)):  # zoneout's draws are further inputs
@@ -76,7 +77,7 @@ def product_statistics(
     module = library.module
     products = module.matmul(frames, module.swapaxes(matrix, 0, 1))
     mean = total(module.sum(products, 0)) * share_of_one
-    centred = products - mean if valid is None else (products - mean) * valid
+    centred = products - mean[None] if valid is None else (products - mean[None]) * valid
     return mean, total(module.sum(module.square(centred), 0)) * share_of_one
 
 

@@ -61,7 +61,8 @@ def _torch() -> Backend:
 
     def run(layer: Prepared, states: Sequence[Array], lengths: Array | None, resets: Array | None) -> Sequence[Array]:
         x, mask = layer.x.transpose(0, 1), None if layer.mask is None else layer.mask[None]
-        lengths = None if lengths is None else arguments.lengths(lengths, x.shape[1], unbatched=False)
+        # Keras finds a model's shapes on the meta device, where lengths have no values.
+        lengths = None if lengths is None or x.is_meta else lengths.cpu().long()
         timeline = arguments.timeline(x, lengths, None, None if resets is None else resets.T)
         states = [each[None].clone() for each in states]  # a stateful layer overwrites its own before the backward pass
         output, *finals = dispatch.run(layer.recurrence.key, interface.Call(x, layer.arrays, states, timeline, mask))
@@ -89,9 +90,7 @@ def _as_operations(
 ) -> list[Array]:
     sizes, x = layer.recurrence.sizes, ops.swapaxes(layer.x, 0, 1)
     valid = None if lengths is None else ops.arange(ops.shape(x)[0])[:, None] < lengths
-    weights, resets = (
-        by_symbol(layer.recurrence.layout, layer.arrays),
-        None if resets is None else ops.transpose(resets),
-    )
+    weights = by_symbol(layer.recurrence.layout, layer.arrays)
+    resets = None if resets is None else ops.transpose(resets)
     (output,), finals = scan(_KERAS, sizes, weights, x, states, valid, resets, layer.mask, False, sizes.updates[:1])
     return [ops.swapaxes(output, 0, 1), *finals]

@@ -75,7 +75,7 @@ def run(
         x = module.flip(x, (1,)) if layer.go_backwards else x
     else:
         mask, places = ops.flip(mask, 1) if layer.go_backwards else mask, ops.arange(steps, dtype="int32")
-        order = ops.argsort(ops.where(mask, places, places + steps), 1)
+        order = module.argsort(ops.where(mask, places, places + steps), 1)  # torch cannot export Keras's stable sort
         x, lengths = taken(x, steps - 1 - order if layer.go_backwards else order), ops.sum(ops.cast(mask, "int32"), 1)
     if fresh is not None:
         resets = ops.logical_and(fresh[:, None], ops.equal(ops.arange(steps), 0))

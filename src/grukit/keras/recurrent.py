@@ -99,7 +99,7 @@ class Recurrent(keras.layers.Layer):
         if self.stateful:  # the states, and whether each row has taken a step
             if (batch := shapes[0][0]) is None:
                 raise ArgumentError("a stateful layer needs a fixed batch: begin with keras.Input(batch_shape=...)")
-            carried = [(batch, size) for size in self._state_sizes(shapes)] + [(batch,)]
+            carried = [(batch, size) for size in self._state_sizes(self._input_sizes)] + [(batch,)]
             dtype = calls.accumulator(self)
             self._carried.variables = [keras.Variable("zeros", each, dtype, False, False) for each in carried]
 
@@ -124,7 +124,7 @@ class Recurrent(keras.layers.Layer):
         for name, each, size in zip(equations.inputs, inputs, self._input_sizes, strict=True):
             calls.check_shape(f"the input {name}", each, (*shapes[0][:2], size))
         x, rows, mask = inputs[0], ops.shape(inputs[0])[0], calls.checked_mask(mask, inputs[0])
-        states, fresh, sizes = [], None, self._state_sizes(shapes)
+        states, fresh, sizes = [], None, self._state_sizes(self._input_sizes)
         if self.stateful:
             *carried, started = self._carried.variables
             calls.check_shape("the input of a stateful layer", x, (started.shape[0], None, None))
@@ -149,12 +149,8 @@ class Recurrent(keras.layers.Layer):
         layer = prepared(library, equations, self.units, weights, inputs, rows, *draws, reverse=False)
         output, finals = calls.run(self, layer, states, mask, self.zero_output_for_mask, fresh=fresh)
         if self.stateful:
-            stepped = (
-                ops.ones(started.shape, dtype)
-                if mask is None or fresh is None
-                else ops.maximum(started, ops.cast(ops.any(mask, 1), dtype))
-            )
-            for variable, value in zip(self._carried.variables, (*finals, stepped), strict=True):
+            stepped = 1 if mask is None or fresh is None else ops.cast(ops.any(mask, 1), dtype)
+            for variable, value in zip(self._carried.variables, (*finals, ops.maximum(started, stepped)), strict=True):
                 variable.assign(ops.stop_gradient(value))
         return [output, *finals]
 
@@ -169,12 +165,12 @@ class Recurrent(keras.layers.Layer):
                 raise ArgumentError(f"the input {name} has the shape {shape}, but must be (batch, time, features)")
         return shapes
 
-    def _state_sizes(self, shapes: list[tuple[Any, ...]]) -> tuple[int, ...]:
-        return sizes_of(self.equations, tuple(each[-1] for each in shapes), self.units).states
+    def _state_sizes(self, input_sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return sizes_of(self.equations, input_sizes, self.units).states
 
     def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
         shapes = self._shapes(sequences_shape)
-        states = [(shapes[0][0], size) for size in self._state_sizes(shapes)]
+        states = [(shapes[0][0], size) for size in self._state_sizes(tuple(each[-1] for each in shapes))]
         output = (*shapes[0][:2], states[0][1]) if self.return_sequences else states[0]
         return (output, *states) if self.return_state else output
 

@@ -15,28 +15,35 @@ from grukit.graph import Recurrence
 from grukit.graph.keras_keys import CELLS, GATES, PACKAGE
 from grukit.keras import activations, backends, calls
 
+# The kernels read the transposes of Keras's matrices. Copying those takes about as long as Keras's own loop needs for
+# one step for every so many units, unless the call has many frames.
+UNITS_FOR_A_STEP, FEW_FRAMES = 32, 128
+
 
 class _OnKernels:
     kind: ClassVar[str]
+
+    @property
+    def variables(self: Any) -> list[Any]:
+        """Under JAX, `fit` and `predict` carry only these from one batch to the next. Keras's leave the states out."""
+        return [*super().variables, *(self.states or ())]  # type: ignore[misc]
 
     def inner_loop(
         self: Any, sequences: Array, initial_state: Any, mask: Any, training: bool = False
     ) -> tuple[Any, ...]:
         cell, gates, dtype = self.cell, GATES[self.kind], calls.accumulator(self)
-        if not self._suits_kernels() or (equations := self._equations()) is None:
+        if not self._suits_kernels(*sequences.shape[:2]) or (equations := self._equations()) is None:
             return super().inner_loop(sequences, initial_state, mask, training)  # type: ignore[misc]
-        calls.check_shape("the input", x := ops.cast(sequences, dtype), (None, None, cell.kernel.shape[0]))
-        states, mask = (
-            calls.checked_states(initial_state, self.state_size, x, dtype),
-            calls.checked_mask(mask, x),
-        )
+        x, features = ops.cast(sequences, dtype), cell.kernel.shape[0]
+        calls.check_shape("the input", x, (None, None, features))
+        states, mask = calls.checked_states(initial_state, self.state_size, x, dtype), calls.checked_mask(mask, x)
         # Keras draws the masks, so that a seed gives what it gives there. It may draw one for each gate.
         inputs, masks = [], []
-        if training and 0 < cell.dropout < 1:
+        if training and cell.dropout:
             inputs = [x * ops.cast(each, dtype)[:, None] for each in keras.tree.flatten(cell.get_dropout_mask(x[:, 0]))]
         if training and 0 < cell.recurrent_dropout < 1:
             masks = [ops.cast(each, dtype) for each in keras.tree.flatten(cell.get_recurrent_dropout_mask(states[0]))]
-        recurrence = _recurrence(equations, gates, x.shape[-1], cell.units, max(len(inputs), 1), len(masks))
+        recurrence = _recurrence(equations, gates, features, cell.units, max(len(inputs), 1), len(masks))
         module = backends.current().library.module
         arrays = [module.swapaxes(ops.cast(each, dtype), 0, 1) for each in (cell.kernel, cell.recurrent_kernel)]
         if cell.use_bias:
@@ -50,9 +57,12 @@ class _OnKernels:
         output, finals = calls.run(self, prepared, states + masks, mask, zeros, states[0] if before else 0)
         return output, output, finals[: len(states)]  # `call` takes the one that `return_sequences` asks for
 
-    def _suits_kernels(self) -> bool:
-        """Under JAX on an accelerator, Keras's own layer is at least as fast as a scan."""
+    def _suits_kernels(self: Any, batch: Any, steps: Any) -> bool:
+        """Keras's own loop is at least as fast in a very short call, and under JAX on an accelerator."""
         if getattr(self, "use_cudnn", None) is True or not backends.has_kernels():
+            return False
+        known = isinstance(batch, int) and isinstance(steps, int)  # an exporter may leave them open
+        if known and steps * UNITS_FOR_A_STEP <= self.units and steps * batch <= FEW_FRAMES:
             return False
         return keras.backend.backend() != "jax" or keras.distribution.list_devices()[0].startswith("cpu")
 

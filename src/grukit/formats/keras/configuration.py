@@ -136,8 +136,8 @@ def configured(kind: str, settings: dict[str, Any]) -> ConfiguredLayer:
     return ConfiguredLayer(kind, config, _directions(config) if isinstance(config, BidirectionalConfig) else [])
 
 
-def stacked_cells(layer: SerialisedLayer | None) -> list[SerialisedLayer]:
-    """Those of an RNN of StackedRNNCells. Any other layer has none."""
+def cells_in(layer: SerialisedLayer | None) -> list[SerialisedLayer]:
+    """The cells of an RNN of StackedRNNCells. Any other layer has none."""
     match layer.settings if layer and layer.kind == "RNN" else None:
         case {"cell": {"class_name": "StackedRNNCells", "config": {"cells": cells}}}:
             return validated(cells, list[SerialisedLayer], "its cells")

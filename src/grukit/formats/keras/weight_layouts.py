@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 
 from grukit.errors import ModelError
-from grukit.formats.keras.configuration import CONTAINERS, MODELS, SerialisedLayer, stacked_cells
+from grukit.formats.keras.configuration import CONTAINERS, MODELS, SerialisedLayer, cells_in
 from grukit.formats.keras.hdf5 import Hdf5File
 
 _CELL = re.compile(r"(.*?)(?:(?:^|/)(forward|backward)_layer)?(?:^|/)cell/(?:cells/\w+/)?vars/0")
@@ -57,7 +57,7 @@ def weights_by_direction(layer: KerasLayer, older_layout: bool) -> list[list[str
     attention = layer.kind == "MultiHeadAttention"
     for path in layer.paths:
         groups.setdefault(path.rpartition("/")[0] if layer.recurrent or attention else "", []).append(path)
-    if cells := stacked_cells(layer.serialised):
+    if cells := cells_in(layer.serialised):
         names = [each.name for each in cells] if older_layout else list(_numbered(cells))
         of_cells = {group.removesuffix("/vars").rpartition("/")[2]: paths for group, paths in groups.items()}
         if len(groups) != len(names) or of_cells.keys() != set(names):

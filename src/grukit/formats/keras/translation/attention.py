@@ -14,9 +14,8 @@ from grukit.formats.keras.translation.tensors import KerasTensor, check_frame, c
 from grukit.formats.keras.wiring import flattened
 from grukit.graph import Activation, Attend, Linear
 
-_Score = Callable[
-    [KerasTensor, KerasTensor], KerasTensor
-]  # gives the terms of each score, which are summed over the last axis
+# From a query and a key to the terms of their score, which are then summed over the last axis.
+_Score = Callable[[KerasTensor, KerasTensor], KerasTensor]
 _product: _Score = partial(combine, Node.__mul__)
 
 
@@ -40,8 +39,8 @@ def attention(
             scale=() if config.use_scale else None, concat_score_weight=() if config.score_mode == "concat" else None
         )
         if weight is not None:
-            function = lambda weight, scale, q, k: weight * tanh(scale * (q + k))  # noqa: E731
-            score = partial(combine, function, weight, 1.0 if scale is None else scale)
+            scale = 1.0 if scale is None else scale
+            score = partial(combine, lambda weight, scale, q, k: weight * tanh(scale * (q + k)), weight, scale)
         elif scale is not None:
             query = combine(Node.__mul__, query, scale)
     masks = [tensor(value_mask).expanded(1)] if value_mask else []

@@ -161,8 +161,12 @@ def rms_norm(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
 
 
 def unit_norm(stored: StoredLayer, x: KerasTensor) -> KerasTensor:
-    square = combine(Node.__mul__, x, x).reduced("sum", x.axes(stored.config.axis), keep=True)
-    return combine(lambda a, square: a / maximum(sqrt(square), 1e-12), x, square)
+    return of_unit_length(x, x.axes(stored.config.axis), 1e-12)
+
+
+def of_unit_length(x: KerasTensor, axes: list[int], shortest: float) -> KerasTensor:
+    square = combine(Node.__mul__, x, x).reduced("sum", axes, keep=True)
+    return combine(lambda a, square: a / maximum(sqrt(square), shortest), x, square)
 
 
 def normalization(stored: StoredLayer, x: KerasTensor) -> KerasTensor:

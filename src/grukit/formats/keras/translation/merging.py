@@ -4,10 +4,10 @@ import operator
 from functools import reduce
 from typing import Any
 
-from grukit.equations import Node, maximum, minimum, sqrt, where
+from grukit.equations import Node, maximum, minimum, where
 from grukit.errors import ModelError
 from grukit.formats.keras.stored_layer import StoredLayer
-from grukit.formats.keras.translation.framewise import KERAS_EPSILON
+from grukit.formats.keras.translation.framewise import KERAS_EPSILON, of_unit_length
 from grukit.formats.keras.translation.tensors import KerasTensor, combine, concatenate, tensor
 
 # In Keras 2 a merged step is valid if all its parts are, and the first versions of Keras 3 lose the masks. From this
@@ -79,7 +79,7 @@ def dot(stored: StoredLayer, inputs: Any) -> KerasTensor:
     if a.shape[-1] != b.shape[-1]:
         raise ModelError("the axes that it sums over differ in size")
     if stored.config.normalize:
-        a, b = (_unit_length(each, KERAS_EPSILON if stored.version >= (3,) else 1e-6) for each in (a, b))
+        a, b = (of_unit_length(each, [-1], KERAS_EPSILON if stored.version >= (3,) else 1e-6) for each in (a, b))
     own_axes = a.rank - 2
     for _ in range(b.rank - 2):
         a = a.expanded(-2)
@@ -87,8 +87,3 @@ def dot(stored: StoredLayer, inputs: Any) -> KerasTensor:
         b = b.expanded(1)
     result = combine(Node.__mul__, a, b).reduced("sum", [-1])
     return result.expanded(1) if result.rank == 1 else result
-
-
-def _unit_length(x: KerasTensor, shortest: float) -> KerasTensor:
-    squares = combine(Node.__mul__, x, x).reduced("sum", [-1], keep=True)
-    return combine(lambda a, squares: a / maximum(sqrt(squares), shortest), x, squares)

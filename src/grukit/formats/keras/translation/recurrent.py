@@ -29,11 +29,7 @@ def recurrent(
     further, states = others[: len(stacks[0].input_sizes) - 1], others[len(stacks[0].input_sizes) - 1 :]
     if len(further) < len(stacks[0].input_sizes) - 1 or any(each.time != x.time for each in further):
         raise ModelError(f"its cell takes the sequences {', '.join(stacks[0].equations.inputs)}: load the whole model")
-    explicit = next(flattened([mask or sequences_mask]), None)
-    mask = explicit or x.mask
-    passed_on = x.mask if (3,) <= stored.version < (3, 11) else mask  # These versions pass on no explicit mask.
-    if states and not explicit and not is_own and stored.version >= (3,):
-        mask = None  # Keras 3 finds a mask only in a call with one argument.
+    mask, passed_on = _masks(stored, x, mask or sequences_mask, bool(states) and not is_own)
     if stored.kind == OWN:
         passed_on = mask.reversed() if mask and config.go_backwards else mask
     if x.rank != 3 or (mask is not None and tensor(mask).rank != 2):
@@ -71,9 +67,8 @@ def stacked_cells(stored: StoredLayer, inputs: Any, initial_state: Any = None, m
     x, *states = (tensor(each) for each in list(flattened([inputs, initial_state or []])) or [None])
     if len(stored.arrays) != len(stored.directions):
         raise ModelError("its weights are not those of its cells")
-    explicit, config, finals = next(flattened([mask]), None), stored.config, list[KerasTensor]()
-    passed_on = x.mask if (3,) <= stored.version < (3, 11) else explicit or x.mask
-    mask = explicit or (None if states and stored.version >= (3,) else x.mask)
+    config, finals = stored.config, list[KerasTensor]()
+    mask, passed_on = _masks(stored, x, mask, bool(states))
     if config.go_backwards:
         x, mask = x.reversed(), mask and tensor(mask).reversed()
     for index, layer in enumerate(stored.directions):
@@ -84,6 +79,14 @@ def stacked_cells(stored: StoredLayer, inputs: Any, initial_state: Any = None, m
         x, *ends = recurrent(stored.shared(index, lambda made=made: made), x.with_mask(None), states[:count], mask)  # type: ignore[misc]
         states, finals = states[count:], finals + ends
     return [x.with_mask(passed_on if config.return_sequences else None), *finals * config.return_state]
+
+
+def _masks(stored: StoredLayer, x: KerasTensor, argument: Any, beside_states: bool) -> tuple[Any, Any]:
+    """The mask that the layer uses, and the one that it passes on. `argument` is the one that its call names."""
+    explicit = next(flattened([argument]), None)
+    overlooked = beside_states and stored.version >= (3,)  # Keras 3 finds a mask only in a call with one tensor.
+    passes_explicit = not (3,) <= stored.version < (3, 11)
+    return explicit or (None if overlooked else x.mask), (explicit if passes_explicit else None) or x.mask
 
 
 def _scan(

@@ -143,6 +143,13 @@ def test_dropout_and_zoneout_draw_from_the_key_only_in_training():
     assert_same(call(zoneout=0.25)[0][1], 0.25**2)
 
 
+@pytest.mark.parametrize("name", ["relu", *["tanh", "sigmoid", "elu", "silu", "softplus"] * EVERYTHING])
+def test_an_activation_may_be_jaxs_own_function(name):
+    x, function = noise(1, 9, 1).astype("float32"), getattr(jax.nn, name)
+    output, _ = run(cells.rnn, {"W_h": np.ones((1, 1)), "U_h": np.ones((1, 1))}, x, bias=False, activation=function)
+    assert_same(output, function(x), 1e-6)
+
+
 @pytest.mark.parametrize("shape", [(0, 3), (4, 0)])
 def test_no_steps_or_no_rows(shape):
     weights, state = drawn(cells.gru, 5, 7), noise(shape[1], 7)

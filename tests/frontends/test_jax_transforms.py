@@ -102,6 +102,13 @@ def test_a_transformation(name):
     assert name in AS_A_SCAN or ("@grukit_" in lowered.as_text() and "tanh" not in lowered.as_text())
 
 
+def test_the_gradient_of_one_frame_in_a_scan_whatever_the_rule_for_broadcasting():
+    given = arguments(batch=1)
+    expected = jax.jit(gradient(in_steps(by_hand)))(*given)
+    with jax.numpy_rank_promotion("raise"):
+        assert_same(jax.jit(gradient(in_steps(ours)))(*given), expected, 1e-4)
+
+
 @thorough
 def test_the_debugging_modes():
     weights, x, *others = arguments()

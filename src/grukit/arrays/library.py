@@ -23,7 +23,9 @@ class Library:
         constant: Callable[[float, Array], Array],  # a scalar of the array's type, on its device
         scan: Callable[[Step, list[Array], list[Array], bool], tuple[list[Array], list[Array]]],  # as `lax.scan`
         shape: Callable[[Array], Sequence[Any]] = operator.attrgetter("shape"),
+        inner: Callable[[Array, Array], Array] | None = None,  # `a @ b.T`, where that would copy the transpose
     ) -> None:
+        self.inner = inner or (lambda a, b: module.matmul(a, module.swapaxes(b, -1, -2)))
         self.module, self.cast, self.constant, self.scan, self.shape = module, cast, constant, scan, shape
         self.operations: dict[str, Callable[..., Array]] = {
             **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
@@ -73,10 +75,10 @@ class Library:
         self, operand: Array, symbol: str, transposed: bool, sizes: Sizes, weights: Mapping[str, Array]
     ) -> Array:
         module, blocks, (rows, columns) = self.module, sizes.blocks[symbol], sizes.shapes[symbol]
-        matrix = weights[symbol] if blocks == 1 else module.reshape(weights[symbol], (blocks, rows // blocks, columns))
-        matrix = matrix if transposed else module.swapaxes(matrix, -1, -2)
         if blocks == 1:
-            return module.matmul(operand, matrix)
+            return (module.matmul if transposed else self.inner)(operand, weights[symbol])
+        matrix = module.reshape(weights[symbol], (blocks, rows // blocks, columns))
+        matrix = matrix if transposed else module.swapaxes(matrix, -1, -2)
         leading, (_, depth, width) = self.shape(operand)[:-1], matrix.shape
         products = module.matmul(module.reshape(operand, (*leading, blocks, 1, depth)), matrix)
         return module.reshape(products, (*leading, blocks * width))

@@ -23,6 +23,7 @@ JAX = Library(
     jnp.astype,
     lambda value, like: jnp.asarray(value, like.dtype),
     lambda step, carry, sequences, reverse: jax.lax.scan(step, carry, sequences, reverse=reverse),
+    inner=jnp.inner,
 )
 _ELEMENTS = {"float32": "float", "float64": "double"}
 
@@ -64,7 +65,7 @@ class Call(NamedTuple):
 
 def valid_steps(lengths: Array, steps: int) -> Array:
     """(time, batch), true before each row's end."""
-    return jnp.arange(steps)[:, None] < lengths
+    return jnp.arange(steps)[:, None] < lengths[None]
 
 
 def plain(layer: Layer, call: Call) -> list[Array]:
@@ -77,12 +78,13 @@ def plain(layer: Layer, call: Call) -> list[Array]:
     sizes, weights = recurrence.sizes, by_symbol(recurrence.layout, call.weights)
     valid = None if lengths is None else valid_steps(lengths, x.shape[0])
     flags = valid, time_first(call.resets)
-    (output,), finals = scan(
-        JAX, sizes, weights, x, call.states, *flags, call.mask, recurrence.reverse[0], sizes.updates[:1]
-    )
+    with jax.numpy_rank_promotion("allow"):  # whatever the caller has chosen, the equations broadcast their vectors
+        (output,), finals = scan(
+            JAX, sizes, weights, x, call.states, *flags, call.mask, recurrence.reverse[0], sizes.updates[:1]
+        )
     if lengths is not None:  # as a factor, it reaches the derivatives too
         factor = jnp.where((lengths < 0) | (lengths > x.shape[0]), jnp.nan, 1).astype(x.dtype)[:, None]
-        output, finals = output * factor, [each * factor for each in finals]
+        output, finals = output * factor[None], [each * factor for each in finals]
     return [time_first(output), *finals]
 
 

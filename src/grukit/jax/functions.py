@@ -20,6 +20,8 @@ from grukit.graph.layers import MAX_FEATURES, statistics
 from grukit.jax import arguments, primitives
 from grukit.jax.backends import JAX, Call, Layer, valid_steps
 
+_ACTIVATIONS = {name: getattr(jax.nn, name) for name in ("tanh", "sigmoid", "relu", "elu", "silu", "softplus")}
+
 
 def init(
     cell: Cell | Equations, key: Array, input_size: InputSize, hidden_size: int, *, dtype: Any = float, **options: Any
@@ -41,10 +43,8 @@ def init(
     if dtype not in arguments.FLOATS:
         raise ArgumentError(f"dtype must be float32, float64, bfloat16 or float16, not {dtype}")
     shapes, drawn = shapes_of(equations, settings.input_sizes(input_size), hidden), arguments.accumulator(dtype)
-    starts, keys = (
-        {symbol: bounds for symbol, *bounds in equations.starts},
-        map(partial(jax.random.fold_in, key), count()),
-    )
+    starts = {symbol: bounds for symbol, *bounds in equations.starts}
+    keys = map(partial(jax.random.fold_in, key), count())
     weights: dict[str, Array] = {}
     for group in groups_of(equations):
         if group.start == "orthogonal":  # for each block, the matrices together
@@ -135,6 +135,7 @@ def update_statistics(
 def _traced(cell: Cell | Equations, options: dict[str, Any]) -> tuple[Equations, float]:
     """The equations, and the rate of recurrent dropout."""
     bias, rate = settings.flag("bias", options.pop("bias", True)), options.pop("recurrent_dropout", 0)
+    options |= {key: name for key, each in options.items() for name, own in _ACTIVATIONS.items() if each is own}
     equations = settings.traced(cell, bias, options)
     return equations, settings.recurrent_dropout(rate, equations)
 

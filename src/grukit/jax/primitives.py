@@ -194,6 +194,9 @@ def _native_forward(call: Call, layer: Layer, save: bool) -> list[Array]:
 
 def _forward_jvp(leaves: Any, tangents: Any, tree: Any, layer: Layer, save: bool) -> Any:
     (call,), (along,) = tree.unflatten(leaves), tree.unflatten(_given(tangents))
+    # One frame's weight gradients are outer products. XLA adds those to a loop's sums without ever storing them.
+    if call.x.shape[:2] == (1, 1) and not save:
+        return _plain_jvp(_flat(_plain_forward), leaves, tangents, tree=tree, layer=layer, save=False)
     *results, saved = _bind(_forward, call, layer=layer, save=True)
     derivatives = _bind(_tangent, call, saved, along.inputs, layer=layer)
     return results + [saved] * save, derivatives + _with_zeros([None], [saved]) * save

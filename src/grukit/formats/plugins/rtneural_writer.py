@@ -30,11 +30,12 @@ def encode(graph: Graph) -> bytes:
                 entries.append(_entry("dense", len(weight), weight.T, np.zeros(len(weight)) if bias is None else bias))
             case Activation(name, parameters) if after_linear and name in ACTIVATIONS and parameters in ((), (1,)):
                 entries[-1]["activation"] = name
-            case RecurrentStack() if _is_standard(layer):
+            case RecurrentStack():
+                if reason := _obstacle(layer):
+                    raise ModelError(f"{_HOLDS}, but {node} {reason}. {_OTHERWISE}")
                 entries += [_recurrent(layer.equations.name, layer.hidden_size, each) for each in layer.weights]
             case _:
-                what = f"a {layer.equations.name} of another kind" if isinstance(layer, RecurrentStack) else "not that"
-                raise ModelError(f"{_HOLDS}, but {node} is {what}. {_OTHERWISE}")
+                raise ModelError(f"{_HOLDS}, but the model also has {node}. {_OTHERWISE}")
     known = {"samplerate": graph.metadata.sample_rate, "knobs": graph.metadata.knobs}
     content = {"in_shape": [None, None, graph.inputs[0].type.size], "layers": entries}
     return json.dumps({name: value for name, value in known.items() if value} | content).encode("ascii")
@@ -50,11 +51,16 @@ def remarks(graph: Graph) -> list[str]:
     ]
 
 
-def _is_standard(stack: RecurrentStack) -> bool:
+def _obstacle(stack: RecurrentStack) -> str | None:
+    """Why RTNeural cannot run these layers, or None if it can."""
     name = stack.equations.name
-    forms = [traced(cells.CELLS[name], bias).key for bias in (True, False)] if name in GATES else []
-    starts_at_zero = not any(each.any() for each in stack.initial or ())
-    return stack.equations.key in forms and stack.reverse == (False,) and starts_at_zero
+    if name not in GATES:
+        return f"has the cell {name}"
+    if stack.equations.key not in [traced(cells.CELLS[name], bias).key for bias in (True, False)]:
+        return f"has other equations than the standard {name.upper()}"
+    if stack.reverse != (False,):
+        return "runs backwards in time"
+    return "starts from a stored state" if any(each.any() for each in stack.initial or ()) else None
 
 
 def _recurrent(cell: str, hidden: int, weights: Weights) -> dict[str, Any]:

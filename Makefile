@@ -39,7 +39,8 @@ test-platforms:
 # Old releases call what their own dependencies have since deprecated, and torch 2.10 warns in its own export.load.
 test-lowest:
 	OMP_WAIT_POLICY=passive $(RIGS) lowest -q -n auto --dist worksteal -W ignore::DeprecationWarning \
-		-W "ignore:The given buffer is not writable" --ignore tests/gpu --ignore tests/bench $(TESTS)
+		-W "ignore:The given buffer is not writable" --ignore tests/gpu --ignore tests/bench \
+		--ignore-glob "*/test_jax*" -k "not jax" $(TESTS)
 
 test-gpu: .venv/dev
 	GRUKIT_TEST_DEVICE=cuda $(BIN)/pytest -q

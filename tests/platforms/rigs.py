@@ -138,7 +138,9 @@ def rig_named(name):
     if name == "aarch64":  # with the lowest torch, because later wheels for Arm need gigabytes of CUDA libraries
         packages = [*requirements("all"), *lowest(PROJECT["optional-dependencies"]["torch"]), *tools]
         return Rig(set_up_aarch64, packages, ("qemu-user", "libc6-arm64-cross"))
-    return Rig(set_up_lowest, [*lowest(requirements("all")), *tools, "pytest-xdist", "keras", "openpyxl", "pandas"])
+    # JAX would need a later NumPy and SciPy than grukit does.
+    packages = lowest(set(requirements("all")) - set(PROJECT["optional-dependencies"]["jax"]))
+    return Rig(set_up_lowest, [*sorted(packages), *tools, "pytest-xdist", "openpyxl", "selenium"])
 
 
 def main():

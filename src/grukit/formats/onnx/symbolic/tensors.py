@@ -136,16 +136,19 @@ class TensorBuilder(GraphBuilder):
         longest = max(0, (frames + 1) * clock.rate - 1 - clock.extra)
         self.longest = longest if self.longest is None else min(longest, self.longest)
 
+    def ticks(self, clock: Clock) -> GraphValue:
+        """A zero for each frame of a sequence."""
+        assert self.sequence
+        ticks = self.move(lambda _: -1, self.sequence)
+        if clock == Clock():
+            return ticks
+        gained = clock.extra - clock.rate + 1  # Only frames cut from the start let a stream know the last one.
+        return self.reshape(self.add(Window(stride=clock.rate, before=min(gained, 0), after=max(gained, 0)), ticks), ())
+
     def steps(self, clock: Clock) -> GraphValue:
         """0, 1, 2... for the frames of a sequence."""
         if clock not in self._steps:
-            assert self.sequence
-            ticks = self.move(lambda _: -1, self.sequence)
-            if clock != Clock():
-                gained = clock.extra - clock.rate + 1  # Only frames cut from the start let a stream know the last one.
-                window = Window(stride=clock.rate, before=min(gained, 0), after=max(gained, 0))
-                ticks = self.reshape(self.add(window, ticks), ())
-            count = self.add(Accumulate("sum"), self.pointwise(lambda _: 1, ticks))
+            count = self.add(Accumulate("sum"), self.pointwise(lambda _: 1, self.ticks(clock)))
             self._steps[clock] = self.pointwise(Node.__sub__, count, 1)
         return self._steps[clock]
 
@@ -170,13 +173,13 @@ class TensorBuilder(GraphBuilder):
             return self.constant(count)
         if not parts[0].clock:
             raise FreeAxisError("its result depends on the size of the batch")
-        total = self.over_time(self.pointwise(lambda _: count, self.steps(parts[0].clock)), "sum")
+        total = self.over_time(self.pointwise(lambda _: count, self.ticks(parts[0].clock)), "sum")
         return self.pointwise(Node.__sub__, total, float(count * parts[0].lead)) if parts[0].lead else total
 
     def sequence_of(self, x: OnnxTensor) -> GraphValue:
         """Its frame, with the clock of its time axis if it has one."""
         value = self.value(x)
-        return value if value.clock or not x.clock else self.pointwise(lambda a, _: a, value, self.steps(x.clock))
+        return value if value.clock or not x.clock else self.pointwise(lambda a, _: a, value, self.ticks(x.clock))
 
     def moved(self, function: Callable[..., Any], axes: Sequence[Axis], *operands: OnnxTensor) -> OnnxTensor:
         """A NumPy function that only moves elements, applied to the frames."""

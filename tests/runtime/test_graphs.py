@@ -9,7 +9,8 @@ from graphs import RandomGraph
 from guarded import guarded, guarded_work_area
 
 from grukit.cpu.programs import frame_stage, inference, job
-from grukit.graph.passes import lowering, spans
+from grukit.graph import GraphBuilder
+from grukit.graph.passes import folding, lowering, spans
 from grukit.runtime import Model
 
 SEEDS = range(*map(int, os.environ.get("GRUKIT_GRAPH_SEEDS", "0,12").split(",")))  # widen it after a change
@@ -147,3 +148,21 @@ def test_a_graph_that_is_one_step_carries_its_cache(seed):
     output, state = model(np.stack(frames))
     agree(output, {name: np.stack([each[name] for each in outputs]) for name in output})
     agree(state, cache)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "settings", "rows"),
+    [(20, {"spreads": [4], "pads": [(3, 3)]}, 3), (1, {"spreads": [8], "pads": [(7, 7)]}, 16), (2, {}, 39)],
+    ids=["transposed", "transposed to one channel", "narrow"],
+)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_folded_rows_give_the_same_results(outputs, settings, rows, precision, monkeypatch):
+    random, builder, folded = np.random.default_rng(0), GraphBuilder(), []
+    monkeypatch.setattr(job, "work_area", guarded_work_area)
+    monkeypatch.setattr(folding, "_fold", lambda *given, fold=folding._fold: folded.append(fold(*given)))
+    weight, bias = random.integers(-8, 8, (outputs, 8, 5)).astype("f4") / 8, random.normal(size=outputs).astype("f4")
+    y = builder.convolve(builder.input("x", ("time", "batch", rows, 5)), weight, bias, **settings)
+    builder.output("y", builder.pointwise(abs, y), ("time", "batch", *y.shape))
+    graph, inputs = builder.finish(), {"x": random.normal(size=(9, 2, rows, 5))}
+    agree(Model(graph, precision).run(guarded_copies(inputs, True)), interpreter.run(graph, inputs))
+    assert folded

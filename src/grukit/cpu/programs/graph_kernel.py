@@ -37,6 +37,7 @@ from grukit.graph import Attend, Graph, LayerNorm
 from grukit.graph.costs import multiply_adds
 from grukit.graph.model_graph import MAX_WORKING_VALUES
 from grukit.graph.passes import memory, spans
+from grukit.graph.passes.folding import fold_rows
 from grukit.graph.passes.lowering import Lowering, used_inputs
 from grukit.graph.passes.merging import merge_matrices, vectorise_single_sums
 from grukit.graph.passes.steps import Buffer, Dense, Frames, RecurrentStage, Stage
@@ -79,6 +80,7 @@ class GraphKernel:
             vectorise_single_sums(program)
         memory.prune(program)
         if most_ticks > 1:
+            fold_rows(program)
             spans.divide(program, most_ticks)
         self._phases, self._counter, self._cost = program.phases, program.counter, dot.cost
         self._starts: list[int] = []  # of each stage's weights

@@ -220,7 +220,8 @@ class NestBuilder:
         used = (terms >= 0).any((0, 1))
         if used.any() and not used.all():
             terms, weights = terms[..., used], weights[:, used]
-        few_rows = weights.size >= HEAVY_WEIGHTS and len(terms) <= COLUMNS
+        # The rows of a transposed convolution are mostly zeros, which a copy would turn into work.
+        few_rows = weights.size >= HEAVY_WEIGHTS and len(terms) <= COLUMNS and np.mean(terms >= 0) > 0.5
         if not used.any() or (few_rows and np.ptp(terms - terms[:, :1, :1], axis=0).any()):
             terms = self.copied(terms)  # so that all rows are alike, and share one reading of the weights
         result = self._write(self._nest((len(terms), len(weights)), terms=terms, weights=weights), state(0))

@@ -22,3 +22,10 @@ def test_damaged_foreign_files_get_a_message(name, written, tmp_path):
         except GrukitError as error:
             refused += "damaged: " in str(error)
     assert refused > 10
+
+
+def test_a_run_without_a_model_file_opens_and_is_left_as_it_is(shared):
+    folder = shared / "released/0.1.0/runs/forecast"
+    before = sorted(folder.iterdir())
+    assert "model.safetensors" not in [each.name for each in before]
+    assert grukit.load(folder).metadata.task == "forecast" and sorted(folder.iterdir()) == before

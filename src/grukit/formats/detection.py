@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from grukit.errors import ArgumentError, ModelError
 from grukit.extras import needs
@@ -20,20 +21,33 @@ _FORMATS = "grukit reads .safetensors, .onnx, .keras, .h5, what torch.save write
 _DAMAGED_ARCHIVE = "it is damaged or incomplete ({}): copy or save it again"
 
 
-def model_path(path: Path) -> Path:
-    """The file itself, or the model file in the folder of a run."""
-    if path.is_dir():
-        if not (path / RUN_MODEL).is_file():
-            raise FileNotFoundError(f"{path} is a folder with no {RUN_MODEL} in it: {_without_model(path)}")
-        return path / RUN_MODEL
-    if not path.exists():
-        raise FileNotFoundError(f"there is no file {path}")
-    if not path.is_file():
-        raise ArgumentError(f"{path} is a pipe or a device: save the model as a file first")
-    return path
+@contextmanager
+def open_reader(path: Path) -> Iterator[ModelReader]:
+    """Errors inside the block get the file's name. The file is closed after it, so that Windows can replace it."""
+    with ExitStack() as closing:
+        file = _model_of_run(path, closing) if path.is_dir() else path
+        if not file.exists():
+            raise FileNotFoundError(f"there is no file {path}")
+        if not file.is_file():
+            raise ArgumentError(f"{path} is a pipe or a device: save the model as a file first")
+        with errors_in(file if file.is_relative_to(path) else path):
+            yield _reader(file, closing)
 
 
-def _without_model(folder: Path) -> str:
+def _model_of_run(folder: Path, closing: ExitStack) -> Path:
+    """Its model file. Most runs of release 0.1.0 have none, so one is made from their weights, outside the folder."""
+    if (folder / RUN_MODEL).is_file():
+        return folder / RUN_MODEL
+    if reason := _why_no_model(folder):
+        raise FileNotFoundError(f"{folder} is a folder with no {RUN_MODEL} in it: {reason}")
+    with needs("tasks", "Opening a run that has no model file"):
+        from grukit.tasks import Run
+    file = Path(closing.enter_context(TemporaryDirectory()), RUN_MODEL)
+    file.write_bytes(model_file.encode(Run(folder, "cpu").to_model().graph, "float32"))
+    return file
+
+
+def _why_no_model(folder: Path) -> str | None:
     try:
         task = json.loads((folder / "settings.json").read_bytes())["settings"]["task"]
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
@@ -42,15 +56,7 @@ def _without_model(folder: Path) -> str:
         return "a run of translate has none, because its beam search is no graph. Use it with `grukit predict`"
     if not (folder / "metrics.json").exists():
         return "the run has not finished. Repeat its `grukit train` with --resume"
-    return "write it with grukit.save(tasks.Run(RUN).to_model(), FILE), or repeat its `grukit train` with --resume"
-
-
-@contextmanager
-def open_reader(path: Path) -> Iterator[ModelReader]:
-    """Errors inside the block get the file's name. The file is closed after it, so that Windows can replace it."""
-    file = model_path(path)
-    with errors_in(file), ExitStack() as closing:
-        yield _reader(file, closing)
+    return None
 
 
 def _reader(path: Path, closing: ExitStack) -> ModelReader:

@@ -44,6 +44,14 @@ def test_the_other_cells_cover_all_shapes_between_them_and_a_chosen_cell_has_all
     assert [(case.cell, case.shape) for case in CELLS.cases(only=["mgu"])] == [("mgu", s) for s in SHAPES["train"]]
 
 
+def test_a_pruned_case_keeps_whole_blocks_of_the_dense_weights():
+    dense = Case("step", Shape(1, 1, 200, 320))
+    ((whole,), (pruned,)) = dense.weights(), replace(dense, density=0.1).weights()
+    blocks = (pruned["W_z"] != 0).reshape(20, 16, 50, 4).mean((1, 3))
+    assert set(blocks.flat) == {0, 1} and 0.07 < blocks.mean() < 0.13
+    np.testing.assert_array_equal(pruned["W_z"], whole["W_z"] * (pruned["W_z"] != 0))
+
+
 def test_drawn_shapes_follow_the_seed_and_suit_their_section():
     first, again, other = ([case.shape for case in INT8.cases(drawn=20, seed=seed)] for seed in (1, 1, 2))
     assert first == again != other

@@ -14,6 +14,7 @@ Job = Literal["train", "sequence", "step"]
 Weights = dict[str, np.ndarray]
 NOISY_FRAMES = 50  # A silent case starts with this many frames of noise.
 WEIGHT_SETS = 8  # in a case that maps over weights
+PRUNED_BLOCK = 16, 4  # outputs by inputs
 CHECKED_STEPS = 3  # A step's result is compared after this many, so that the state has an effect on it.
 
 
@@ -41,6 +42,7 @@ class Case:
     recurrent_dropout: float = 0.0
     layer_norm: bool = False
     bias: bool = True
+    density: float = 1.0  # the share of each matrix's blocks that are not zero
     silent: bool = False  # without biases, silence lets the state decay into the denormal range
     # In JAX: mapped over single rows, mapped over sets of weights, or mapped single steps inside a scan.
     transform: Literal["", "rows", "weights", "steps"] = ""
@@ -81,10 +83,13 @@ class Case:
 
     def weights(self) -> list[Weights]:
         """Each direction's weights, by symbol. They are drawn as torch draws them, and gains are near one."""
-        random, bound, equations = self._random(0), self.shape.hidden**-0.5, self.equations
+        random, blocks, bound, equations = self._random(0), self._random(6), self.shape.hidden**-0.5, self.equations
 
         def drawn(symbol: str, shape: tuple[int, ...]) -> np.ndarray:
             values = random.uniform(-bound, bound, shape) + symbol.startswith("gain")
+            if len(shape) == 2:
+                kept = blocks.random(np.floor_divide(shape, PRUNED_BLOCK) + 1) < self.density
+                values *= np.kron(kept, np.ones(PRUNED_BLOCK))[: shape[0], : shape[1]]
             return (values * (self.bias or symbol not in equations.biases)).astype(np.float32)
 
         input_sizes = self.shape.input, *(each.shape[-1] for each in self.further_inputs())

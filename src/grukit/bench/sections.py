@@ -12,7 +12,9 @@ from grukit.cells import ONE_SIZE_CELLS
 from grukit.errors import ArgumentError
 
 AGENTS = [Shape(128, 1, 8, 32), Shape(128, 16, 8, 32), Shape(64, 128, 16, 64), Shape(128, 16, 64, 128)]  # of RL
+DECODERS = [Shape(30, 16, 600, 600), Shape(30, 64, 1024, 1024)]
 OTHER_CELLS = tuple(name for name in ONE_SIZE_CELLS if name not in ("gru", "lstm", "rnn"))
+CELL_PEERS = {"grukit": Column("layer's cell"), "torch": Column("torch's cell")}
 LAYER, RUNTIME = {"grukit": Column("layer")}, {"grukit": Column("runtime")}
 TORCH, LOOP = {"torch": Column("torch")}, {"torch loop": Column("torch loop")}
 ENGINES = {name: Column(name) for name in ("ONNX Runtime", "OpenVINO")}
@@ -21,6 +23,7 @@ _MODEL_JOBS: dict[str, Job] = {
     "Whole models: one frame, on one thread": "step",
     f"Whole models: {SEQUENCE_FRAMES} frames, on one thread": "sequence",
 }
+_LAYER_JOBS: dict[str, Job] = {"forward and backward": "train", "no gradient": "sequence"}
 RAGGED = {"ragged": varied("layer", lengths="ragged"), "packed": varied("layer", lengths="ragged", packed=True)}
 OPTIONS = {
     "lengths": varied("layer", lengths="full"),
@@ -127,12 +130,28 @@ SECTIONS: dict[str, list[Section]] = {
         )
     ],
     "lstm": [
+        Section(f"nn.LSTM, {title}", (job,), LAYER | TORCH, [_against("torch")], cells=("lstm",))
+        for title, job in _LAYER_JOBS.items()
+    ],
+    "autocast": [
         Section(
-            "nn.LSTM, forward and backward",
+            "Training under autocast to bfloat16",
             ("train",),
-            LAYER | TORCH,
+            {"grukit": varied("layer", precision="autocast"), "torch": varied("torch", precision="autocast")}
+            | {"our float32": Column("layer")},
+            [_against("torch"), _against("our float32")],
+            [MEDIUM[1], Shape(90, 24, 100, 160), *LARGE],
+            cells=("gru", "lstm"),
+        )
+    ],
+    "penalty": [
+        Section(
+            "A gradient penalty, which takes second derivatives",
+            ("train",),
+            {"grukit": varied("layer", order=2), "torch": varied("torch", order=2)},
             [_against("torch")],
-            cells=("lstm",),
+            [Shape(50, 16, 16, 64), MEDIUM[1], Shape(20, 64, 256, 256)],
+            cells=("gru", "lstm"),
         )
     ],
     "jax": [
@@ -157,12 +176,32 @@ SECTIONS: dict[str, list[Section]] = {
             where=lambda shape: shape.hidden >= 256,
         )
     ],
+    "pruned": [
+        Section(
+            f"Stream.step in {precision}, with a tenth of the blocks of each matrix",
+            ("step",),
+            {
+                "grukit": varied("runtime", precision=precision, density=0.1),
+                "our dense step": varied("runtime", precision=precision),
+                "ONNX Runtime": varied("ONNX Runtime", density=0.1),
+            },
+            [_against("our dense step"), _against("ONNX Runtime")],
+            [Shape(1, 1, size, size) for size in (256, 512, 1024)],
+        )
+        for precision in ("float32", "int8")
+    ],
     "one-step": [
-        Section(f"{title}, no gradient", ("step",), columns, [_against("torch")])
-        for title, columns in {
-            "nn.GRU at one step": LAYER | TORCH,
-            "nn.GRUCell": {"grukit": Column("layer's cell"), "torch": Column("torch's cell")},
-        }.items()
+        *(
+            Section(f"{title}, no gradient", ("step",), columns, [_against("torch")], [*SHAPES["step"], *DECODERS])
+            for title, columns in {"nn.GRU at one step": LAYER | TORCH, "nn.GRUCell": CELL_PEERS}.items()
+        ),
+        Section(
+            "A loop of nn.GRUCell, forward and backward",
+            ("train",),
+            CELL_PEERS,
+            [_against("torch")],
+            [AGENTS[0], *MEDIUM, DECODERS[0]],
+        ),
     ],
     "options": [
         Section(

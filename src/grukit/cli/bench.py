@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from grukit.bench.report import ResultTable
 
 SECTIONS_HELP = (
-    "By default training, sequences and steps, in about a minute. Also models, cells, speechbrain, lstm, jax, "
-    "keras, int8, one-step, options, packed, silence, peak, memory, growth, start and wide; or all."
+    "By default training, sequences and steps, in about a minute. Also models, cells, speechbrain, lstm, autocast, "
+    "penalty, jax, keras, int8, pruned, one-step, options, packed, silence, peak, memory, growth, start and wide; "
+    "or all."
 )
 MAX_VALUES = 2**28  # a gigabyte, of which the peers together hold some tens
 PACKAGES = ("torch", "jax", "keras", "onnxruntime", "openvino", "tract", "speechbrain", "llvmlite", "triton")

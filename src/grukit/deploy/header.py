@@ -11,8 +11,8 @@ from grukit.graph.timing import delay
 def header(native: NativeModel) -> str:
     name, upper, prototypes = native.name, native.name.upper(), _prototypes(native)
     faults = ["a token is out of range"] * bool(native.graph.tokens)
-    faults += [f"there are more than {upper}_MOST_FRAMES frames"] * (native.most_frames is not None)
-    faults += [f"there are fewer than {upper}_FEWEST_FRAMES frames"] * bool(native.fewest_frames)
+    faults += [f"the call has more than {upper}_MOST_FRAMES frames"] * (native.most_frames is not None)
+    faults += [f"the call has fewer than {upper}_FEWEST_FRAMES frames"] * bool(native.fewest_frames)
     outcome = f"0, or -1 without any change if {' or '.join(faults)}" if faults else "0"
     if native.streams:
         work = f"\n    float work[{max(native.work_size(1), 1)}]; /* scratch: need not be saved */"
@@ -106,7 +106,8 @@ def _sizes(native: NativeModel) -> Iterator[str]:
     if graph.tokens:
         yield f"TOKENS {min(graph.tokens.values())}"
     if native.most_frames is not None:
-        yield f"MOST_FRAMES {native.most_frames} /* its table of positions ends there */"
+        later = ", and a longer stream gives NaN" * native.streams
+        yield f"MOST_FRAMES {native.most_frames} /* its table of positions ends there{later} */"
     if native.fewest_frames:
         yield f"FEWEST_FRAMES {native.fewest_frames} /* it selects steps that a shorter sequence lacks */"
     if native.streams:

@@ -199,9 +199,8 @@ class Transcribe(Task[Speech]):
             tell_user(
                 f"{examples.source}: characters that training never had count as errors: {first_few(sorted(unseen))}."
             )
-        needed = [
-            len(text) + sum(a == b for a, b in pairwise(text)) for text in transcripts
-        ]  # a blank separates repeats
+        # CTC needs a step for each character, and one for a blank between two that are the same.
+        needed = [len(text) + sum(a == b for a, b in pairwise(text)) for text in transcripts]
         return Speech(inputs, transcripts, (inputs.lengths - 1) // STRIDE + 1 >= needed)
 
 

@@ -15,16 +15,8 @@ from grukit.tasks.run_folder import RunRecord
 from grukit.tasks.settings import PredictOptions, Settings
 from grukit.tasks.task import Task
 
-_NOT_WRITTEN = (
-    *SPREADSHEETS,
-    *ARROW,
-    *JSON,
-    ".gz",
-    ".zip",
-    ".pdf",
-    ".svg",
-    ".jpg",
-)  # by any task. Only an effect writes audio
+# No task writes these formats, so an --out that ends in one would get CSV under a misleading name.
+_NOT_WRITTEN = (*SPREADSHEETS, *ARROW, *JSON, ".gz", ".zip", ".pdf", ".svg", ".jpg")
 
 
 def refuse_replacing(outputs: Iterable[Path], files: Iterable[Path], role: str) -> None:

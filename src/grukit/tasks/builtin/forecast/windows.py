@@ -68,18 +68,17 @@ class Windows:
             effects.append(_regressors(fitted, spans[number], len(table)) @ coefficients[key(series)].T)
             table[:, :targets] -= effects[-1]
             filled.append(_fill(table, fitted["mean"], targets))
-            seen, steps = (
-                np.cumsum(~np.isnan(values[-1]), axis=0),
-                np.array(origins[number] if origins else (), np.int64),
-            )
+            seen = np.cumsum(~np.isnan(values[-1]), axis=0)
+            steps = np.array(origins[number] if origins else (), np.int64)
             rows, columns = np.nonzero((seen[steps - 1] > 0) & (seen[steps + horizon - 1] > seen[steps - 1]))
             examples.append(np.column_stack([np.full(len(rows), number), columns, steps[rows]]))
         firsts = np.cumsum([0, *map(len, values[:-1])])
-        values_, filled_, effects_ = (np.concatenate(part).T.copy() for part in (values, filled, effects))
         units = np.array(
             [_deviations(each) if fitted.get("id_columns") else fitted["scale"][:targets] for each in values]
         )
-        return cls(fitted, spans, firsts, values_, filled_, coefficients, effects_, np.concatenate(examples), units)
+        all_values, all_filled, all_effects = (np.concatenate(part).T.copy() for part in (values, filled, effects))
+        windows = np.concatenate(examples)
+        return cls(fitted, spans, firsts, all_values, all_filled, coefficients, all_effects, windows, units)
 
     @classmethod
     def joined(cls, *parts: "Windows") -> "Windows":

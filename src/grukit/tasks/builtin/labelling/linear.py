@@ -25,6 +25,7 @@ MAX_WEIGHTS = 2**23  # beyond this, or beyond the rows of an embedding, the rare
 NGRAM_SLOTS = {False: 32, True: 7}  # in a step of a model file's input: a word has about 20, and 7 if it gets a tag
 SEGMENT_VALUES = 256  # a sequence is averaged over as many even segments as give about this many values
 MEMORIES = (4, 16, 64)  # the spans, in steps, of the moving averages at each step
+FOLDS = 5
 NEVER = -2.0  # the score of a class that no fitted example had, on a scale where -1 means "not this class"
 
 
@@ -107,6 +108,23 @@ class LinearModel(torch.nn.Module):
         weighted, words = features[:, columns].multiply(scale).tocsr(), np.searchsorted(columns, BUCKETS)
         kinds = [normalize(kind) for kind in (weighted[:, :words], weighted[:, words:]) if kind.shape[1]]
         return scipy.sparse.hstack(kinds, "csr")
+
+
+def cross_validated(features: Any, targets: np.ndarray, classes: int | None) -> np.ndarray:
+    """Each row's scores from a linear model that has not learnt it."""
+    folds = np.argsort(np.argsort(targets, kind="stable")) % FOLDS  # each class is spread over the folds
+    scores = np.zeros((len(targets), classes or 1))
+    for fold in np.unique(folds):
+        learnt, held = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
+        scores[held] = LinearModel().fit(features[learnt], targets[learnt], classes).scores(features[held])
+    return scores
+
+
+def count_segments(inputs: EncodedInputs) -> int:
+    """The segments that a sequence is averaged over. Nine sequences in ten have at least a step for each."""
+    if inputs.texts is not None:
+        return 0
+    return int(np.clip(SEGMENT_VALUES // inputs.steps(0).shape[1], 1, max(1, np.quantile(inputs.lengths, 0.1))))
 
 
 def features_of(inputs: EncodedInputs, rows: Sequence[int] | np.ndarray, by_step: bool, segments: int) -> Any:

@@ -16,11 +16,11 @@ from grukit.errors import ArgumentError
 from grukit.graph import Graph
 from grukit.runtime.raw_data.tokens import words_to_tag
 from grukit.tasks.builtin.inputs import listening
-from grukit.tasks.builtin.inputs.encoded import EncodedInputs, fit_inputs
+from grukit.tasks.builtin.inputs.encoded import BATCH_STEPS, EncodedInputs, fit_inputs
 from grukit.tasks.builtin.inputs.encoders import ArrayEncoder, AudioEncoder, TokenEncoder
 from grukit.tasks.builtin.labelling.deployment import labelling_graph
 from grukit.tasks.builtin.labelling.following import Carried, following_loss
-from grukit.tasks.builtin.labelling.linear import SEGMENT_VALUES, LinearModel, features_of
+from grukit.tasks.builtin.labelling.linear import LinearModel, count_segments, cross_validated, features_of
 from grukit.tasks.builtin.labelling.model import Labeller, adversarial_change
 from grukit.tasks.data.examples.columns import ColumnReader, Target
 from grukit.tasks.data.examples.examples import Examples
@@ -39,7 +39,7 @@ WINDOW = 512  # with a label at each step, longer sequences are cut up for train
 MIN_WINDOWS = 64  # and so are shorter ones, down to this length, if there would be fewer windows than this
 ADVERSARIAL_SIZE = 0.3  # the largest adversarial change to an embedding, as a share of the dropout rate
 LINEAR_ROWS = {"text": 50_000, "audio": 20_000, "array": 20_000}  # about the most that the linear model learns from
-FOLDS, FOLDED_ROWS = 5, 2_000  # with fewer rows than this, all are cross-validated to calibrate the linear model
+FOLDED_ROWS = 2_000  # with fewer rows than this, all are cross-validated to calibrate the linear model
 
 
 @dataclass
@@ -137,7 +137,7 @@ class Labelling(Task[LabelledInputs]):
         self._suit_defaults(train)
         learnt = replace(self._encode(train), hashes=self._hashes(parts.train))
         valid = self._encode(parts.valid)
-        self._linear_data, self.fitted["segments"] = learnt, self._segments(learnt.inputs)
+        self._linear_data, self.fitted["segments"] = learnt, count_segments(learnt.inputs)
         return Splits(learnt, valid, self._encode(parts.test) if parts.test.inputs else valid)
 
     def read(self, source: Source) -> LabelledInputs:
@@ -191,7 +191,7 @@ class Labelling(Task[LabelledInputs]):
         targets, known = np.concatenate([targets, more_targets]), self._is_known(valid.flat_targets)
         folded = valid.linear_scores[known], valid.flat_targets[known]
         if len(targets) < FOLDED_ROWS and not self.by_step:
-            folded = self._cross_validated(features, targets), targets
+            folded = cross_validated(features, targets, self.classes), targets
         both = np.stack([self._recurrent_scores(model, valid.inputs), valid.linear_scores])
         linear.blend = torch.tensor(self.fit_blend(both[:, known], valid.flat_targets[known], folded))
         linear.fit(features, targets, self.classes)
@@ -249,9 +249,8 @@ class Labelling(Task[LabelledInputs]):
         return np.vstack(found)
 
     def _linear_scores(self, linear: LinearModel, inputs: EncodedInputs) -> np.ndarray:
-        chunks = np.array_split(
-            np.arange(len(inputs.lengths)), min(len(inputs.lengths), inputs.lengths.sum() // 2**17 + 1)
-        )
+        count = len(inputs.lengths)
+        chunks = np.array_split(np.arange(count), min(count, inputs.lengths.sum() // BATCH_STEPS + 1))
         return np.vstack(
             [linear.scores(features_of(inputs, rows, self.by_step, self.fitted["segments"])) for rows in chunks]
         )
@@ -265,14 +264,6 @@ class Labelling(Task[LabelledInputs]):
         known = np.flatnonzero(self._is_known(targets))
         features = features_of(data.inputs, rows, self.by_step, self.fitted["segments"])
         return features[known], targets[known].astype(int if self.classes else float)
-
-    def _cross_validated(self, features: Any, targets: np.ndarray) -> np.ndarray:
-        folds = np.argsort(np.argsort(targets, kind="stable")) % FOLDS  # each class is spread over the folds
-        scores = np.zeros((len(targets), self.classes or 1))
-        for fold in np.unique(folds):
-            learnt, held = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
-            scores[held] = LinearModel().fit(features[learnt], targets[learnt], self.classes).scores(features[held])
-        return scores
 
     def _is_known(self, targets: np.ndarray) -> np.ndarray:
         return targets >= 0 if self.classes else ~np.isnan(targets)
@@ -300,11 +291,6 @@ class Labelling(Task[LabelledInputs]):
 
     def _given(self) -> dict[str, Any]:
         return {name: getattr(self.settings, name) for name in self._asked}
-
-    def _segments(self, inputs: EncodedInputs) -> int:
-        if inputs.texts is not None:
-            return 0
-        return int(np.clip(SEGMENT_VALUES // inputs.steps(0).shape[1], 1, max(1, np.quantile(inputs.lengths, 0.1))))
 
     def _encode(self, examples: Examples) -> LabelledInputs:
         if examples.by_step != self.by_step:

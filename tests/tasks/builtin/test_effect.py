@@ -57,6 +57,11 @@ def test_the_latency_is_where_the_response_starts(latency):
     assert aligned(x, late(signal.lfilter(*slow, np.tanh(2 * x)), latency)).latency == latency  # It peaks 2 later.
 
 
+def test_the_soft_start_of_a_distorting_amplifier_with_a_cabinet_is_not_cut_off():
+    x = playing(200_000)
+    assert -2 <= aligned(x, signal.lfilter(*signal.butter(2, 0.1), np.tanh(300 * x))).latency <= 0
+
+
 def test_an_effect_with_a_knob_is_learnt_and_deployed():
     x, new = playing(), playing(3000, seed=1)
     record(
@@ -65,7 +70,7 @@ def test_an_effect_with_a_knob_is_learnt_and_deployed():
     )
     rows = "".join(f"di.wav;{drive}.wav;{drive};0,5;first try\n" for drive in (2, 5, 8))
     Path("data/takes.csv").write_text("Dry;Wet;Drive;Tone;Notes\n" + rows, encoding="utf-8")
-    code, text = command("train", "effect", "data", "--out", "run", "--epochs", 3, "--hidden", 12, "--batch", 4)
+    code, text = command("train", "effect", "data", "--out", "run", "--epochs", 7, "--hidden", 12)
     assert code == 0 and "latency of 60 to 240 samples" in text and "'Tone', which never move" in text, text
     metrics = tasks.Run("run").metrics
     assert metrics["test"]["esr"] < 0.01 < 0.1 < metrics["baseline"]["test"]["esr"]
@@ -126,6 +131,11 @@ def test_other_rates_and_a_silent_channel_give_the_same_samples():
     record({"data/b.wav": signal.resample_poly(late(-x, 10), 2, 1)}, 2 * RATE)
     task, splits = prepared("data", input="a.wav", label="b.wav", latency=10)
     assert task.fitted["sample_rate"] == RATE and task.baseline(splits.test)["esr"] < 1e-4
+
+
+def test_the_baseline_is_not_handicapped_by_a_latency_on_the_early_side():
+    task, splits = prepared((x := playing(), late(-0.5 * x, 10), RATE), latency=7)
+    assert task.fitted["gain"] == -0.5 and task.baseline(splits.test)["esr"] < 1e-8
 
 
 X = playing()

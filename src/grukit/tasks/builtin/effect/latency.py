@@ -10,6 +10,10 @@ BEFORE, AFTER = 64, 192  # the taps of the filter around the strongest echo of t
 CHANCE = 4  # Each tap fits about one sample of any sound, and a few of sound whose loudness varies.
 NOISE = 1e-5  # relative to the dry sound's power. It keeps the filter from predicting sound that lacks high frequencies
 
+# A response that fades in, as that of a distorting amplifier does through a cabinet, starts before it can be seen.
+# A latency that is two samples too large can cost ten times the error, and one that is too small costs little.
+MARGIN = 2
+
 
 class Alignment(NamedTuple):
     latency: int  # negative if the processed recording starts later, so that its sound comes earlier
@@ -42,4 +46,5 @@ def aligned(dry: np.ndarray, wet: np.ndarray) -> Alignment:
     last = max(AFTER, int((explained >= explained[-1] - 0.1 * unexplained).argmax()))
     while last + 1 < len(lags) and gains[last + 1] > 0.007 * unexplained:
         last += 1
-    return Alignment(int(lags[last]), float(explained[-1]) - CHANCE * len(lags) / min(map(len, parts)))
+    margin = MARGIN if gains[last] < 0.05 * unexplained else 0
+    return Alignment(int(lags[last]) - margin, float(explained[-1]) - CHANCE * len(lags) / min(map(len, parts)))

@@ -27,6 +27,9 @@ class Take(NamedTuple):
     knobs: np.ndarray
     context: int = 0  # the first samples, which the model hears but is not scored on
 
+    def late_dry(self, samples: int) -> np.ndarray:
+        return np.pad(self.dry, (samples, 0))[: len(self.dry)]
+
     def cut(self, start: int, stop: int) -> "Take":
         first = max(start - CONTEXT, 0)
         return Take(self.dry[first:stop], self.wet[first:stop], self.knobs, start - first)

@@ -26,13 +26,14 @@ from grukit.tasks.layers import TORCH_GRU, map_state, recurrent
 from grukit.tasks.settings import PredictOptions, Source
 from grukit.tasks.task import Scores, Task
 
-CHUNK = 1024  # the samples that gradients flow back over
-PASSAGE_CHUNKS = 32  # that a row reads before it jumps elsewhere
+CHUNK = 2048  # the samples that gradients flow back over. With fewer, the lowest frequencies are learnt worse
+PASSAGE_CHUNKS = 16  # that a row reads before it jumps elsewhere
 WARM_UP = 2048  # samples before a passage, which only bring the state to where it would be
 # Then the state starts afresh, and a checkpoint can be taken. A model that starts afresh much sooner learns to drift.
 CARRIED_PASSAGES = 8
 STEPS = 10_000
 INPUT_LEVEL = 0.5  # the root mean square of the sound that the layer gets
+BASELINE_LAGS = 16  # A response peaks some samples after it starts, so the baseline delays the dry sound to suit.
 SCORED_AT_ONCE = 2**16
 PLOTTED = 400  # samples
 FOLDED_CELLS = ("gru", "lstm", TORCH_GRU)  # Only one matrix reads their input, so it can take over the scaling.
@@ -59,10 +60,10 @@ class SampleBySample(torch.nn.Module):
 
 class Effect(Task[list[Take]]):
     defaults: ClassVar = {
-        "hidden": 32,
+        "hidden": 40,
         "layers": 1,
         "dropout": 0.0,
-        "batch": 8,
+        "batch": 4,
         "learning_rate": 1e-2,
         "weight_decay": 0.01,
         "patience": 100,  # Most of the gain comes at the end, when the learning rate falls.
@@ -95,7 +96,8 @@ class Effect(Task[list[Take]]):
             tell_user(f"{settings.data}: the processed sound has a latency of {span} samples, now taken out.{swapped}")
         self.fitted["latency"] = int(np.median(latencies))
 
-        total, parts = sum(len(each.dry) for each in whole), {"train": [], "valid": [], "test": []}  # type: ignore[var-annotated]
+        total = sum(len(each.dry) for each in whole)
+        parts: dict[str, list[Take]] = {name: [] for name in Splits._fields}
         ends = np.cumsum([0, *split_sizes(settings, total, "samples", given=given)]) / total
         for take in whole:  # Each is divided along time, so that every part has every setting of the knobs.
             places = np.round(ends * len(take.dry)).astype(int).tolist()
@@ -106,9 +108,10 @@ class Effect(Task[list[Take]]):
             _check_audible(part, f"the {name} part of {settings.data}")
         if (shortest := min(len(each.dry) for each in parts["train"])) < WARM_UP:
             raise DataError(f"--split leaves only {shortest} samples of a recording to train on. Give training more.")
-        dry, wet, both = (_energy(parts["train"], a, b) for a, b in (("dry", "dry"), ("wet", "wet"), ("dry", "wet")))
+        dry, wet = _energies(parts["train"])
+        self.fitted["lag"], gain = _best_lag_and_gain(parts["train"])
         count = sum(len(each.dry) for each in parts["train"])
-        fitted = {"dry_level": (dry / count) ** 0.5, "wet_level": (wet / count) ** 0.5, "gain": both / dry}
+        fitted = {"dry_level": (dry / count) ** 0.5, "wet_level": (wet / count) ** 0.5, "gain": gain}
         self.fitted |= {name: float(f"{value:.4g}") for name, value in fitted.items()}  # the same on any processor
         return Splits(**parts)
 
@@ -164,7 +167,8 @@ class Effect(Task[list[Take]]):
         return _ratio(data, (self._result(model, each) for each in data))
 
     def baseline(self, data: list[Take]) -> Scores:
-        return _ratio(data, (self.fitted["gain"] * each.dry[each.context :] for each in data))
+        gain, lag = self.fitted["gain"], self.fitted["lag"]
+        return _ratio(data, (gain * each.late_dry(lag)[each.context :] for each in data))
 
     def details(self, model: SampleBySample, test: list[Take]) -> dict[str, Any]:
         """The loudest stretch of the test part, and the one with the largest error."""
@@ -248,17 +252,29 @@ def _without_overflow(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.nan_to_num(0, 0, 0).clamp_(-1e12, 1e12)
 
 
-def _energy(takes: list[Take], first: str, second: str) -> float:
-    products = ((getattr(each, first) * getattr(each, second))[each.context :] for each in takes)
-    return sum(float(each.sum(dtype=np.float64)) for each in products)
+def _dot(first: np.ndarray, second: np.ndarray) -> float:
+    return float((first * second).sum(dtype=np.float64))
+
+
+def _energies(takes: list[Take]) -> tuple[float, float]:
+    """Of the dry and of the processed sound, where they are scored."""
+    scored = [(each.dry[each.context :], each.wet[each.context :]) for each in takes]
+    return sum(_dot(dry, dry) for dry, _ in scored), sum(_dot(wet, wet) for _, wet in scored)
+
+
+def _best_lag_and_gain(takes: list[Take]) -> tuple[int, float]:
+    """Those with which the dry sound comes nearest to the processed one."""
+    overlaps = [sum(_dot(each.late_dry(lag), each.wet) for each in takes) for lag in range(BASELINE_LAGS)]
+    lag = int(np.argmax(np.abs(overlaps)))
+    return lag, overlaps[lag] / sum(_dot(late := each.late_dry(lag), late) for each in takes)
 
 
 def _ratio(takes: list[Take], results: Iterator[np.ndarray]) -> Scores:
-    errors = (np.square(result - take.wet[take.context :]) for take, result in zip(takes, results, strict=True))
-    return {"esr": sum(float(each.sum(dtype=np.float64)) for each in errors) / _energy(takes, "wet", "wet")}
+    errors = (result - take.wet[take.context :] for take, result in zip(takes, results, strict=True))
+    return {"esr": sum(_dot(each, each) for each in errors) / _energies(takes)[1]}
 
 
 def _check_audible(takes: list[Take], where: str) -> list[Take]:
-    if not (_energy(takes, "dry", "dry") and _energy(takes, "wet", "wet")):
+    if not all(_energies(takes)):
         raise DataError(f"{where} is silent. Trim the silence from the recordings' ends, or change --split.")
     return takes

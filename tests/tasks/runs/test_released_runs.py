@@ -3,8 +3,12 @@
 import json
 import shutil
 
+import numpy as np
+import pandas as pd
 import pytest
+import soundfile
 
+import grukit
 from grukit import tasks
 
 # For each run: the input of `predict`, and how its output starts.
@@ -42,6 +46,24 @@ def release(request, shared, tmp_path, monkeypatch):
 
 def test_every_released_run_is_tried(shared):
     assert {path.name for path in (shared / "released/0.1.0/runs").iterdir() if path.is_dir()} == set(PREDICTIONS)
+
+
+@pytest.mark.parametrize("name", ["classify-audio", "classify-text", "forecast", "transcribe"])
+def test_a_released_run_without_a_model_file_loads_and_agrees_with_predict(name, shared):
+    root = shared / "released/0.1.0"
+    run, model = tasks.Run(root / "runs" / name), grukit.load(root / "runs" / name)
+    run.path = None  # so that no plot is drawn into it
+    given = raw = pd.read_csv(root / "data/sales.csv") if name == "forecast" else "a warm film"
+    if model.metadata.sample_rate:
+        raw = soundfile.read(given := root / "data/tones/high/0.flac")[0]
+    expected, (found, _) = run.predict(given), model(model.encode(raw))
+    if name == "forecast":
+        np.testing.assert_allclose(found[0], expected.iloc[:, 1:], rtol=1e-4)
+    elif name == "transcribe":
+        assert model.decode(found) + "\n" == expected
+    else:
+        assert model.decode(found) == expected["label"][0]
+        assert found.max() == pytest.approx(expected["probability"][0], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", PREDICTIONS)

@@ -58,7 +58,8 @@ def _best_folding(nest: Nest) -> _Folding | None:
 def _folding(terms: View, count: int, columns: int) -> _Folding | None:
     """None unless all groups of `count` rows read in one pattern, and no row reads a number twice."""
     groups = terms.reshape(-1, count * terms.shape[1])
-    numbers, firsts, places = np.unique(groups[0], return_index=True, return_inverse=True)
+    fullest = groups[np.count_nonzero(groups >= 0, axis=1).argmax()]  # Those at an edge read padding instead.
+    numbers, firsts, places = np.unique(fullest, return_index=True, return_inverse=True)
     if numbers[0] < 0:
         firsts, places = firsts[1:], places - 1
     folded, by_row = groups[:, firsts], np.sort(places.reshape(count, -1))

@@ -10,7 +10,7 @@ from grukit.cli.reports import print_table
 from grukit.errors import ArgumentError
 
 # Every command that opens a model takes these. `unrecorded` turns `SetOptions` into keyword arguments of grukit.load.
-ModelFile = Annotated[Path, Argument(help="A .safetensors, .onnx, .keras, .h5 or PyTorch file, or a run's folder.")]
+ModelFile = Annotated[Path, Argument(help="A grukit, ONNX, Keras, PyTorch or plug-in file, or a run's folder.")]
 LayerName = Annotated[str | None, Option(help="Only this recurrent layer, by the name that `grukit inspect` shows.")]
 Defaults = Annotated[bool, Option("--defaults", help="What the file does not record is its framework's default.")]
 SetOptions = Annotated[
@@ -91,11 +91,8 @@ def process_recording(
         if recording is None or out or knobs:
             raise ArgumentError(f"this model takes a recording and prints its answer: grukit predict {model} IN.wav")
         answer = heard_in_file(loaded, Path(recording))
-        print(
-            _printable(
-                ", ".join(f"{name}: {x}" for name, x in answer.items()) if isinstance(answer, dict) else str(answer)
-            )
-        )
+        text = ", ".join(f"{name}: {x}" for name, x in answer.items()) if isinstance(answer, dict) else str(answer)
+        print(_printable(text))
         return
     if recording is None or out is None:
         raise ArgumentError(f"the model takes a recording and writes one: grukit predict {model} IN.wav --out OUT.wav")
@@ -113,14 +110,7 @@ def inspect(
     print(_printable(f"{file}: {summary.format}" + f", {summary.precision}" * (summary.precision != "float32")))
     print(f"Conventions: {summary.conventions}.\n")
     rows = (
-        (
-            _printable(row.name),
-            row.kind,
-            row.inputs,
-            row.outputs,
-            f"{row.parameters:,}",
-            _printable(row.details),
-        )
+        (_printable(row.name), row.kind, row.inputs, row.outputs, f"{row.parameters:,}", _printable(row.details))
         for row in summary.rows
     )
     print_table(("layer", "kind", "in", "out", "parameters", "details"), rows, words=("kind", "details"))

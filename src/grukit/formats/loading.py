@@ -39,8 +39,8 @@ def load(
     `layer` or `load_layers` gives its recurrent layers.
 
     Args:
-        path: a file that `save` wrote, the folder of a training run, an ONNX or Keras file, or a state dict of PyTorch
-            or SpeechBrain.
+        path: a file that `save` wrote, the folder of a training run, an ONNX or Keras file, a state dict of PyTorch or
+            SpeechBrain, or the JSON of an audio plug-in.
         precision: how the matrices are held: "float32", "bfloat16" or "int8". The default is the file's precision.
         threads: how many cores a call may use. The default is all of them.
         layer: the name of the one recurrent layer to open, as `load_layers` and `grukit inspect` show it.

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ def save(
     precision: str | None = None,
     *,
     example: Any = None,
-    time_axis: int | None = None,
+    time_axis: int | Sequence[int | None] | None = None,
     lengths: bool = False,
 ) -> None:
     """Write a model to a file that `load` opens, or that an ONNX runtime or an audio plug-in runs.
@@ -38,7 +39,8 @@ def save(
         precision: how a .safetensors file stores the matrices: "float32", "bfloat16" or "int8". The default is the
             precision of a `Model`, and float32 for anything else. The other formats are always float32.
         example: an input of the module, or a tuple of its inputs. The module is traced on it in eval mode.
-        time_axis: the axis of `example` that is time. It stays free, and the model streams along it.
+        time_axis: the axis of `example` that is time. It stays free, and the model streams along it. With several
+            inputs, it may be a tuple of an axis or None for each. Without it, the model keeps the example's length.
         lengths: whether an ONNX model gets another input, which holds the number of valid steps of each row.
 
     Raises:
@@ -57,7 +59,7 @@ def save(
     atomic.write(target, encode(graph, target, precision, lengths))
 
 
-def _graph_of(model: Any, example: Any, time_axis: int | None) -> Graph:
+def _graph_of(model: Any, example: Any, time_axis: Any) -> Graph:
     if example is None and time_axis is not None:
         raise ArgumentError("time_axis is an axis of the example: pass example=x as well")
     if isinstance(model, Model | Graph):
@@ -78,7 +80,7 @@ def _graph_of(model: Any, example: Any, time_axis: int | None) -> Graph:
     return graph_of_module(model, example, time_axis)
 
 
-def _suits(graph: Graph, example: Any, time_axis: int | None) -> bool:
+def _suits(graph: Graph, example: Any, time_axis: Any) -> bool:
     axes, shape = graph.free_inputs[0].axes, getattr(example, "shape", ())
     if len(shape) != len(axes) or any(
         axis not in ("time", "batch", size) for axis, size in zip(axes, shape, strict=True)

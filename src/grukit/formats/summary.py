@@ -163,14 +163,11 @@ def _described(node: GraphNode, graph: Graph) -> tuple[str, str]:
         case g.Activation(name, parameters):
             return name, ", ".join(f"{each:.6g}" for each in parameters)
         case g.Convolution(groups=groups):
-            return "convolution", f"kernel {'x'.join(map(str, operation.kernel)) or 1}" + f", {groups} groups" * (
-                groups > 1
-            )
+            kernel = "x".join(map(str, operation.kernel)) or 1
+            return "convolution", f"kernel {kernel}" + f", {groups} groups" * (groups > 1)
         case g.Window(taps, dilation, stride, before, after):
-            return (
-                "window",
-                f"{taps} taps along time, dilation {dilation}, stride {stride}, padding {before} and {after}",
-            )
+            padding = f"padding {before} and {after}"
+            return "window", f"{taps} taps along time, dilation {dilation}, stride {stride}, {padding}"
     return type(operation).__name__.lower(), getattr(operation, "kind", "")
 
 

@@ -218,6 +218,11 @@ class Graph:
         return tuple(node.operation.stack for node in self.nodes if isinstance(node.operation, Scan))
 
     @cached_property
+    def used_values(self) -> set[int]:
+        """Those that a node reads, or that are outputs."""
+        return {each for node in self.nodes for each in node.operands} | {port.value for port in self.outputs}
+
+    @cached_property
     def selections(self) -> tuple[GraphNode, ...]:
         """The nodes that need more than one frame in each row."""
         return tuple(node for node in self.nodes if isinstance(node.operation, Last) and node.operation.fewest > 1)

@@ -186,6 +186,10 @@ class Window:
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
+    @property
+    def changes_nothing(self) -> bool:
+        return self.taps == self.stride == 1 and self.before == self.after == 0
+
 
 @dataclass(frozen=True)
 class Accumulate:

@@ -27,8 +27,8 @@ MOST_BLOCK_STAGES = 64  # each takes far longer to compile than a nest, and has 
 
 def used_inputs(graph: Graph) -> tuple[Port, ...]:
     """Those that a call must give. They are the program's first ports, and the free outputs follow."""
-    used = {each for node in graph.nodes for each in node.operands} | {port.value for port in graph.outputs}
-    return tuple(port for port in graph.free_inputs if port.value in used or port.type.clock) or graph.free_inputs
+    used = tuple(port for port in graph.free_inputs if port.value in graph.used_values or port.type.clock)
+    return used or graph.free_inputs
 
 
 class Lowering:

@@ -141,7 +141,7 @@ def within_frame(builder: PhaseBuilder, scan: Scan, operands: Sequence[Lowered])
             if stack.equations.uses("fresh"):
                 first.append(builder.constant(np.full((*rows, 1), bool(starts))))
             order = slice(None, None, -1 if backward else 1)
-            histories = _sweep(builder, stack.equations, stack.weights[index], inputs, order, first, scan.masked)
+            histories = _histories(builder, stack.equations, stack.weights[index], inputs, order, first, scan.masked)
             outputs.append(histories[0][order])
             finals.append([each[-1] for each in histories[: len(stack.state_sizes)]])
         inputs[0] = np.concatenate(outputs, -1)
@@ -149,7 +149,7 @@ def within_frame(builder: PhaseBuilder, scan: Scan, operands: Sequence[Lowered])
     return [builder.here(each) for each in (output, *(np.stack(each, -2) for each in zip(*finals, strict=True)))]
 
 
-def _sweep(
+def _histories(
     builder: PhaseBuilder,
     equations: Equations,
     weights: Weights,

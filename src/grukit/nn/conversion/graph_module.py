@@ -143,11 +143,8 @@ class GraphModule(torch.nn.Module):
 
     def _inputs(self, inputs: Mapping[str, Any], lengths: Any) -> tuple[list[Tensor], _Extent]:
         graph, zero, sizes = self.graph, self.get_buffer("zero"), dict[Any, int]()
-        used = {each for node in graph.nodes for each in node.operands} | {port.value for port in graph.outputs}
-        names, needed = (
-            [port.name for port in graph.inputs],
-            {port.name for port in graph.free_inputs if port.value in used},
-        )
+        names = [port.name for port in graph.inputs]
+        needed = {port.name for port in graph.free_inputs if port.value in graph.used_values}
         if not needed <= set(inputs) <= set(names):
             raise ArgumentError(f"the model takes the inputs {names!r:.200}, not {list(inputs)!r:.200}")
         values = []

@@ -84,7 +84,7 @@ def _convolved(
     x = call[0]
     x.require_fixed(1)
     for index, window in enumerate(windows):
-        axis, plain = index + 2, replace(window, dilation=1) == Window() and spreads[index] == 1
+        axis, plain = index + 2, window.changes_nothing and spreads[index] == 1
         if plain or not x.runs_along_time(axis):
             continue
         if spreads[index] > 1:
@@ -146,7 +146,7 @@ def pool(b: TensorBuilder, call: NodeCall) -> OnnxTensor:
 
 
 def _pooled(b: TensorBuilder, x: OnnxTensor, axis: int, window: Window, kind: Any) -> OnnxTensor:
-    if replace(window, dilation=1, fill=0.0) == Window():
+    if window.changes_nothing:
         return x
     x = unfolded(b, x, axis, window)
     if x.is_known:

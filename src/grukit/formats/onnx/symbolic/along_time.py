@@ -63,7 +63,7 @@ def _frames(b: TensorBuilder, x: GraphValue, clock: Clock, offsets: np.ndarray, 
     span, stride = int(offsets.max()) - first + 1, clock.rate // x.clock.rate
     after = (clock.extra - x.clock.extra) // x.clock.rate + first + span - stride
     window = Window((span - 1) // dilation + 1, dilation, stride, -first, after, fill)
-    frames = b.reshape(x, (1, *x.shape)) if replace(window, fill=0.0) == Window() else b.add(window, x)
+    frames = b.reshape(x, (1, *x.shape)) if window.changes_nothing else b.add(window, x)
     if frames.clock != clock:
         raise FreeAxisError("its result does not fit the length of its input")
     return b.move(lambda index: index[(offsets - first) // dilation], frames)
@@ -95,7 +95,7 @@ def taken(
 
 def windowed(b: TensorBuilder, window: Window, x: OnnxTensor, axis: int) -> OnnxTensor:
     """The taps of each window lie side by side."""
-    if replace(window, dilation=1, fill=0.0) == Window():
+    if window.changes_nothing:
         return x
     b.reserve([window.taps, x.frame.shape[axis]])
     size = computed(np.floor_divide, x.shape[axis] + (window.before + window.after - window.span), window.stride) + 1

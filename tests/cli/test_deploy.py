@@ -61,13 +61,6 @@ def test_compile_finishes_after_it_was_stopped_between_its_two_files():
     assert compiled("new")[0] == 0 and HEADER.exists()
 
 
-def test_a_run_of_release_0_1_0_compiles_without_a_model_file(shared):
-    run = shared / "released/0.1.0/runs/classify-text"
-    before = sorted(run.iterdir())
-    code, text = command("compile", run, "--target", "c", "--out", ".")
-    assert code == 0 and b"MODEL_LABELS" in HEADER.read_bytes() and sorted(run.iterdir()) == before, text
-
-
 def test_info_names_the_version_and_the_cells():
     code, text = command("info")
     assert code == 0 and f"grukit {grukit.__version__}" in text and all(name in text for name in grukit.cells.CELLS)

@@ -1,15 +1,11 @@
 """`grukit compile`."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import grukit
-from grukit import tasks
 from grukit.cli import files
 from grukit.errors import ArgumentError
 
@@ -45,8 +41,7 @@ def compile(
         raise ArgumentError(f"--out is the folder for the files, but {out} is a file: choose another name")
     options = files.unrecorded(settings)
     options |= {"carry": files.carried(carry), "shapes": files.shaped(shape), "stft": stft, "sample_rate": sample_rate}
-    with _model_file(model) as path:
-        loaded = grukit.load(path, precision, layer=layer, defaults=defaults, **options)
+    loaded = grukit.load(model, precision, layer=layer, defaults=defaults, **options)
     built = build(loaded, chosen, name)
     verdict = checked(built) if check else "Not checked, because of --no-check."
     written, removed = output_folder.write(out, name, built.files)
@@ -59,16 +54,3 @@ def compile(
     for doubt in doubts(loaded.graph):
         print(f"{doubt}.")
     print(verdict)
-
-
-@contextmanager
-def _model_file(model: Path) -> Iterator[Path]:
-    """A finished run may lack its model file, as most of release 0.1.0 do. It is then made anew, which needs torch."""
-    from grukit.formats.detection import RUN_MODEL
-
-    if (model / RUN_MODEL).exists() or not (model / "metrics.json").exists():
-        yield model
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        grukit.save(tasks.Run(model).to_model(), Path(folder, RUN_MODEL))
-        yield Path(folder)

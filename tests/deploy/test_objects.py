@@ -52,7 +52,7 @@ def test_under_emulation(target, precision, tmp_path, unavailable):
     ("target", "mark", "helpers"),
     [
         ("cortex-m0", "Tag_CPU_arch: v6S-M", "__aeabi_"),
-        ("thumbv7em-none-eabihf", "Tag_ABI_VFP_args: VFP registers", None),
+        ("thumbv7em-none-eabihf", "Tag_ABI_VFP_args: compatible", None),
         ("cortex-m4-nofpu", "Tag_CPU_arch: v7E-M", "__aeabi_"),
         ("ESP32-C3", "soft-float ABI", "__[a-z]+sf[23i]|__float"),
         ("rv32imafc", "single-float ABI", None),
@@ -115,6 +115,16 @@ def test_a_pruned_matrix_takes_less_flash(target, precision, tmp_path, run):
     outputs = boards.run(tmp_path, "cortex-m4" if target == "c" else target, x).outputs
     np.testing.assert_allclose(outputs, x @ weight.T, atol=1e-3 if precision == "int8" else 1e-5)
     assert native.weight_bytes < 0.5 * weight.size * {"float32": 4, "bfloat16": 2, "int8": 1}[precision]
+
+
+@pytest.mark.parametrize("core", ["cortex-m4", pytest.param("cortex-m55", marks=thorough)])
+def test_an_object_with_floats_links_into_softfp_firmware(core, tmp_path, run, monkeypatch):
+    for program in boards.PROGRAMS:
+        run(program, "--version")
+    monkeypatch.setitem(boards.BOARDS, core, boards.BOARDS[core]._replace(options=f"-mcpu={core} -mfloat-abi=softfp"))
+    x, want = frames(chain())
+    write(tmp_path, chain(), core, "int8")
+    np.testing.assert_allclose(boards.run(tmp_path, core, x[:, 0]).outputs.ravel(), want, atol=3e-3)
 
 
 def test_the_printed_sizes_are_those_on_a_board(tmp_path, run):

@@ -25,10 +25,15 @@ def build(model: Model, target: Target, name: str = "model") -> Build:
 
 
 def _object_file(native: NativeModel) -> bytes:
-    """LLVM always adds an empty section that asks Linux for a stack without code.
-
-    A bare-metal toolchain's own objects lack it, and GNU ld warns of the mixture, so there it gets a harmless name.
-    """
-    before, note, after = native.object_file().rpartition(b".note.GNU-stack")
-    bare = note and "-none-" in native.target.triple
-    return before + (b".comment".ljust(len(note), b"\0") if bare else note) + after
+    """For bare metal, two of LLVM's remarks to the linker are changed in place, because it has no option for either."""
+    code = native.object_file()
+    if "-none-" not in native.target.triple:
+        return code
+    # An empty section asks Linux for a stack without code. Firmware's other objects lack it, and GNU ld warns of that.
+    before, note, after = code.rpartition(b".note.GNU-stack")
+    code = before + b".comment".ljust(len(note), b"\0") + after if note else code
+    if native.target.triple.endswith("eabihf"):
+        # The interface passes no floats, so the attribute Tag_ABI_VFP_args (28) may say "either" (3) for "hard" (1).
+        before, vendor, attributes = code.rpartition(b"aeabi\0")
+        code = before + vendor + attributes.replace(bytes([28, 1]), bytes([28, 3]), 1)
+    return code

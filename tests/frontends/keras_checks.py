@@ -192,6 +192,16 @@ def test_a_masked_model_exports_to_onnx_with_a_free_batch(tmp_path):
     assert_same(session.run(None, {session.get_inputs()[0].name: x}), [expected])
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="the other back ends always know the length")
+def test_a_graph_of_tensorflow_may_leave_the_length_open():
+    import tensorflow as tf
+
+    (layer := ours.CARU(4, return_sequences=True)).build(X.shape)
+    expected = looped(caru_by_hand, values_of(randomised(layer)), X, MASK)
+    signature = [tf.TensorSpec((None, None, 3)), tf.TensorSpec((None, None), "bool")]
+    assert_same(tf.function(lambda x, mask: layer(x, mask=mask), input_signature=signature)(X, MASK), expected)
+
+
 @pytest.mark.skipif(BACKEND == "tensorflow", reason="every layer is Keras operations there")
 def test_an_unknown_activation_runs_keras_own_loop_with_a_warning():
     theirs, layer = (module.GRU(4, activation=lambda a: ops.sin(a)) for module in (layers, ours))

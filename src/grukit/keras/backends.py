@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import keras
@@ -72,13 +73,19 @@ def _torch() -> Backend:
 
 
 def _loop(step: Step, carry: list[Array], sequences: list[Array], reverse: bool) -> tuple[list[Array], list[Array]]:
-    """Keras's scan can collect only the carry. That is enough here, where the first state is all that is watched."""
+    """Keras's scan can collect only the carry. That is enough here, where the first state is all that is watched.
 
-    def carried(before: Any, frames: Any) -> tuple[Any, Any]:
+    The sequences go in side by side, because under TensorFlow it takes only one whose length is not known.
+    """
+    joined = ops.concatenate([ops.cast(each, carry[0].dtype) for each in sequences], -1)
+    spans = list(pairwise([0, *accumulate(each.shape[-1] for each in sequences)]))
+
+    def carried(before: Any, frame: Array) -> tuple[Any, Any]:
+        frames = [ops.cast(frame[:, slice(*span)], each.dtype) for span, each in zip(spans, sequences, strict=True)]
         after = step(before, frames)[0]
         return after, after
 
-    carry, collected = ops.scan(carried, carry, sequences, reverse=reverse)
+    carry, collected = ops.scan(carried, carry, joined, reverse=reverse)
     return carry, collected[:1]
 
 

@@ -1,7 +1,7 @@
 """The public functions."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Hashable, Mapping
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 
@@ -133,7 +133,13 @@ def update_statistics(
 
 
 def _traced(cell: Cell | Equations, options: dict[str, Any]) -> tuple[Equations, float]:
-    """The equations, and the rate of recurrent dropout."""
+    """The equations, and the rate of recurrent dropout. Outside `jit`, tracing would be most of a short call."""
+    hashable = all(isinstance(each, Hashable) and not isinstance(each, tuple) for each in (cell, *options.values()))
+    return (_traced_once if hashable else _traced_once.__wrapped__)(cell, **options)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _traced_once(cell: Cell | Equations, /, **options: Any) -> tuple[Equations, float]:
     bias, rate = settings.flag("bias", options.pop("bias", True)), options.pop("recurrent_dropout", 0)
     options |= {key: name for key, each in options.items() for name, own in _ACTIVATIONS.items() if each is own}
     equations = settings.traced(cell, bias, options)

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import shutil
 import struct
 
@@ -79,6 +80,8 @@ def test_samples_go_to_new_files_and_repeat_with_a_seed(run):
 
 @pytest.mark.parametrize("cell", [*ONE_SIZE_CELLS, "fastgrnn"])
 def test_every_cell_learns(cell, scales, tmp_path, monkeypatch):
+    if cell[-1].isdecimal() and not os.environ.get("GRUKIT_TEST_ALL"):
+        pytest.skip("the numbered variants of GRU and MGU run with GRUKIT_TEST_ALL=1")
     monkeypatch.setattr("grukit.tasks.plots.plot_curves", lambda *arguments: None)
     metrics = tasks.train(
         "music", scales, tmp_path, cell=cell, hidden=16, epochs=15, learning_rate=0.03, dropout=0

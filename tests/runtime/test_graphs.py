@@ -152,7 +152,11 @@ def test_a_graph_that_is_one_step_carries_its_cache(seed):
 
 @pytest.mark.parametrize(
     ("outputs", "settings", "rows"),
-    [(20, {"spreads": [4], "pads": [(3, 3)]}, 3), (1, {"spreads": [8], "pads": [(7, 7)]}, 16), (2, {"pads": [(3, 4)]}, 48)],
+    [
+        (20, {"spreads": [4], "pads": [(3, 3)]}, 3),
+        (1, {"spreads": [8], "pads": [(7, 7)]}, 16),
+        (2, {"pads": [(3, 4)]}, 48),
+    ],
     ids=["transposed", "transposed to one channel", "narrow"],
 )
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

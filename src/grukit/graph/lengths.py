@@ -64,8 +64,8 @@ def refuse_long_rows(graph: Graph, frames: int) -> None:
     for port in graph.inputs:
         if port.longest is not None and frames > port.longest:
             raise ArgumentError(
-                f"the model's table of positions ends after {port.longest * port.hop} steps, but {port.name!r:.80} has "
-                f"{frames * port.hop}: give shorter sequences"
+                f"the model's table of positions or stored mask ends after {port.longest * port.hop} steps, but "
+                f"{port.name!r:.80} has {frames * port.hop}: give shorter sequences"
             )
 
 

@@ -221,6 +221,35 @@ def test_a_length_that_tracing_freezes_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+class Remembering(nn.Module):
+    total = 0
+
+    def forward(self, x):
+        self.total = self.total + x[:, -1:]
+        return self.total + x
+
+
+@pytest.mark.parametrize(
+    ("module", "lengths", "message"),
+    [
+        (Remembering(), [3], "keeps its state in an attribute"),
+        (Net(lambda x: (x, 3)), [3], "output_1 is of the type int"),
+        (Net(lambda x: torch.complex(x, x)), [3], "output is complex"),
+        (Net(lambda x, y: x + y[:, :1]), [3, 5], r"one time axis.*\[3, 5\]"),
+    ],
+)
+def test_what_no_model_can_be_is_refused_before_tracing(module, lengths, message):
+    with pytest.raises(ValueError, match=message):
+        graph_of_module(module, tuple(torch.ones(1, each, 2) for each in lengths), [1] * len(lengths))
+
+
+def test_a_module_of_half_precision_is_saved_in_float32_from_any_example():
+    module, x = shaken(Net(lambda x, f: f(x)[0] + x, gru())).bfloat16(), noise(2, 7, 4)
+    found = interpreter.run(graph_of_module(module, np.zeros((1, 5, 4)), 1), {"input": x})
+    assert module.layers[0].weight_hh_l0.dtype == torch.bfloat16
+    assert_close(found["output"], module.float()(torch.tensor(x)))
+
+
 def test_an_argument_may_be_a_tuple_of_tensors():
     module = Net(lambda x, state, f: f(x, state), nn.LSTM(4, 3))
     graph = graph_of_module(module, (torch.zeros(5, 1, 4), (torch.zeros(1, 1, 3),) * 2), np.int64(0))
@@ -324,6 +353,13 @@ def test_an_exported_module_takes_pieces_and_comes_back_without_its_states(tmp_p
     assert_close([np.concatenate(pieces, 1), mean, largest], module(torch.tensor(x)), 1e-4)
     found = interpreter.run(graph_of(onnx.load(tmp_path / "m.onnx")), {"input": x})
     assert_close(list(found.values()), module(torch.tensor(x)), 1e-4)
+
+
+def test_a_stored_mask_ends(tmp_path):
+    model = exported(MODULES["stored mask"](), tmp_path / "m.onnx")
+    assert model(noise(1, 20, 4))[0].shape == (1, 20, 4)
+    with pytest.raises(ValueError, match="ends after 20 steps"):
+        model(noise(1, 21, 4))
 
 
 @pytest.mark.parametrize("steps", [slice(-3, None), -3, 2])

@@ -49,6 +49,11 @@ def time_axes(inputs: list[Tensor], time_axis: Any) -> list[int | None]:
     first = axes[0]
     for x in inputs[len(axes) :]:
         axes.append(first if first is not None and x.shape[first : first + 1] == (inputs[0].shape[first],) else None)
+    if len(lengths := {x.shape[axis] for x, axis in zip(inputs, axes, strict=True) if axis is not None}) > 1:
+        raise ArgumentError(
+            f"a model has one time axis, but the example has the lengths {sorted(lengths)} there: give None in "
+            "time_axis for each input whose length is to stay fixed"
+        )
     return axes
 
 

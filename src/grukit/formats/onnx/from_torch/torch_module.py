@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,14 @@ _FROZEN = "A Python loop over time, or int() of a size, is frozen by tracing: us
 def graph_of_module(module: torch.nn.Module, example: Any, time_axis: Any = None) -> Graph:
     """What the module computes in eval mode. Without `time_axis`, that is one step."""
     arguments = example if isinstance(example, tuple) else (example,)
-    inputs = flat_tensors(arguments)
+    module, inputs = _in_full_precision(module, flat_tensors(arguments))
     if any(isinstance(each, tuple | list) for each in arguments):
         module = WithFlatArguments(module, arguments)
     times = time_axes(inputs, time_axis)
     with _evaluating(module):
         with noting_packed_sequences(module) as packed, library_errors("the module fails on the example: {}"):
-            outputs = named_outputs(module, inputs)
+            outputs, again = (named_outputs(module, inputs) for _ in range(2))
+        _check_outputs(outputs, again)
         batches = batch_axes(module, inputs, times)
         # The TorchScript exporter takes seconds where the other takes minutes, but it knows fewer operations and
         # freezes more sizes. The last resort keeps the example's batch.
@@ -55,6 +57,36 @@ def graph_of_module(module: torch.nn.Module, example: Any, time_axis: Any = None
     for (_, dynamo), fault in zip(attempts[:2], faults, strict=False):
         reasons.setdefault(str(fault), f"With torch's dynamo exporter: {fault}" if dynamo else str(fault))
     raise ModelError("\n".join(reasons.values())) from faults[0]
+
+
+def _in_full_precision(module: torch.nn.Module, inputs: list[Tensor]) -> tuple[torch.nn.Module, list[Tensor]]:
+    """A model computes in float32, so a module of half precision is traced and compared as a float32 copy."""
+    types = {each.dtype for each in (*module.parameters(), *module.buffers())}
+    if types & {torch.float16, torch.bfloat16}:
+        with library_errors("the module cannot be copied ({}): call its float() first"):
+            module, types = deepcopy(module).float(), {torch.float32}
+    if torch.float64 in types:
+        return module, inputs
+    return module, [x.float() if x.is_floating_point() else x for x in inputs]
+
+
+def _check_outputs(outputs: dict[str, Any], again: dict[str, Any]) -> None:
+    """They are those of two calls on the example."""
+    for name, each in outputs.items():
+        if not isinstance(each, Tensor) or each.is_complex():
+            kind = "complex" if isinstance(each, Tensor) else f"of the type {type(each).__name__}"
+            raise ModelError(f"the module's {name} is {kind}: return real tensors, alone or in a tuple, list or dict")
+        if not _agree(as_numpy(again[name]), as_numpy(each)):
+            raise ModelError(
+                f"the module's {name} differs between two calls on the example. If the module keeps its state in an "
+                "attribute, drop that state or make it an argument. If it draws random numbers, stop that in eval mode"
+            )
+
+
+def _agree(found: np.ndarray, wanted: np.ndarray) -> bool:
+    wanted = wanted * 1.0
+    bound = TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
+    return found.shape == wanted.shape and np.allclose(found, wanted, 0, bound, equal_nan=True)
 
 
 def _checked(
@@ -97,9 +129,8 @@ def _checked(
             found = model.run({name: as_numpy(x) for name, x in zip(names, given, strict=True)})
         except ArgumentError as error:
             raise ModelError(f"its trace refuses an input that the module takes: {error}. {_FROZEN}") from error
-        for name, wanted in ((name, as_numpy(each) * 1.0) for name, each in expected.items()):
-            bound = TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
-            if found[name].shape != wanted.shape or not np.allclose(found[name], wanted, 0, bound, equal_nan=True):
+        for name, wanted in expected.items():
+            if not _agree(found[name], as_numpy(wanted)):
                 shapes = [tuple(x.shape) for x in given]
                 raise ModelError(f"its trace does not give the module's {name} for inputs of {shapes}. {_FROZEN}")
     return graph

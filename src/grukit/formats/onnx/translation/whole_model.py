@@ -81,7 +81,7 @@ def results_of(
             results = indexing.by_rows(b, call) or attention.over_pairs(b, call) or RULES[call.operator](b, call)
     except ModelError:
         raise
-    except (ValueError, IndexError, OverflowError, CellError) as error:  # NumPy checks the shapes and indices.
+    except (ValueError, IndexError, ArithmeticError, CellError) as error:  # NumPy checks the shapes and indices.
         raise ModelError(f"its operands do not suit it ({' '.join(str(error).split()):.200})") from error
     return results if isinstance(results, list) else [results]
 

@@ -29,7 +29,9 @@ class Target:
     @property
     def has_floats(self) -> bool:
         """Whether arithmetic on floats is instructions, rather than calls of the compiler's library."""
-        return self.has("f") if self.architecture.startswith("riscv") else not self.triple.endswith("eabi")
+        if self.architecture.startswith("riscv"):
+            return self.has("f")
+        return not (self.architecture.startswith("thumb") and self.triple.endswith("eabi"))
 
     @property
     def general_registers(self) -> int:

@@ -167,7 +167,12 @@ def test_grukits_layers_and_cells_stay_scans():
 
 def test_the_other_exporter_steps_in():
     layers = grukit.nn.MGU(4, 4, batch_first=True), gru(), MODULES["transformer"]()
-    module = shaken(Net(lambda x, ours, theirs, f: f(theirs(ours(x.mT.clamp(-0.5, 1))[0])[0]), *layers))
+
+    def forward(x, ours, theirs, transformer):
+        y = transformer(theirs(ours(x.mT.clamp(-0.5, 1))[0])[0])
+        return functional.interpolate(y.mT, scale_factor=2, mode="linear")
+
+    module = shaken(Net(forward, *layers))
     graph, x = graph_of_module(module, torch.randn(1, 4, 5), 2), noise(2, 4, 7)
     assert_close(interpreter.run(graph, {"input": x})["output"], module(torch.tensor(x)), 1e-4)
     assert type(layers[1]) is nn.GRU

@@ -135,6 +135,15 @@ def _adaptive_pool(
     return input
 
 
+def _interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **more: Any) -> Any:
+    """The dynamo exporter has a node for bilinear resizing, but spells linear resizing with computed indices."""
+    if mode != "linear" or input.dim() != 3:
+        return NotImplemented
+    size, scale = (each[0] if isinstance(each, tuple | list) else each for each in (size, scale_factor))
+    sizes = (None, (1.0, float(scale))) if size is None else ((1, size), None)
+    return functional.interpolate(input.unsqueeze(2), *sizes, "bilinear", **more).squeeze(2)
+
+
 def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Any:
     """The dynamo exporter fails on bounds such as `(1e-7, 1)`, of which only one is a float."""
     return input.clamp(float(min), float(max)) if {type(min), type(max)} == {int, float} else NotImplemented
@@ -179,6 +188,7 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "avg_pool2d": partial(_pool, torch.mean, 2),
     "adaptive_max_pool2d": partial(_adaptive_pool, torch.amax, 2),
     "adaptive_avg_pool2d": partial(_adaptive_pool, torch.mean, 2),
+    "interpolate": _interpolate,
     "clamp": _clamp,
     "clip": _clamp,
     "__setitem__": _assign,

@@ -140,8 +140,8 @@ def _interpolate(input: Tensor, size: Any = None, scale_factor: Any = None, mode
     if mode != "linear" or input.dim() != 3:
         return NotImplemented
     size, scale = (each[0] if isinstance(each, tuple | list) else each for each in (size, scale_factor))
-    sizes = (None, (1.0, float(scale))) if size is None else ((1, size), None)
-    return functional.interpolate(input.unsqueeze(2), *sizes, "bilinear", **more).squeeze(2)
+    more |= {"scale_factor": (1.0, float(scale))} if size is None else {"size": (1, size)}
+    return functional.interpolate(input.unsqueeze(2), mode="bilinear", **more).squeeze(2)
 
 
 def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Any:

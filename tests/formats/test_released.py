@@ -19,8 +19,9 @@ def release(shared):
 
 
 def assert_close(actual, expected, precision="float32"):
-    """In int8, a last bit that another processor rounds otherwise can move an input by one step in 127."""
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3 if precision == "int8" else 2e-5)
+    """In int8, a last bit that another processor rounds otherwise can move an input by one step in 127. The stored
+    bfloat16 results are from AVX-512 BF16, which rounds the operands too: without it, 0.1.0 itself is 1.2e-3 away."""
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 if precision == "float32" else 2e-3)
 
 
 def test_no_file_is_left_out(release):

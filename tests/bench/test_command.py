@@ -48,6 +48,14 @@ def test_the_peers_get_any_other_file_as_grukit_exports_it(bench):
     assert code == 0 and "grukit's export" in out and "Single frames were not timed" in out and "µs" in out
 
 
+def test_a_call_that_torch_cannot_run_on_this_processor_is_left_out(bench, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    code, _, _ = bench("autocast", "--shape", TINY, "--json", tmp_path / "b.json")
+    (table,) = json.loads((tmp_path / "b.json").read_bytes())["tables"]
+    assert code == 0 and len(table["rows"]) == 2
+    assert all({*row["values"], *row["failures"]} == {"grukit", "torch", "our float32"} for row in table["rows"])
+
+
 def test_a_row_that_disagrees_is_not_timed_and_fails_the_command(bench, monkeypatch):
     monkeypatch.setitem(runner.TOLERANCES, "float32", (-1,))
     code, out, err = bench("steps", "--shape", TINY)

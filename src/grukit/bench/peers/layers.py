@@ -16,6 +16,7 @@ from torch import Tensor
 from grukit import nn
 from grukit.bench.cases import Candidates, Case, TimedCall, stacked
 from grukit.bench.peers.training import autocast, configure, tensor, training
+from grukit.formats.common.model_reader import running_reference
 from grukit.graph.torch_keys import TORCH_GATES, TORCH_PREFIXES
 
 
@@ -45,6 +46,9 @@ def our_cell(case: Case) -> Candidates:
 
 def torch_layer(case: Case) -> Candidates:
     layer = _torch_layer(case)
+    if case.precision == "autocast":  # On some processors, oneDNN has no LSTM in bfloat16, and torch raises an error.
+        with running_reference(), autocast(case):
+            layer(tensor(case, case.x()))
     return training(case, lambda x: layer(x)[0], layer.parameters()) if case.job == "train" else _inference(case, layer)
 
 

@@ -289,9 +289,8 @@ class Stack(torch.nn.Module):
         bfloat16 = x.is_cpu and asked == torch.bfloat16
         call = Call(x.to(dtype), call.weights, _as(torch.float32, states), call.timeline, None, bfloat16)
         results = self._run_layers(call, is_step, watch, True)
-        return (
-            _as(state_dtype, results) if call.is_cell else [results[0].to(output_dtype), *_as(state_dtype, results[1:])]
-        )
+        outputs = len(results) - len(self._states)  # a cell's call has none
+        return [*_as(output_dtype, results[:outputs]), *_as(state_dtype, results[outputs:])]
 
     def _run_layers(self, call: Call, is_step: bool, watch: Run | None, converts: bool) -> Results:
         """`converts` says that the arrays may have another type than x."""

@@ -170,7 +170,8 @@ def read_newer_layout(file: Hdf5File, model: SerialisedLayer | None) -> tuple[Ke
         parts = [f"{path}/{private}{name}" for name in _PROJECTIONS.values() for private in ("", "_")]
         layer = KerasLayer(serialised.name, serialised, variables(*cells.get(path, (path, *parts))))
         layer.recurrent = cells.pop(path, None) is not None
-        if path and file.text(f"{path}/vars", "name") not in (None, layer.name):
+        named = layer.name != serialised.kind  # Keras 3.11 may leave the name out of a user's layer's configuration.
+        if path and named and file.text(f"{path}/vars", "name") not in (None, layer.name):
             raise ModelError(f"its weights at {path!r:.200} are not those of the layer {layer.name!r:.200}")
         older = f"{path}/_layer_checkpoint_dependencies".lstrip("/")  # Keras 2.12 and 2.13 use this name.
         parent = older if older in file else f"{path}/layers".lstrip("/")

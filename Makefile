@@ -37,10 +37,13 @@ test-platforms:
 
 # The lowest version of each dependency that pyproject.toml allows. TESTS names some tests to run alone.
 # Old releases call what their own dependencies have since deprecated, and torch 2.10 warns in its own export.load.
+# Left out are the tests that need JAX, and those whose oracle is missing or fails in Keras 3.11 or ONNX 1.17.
+NEWER := jax or another_back_end or (keras_graphs and (merged_masks or convolutions or fixed_shapes))
+NEWER += or (node_cases and (LpNormalization or RMSNormalization or Resize or Swish))
 test-lowest:
 	OMP_WAIT_POLICY=passive $(RIGS) lowest -q -n auto --dist worksteal -W ignore::DeprecationWarning \
 		-W "ignore:The given buffer is not writable" --ignore tests/gpu --ignore tests/bench \
-		--ignore-glob "*/test_jax*" -k "not jax" $(TESTS)
+		--ignore-glob "*/test_jax*" -k "not ($(NEWER))" $(TESTS)
 
 test-gpu: .venv/dev
 	GRUKIT_TEST_DEVICE=cuda $(BIN)/pytest -q

@@ -112,7 +112,17 @@ def set_up_lowest(folder, packages):
     (torch,) = (each for each in packages if each.startswith("torch=="))
     install_from_conda_forge(folder, "linux-64", f"python={PYTHON}", "pip", f"py{torch}=cpu_generic*")
     others = [each for each in packages if each != torch]
-    run(folder / "bin/python", "-m", "pip", "install", "--quiet", "--root-user-action=ignore", *others)
+    run(
+        folder / "bin/python",
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--root-user-action=ignore",
+        *others,
+        "--editable",
+        ROOT,
+    )
     # A wheel that is imported before torch would load the system's C++ library, which can be too old for it.
     write_launcher(folder, 'LD_PRELOAD=$rig/lib/libstdc++.so.6 exec "$rig/bin/python" "$@"')
 
@@ -140,7 +150,8 @@ def rig_named(name):
         return Rig(set_up_aarch64, packages, ("qemu-user", "libc6-arm64-cross"))
     # JAX would need a later NumPy and SciPy than grukit does.
     packages = lowest(set(requirements("all")) - set(PROJECT["optional-dependencies"]["jax"]))
-    return Rig(set_up_lowest, [*sorted(packages), *tools, "pytest-xdist", "openpyxl", "selenium"])
+    tools += ["pytest-xdist", "einops", "opacus", "openpyxl", "ptflops", "selenium", "thop"]
+    return Rig(set_up_lowest, [*sorted(packages), *tools])
 
 
 def main():

@@ -20,7 +20,7 @@ def scenario(name, *arguments, **environment):
     command = [sys.executable, str(SCENARIOS), name, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1])  # Gloo may print before it
 
 
 def test_threads_and_forks_on_a_cold_cache(tmp_path):

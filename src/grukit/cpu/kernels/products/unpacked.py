@@ -14,6 +14,7 @@ from grukit.cpu.codegen.ir import (
     fused,
     loop,
     module,
+    select,
     smaller,
     subroutine,
     when,
@@ -81,9 +82,12 @@ def _multiply_along_rows(
         own_rows = [smaller(row + index, rows - 1) for index in range(height)]  # the last one may be repeated
         operands = [operand + each * operand_stride for each in own_rows]
         sums = [Variable(width.zero()) for _ in range(height * outputs)]
+        # Only the first tile prefetches the next weights, and the others name their own. Holding both sets in the
+        # nearest cache would take all of it from about a thousand inputs.
+        before_prefetched = weights[0] + select(row == 0, 0, -outputs * depth.size)
 
         def add(column: Index, count: int) -> None:
-            prefetch_following(weights[0], outputs, depth, column, lanes)
+            prefetch_following(before_prefetched, outputs, depth, column, lanes)
             factors = [[(each + column).load(count).resized(lanes) for each in side] for side in (operands, weights)]
             for total, (values, own) in zip(sums, product(*factors), strict=True):
                 total.value = fused(values, own, total.value)

@@ -16,6 +16,7 @@ from grukit.cpu.codegen.ir import (
     constant,
     fused,
     loop,
+    module,
     select,
     smaller,
     subroutine,
@@ -26,7 +27,7 @@ from grukit.cpu.codegen.vectors import Width, in_tiles, transposed
 from grukit.cpu.kernels.frames.addresses import DATA, Series
 from grukit.cpu.kernels.frames.lone_product import multiply_alone
 from grukit.cpu.kernels.frames.tiling import Access, Block, Lanes, TermRun, Tiling, vector_lanes
-from grukit.cpu.kernels.products.tiles import MOST_ROWS, TOGETHER, UNROLLED
+from grukit.cpu.kernels.products.tiles import MOST_ROWS, TOGETHER, UNROLLED, most_sums
 
 AHEAD = 2048  # bytes. Weights then come from the shared cache an eighth faster than without prefetching
 
@@ -84,8 +85,13 @@ def _blocks(tiling: Tiling, frames: _Frames) -> None:
 
 
 def _shared_tile(vectors: int, sums: int) -> tuple[int, int]:
-    """The vectors and the frames of the tile with at most so many sums that needs the fewest loads."""
-    sizes = [(width, min(MOST_ROWS, sums // width)) for width in range(1, min(vectors, TOGETHER, sums // 3) + 1)]
+    """The vectors and the frames of the tile with at most so many sums that needs the fewest loads.
+
+    Its weights and one operand must fit in the registers that the sums leave.
+    """
+    target = module().target
+    widest = min(vectors, TOGETHER, sums // 3, target.registers - most_sums(target) - 1)
+    sizes = [(width, min(MOST_ROWS, sums // width)) for width in range(1, widest + 1)]
     return min(sizes, key=lambda size: ceiling(vectors, size[0]) + vectors / size[1], default=(vectors, 1))
 
 

@@ -36,6 +36,7 @@ autodoc_typehints = "none"
 autodoc_inherit_docstrings = False
 autodoc_default_options = {"exclude-members": "set_score_request, set_fit_request"}  # scikit-learn adds these
 napoleon_use_ivar = True
+napoleon_use_keyword = False  # Sphinx would take the first of several names on a line for a type
 napoleon_custom_sections = ["Call"]
 
 

@@ -23,7 +23,8 @@ class Processes:
 
     Attributes:
         device: This process's device.
-        rank, count: This process's number, from 0, and the number of processes.
+        rank: This process's number, from 0.
+        count: The number of processes.
 
     Example:
         trainer = Trainer(task, task.prepare(), Processes("cpu"))

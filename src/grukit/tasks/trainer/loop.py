@@ -31,7 +31,8 @@ class Progress:
     """Where a run stands. `on_progress` gets a copy of its own after every step.
 
     Attributes:
-        step, epoch: The steps and the epochs that are complete.
+        step: The steps that are complete.
+        epoch: The epochs that are complete.
         batch: The batches of the next epoch that are complete.
         seconds: The time spent on training and validation.
         done: The share of the run that is over, from 0 to 1, by steps or by time, whichever is further.

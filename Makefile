@@ -6,7 +6,7 @@ RIGS := $(PYTHON) tests/platforms/rigs.py
 
 .PHONY: demo test lint docs test-base test-platforms test-lowest test-gpu bench
 
-demo: .venv/torch
+demo: .venv/tasks
 	$(BIN)/grukit demo
 
 # Threads that spin would take the cores from the other test processes.
@@ -52,13 +52,13 @@ bench: .venv/dev
 	$(BIN)/pip install -q -e ".[bench]"
 	$(BIN)/grukit bench all
 
-.venv/torch: pyproject.toml
+.venv/tasks: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q $(TORCH) -e .
+	$(BIN)/pip install -q $(TORCH) -e ".[tasks]"
 	touch $@
 
 # SpeechBrain's layers are an oracle and a peer. They do not need the torchaudio that it asks for.
-.venv/dev: .venv/torch
+.venv/dev: .venv/tasks
 	$(BIN)/pip install -q $(TORCH) -e ".[dev]" hyperpyyaml joblib requests
 	$(BIN)/pip install -q --no-deps speechbrain==1.1.2
 	touch $@

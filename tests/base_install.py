@@ -30,4 +30,4 @@ with tempfile.TemporaryDirectory() as folder:
     for arguments in (["info"], ["inspect", path], ["compile", path, "--target", "aarch64", "--out", folder]):
         subprocess.run([command, *arguments], check=True)
     refused = subprocess.run([command, "demo"], capture_output=True, encoding="utf-8")
-    assert refused.returncode == 1 and "extra" in refused.stderr, refused.stderr
+    assert refused.returncode == 1 and "'tasks' extra" in refused.stderr, refused.stderr

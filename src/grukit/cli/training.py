@@ -58,7 +58,7 @@ def demo(
     seconds: Annotated[float, Option(min=0.1, help="Time to train for.")] = 20,
 ) -> None:
     """Train a small character model on text that Python ships, sample from it, and time it beside torch.nn.GRU."""
-    with needs("torch", "The demo"):
+    with needs("tasks", "The demo"):
         from grukit.tasks.builtin.demo import Demo
 
     shown = Demo(cell, seconds)
